@@ -52,6 +52,9 @@ from typing import IO, Any, Literal, NamedTuple, TypeVar
 
 __version__ = "0.1.0"
 
+if sys.version_info < (3, 10):  # noqa: UP036 (the python3 that ships with macOS is 3.9)
+    sys.exit("coreml_compute_plan.py needs Python 3.10 to 3.13. With uv, run `uv run coreml_compute_plan.py`.")
+
 # ---- 1. Records ------------------------------------------------------------------------------------------------------
 
 PROGRAM = "coreml-compute-plan"
@@ -311,6 +314,10 @@ def _require(condition: object, message: str) -> None:
         raise ComputePlanError(message)
 
 
+def _refuse(reason: str | None) -> None:
+    _require(not reason, reason or "")
+
+
 def _limit(value: int, limit: int, what: str) -> None:
     _require(value <= limit, f"exceeds the limit of {limit:,} {what}, far above real models, so it was not read.")
 
@@ -355,6 +362,13 @@ def _scrub(message: str) -> str:
         if user:
             message = re.sub(rf"(?<![^\W_]){re.escape(user)}(?![^\W_])", "$USER", message)
     return message
+
+
+def _printable(text: str) -> str:
+    """Spell out control characters, so that a name can't drive the terminal or start a line."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or c in "\xa0\u202f\u3000" else ascii(c)[1:-1] for c in text)
 
 
 def _whole(path: Path) -> Span:
@@ -1371,6 +1385,11 @@ OVER_1_GB = Rule(
     "compress the weights, or split the model with `ct.models.utils.bisect_model`.",
     f"quantise with `{_COMPILE_SPECS}(op_linear_quantizer_config=...)`, or export the model in several parts.",
 )
+STRAY_FP32 = _RULES[0]._replace(
+    fix="the rest is fp16 already, so look for what kept these ops in fp32: a constant beyond fp16's range"
+    " (use -1e4 in masks), or an `op_selector` given with `compute_precision`.",
+    pte_fix="",
+)
 PADDING = Rule("padded last axis", "the ANE pads the last axis to 64 bytes.", "put a long axis last.")
 OUTSIDE = Rule(
     "steps outside Core ML",
@@ -1728,17 +1747,16 @@ class Outcome(NamedTuple):
 @contextmanager
 def _child(command: Sequence[str], output: Any, group: bool = True, **extra: Any) -> Iterator[subprocess.Popen[bytes]]:
     """Run a process for the length of the block, then stop it and, if it has its own group, all that it started."""
-    with subprocess.Popen(
-        command, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.STDOUT, start_new_session=group, **extra
-    ) as process:
-        try:
-            yield process
-        finally:
-            for number in (signal.SIGINT, signal.SIGKILL):
-                with suppress(OSError):
-                    os.killpg(process.pid, number) if group else process.send_signal(number)
-                with suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
-                    process.wait(2)
+    streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": subprocess.STDOUT}
+    process = subprocess.Popen(command, start_new_session=group, **streams | extra)
+    try:
+        yield process
+    finally:
+        for number in (signal.SIGINT, signal.SIGKILL):
+            with suppress(OSError):
+                os.killpg(process.pid, number) if group else process.send_signal(number)
+            with suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
+                process.wait(2)
 
 
 def _worker_command(task: Task, folder: Path) -> list[str]:
@@ -2036,7 +2054,7 @@ class Run:
                 f"coremltools can't reach Core ML, as its native library did not load ({outcome.error})."
                 " On Python 3.13 or lower, run `pip install -U --only-binary coremltools coremltools`."
             )
-        _require(not self.no_library, self.no_library or "")
+        _refuse(self.no_library)
         yield outcome, folder
         shutil.rmtree(folder, ignore_errors=True)
 
@@ -2049,7 +2067,7 @@ def _progress(what: str, number: int = 1, count: int = 1) -> Iterator[None]:
         return
 
     def show(done: bool = False) -> None:
-        line = f"[{number} of {count}, {time.monotonic() - start:.0f} s] {''.join(filter(str.isprintable, what))}"
+        line = f"[{number} of {count}, {time.monotonic() - start:.0f} s] {_printable(what)}"
         with suppress(OSError):
             print("\r\033[K" + ("" if done else line[:width]), end="", file=sys.stderr, flush=True)
 
@@ -2155,19 +2173,10 @@ def _load_path(run: Run, path: Path, name: str, zipped: bool = False, found: boo
                 path, zipped, kind = folder, True, _kind(folder)
                 name = name[:-4] if name.lower().endswith(".zip") else name
             if kind != "folder":
-                if path.is_dir():
-                    _check_outputs_outside(run.options, path)
                 return [_load_model(run, path, name, kind, zipped)]
             paths = _find_models(path)
         return [loaded for inner in paths for loaded in _load_path(run, inner, _utf8(inner.name), zipped, True)]
     return []
-
-
-def _check_outputs_outside(options: Options, model: Path) -> None:
-    for flag in ("extract", "save", "trace"):
-        if (target := getattr(options, flag)) and Path(target).resolve().is_relative_to(model.resolve()):
-            setattr(options, flag, None)
-            raise ComputePlanError(f"would be changed by --{flag}. Choose a path outside the model.")
 
 
 def _merge(run: Run, inputs: list[Loaded]) -> None:
@@ -2365,7 +2374,7 @@ def _matching_analytics(function: Function, analytics: list[tuple[Path, Function
 def _plan_graphs(run: Run, job: Job, graphs: list[tuple[Function, Graph]], alone: str | None) -> None:
     """Take one plan, of the whole model or of one function `alone`, and give it to the graphs that it covers."""
     units, name = run.options.compute_units, f"{job.name}.{_safe_name(alone)}" if alone else job.name
-    task = _locate(run, job) | {"units": units, "alone": alone}
+    task: Task = _locate(run, job) | {"units": units, "alone": alone}
     if alone:
         task["compiled"] = str(run.folder() / f"{name}.mlmodelc")
     outcome, analytics = _take_plan(run, job, task)
@@ -2526,8 +2535,7 @@ def _targets(run: Run) -> list[Target]:
 
 def _predict_request(run: Run, targets: list[Target], units: str) -> Task:
     options, requests = run.options, []
-    refusal = _vm_refusal(run.report.machine, units)
-    _require(not refusal, refusal or "")
+    _refuse(_vm_refusal(run.report.machine, units))
     for target in targets:
         target.graph.timed_inputs = {f.name: f.shape for f in target.inputs if f.kind != "state"}
         request = {"inputs": [vars(feature) for feature in target.inputs], "table_rows": target.table_rows}
@@ -2588,7 +2596,7 @@ def _trace(run: Run, targets: list[Target], template: list[str], path: str) -> N
         _require(program, f"--trace can't run {options.trace_command[0]}: there is no such program.")
         command = [os.path.abspath(program or ""), *options.trace_command[1:]]
     else:
-        _require(not run.no_library, run.no_library or "")
+        _refuse(run.no_library)
         command = _worker_command(_predict_request(run, targets, options.compute_units), folder)
         env = _private_home(folder) if all(target.job.private_home for target in targets) else {}
         env |= {name: os.environ[name] for name in ("PYTHONPATH",) if name in os.environ}
@@ -2667,3 +2675,1298 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     members = importlib.import_module("coremltools").ComputeUnit
     return globals().setdefault(name, {units: members[units.upper()] for units in UNITS})
+
+
+# ---- 7. Findings -----------------------------------------------------------------------------------------------------
+
+SWITCH_MS = 0.125  # Every recorded launch and switch. Used only where analytics.mil does not give its own.
+SMALL_FLOPS = 2 * 512**3  # An fp16 matmul moved to an M4's ANE at this size.
+ACTIVE_MW = 20  # An idle ANE reads 0 mW, and a busy one hundreds.
+_AGAINST_PLAN = "the plan says ANE"  # In each verdict where a measurement contradicts the plan.
+_SWIFT_UNITS = {"all": "all", "cpu_and_gpu": "cpuAndGPU", "cpu_and_ne": "cpuAndNeuralEngine", "cpu_only": "cpuOnly"}
+
+
+@dataclass
+class Cause:
+    """Why some ops are off the ANE. Over several graphs, the figures are those of the graph where it costs most."""
+
+    kind: Literal["excluded", "refused", "not chosen", "normal"]
+    name: str
+    reasons: list[str]
+    source: Literal["coreml", "likely", "static", "setting"]
+    fix: str
+    graph: str
+    op_count: int
+    costliest: list[Op]
+    graph_count: int = 1
+    cost_share: float | None = None
+    flops_share: float | None = None
+    route_ms: tuple[float, float] | None = None  # As chosen, and if these ops could run on the ANE.
+    loss_ms: float | None = None  # The ops' own time plus that saving.
+    weight: float = 0.0  # Ranks the causes where there are no times.
+
+
+@dataclass
+class Comparison:
+    """The timings of one thing that an app calls: a function, a pipeline, or a .pte method."""
+
+    label: str
+    timings: list[Timing]
+    fastest: str | None = None
+    speedup_over_all: float | None = None
+    verdicts: list[str] = field(default_factory=list)
+    recommendation: str | None = None
+
+
+@dataclass
+class Findings:
+    verdict: str
+    causes: list[Cause]
+    notes: list[str]
+    comparisons: list[Comparison]
+    power: dict[str, str]
+    warnings: list[str]
+    recommendation: list[str]
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('ch') else 's'}"
+
+
+def _digits(value: float) -> str:
+    """Three significant digits, without an exponent."""
+    return f"{value:,.{min(6, max(0, 2 - math.floor(math.log10(value))))}f}" if value > 0 else "0"
+
+
+def _percent(share: float) -> str:
+    """One decimal, which never rounds a few ops away to none or all."""
+    return "<0.1%" if 0 < share < 0.0005 else ">99.9%" if 0.9995 <= share < 1 - 1e-9 else f"{share:.1%}"
+
+
+def _some(names: Sequence[str], limit: int = 3) -> str:
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
+
+
+def _tensor(op: Op) -> str:
+    return "" if op.shape is None else f"{op.dtype or ''}{_dims(op.shape)}"
+
+
+def _placed(ops: Iterable[Op]) -> list[Op]:
+    return [op for op in ops if op.device]
+
+
+def _off_ane(op: Op) -> bool:
+    return op.device != "ANE" if op.device else op.ane_supported is False
+
+
+def _share(part: Iterable[Op], whole: Iterable[Op], measure: Literal["cost", "flops"]) -> float | None:
+    total = sum(getattr(op, measure) or 0 for op in whole)
+    return sum(getattr(op, measure) or 0 for op in part) / total if total else None
+
+
+def _fix(rule: Rule, graph: Graph) -> str:
+    return rule.pte_fix if graph.method is not None and rule.pte_fix else rule.fix
+
+
+def _by_model(report: Report) -> list[tuple[Model, list[Graph], list[Method]]]:
+    groups: dict[str, tuple[Model, list[Graph], list[Method]]] = {m.name: (m, [], []) for m in report.models}
+    for graph in report.graphs:
+        groups[graph.model][1].append(graph)
+    for method in report.methods:
+        groups[method.model][2].append(method)
+    return list(groups.values())
+
+
+def _outside(methods: Iterable[Method]) -> list[Step]:
+    return [step for method in methods for step in method.steps if step.kind != "coreml"]
+
+
+# -- Routes
+
+
+def _folded(items: Sequence[str]) -> list[str]:
+    """Fold repeats: a, b, a, b, c gives (a > b) x2, c."""
+    folded, start = [], 0
+    while start < len(items):
+        length, times = 1, 1
+        for size in range(1, min(64, (len(items) - start) // 2) + 1):
+            repeats, unit = 1, items[start : start + size]
+            while items[start + repeats * size : start + (repeats + 1) * size] == unit:
+                repeats += 1
+            if repeats > 1 and size * repeats > length * times:
+                length, times = size, repeats
+        text = " > ".join(_folded(items[start : start + length])) if length > 1 else items[start]
+        folded.append(f"({text}) x{times}" if times > 1 else text)
+        start += length * times
+    return folded
+
+
+def _stretches(ops: list[Op]) -> list[str]:
+    return [f"{device} x{len(list(run))}" for device, run in itertools.groupby(op.device for op in _placed(ops))]
+
+
+def _cheapest(choices: Iterable[dict[str, float]], switch_ms: dict[str, float]) -> float:
+    """Price the cheapest route as Core ML does, given each op's possible backends and its time on them."""
+
+    @functools.cache
+    def move(source: str, target: str) -> float:
+        launch = switch_ms.get(f"Launch_{target}_ms", SWITCH_MS * (target == "ane"))
+        switch = switch_ms.get(f"Src_{source}_Dest_{target}_ms", SWITCH_MS) if source else 0
+        return 0 if source == target else launch + switch
+
+    best = {"": 0.0}
+    for times in choices:
+        best = {to: ms + min([so_far + move(at, to) for at, so_far in best.items()]) for to, ms in times.items()}
+    return min(so_far + (move(at, "bnns") if at == "ane" else 0) for at, so_far in best.items())
+
+
+def _pricer(graph: Graph) -> Callable[[list[Op]], tuple[float, float] | None] | None:
+    """Make the function that prices moving some ops to the ANE, if Core ML's estimates cover the graph."""
+    ops = [op for op in graph.ops if op.backend in op.estimates_ms]
+    if not ops or len(ops) < 0.9 * len(_placed(graph.ops)):
+        return None
+    own = [op.estimates_ms[op.backend or ""] for op in ops]
+    chosen = _cheapest(({op.backend or "": ms} for op, ms in zip(ops, own, strict=True)), graph.switch_ms)
+    # Our model of the route can beat Core ML's choice a little by itself, which is no gain from a fix.
+    to_beat = min(chosen, _cheapest((op.estimates_ms for op in ops), graph.switch_ms)) * (1 - 1e-9)
+
+    def price(moved: list[Op]) -> tuple[float, float] | None:
+        identities = set(map(id, moved))
+        pairs = zip(ops, own, strict=True)
+        choices = (op.estimates_ms | {"ane": ms} if id(op) in identities else op.estimates_ms for op, ms in pairs)
+        fixed = _cheapest(choices, graph.switch_ms)
+        return (chosen, fixed) if fixed < to_beat and _digits(fixed) != _digits(chosen) else None
+
+    return price
+
+
+# -- Causes
+
+
+def _exclusions(graph: Graph, machine: Machine) -> list[Rule]:
+    """The settings that rule the ANE out, whatever the ops are: the .pte's own first, then the plan's."""
+    rules = []
+    if graph.app_compute_units in UNITS_WITHOUT_ANE:
+        setting = f"compute_units={graph.app_compute_units}"
+        fix = f"export with `{_COMPILE_SPECS}(compute_unit=ct.ComputeUnit.CPU_AND_NE)`"
+        reason = f"the .pte's own compile spec says {setting}, and that is what the app runs with."
+        rules.append(Rule(setting, reason, f"{fix} (export_llama: `--coreml-compute-units cpu_and_ne`)."))
+    placed = _placed(graph.ops)
+    if graph.compute_units in UNITS_WITHOUT_ANE:
+        setting = f"--compute_units {graph.compute_units}"
+        fix = "plan with `--compute_units cpu_and_ne`, and see that the app's compute units allow the ANE too."
+        rules.append(Rule(setting, f"{setting} does not allow the ANE.", fix))
+    elif placed and machine.has_ane is False:
+        rules.append(Rule("a Mac with no ANE", "this Mac has no ANE (Intel Macs have none).", "use Apple silicon."))
+    elif placed and all(op.ane_supported is None and op.device != "ANE" for op in placed):
+        reason, fix = "it was recorded without the ANE.", "plan the model itself, with `--compute_units cpu_and_ne`."
+        rules.append(Rule("the recording's compute units", reason, fix))
+    return rules if graph.ops else []
+
+
+def _why_not_chosen(graph: Graph, ops: list[Op], blocked: bool) -> Rule:
+    """Core ML gives no reason for an op that the ANE supports, so this is an inference."""
+    if any(map(_is_range, graph.inputs)):
+        return RANGE_SHAPE
+    if blocked:
+        return NEIGHBOUR
+    if any(op.device == "GPU" for op in ops):
+        return PREFERS_GPU
+    return TOO_SMALL if 0 < sum(op.flops for op in ops) < SMALL_FLOPS else PREFERS_CPU
+
+
+def _why_refused(graph: Graph, op: Op, mostly_fp16: bool) -> Rule:
+    if rule := _RULES_BY_NAME.get(op.rule or ""):
+        return STRAY_FP32 if mostly_fp16 and rule.name == STRAY_FP32.name else rule
+    ranged = any(map(_is_range, graph.inputs))
+    rule = COMPILE_FAILED if graph.compile_failure and not op.reason else RANGE_SHAPE if ranged else UNEXPLAINED
+    if op.reason:  # A message that no rule knows is its own cause; sizes in it do not make it another.
+        return rule._replace(name=re.sub(r"\d+", "N", op.reason).rstrip(".")[:60])
+    return rule
+
+
+def _graph_causes(graph: Graph, machine: Machine) -> list[Cause]:
+    exclusions, price = _exclusions(graph, machine), _pricer(graph)
+    total_cost, total_flops = sum(op.cost or 0 for op in graph.ops), sum(op.flops for op in graph.ops)
+
+    def cause(kind: Any, rule: Rule, ops: list[Op], source: Any, route: tuple[float, float] | None = None) -> Cause:
+        said = Counter(op.reason for op in ops if op.reason and op.reason_source == "coreml" and kind == "refused")
+        reasons = [message for message, _ in said.most_common()] or [rule.reason]
+        costliest = sorted(ops, key=lambda op: (-(op.cost or 0), -op.flops))[:5] if kind != "excluded" else []
+        source = "coreml" if said else source
+        found = Cause(kind, rule.name, reasons, source, _fix(rule, graph), graph.label, len(ops), costliest)
+        found.cost_share = sum(op.cost or 0 for op in ops) / total_cost if total_cost else None
+        found.flops_share = sum(op.flops for op in ops) / total_flops if total_flops else None
+        found.weight = ((found.cost_share if total_cost else found.flops_share) or 0) * (total_flops or 1)
+        if price:
+            found.route_ms = route
+            found.loss_ms = sum(op.estimates_ms.get(op.backend or "", 0) for op in ops)
+            found.loss_ms += route[0] - route[1] if route else 0
+        return found
+
+    causes = [cause("excluded", rule, graph.ops, "setting") for rule in exclusions]
+    off = [op for op in graph.ops if _off_ane(op) and op.ane_supported is not None]
+    groups: dict[Rule, list[Op]] = {}
+    mostly_fp16 = 2 * sum(op.dtype == "fp16" for op in graph.ops) > len(graph.ops)
+    for op in off:
+        if op.ane_supported is False and not op.edge:
+            groups.setdefault(_why_refused(graph, op, mostly_fp16), []).append(op)
+    source = "static" if graph.source == "static" else "likely"
+    ranked = sorted(groups.items(), key=lambda group: -sum(op.cost or 0 for op in group[1]))
+    for place, (rule, ops) in enumerate(ranked):  # Each price walks the whole graph, hence the bound.
+        causes.append(cause("refused", rule, ops, source, price(ops) if price and place < 40 else None))
+    if passed_over := [op for op in off if op.ane_supported and not op.edge]:
+        refused = [op for ops in groups.values() for op in ops]
+        blocked = bool(refused) and (not price or price(refused) is not None)
+        causes.append(cause("not chosen", _why_not_chosen(graph, passed_over, blocked), passed_over, "likely"))
+    if edges := [op for op in off if op.edge]:
+        causes.append(cause("normal", EDGE, edges, source))
+    return causes
+
+
+def _ranked(causes: list[Cause]) -> list[Cause]:
+    """Merge the causes that repeat, and put the costliest first. A consequence follows the causes of it."""
+    timed = all(cause.loss_ms is not None for cause in causes)
+
+    def loss(cause: Cause) -> tuple[float, float, int]:
+        return (cause.loss_ms or 0) if timed else cause.weight, cause.flops_share or 0, cause.op_count
+
+    merged: dict[tuple[str, ...], Cause] = {}
+    for cause in sorted(causes, key=loss, reverse=True):
+        first = merged.setdefault((cause.kind, cause.name, cause.fix), replace(cause, graph_count=0))
+        if first.graph_count:
+            first.op_count, first.weight = first.op_count + cause.op_count, first.weight + cause.weight
+            first.loss_ms = (first.loss_ms or 0) + (cause.loss_ms or 0) if timed else first.loss_ms
+        first.graph_count += 1
+    tiers = {NEIGHBOUR.name: 2, EDGE.name: 3}
+    by_loss = sorted(merged.values(), key=loss, reverse=True)
+    return sorted(by_loss, key=lambda cause: 0 if cause.kind == "excluded" else tiers.get(cause.name, 1))
+
+
+def _graph_notes(graph: Graph) -> Iterator[tuple[Rule, str]]:
+    if graph.compile_failure:
+        yield COMPILE_FAILED, f"Core ML printed: {graph.compile_failure.rstrip('.')}"
+    if ranged := [_signature(feature) for feature in graph.inputs if _is_range(feature)]:
+        planned = "a plan describes" if graph.source == "static" else "this plan describes"
+        yield RANGE_SHAPE, f"{_some(ranged)}; {planned} the default shape, shown first"
+    if (graph.size_bytes or 0) > 1e9:
+        yield OVER_1_GB, f"the Core ML model takes {_bytes(graph.size_bytes or 0)}"
+    padded = []
+    for op in graph.ops:
+        if op.dtype == "fp16" and op.shape and 0 < (op.shape[-1] or 0) <= 8 and op.ane_supported is not False:
+            padded.append((2 * _size(op.shape) * (32 / (op.shape[-1] or 1) - 1), op))
+    waste, op = max(padded, key=lambda pair: pair[0], default=(0, Op("")))
+    if waste >= 1e6 and op.shape:
+        factor = 32 / (op.shape[-1] or 1)
+        yield PADDING, f"{op.output} {_tensor(op)} takes {factor:.3g}x its size, {_bytes(waste)} more"
+
+
+def _bytes(size: float) -> str:
+    unit = min(int(math.log10(max(size, 1))) // 3, 3)
+    return f"{_digits(size / 1000**unit)} {('B', 'kB', 'MB', 'GB')[unit]}"
+
+
+def _notes(report: Report, causes: list[Cause]) -> tuple[list[str], list[str]]:
+    """The notes on the models, each said once, and their fixes."""
+    found: dict[tuple[Rule, str], list[tuple[str, str]]] = {}
+    for graph in report.graphs:
+        for rule, detail in _graph_notes(graph):
+            found.setdefault((rule, _fix(rule, graph)), []).append((graph.label, detail))
+    for model, graphs, methods in _by_model(report):
+        if graphs and (steps := Counter(step.name for step in _outside(methods))):
+            names = [f"{name} x{count}" if count > 1 else name for name, count in steps.most_common()]
+            found.setdefault((OUTSIDE, OUTSIDE.fix), []).append((model.name, _some(names, 5)))
+    notes, given = [], {cause.fix for cause in causes}
+    for (rule, fix), ((label, detail), *others) in found.items():
+        where = f" (in {label}{f' and {len(others)} more' if others else ''})" if len(report.graphs) > 1 else ""
+        notes.append(f"{_sentence(rule.name)}: {detail}{where}. {_sentence(rule.reason)}")
+        notes[-1] += "" if fix in given else f" Try: {fix}"
+    defects = {graph.model: graph.defect for graph in report.graphs if graph.defect and not graph.no_plan}
+    notes += [f"Incomplete file: in {model}, {defect}" for model, defect in defects.items()]
+    return notes, [f"{_sentence(rule.name)}: {fix}" for rule, fix in found]
+
+
+def _sentence(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+# -- Measurements
+
+
+def _spread(timing: Timing) -> float:
+    return (timing.max_ms or 0) - (timing.min_ms or 0) if timing.spread_ms is None else timing.spread_ms
+
+
+def _faster(quick: Timing | None, slow: Timing | None) -> float:
+    """How many times faster the first is, or 0 unless the gap exceeds both runs' spread, and 5%."""
+    if not (quick and slow and quick.median_ms and slow.median_ms):
+        return 0
+    clear = slow.median_ms - quick.median_ms > max(_spread(quick), _spread(slow), 0.05 * slow.median_ms)
+    return slow.median_ms / quick.median_ms if clear else 0
+
+
+def _noisy(timing: Timing) -> bool:
+    return _spread(timing) > 0.3 * (timing.median_ms or 0) > 0
+
+
+def _alike(first: Timing | None, second: Timing | None) -> bool:
+    """Neither is faster, in runs steady enough that a real difference would have shown."""
+    steady = first and second and not _noisy(first) and not _noisy(second)
+    return bool(steady) and not _faster(first, second) and not _faster(second, first)
+
+
+def _compare(label: str, timings: list[Timing], graphs: list[Graph], machine: Machine) -> Comparison:
+    comparison = Comparison(label, timings)
+    ran = {timing.compute_units: timing for timing in timings if timing.median_ms}
+    if not ran:
+        return comparison
+    every, gpu, ane, cpu = map(ran.get, UNITS)
+    best, say = min(ran.values(), key=lambda timing: timing.median_ms or 0), comparison.verdicts.append
+    ops = _placed(op for graph in graphs for op in graph.ops)
+    on_ane = [op for op in ops if op.device == "ANE"]
+    # A few cheap ops on the ANE would not show in the time, so they are no ground for suspicion.
+    expected = (_share(on_ane, ops, "cost") or len(on_ane) / max(len(ops), 1)) >= 0.3
+    if (ratio := _faster(ane, cpu)) and machine.has_ane is not False:
+        say(f"The ANE is working: CPU_AND_NE is {ratio:.2f}x faster than CPU_ONLY.")
+    if expected and _alike(ane, cpu):
+        say(f"Suspect a silent fallback: {_AGAINST_PLAN}, but CPU_AND_NE runs like CPU_ONLY. Check with --power.")
+    if ratio := _faster(gpu, every):
+        say(f"CPU_AND_GPU beats ALL by {ratio:.2f}x: switching devices costs more than the ANE gains.")
+    if _faster(cpu, every) or _alike(cpu, every):
+        helped = _faster(gpu, cpu) or _faster(ane, cpu)
+        say("ALL is no faster than CPU_ONLY" + (", so ALL chooses badly." if helped else ": no accelerator helps."))
+    if (ratio := _faster(best, ane)) >= 2:
+        say(f"CPU_AND_NE is far slower: it takes {ratio:.2f}x the time of {best.compute_units.upper()}.")
+    comparison.fastest = best.compute_units
+    comparison.speedup_over_all = (every.median_ms or 0) / (best.median_ms or 1) if every else None
+    units = best.compute_units if _faster(best, every) or not every else "all"
+    name = f"ct.ComputeUnit.{units.upper()}"
+    ways = f"Swift: `configuration.computeUnits = .{_SWIFT_UNITS[units]}`; Python: `compute_units={name}`"
+    ways = f"ExecuTorch: `{_COMPILE_SPECS}(compute_unit={name})`" if graphs[0].method is not None else ways
+    comparison.recommendation = f"Use {units.upper()}{' (nothing is clearly faster)' * (units == 'all')}. {ways}."
+    return comparison
+
+
+def _summed(graphs: list[Graph]) -> list[Timing]:
+    sums = []
+    for units in UNITS:
+        parts = [timing for graph in graphs for timing in graph.timings if timing.compute_units == units]
+        total = Timing(units, spread_ms=sum(map(_spread, parts)))
+        if len(parts) < len(graphs) or any(part.error for part in parts):
+            total.error = "not every partition was timed."
+        else:
+            for name in ("median_ms", "min_ms", "max_ms", "load_ms"):
+                setattr(total, name, sum(getattr(part, name) or 0 for part in parts))
+        sums.append(total)
+    return sums
+
+
+def _comparisons(report: Report) -> list[Comparison]:
+    comparisons = []
+    for model, graphs, methods in _by_model(report):
+        for method in methods:
+            called = [report.graphs[step.graph] for step in method.steps if step.graph is not None]
+            if any(graph.timings for graph in called):
+                timings = called[0].timings if len(called) == 1 else _summed(called)
+                comparisons.append(_compare(f"{model.name}: {method.name}", timings, called, model.machine))
+        for graph in graphs:
+            if graph.timings and graph.method is None:
+                label, covered = (model.name, graphs) if graph.part else (graph.label, [graph])
+                comparisons.append(_compare(label, graph.timings, covered, model.machine))
+    return comparisons
+
+
+def _power_verdict(power: Power, planned: list[Op]) -> str:
+    idle, busy = power.idle_mw.get("ANE"), power.busy_mw.get("ANE")
+    if power.error or idle is None or busy is None:
+        return f"Unavailable: {power.error or 'powermetrics gave no ANE reading.'}"
+    if power.compute_units in UNITS_WITHOUT_ANE:
+        return f"Nothing to judge: --compute_units {power.compute_units} does not allow the ANE."
+    if busy - idle > max(ACTIVE_MW, idle / 2):
+        return f"ANE active: it drew {busy - idle:,.0f} mW more while predicting."
+    if not power.busy_mw.get("CPU") or power.busy_mw == power.idle_mw:
+        return "Unavailable: the power counters did not move, so a reading of 0 proves nothing."
+    if idle > ACTIVE_MW:
+        return "Unavailable: another program was using the ANE already."
+    forecast = f", although {_AGAINST_PLAN}" if any(op.device == "ANE" for op in planned) else ", as the plan forecast"
+    return f"Silent fallback: the ANE stayed idle while predicting{forecast if planned else ''}."
+
+
+def _warnings(report: Report) -> list[str]:
+    conditions = {
+        "on_battery": "The Mac was on battery, which can slow it. Plug it in.",
+        "low_power": "Low Power Mode was on, which slows the Mac. Turn it off.",
+        "throttled": "The Mac was under a thermal limit. Let it cool down.",
+        "virtual": "This is a virtual machine, with no usable ANE. Measure on a real Mac.",
+        "rosetta": "Python ran under Rosetta, which can skew the times. Use an arm64 Python.",
+    }
+    machines = [model.machine for model, graphs, _ in _by_model(report) if any(g.timings or g.power for g in graphs)]
+    warnings = [text for name, text in conditions.items() if any(getattr(machine, name) for machine in machines)]
+    timings = [timing for graph in report.graphs for timing in graph.timings]
+    noisy = {t.compute_units.upper() for t in timings if _noisy(t) or (t.max_ms or 0) > 3 * (t.min_ms or 0)}
+    if noisy:
+        remedy = "Close other programs, or raise --warmup and --iterations."
+        warnings.append(f"The runs under {', '.join(sorted(noisy))} were noisy, which can hide a difference. {remedy}")
+    return warnings
+
+
+# -- Verdicts
+
+
+def _app_exclusion(model: Model, graphs: list[Graph]) -> str | None:
+    excluded = [graph for graph in graphs if graph.app_compute_units in UNITS_WITHOUT_ANE]
+    if not excluded:
+        return None
+    which = "it" if len(excluded) == len(graphs) else f"{len(excluded)} of its {len(graphs)} partitions"
+    shown = "static check" if excluded[0].source == "static" else "plan"
+    return (
+        f"{model.name} was exported with compute_units={excluded[0].app_compute_units}, so the app never runs {which}"
+        f" on the ANE, whatever the {shown} below says."
+    )
+
+
+def _placement(graphs: list[Graph]) -> str:
+    """Where the ops run, in a sentence. Ops at the edge that are off the ANE stay out of the figures."""
+    planned = [graph for graph in graphs if graph.source != "static"]
+    ops = _placed(op for graph in planned for op in graph.ops)
+    if planned and not ops:
+        return "Core ML's plan is empty, so it says nothing about where the ops run."
+    if not planned:
+        ops = [op for graph in graphs for op in graph.ops if op.ane_supported is not None]
+    if not ops:
+        if any(graph.unreadable for graph in graphs):
+            return "Its ops could not be read."
+        layers = any(graph.ops for graph in graphs)
+        return "Static check only, which has no rules for neural-network layers." if layers else "No ops to place."
+    core = [op for op in ops if not (op.edge and _off_ane(op))] or ops
+    off = [op for op in core if _off_ane(op)]
+    aside = f", not counting {_count(len(ops) - len(core), 'normal edge op')}" if len(core) < len(ops) else ""
+    if not planned:
+        share = f" ({_percent(_share(off, core, 'flops') or 0)} of the arithmetic)" if off else ""
+        refused = f"{len(off):,}" if off else "none"
+        return (
+            f"Static check, not Core ML's plan: the ANE refuses {refused} of {_count(len(core), 'op')}{share}{aside}."
+        )
+    cost = _share(off, core, "cost") if len(planned) == 1 else None
+    share = "" if cost is None else f" ({_percent(1 - cost)} of the estimated compute)"
+    rest = f" Left out, with no plan: {_count(n, 'graph')}." if (n := sum(bool(g.no_plan) for g in graphs)) else ""
+    return f"Core ML puts {len(core) - len(off):,} of {_count(len(core), 'op')} on the ANE{share}{aside}.{rest}"
+
+
+def _verdict(model: Model, graphs: list[Graph], methods: list[Method], causes: list[Cause]) -> str:
+    if not graphs:
+        return f"{model.name} has no Core ML partition, so none of it runs in Core ML."
+    main = next((cause for cause in _ranked(causes) if cause.kind != "normal"), None)
+    if excluded := _app_exclusion(model, graphs):
+        return excluded
+    if main and main.kind == "excluded":
+        return f"The ANE is excluded by {main.name}, so no op runs on it."
+    parts = [_placement(graphs)]
+    if main:
+        lead = {"coreml": "Main cause", "static": "Main refusal"}.get(main.source, "Likely main cause")
+        parts.append(f"{lead}: {main.name}.")
+    elif any(_is_range(feature) for graph in graphs if graph.source == "static" for feature in graph.inputs):
+        parts.append("Its range shape may still keep it off the ANE.")
+    if any(graph.compile_failure for graph in graphs):
+        parts.append("The ANE compiler reported a failure.")
+    if outside := _outside(methods):
+        parts.append(f"Outside Core ML: {_count(len(outside), 'step')}.")
+    return " ".join(parts)
+
+
+def _recommendation(report: Report, causes: list[Cause], fixes: list[str], comparisons: list[Comparison]) -> list[str]:
+    settings: dict[str, list[str]] = {}
+    for comparison in comparisons:
+        if comparison.recommendation:
+            settings.setdefault(comparison.recommendation, []).append(comparison.label)
+    lines = [text if len(settings) == 1 else f"{_some(labels)}: {text}" for text, labels in settings.items()]
+    real = [cause for cause in causes if cause.kind != "normal"]
+    for cause in real[:2] if real and real[0].kind == "excluded" else real[:1]:
+        lines.append(f"{'Then' if lines else 'First'}, for {cause.name}: {cause.fix}")
+    lines += [] if real else fixes[:1]
+    if any(graph.source == "static" and graph.ops for graph in report.graphs):
+        lines.append(
+            "For the real placement, get Core ML's plan: that takes a Mac with Apple silicon, and no --static."
+        )
+    elif not lines and any(op.device == "ANE" for graph in report.graphs for op in graph.ops):
+        lines.append("Nothing to change in the plan. If the model is still slow, add `--benchmark`.")
+    return lines
+
+
+def _findings(report: Report) -> tuple[Findings, dict[str, list[Cause]]]:
+    """The report's findings, and each graph's own causes by its label."""
+    by_graph, verdicts, power = {}, {}, {}
+    for model, graphs, methods in _by_model(report):
+        by_graph.update({graph.label: _ranked(_graph_causes(graph, model.machine)) for graph in graphs})
+        own = [cause for graph in graphs for cause in by_graph[graph.label]]
+        verdicts[model.name] = _verdict(model, graphs, methods, own)
+        for graph in graphs:
+            if graph.power:
+                covered = graphs if graph.part and graph.method is None else [graph]
+                power[graph.label] = _power_verdict(graph.power, _placed(op for g in covered for op in g.ops))
+    every = [cause for causes in by_graph.values() for cause in causes]
+    if len(verdicts) > 2:
+        everything = Model(f"Of these {len(verdicts)} models, at least one")
+        verdict = _verdict(everything, report.graphs, report.methods, every)
+    else:
+        named = (text if len(verdicts) == 1 or text.startswith(n) else f"{n}: {text}" for n, text in verdicts.items())
+        verdict = " ".join(named)
+    causes, comparisons = _ranked(every), _comparisons(report)
+    notes, fixes = _notes(report, causes)
+    measured = [*power.values(), *(text for comparison in comparisons for text in comparison.verdicts)]
+    if any(_AGAINST_PLAN in text for text in measured):
+        verdict += " But the measurements point to a silent fallback."
+    recommendation = _recommendation(report, causes, fixes, comparisons)
+    return Findings(verdict, causes, notes, comparisons, power, _warnings(report), recommendation), by_graph
+
+
+def _cannot_gate(model: Model, graphs: list[Graph], static: bool) -> str | None:
+    """Why --min_ane has nothing to judge this model by."""
+    for graph in graphs:
+        if graph.kind not in (ML_PROGRAM, NEURAL_NETWORK):
+            continue
+        if graph.source == "static" and not static:
+            return f"{graph.label} has no plan from Core ML. To gate on the static check, add --static."
+        if graph.source == "static" and (graph.kind == NEURAL_NETWORK or graph.unreadable):
+            return f"the static check can't judge the ops of {graph.label}."
+        if graph.source != "static" and not _placed(graph.ops):
+            return f"the plan of {graph.label} is empty."
+        if graph.source != "static" and model.machine.has_ane is False:
+            return "this Mac has no ANE."
+    return None if any(graph.ops for graph in graphs) else "it has no ops to place."
+
+
+def _gate(report: Report, minimum: float, static: bool) -> Iterator[tuple[int, str]]:
+    """Yield an exit status and a sentence for each model."""
+    for model, graphs, methods in _by_model(report):
+        if reason := _cannot_gate(model, graphs, static):
+            yield 1, f"--min_ane can't judge {model.name}: {reason}"
+            continue
+        allowed = [graph for graph in graphs if graph.app_compute_units not in UNITS_WITHOUT_ANE]
+        on = sum(
+            bool(op.ane_supported) if g.source == "static" else op.device == "ANE" for g in allowed for op in g.ops
+        )
+        total = sum(len(graph.ops) for graph in graphs) + len(_outside(methods))
+        state = "not ruled out for the ANE" if any(graph.source == "static" for graph in graphs) else "on the ANE"
+        met = 100 * on >= minimum * total - 1e-9
+        share = f"{on:,} of {_count(total, 'op')} ({_percent(on / total)}) {state}"
+        yield 0 if met else 3, f"--min_ane {minimum:g} {'met' if met else 'not met'}: {model.name} has {share}."
+
+
+# ---- 8. Rendering ----------------------------------------------------------------------------------------------------
+
+GITHUB_LIMIT = 65_000  # A comment takes 65,536 characters; the rest is left for the user's own words.
+TOP_ROWS, TOP_CAUSES, TOP_STEPS = 8, 4, 12  # What the default report shows, so that it fits on a screen.
+MAX_LINE = 2_000
+
+
+class Lines(NamedTuple):
+    """Sentences, one to a line. In Markdown, verbatim ones are a code block and the others a list or a paragraph."""
+
+    lines: list[str]
+    verbatim: bool = False
+
+
+class Table(NamedTuple):
+    header: list[str]
+    rows: list[list[str]]
+    numbers: range = range(0)  # The columns that are aligned to the right.
+    top: int | None = None  # Text shows only so many rows; Markdown folds a longer table away.
+
+
+class Entries(NamedTuple):
+    """A heading over counted items, each with lines of its own."""
+
+    heading: str
+    entries: list[tuple[int, str, list[str]]]
+    top: int | None = None
+
+
+Block = Lines | Table | Entries
+
+
+class Section(NamedTuple):
+    title: str | None
+    blocks: list[Block]
+    style: Literal["plain", "folded", "flush"] = "plain"  # Folded in Markdown; flush is not indented in text.
+
+
+# -- From the report to sections
+
+
+def _device_lines(ops: list[Op], show_non_ane: bool) -> Iterator[Block]:
+    """These lines are byte for byte those of ExecuTorch's script of the same name."""
+    counts, total = Counter(str(op.device) for op in ops), len(ops)
+    lines = [
+        f"{name}: {counts[name]:5d} / {total} ({100.0 * counts[name] / total:5.1f}%)"
+        for name in DEVICES
+        if name in counts
+    ]
+    yield Lines(lines or ["(no dispatched operations found)"], verbatim=True)
+    off = Counter(op.operator or op.type for op in ops if op.device != "ANE")
+    if show_non_ane and off:
+        yield Lines(["Non-ANE op types:", *(f"  {count:5d}  {name}" for name, count in off.most_common())], True)
+
+
+def _by_type(ops: list[Op]) -> list[tuple[str, list[Op]]]:
+    groups: dict[str, list[Op]] = {}
+    for op in ops:
+        groups.setdefault(op.type, []).append(op)
+    return sorted(
+        groups.items(), key=lambda g: [-sum(op.cost or 0 for op in g[1]), -sum(op.flops for op in g[1]), -len(g[1])]
+    )
+
+
+def _chain(items: list[str], limit: int | None) -> str:
+    shown = _folded(items)
+    return " > ".join(shown[:limit]) + (f" > ... ({len(shown) - limit} more)" if limit and len(shown) > limit else "")
+
+
+def _compute_shares(ops: list[Op]) -> str:
+    shares = {name: _share((op for op in ops if op.device == name), ops, "cost") for name in DEVICES}
+    return ", ".join(f"{name} {_percent(share)}" for name, share in shares.items() if share)
+
+
+def _plan_blocks(graph: Graph, options: Options) -> Iterator[Block]:
+    ops = _placed(graph.ops)
+    yield from _device_lines(ops, options.show_non_ane)
+    lines = []
+    if ops:
+        devices = [name for name in DEVICES if name != "unknown" or any(op.device == name for op in ops)]
+        total, rows = sum(op.cost or 0 for op in ops), []
+        for name, group in _by_type(ops):
+            counts = Counter(str(op.device) for op in group)
+            cost = _percent(sum(op.cost or 0 for op in group) / total) if total else ""
+            rows.append([name, *(str(counts.get(device, ".")) for device in devices), cost])
+        yield Table(["Op type", *devices, "Cost"], rows, range(1, 6), TOP_ROWS)
+        if total:
+            lines.append(f"Estimated compute (without switches):  {_compute_shares(ops)}")
+        if 0 < len(core := [op for op in ops if not (op.edge and _off_ane(op))]) < len(ops):
+            on_ane = sum(op.device == "ANE" for op in core)
+            compute = f"; compute {shares}" if (shares := _compute_shares(core)) else ""
+            lines.append(f"Without the normal edge ops:  {on_ane} of {_count(len(core), 'op')} on the ANE{compute}")
+        route = _stretches(ops)
+        lines.append(f"Route:  {_chain(route, TOP_ROWS)}   ({_count(len(route) - 1, 'switch')})")
+    if len(ops) < len(graph.ops):
+        lines.append(f"Not counted: {_count(len(graph.ops) - len(ops), 'op')} with no device in the plan.")
+    if graph.source == "recorded":
+        lines.append("Recorded by Core ML elsewhere, and read from its analytics.mil.")
+    yield Lines(lines)
+
+
+def _static_blocks(graph: Graph, on_mac: bool, options: Options) -> Iterator[Block]:
+    if graph.kind not in (ML_PROGRAM, NEURAL_NETWORK):
+        yield Lines([f"This is a {graph.kind} model: it has no ops to place, so there is no plan and no static check."])
+        return
+    lines = [
+        "Static check of the file"
+        + (", not Core ML's plan." if on_mac else "; run this on a Mac for Core ML's real plan.")
+    ]
+    lines += [f"No plan: {graph.no_plan}"] if graph.no_plan else []
+    ops, refused = graph.ops, [op for op in graph.ops if op.ane_supported is False]
+    if graph.unreadable:
+        lines.append(f"Its ops could not be read: {graph.defect}")
+    elif graph.kind == NEURAL_NETWORK:
+        lines.append(f"A neural network of {_count(len(ops), 'layer')}. The static check has no rules for layers.")
+    else:
+        shares = f" ({_percent(len(refused) / len(ops))})" if refused else ""
+        shares += f", an estimated {_percent(_share(refused, ops, 'flops') or 0)} of the arithmetic" if refused else ""
+        rest = " The rest is not ruled out; Core ML may still choose the CPU." if len(refused) < len(ops) else ""
+        lines.append(f"Refused by the ANE: {len(refused) or 'none'} of {_count(len(ops), 'op')}{shares}.{rest}")
+    yield Lines(lines)
+    if options.show_non_ane and refused:
+        counts = Counter(op.type for op in refused).most_common()
+        yield Lines(["Refused op types:", *(f"  {count:5d}  {name}" for name, count in counts)], verbatim=True)
+    if graph.kind == NEURAL_NETWORK:
+        yield Table(["Layer type", "Count"], [[n, str(len(g))] for n, g in _by_type(ops)], range(1, 2), 3 * TOP_ROWS)
+
+
+def _op_table(graph: Graph) -> Table:
+    rows = []
+    for number, op in enumerate(graph.ops, 1):
+        cost = "" if op.cost is None else _percent(op.cost)
+        device = op.device or ("" if graph.source == "static" else "-")
+        reason = f"{'Likely: ' * (op.reason_source == 'rules' and graph.source != 'static')}{op.reason or ''}"
+        rows.append([str(number), op.type, op.output or "", _tensor(op), device, cost, reason])
+    return Table(["No.", "Op", "Output", "Tensor", "Device", "Cost", "Refused because"], rows, range(0, 6, 5))
+
+
+def _graph_section(graph: Graph, model: Model, options: Options) -> Section:
+    static = graph.source == "static"
+    blocks = list(_static_blocks(graph, bool(model.machine.macos), options) if static else _plan_blocks(graph, options))
+    if graph.extracted:
+        blocks.append(Lines([f"Kept by --extract: {', '.join(graph.extracted)}"]))
+    return Section(graph.label, [*blocks, _op_table(graph)] if options.show_ops else blocks)
+
+
+def _steps_section(report: Report, model: Model, graphs: list[Graph], methods: list[Method], full: bool) -> Section:
+    lines = []
+    for method in (method for method in methods if method.steps):
+        numbered = full or len(method.steps) <= TOP_STEPS  # Without their numbers, repeated partitions fold.
+        parts = (None if step.graph is None else report.graphs[step.graph].part for step in method.steps)
+        names = [(p if numbered else "partition") if p else s.name for s, p in zip(method.steps, parts, strict=True)]
+        lines.append(f"{method.name}: {_chain(names, None if full else 2 * TOP_STEPS)}")
+    outside = Counter(str(step.kind) for step in _outside(methods))
+    for kind, where in (("kernel", "in ExecuTorch's own CPU kernels"), ("delegate", "in another backend")):
+        if count := outside[kind]:
+            lines.append(f"{_count(count, 'step')} run{'s' * (count == 1)} outside Core ML, {where}.")
+    if units := sorted({graph.app_compute_units for graph in graphs if graph.app_compute_units}):
+        lines.append(f"The app runs with the file's own compile spec: compute_units={', '.join(units)}.")
+    return Section(model.name, [Lines(lines if graphs else [*lines, "There is no Core ML partition to analyse."])])
+
+
+def _summary_row(names: list[str], graphs: list[Graph], methods: list[Method], causes: list[Cause]) -> list[str]:
+    sources = {graph.source for graph in graphs}
+    ops = [op for graph in graphs for op in graph.ops]
+    placed = _placed(ops) if "static" not in sources else []  # A total over only some graphs would mislead.
+    on_ane = [op for op in placed if op.device == "ANE"]
+    compute = _share(on_ane, placed, "cost") if len(graphs) == 1 else None
+    judged = any(op.ane_supported is not None for op in ops)
+    return [
+        *names,
+        " + ".join(sorted(sources)),
+        str(len(ops)),
+        f"{len(on_ane)} ({_percent(len(on_ane) / len(placed))})" if placed else "",
+        "" if compute is None else _percent(compute),
+        str(sum(op.ane_supported is False for op in ops)) if judged else "",
+        str(len(_outside(methods)) or ""),
+        next((cause.name for cause in _ranked(causes) if cause.kind != "normal"), ""),
+    ]
+
+
+def _summary_section(report: Report, by_graph: dict[str, list[Cause]]) -> Section:
+    """A row per graph, under totals for each method and model that has several."""
+
+    def add(names: list[str], graphs: list[Graph], methods: list[Method]) -> None:
+        rows.append(_summary_row(names, graphs, methods, [cause for g in graphs for cause in by_graph[g.label]]))
+
+    rows: list[list[str]] = []
+    for model, graphs, methods in _by_model(report):
+        groups: dict[str, list[Graph]] = {method.name: [] for method in methods if method.steps}
+        for graph in graphs:
+            groups.setdefault(
+                graph.method or ("" if graph.label == model.name or graph.part else graph.function), []
+            ).append(graph)
+        if len(groups) > 1:
+            add([model.name, "total", ""], graphs, methods)
+        for name, group in groups.items():
+            own = [method for method in methods if method.name == name]
+            if len(group) != 1:
+                add([model.name, name, "total"], group, own)
+            for graph in group:
+                add([model.name, name, graph.part or ""], [graph], own if len(group) == 1 else [])
+    if len(report.models) > 2:
+        add(["total", "", ""], report.graphs, report.methods)
+    header = ["Model", "Method", "Graph", "Source", "Ops", "On ANE", "ANE compute", "Refused", "Outside", "Main cause"]
+    static = report.graphs and all(graph.source == "static" for graph in report.graphs)
+    return Section("Summary" + " (static check, not Core ML's plan)" * bool(static), [Table(header, rows, range(4, 9))])
+
+
+def _cause_entry(cause: Cause, several: bool, shown: int) -> tuple[int, str, list[str]]:
+    kind = {"not chosen": "Supported but not chosen"}.get(cause.kind, cause.kind.title())
+    likely = " (likely reason)" if cause.source == "likely" and cause.kind != "normal" else ""
+    lines = [f"Also: {reason}" for reason in cause.reasons[1:3]]
+    if several and cause.kind != "excluded":
+        lines.append(
+            f"In {_count(cause.graph_count, 'graph')}; most in {cause.graph}:"
+            if cause.graph_count > 1
+            else f"In {cause.graph}:"
+        )
+    for op in cause.costliest[: 1 if cause.kind == "normal" else shown]:
+        lines.append("  ".join(filter(None, (op.output, op.type, _tensor(op), _percent(op.cost) if op.cost else None))))
+    if cause.route_ms:
+        before, after = map(_digits, cause.route_ms)
+        lines.append(f"Fixing it: about {before} -> {after} ms (from Core ML's estimates)")
+    elif cause.kind != "excluded" and cause.cost_share is not None:
+        lines.append(f"Cost: {_percent(cause.cost_share)} of the compute (Core ML's estimate)")
+    elif cause.kind != "excluded" and cause.flops_share is not None:
+        lines.append(f"Cost: {_percent(cause.flops_share)} of the arithmetic (a rough estimate)")
+    return cause.op_count, f"{kind}{likely}: {cause.reasons[0]}", [*lines, f"Try: {cause.fix}"] if cause.fix else lines
+
+
+def _cause_blocks(report: Report, findings: Findings, options: Options) -> list[Block]:
+    sources = {cause.source for cause in findings.causes if cause.kind == "refused"}
+    basis = {"coreml": "Core ML's reasons", "static": "static rules"}
+    said = " and ".join(text for source, text in basis.items() if source in sources)
+    roomy = options.format == "markdown"
+    entries = [_cause_entry(cause, len(report.graphs) > 1, 3 if roomy else 2) for cause in findings.causes]
+    top = None if options.show_ops else 2 * TOP_CAUSES if roomy else TOP_CAUSES
+    heading = f"Why ops are off the ANE{f' ({said})' if said else ''}:"
+    return [Entries(heading, entries, top), Lines([f"Note: {note}" for note in findings.notes])]
+
+
+def _timing_table(timings: list[Timing]) -> Table:
+    best, rows = min((timing.median_ms for timing in timings if timing.median_ms), default=1), []
+    for timing in timings:
+        times = (timing.median_ms, timing.min_ms, timing.max_ms, timing.load_ms)
+        relative = f"{timing.median_ms / best:.2f}x" if timing.median_ms else ""
+        cells = ("" if ms is None else _digits(ms) for ms in times)
+        rows.append([timing.compute_units.upper(), *cells, relative, timing.error or ""])
+    header = ["Compute units", "Median ms", "Min ms", "Max ms", "First load ms", "Relative", "Failed because"]
+    return Table(header, rows, range(1, 6))
+
+
+def _timed_with(graph: Graph) -> str:
+    return _some([name + _dims(shape) * bool(shape) for name, shape in graph.timed_inputs.items()], 8) or "no inputs"
+
+
+def _timing_sections(report: Report, findings: Findings) -> Iterator[Section]:
+    tables: list[Block] = []
+    for graph in (graph for graph in report.graphs if graph.timings):
+        label = f"{graph.model}, the whole pipeline" if graph.part and graph.method is None else graph.label
+        runs = max(len(timing.runs_ms) for timing in graph.timings)
+        clock = "the wall clock" if any(timing.clock == "wall" for timing in graph.timings) else "Core ML's clock"
+        method = f"; {_count(runs, 'run')} each, by {clock}" if runs else ""
+        tables += [Lines([f"{label}, timed with {_timed_with(graph)}{method}"]), _timing_table(graph.timings)]
+    lines = []
+    for comparison in findings.comparisons:
+        if not any(comparison.timings is graph.timings for graph in report.graphs):
+            tables += [Lines([f"{comparison.label}, the sum of its partitions"]), _timing_table(comparison.timings)]
+        if comparison.fastest:
+            speedup = comparison.speedup_over_all
+            gain = f" ({speedup:.2f}x faster than ALL)" if speedup and comparison.fastest != "all" else ""
+            where = f" for {comparison.label}" if len(findings.comparisons) > 1 else ""
+            lines += [f"Fastest Config: {comparison.fastest.upper()}{gain}{where}", *comparison.verdicts]
+    if any(graph.timings and graph.method is not None for graph in report.graphs):
+        tables.append(Lines(["Only Core ML partitions are timed: the steps between them are left out."]))
+    yield Section("Compute Unit Comparison", tables)
+    yield Section("Fastest Config", [Lines(lines), Lines([f"Warning: {text}" for text in findings.warnings if tables])])
+
+
+def _power_section(report: Report, findings: Findings) -> Section:
+    blocks: list[Block] = []
+    for graph in report.graphs:
+        if power := graph.power:
+            states = (("Idle", power.idle_mw), ("Predicting", power.busy_mw))
+            rows = [[name, *(f"{mw[d]:,.0f}" if d in mw else "" for d in DEVICES[:3])] for name, mw in states if mw]
+            blocks.append(Lines([f"{graph.label}, under {power.compute_units.upper()} with {_timed_with(graph)}"]))
+            blocks.append(Table(["Whole Mac", "ANE mW", "GPU mW", "CPU mW"], rows, range(1, 4)))
+            blocks.append(Lines([findings.power[graph.label]]))
+    warnings = [] if findings.comparisons else [f"Warning: {text}" for text in findings.warnings]
+    return Section("Power Check", [*blocks, Lines(warnings)])
+
+
+def _trace_section(trace: Trace | None) -> Section:
+    if not trace:
+        return Section(None, [])
+    lines = [
+        f"Recorded with {trace.template}. Open it in Instruments: `open {shlex.quote(trace.path)}`",
+        "Look at the Neural Engine track: a gap inside a prediction is time spent off the ANE.",
+        "In call stacks, H11ANEServicesThread is the ANE, Espresso::MPSEngine the GPU, Espresso::BNNSEngine the CPU.",
+    ]
+    return Section("Trace", [Lines(lines)])
+
+
+def _machine_lines(report: Report) -> list[str]:
+    users: dict[str, list[str]] = {}
+    for model, graphs, _ in _by_model(report) or [(Model("", machine=report.machine), [], [])]:
+        machine = model.machine
+        memory = machine.memory_bytes and f"{machine.memory_bytes / 2**30:.0f} GB"
+        system = f"macOS {machine.macos}" if machine.macos else machine.system and f"{machine.system}, not a Mac"
+        flags = (
+            machine.virtual and "virtual machine",
+            machine.rosetta and "Rosetta",
+            machine.has_ane is False and "no ANE",
+        )
+        parts = (machine.chip, memory, f"{system} ({machine.build})" if machine.build else system, *flags)
+        hardware = ", ".join(part for part in parts if part) or "Machine not recorded"
+        units = next((graph.compute_units for graph in graphs if graph.compute_units), None)
+        line = "; ".join(filter(None, (hardware, units, machine.coremltools and f"coremltools {machine.coremltools}")))
+        users.setdefault(line, []).append(model.name)
+    return [line if len(users) == 1 else f"{_some(names)}: {line}" for line, names in users.items()]
+
+
+def _model_section(report: Report) -> Section:
+    lines = []
+    for model, graphs, _ in _by_model(report):
+        size = "" if model.size_bytes is None else _bytes(model.size_bytes)
+        kinds = (f"opset {graph.opset}" if graph.opset else graph.kind for graph in graphs)
+        facts = dict.fromkeys((size, *kinds, *(tool for graph in graphs for tool in graph.converter)))
+        lines.append(f"{model.name}: {_some([fact for fact in facts if fact] or ['no details'], 8)}")
+        entries = {graph.method or graph.function: graph for graph in reversed(graphs)}  # Each one's first graph.
+        for name, graph in reversed(entries.items()):
+            for title, state in (("Inputs", False), ("States", True)):
+                if found := [f"`{_signature(f)}`" for f in graph.inputs if (f.kind == "state") == state]:
+                    lines.append(f"{title}{f' of {name}' * (len(entries) > 1)}: {_some(found, 6)}")
+    return Section("Model", [Lines(lines)], "folded" if len(lines) > TOP_STEPS else "plain")
+
+
+def _command_section(report: Report) -> Section:
+    versions = {PROGRAM: report.version, "coremltools": report.machine.coremltools, "Python": report.machine.python}
+    used = ", ".join(f"{name} {version}" for name, version in versions.items() if version)
+    return Section("Command", [Lines([report.command] if report.command else [], verbatim=True), Lines([used])])
+
+
+def _sections(report: Report, options: Options) -> list[Section]:
+    """Text opens as ExecuTorch's script does and ends with the verdict. Markdown leads with the verdict."""
+    (findings, by_graph), groups = _findings(report), _by_model(report)
+    graphs = [_graph_section(graph, model, options) for model, own, _ in groups for graph in own]
+    summary = [_summary_section(report, by_graph)] if len(graphs) > 1 or report.methods else []
+    steps = [_steps_section(report, *group, full=options.show_ops) for group in groups if group[2]]
+    causes = _cause_blocks(report, findings, options)
+    measured = [_power_section(report, findings), *_timing_sections(report, findings), _trace_section(report.trace)]
+    not_done = Section("Not done", [Lines(report.errors)])
+    verdict = [f"Verdict: {findings.verdict}"] if findings.verdict else []
+    advice = Section("Recommendation", [Lines(findings.recommendation)])
+    if options.format == "text":
+        first = Section(None, [Lines([text for m, own, _ in groups if (text := _app_exclusion(m, own))])], "flush")
+        why = Section("Findings" if summary else None, causes)
+        last = Section(None, [Lines([*verdict, *_machine_lines(report)])], "flush")
+        measured += [advice] if findings.comparisons else []
+        return [first, *summary, *steps, *graphs, why, *measured, not_done, last]
+    if len(graphs) == 1:  # Then a summary would only repeat the findings.
+        causes, graphs, summary = [*graphs[0].blocks, *causes], [], []
+    style: Literal["plain", "folded"] = "folded" if len(steps) > 2 else "plain"
+    steps = [Section(f"Steps of {section.title}", section.blocks, style) for section in steps]
+    graphs = [section._replace(style="folded") for section in graphs]
+    about = [Section("Machine", [Lines(_machine_lines(report))]), _model_section(report), *summary, *steps]
+    found = [Section("Findings", causes), *graphs, *measured, advice]
+    return [Section(None, [Lines(verdict)]), *about, *found, not_done, _command_section(report)]
+
+
+# -- Writers
+
+
+def _visible(text: str, limit: int = MAX_LINE) -> str:
+    text = _printable(_hide_paths(text))
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def _content(section: Section) -> list[Block]:
+    return [block for block in section.blocks if (block.lines if isinstance(block, Lines) else block[1])]
+
+
+def _columns(table: Table, rows: list[list[str]]) -> list[tuple[bool, list[str]]]:
+    """The header and rows by column, without the columns that are empty. True marks one of numbers."""
+    used = [index for index in range(len(table.header)) if any(row[index] for row in table.rows)]
+    return [(index in table.numbers, [row[index] for row in (table.header, *rows)]) for index in used]
+
+
+def _text_block(block: Block) -> list[str]:
+    if isinstance(block, Lines):
+        return [_visible(line, MAX_TEXT) for line in block.lines]
+    more = len(block[1]) - len(block[1][: block.top])
+    rest = [f"... and {more} more (--show_ops lists every op)"] if more else []
+    if isinstance(block, Entries):
+        lines = [block.heading]
+        for count, title, details in block.entries[: block.top]:
+            lines += [f"  {count:5d}  {_visible(title)}", *(f"{'':9}{_visible(line)}" for line in details)]
+        return lines + rest
+    columns = []
+    for number, cells in _columns(block, block.rows[: block.top]):
+        cells = [_visible(cell) for cell in cells]
+        width = min(max(map(len, cells)), 80)
+        columns.append([cell.rjust(width) if number else cell.ljust(width) for cell in cells])
+    return ["   ".join(row).rstrip() for row in zip(*columns, strict=True)] + rest
+
+
+def _write_text(sections: list[Section]) -> str:
+    paragraphs = []
+    for section in sections:
+        indent = "" if section.style == "flush" else "  "
+        texts = ["".join(f"{indent}{line}\n" for line in _text_block(block)) for block in _content(section)]
+        if texts and section.title:
+            texts[0] = f"=== {_visible(section.title)} ===\n{texts[0]}"
+        paragraphs += texts
+    text = "\n".join(paragraphs)
+    return "\n" + text if text.startswith("===") else text
+
+
+def _fence(text: str, least: int) -> str:
+    return "`" * max(least, 1 + max(map(len, re.findall("`+", text)), default=0))
+
+
+def _markdown_inline(text: str) -> str:
+    """Put each word that GitHub could take for markup, a mention or a link into a code span."""
+
+    def protect(match: re.Match[str]) -> str:
+        opening, code, word = match.groups()
+        risky = r"[`*~$\\\[\]<@#&]|(?<![^\W_])_|_(?![^\W_])|:[\w+-]+:|://|www\.|(?i:gh)-\d"
+        if word and (not re.search(risky, word) or re.fullmatch(r"\(?<0\.1%\)?[.,;]?", word)):
+            return word.replace("<", "&lt;")
+        content = code or word
+        fence, pad = _fence(content, 1), " " * ("`" in content)
+        return f"{opening or ''}{fence}{pad}{content}{pad}{fence}"
+
+    text = re.sub(r"(\(?)`([^`]+)`(?=[.,;:)]*(?:\s|$))|(\S+)", protect, _visible(text).strip())
+    return re.sub(r"^(\d+(?=[.)](?: |$))|(?=[-+>=]))", r"\1\\", text)  # Or it would open a list or a quote.
+
+
+def _details(summary: str, body: str) -> str:
+    """GitHub reads no Markdown in a summary, and makes no mention or link inside <code>."""
+    import html
+
+    return f"<details><summary><code>{html.escape(_visible(summary))}</code></summary>\n\n{body}\n\n</details>"
+
+
+def _cut(number: int, what: str) -> str:
+    return f"\n\n*Cut to fit GitHub's limit: {_count(number, what)}. `--json` has it all.*" if number > 0 else ""
+
+
+def _markdown_block(block: Block, keep: int) -> str:
+    items = block.lines if isinstance(block, Lines) else block[1]
+    rest = _cut(len(items) - keep, "more row")
+    if isinstance(block, Lines):
+        if block.verbatim:
+            text = "\n".join(_visible(line) for line in block.lines[:keep])
+            return f"{_fence(text, 3)}text\n{text}\n{_fence(text, 3)}{rest}"
+        return "\n".join("- " * (len(items) > 1) + _markdown_inline(line) for line in block.lines[:keep]) + rest
+    if isinstance(block, Entries):
+        entries = [
+            "\n  - ".join([f"- **{_count(count, 'op')}.** {_markdown_inline(title)}", *map(_markdown_inline, details)])
+            for count, title, details in block.entries[:keep]
+        ]
+        folded = entries[block.top :] if block.top else []
+        more = "\n\n" + _details(_count(len(folded), "more cause"), "\n".join(folded)) if folded else ""
+        return f"**{block.heading}**\n\n" + "\n".join(entries[: block.top]) + more + rest
+    columns = []
+    for number, cells in _columns(block, block.rows[:keep]):
+        head, *body = (_markdown_inline(_visible(cell, 600)).replace("|", "\\|") for cell in cells)
+        columns.append([head, "--:" if number else "---", *body])
+    table = "\n".join(f"| {' | '.join(row)} |" for row in zip(*columns, strict=True)) + rest
+    long = len(items) > (block.top or 2 * TOP_STEPS)
+    return _details(f"{_count(len(items), 'row')}: {', '.join(c[0] for c in columns)}", table) if long else table
+
+
+def _markdown_sections(sections: list[Section], keep: int) -> Iterator[str]:
+    """Write at most `keep` folded sections, and as many rows of each block."""
+    folded = 0
+    for section in sections:
+        blocks = _content(section)
+        folded += section.style == "folded"
+        if blocks and (section.style != "folded" or folded <= keep):
+            parts = [_markdown_block(block, keep) for block in blocks[: keep + TOP_ROWS]]
+            body = "\n\n".join(parts) + _cut(len(blocks) - len(parts), "more block")
+            if section.style == "folded":
+                yield _details(section.title or "", body)
+            else:
+                yield f"### {_markdown_inline(section.title)}\n\n{body}" if section.title else body
+    if folded > keep:
+        yield _cut(folded - keep, "more folded section").lstrip()
+
+
+def _write_markdown(title: str, sections: list[Section]) -> str:
+    """Write it all if it fits in a GitHub comment, or else ever fewer rows."""
+    heading = f"## CoreML Profile: {_markdown_inline(title)}"
+    for keep in (2000, 500, 200, 100, 50, 24, 12, 6, 3, 1):
+        text = "\n\n".join([heading, *_markdown_sections(sections, keep)]) + "\n"
+        if len(text.encode()) < GITHUB_LIMIT:
+            return text
+    return "\n\n".join([heading, *_markdown_sections(sections[:1], 1)]) + _cut(len(sections) - 1, "section") + "\n"
+
+
+def _write_json(report: Report) -> str:
+    """The records as they are, plus the findings, which are for programs and are worked out anew on reading."""
+    data = vars(report) | {"findings": _findings(report)[0]}
+    return _hide_paths(json.dumps(data, default=vars, indent=1)) + "\n"
+
+
+def _render(report: Report, options: Options) -> str:
+    if options.format == "json":
+        return _write_json(report)
+    sections = _sections(report, options)
+    if options.format == "text":
+        return _write_text(sections)
+    return _write_markdown(_some([model.name for model in report.models]) or "trace", sections)
+
+
+# ---- 9. Command line -------------------------------------------------------------------------------------------------
+
+
+def _bounded(kind: Callable[[str], float], low: float, high: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        with suppress(ValueError):
+            if low <= (value := kind(text)) <= high:
+                return value
+        raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole ' * (kind is int)}number from {low} to {high:,}")
+
+    return parse
+
+
+def _shape_argument(text: str) -> tuple[str, list[int]]:
+    match = re.fullmatch(r"(.+)=[(\[]?(0*[1-9]\d{0,9}(?: *[,x] *0*[1-9]\d{0,9})*),?[)\]]?", text)
+    if not match:
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=1,3,224,224")
+    return match[1], [int(size) for size in re.findall(r"\d+", match[2])]
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog=PROGRAM,
+        usage="%(prog)s MODEL... [options]",
+        description=__doc__,
+        epilog="Each flag also answers to its dashed spelling, such as --compute-units.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("models", nargs="*", metavar="MODEL", help="what to analyse")
+    add("--model_path", action="append", default=[], metavar="MODEL", help="the same as MODEL")
+    add("--compute_units", choices=UNITS, type=str.lower, help="what the plan may use (default: cpu_and_ne)")
+    add("--function", metavar="NAME", help="only this function or .pte method")
+    add("--static", action="store_true", help="check the file without Core ML")
+    add("--min_ane", type=_bounded(float, 0, 100), metavar="PERCENT", help="exit 3 if fewer of the ops are on the ANE")
+    add("--timeout", type=_bounded(float, 0.1, 10**6), metavar="SECONDS", help="for each piece of work (default: 900)")
+    add("--version", action="version", version=f"{PROGRAM} {__version__}")
+    output = parser.add_argument_group("output")
+    add = output.add_mutually_exclusive_group().add_argument
+    add("--markdown", action="store_const", const="markdown", dest="format", help="the form for a GitHub issue")
+    add("--json", action="store_const", const="json", dest="format", help="the form for programs")
+    add = output.add_argument
+    add("--show_non_ane", action="store_true", help="list the op types that are off the ANE")
+    add("--show_ops", action="store_true", help="list every op, in order")
+    add("--save", metavar="FILE.json", help="also write the JSON, which can be given back as MODEL")
+    add("--extract", metavar="DIR", help="keep the extracted and compiled models")
+    add = parser.add_argument_group("measurements, on a Mac").add_argument
+    add("--benchmark", action="store_true", help="time predictions under each compute unit")
+    add("--warmup", type=_bounded(int, 0, 10**6), metavar="N", help="untimed predictions (default: 3)")
+    add("--iterations", type=_bounded(int, 1, 10**6), metavar="N", help="timed predictions (default: 10)")
+    add("--shape", type=_shape_argument, action="append", metavar="NAME=1,3,224,224", help="an input's shape")
+    add("--inputs", metavar="FILE.npz", help="input values by name (default: seeded values)")
+    add("--power", action="store_true", help="sample ANE power while predicting (needs sudo)")
+    add("--trace", metavar="OUT.trace", help="record an Instruments trace; end with `-- COMMAND...` to trace that")
+    return parser
+
+
+def _parse(argv: list[str]) -> Options:
+    split = argv.index("--") if "--" in argv else len(argv)
+    flags = [re.sub(r"^--([a-z-]+)", lambda m: "--" + m[1].replace("-", "_"), word) for word in argv[:split]]
+    parser = _parser()
+    given = {key: value for key, value in vars(parser.parse_intermixed_args(flags)).items() if value is not None}
+    given["models"] = given.get("models", []) + given.pop("model_path")
+    options = Options(**given)
+    (options.trace_command if options.trace else options.models).extend(argv[split + 1 :])
+    measuring = options.benchmark or options.power or options.trace
+    if not options.models and (not options.trace_command or options.benchmark or options.power or options.min_ane):
+        parser.error("give a MODEL, such as a .pte, .mlpackage or .mlmodelc")
+    if "" in (*options.models, options.save, options.extract, options.trace):
+        parser.error("a path is empty")
+    if options.static and measuring:
+        parser.error("--static runs no Core ML, so it can't go with --benchmark, --power or --trace")
+    if (options.shape or options.inputs) and not measuring:
+        parser.error("--shape and --inputs need --benchmark, --power or --trace; a plan is of the default shape")
+    if options.trace and not (trace := options.trace.rstrip("/")).endswith(".trace"):
+        parser.error(f"--trace needs a name that ends in .trace, such as {trace}.trace")
+    return options
+
+
+def _command_line(options: Options) -> str:
+    """The command as a report quotes it: what shaped the result, with file names in place of paths."""
+
+    def name(path: str) -> str:
+        return _utf8(os.path.basename(os.path.abspath(path)))
+
+    words, defaults = [PROGRAM, *map(name, options.models)], Options()
+    for flag in ("compute_units", "function", "static", "timeout", "benchmark", "warmup", "iterations", "power"):
+        if (value := getattr(options, flag)) != getattr(defaults, flag):
+            words += [f"--{flag}"] if value is True else [f"--{flag}", str(value).removesuffix(".0")]
+    for input_name, shape in options.shape:
+        words += ["--shape", f"{input_name}={_dims(shape)[1:-1]}"]
+    for flag, path in (("--inputs", options.inputs), ("--trace", options.trace)):
+        words += [flag, name(path)] if path else []
+    return shlex.join([*words, "--", name(options.trace_command[0])] if options.trace_command else words)
+
+
+def _check_outputs(options: Options) -> None:
+    """Find out before the long work that an output can't be written, or would change an input."""
+    inputs = [Path(os.path.realpath(model)) for model in options.models]
+    for flag, path in (("--save", options.save), ("--trace", options.trace), ("--extract", options.extract)):
+        if not path:
+            continue
+        target = Path(os.path.realpath(path))
+        for folder in (target, *target.parents):
+            if os.access(folder, os.R_OK) and folder.is_dir() and any(map(folder.is_relative_to, inputs)):
+                _require(_kind(folder) == "folder", f"{flag} would write inside {folder.name}. Choose another path.")
+        if flag != "--extract":
+            _require(not os.path.lexists(path), f"{path} already exists, and {flag} never overwrites. Use a new name.")
+            writable = os.path.isdir(target.parent) and os.access(target.parent, os.W_OK)
+            _require(writable, f"{flag} can't write {path}: its folder is missing or read-only.")
+
+
+@contextmanager
+def _on_signals(handler: Callable[[int, Any], Any] | signal.Handlers) -> Iterator[None]:
+    """Handle Ctrl-C, a closed terminal and a polite kill alike. A signal that is ignored, as by nohup, stays so."""
+    with ExitStack() as restore:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN and threading.current_thread() is threading.main_thread():
+                restore.callback(signal.signal, number, signal.signal(number, handler))
+        yield
+
+
+def _gather(options: Options) -> tuple[Run, bool]:
+    """Collect the report and clean up. Also say whether the user interrupted it."""
+    run = Run(options, ExitStack(), Report(command=_command_line(options)))
+    try:
+        with _on_signals(signal.default_int_handler):
+            _collect(run)
+        return run, False
+    except KeyboardInterrupt:
+        run.fail("Interrupted, so the report has only what had finished.")
+        return run, True
+    finally:
+        with _on_signals(signal.SIG_IGN):
+            run.cleanup.close()
+
+
+def _save(path: Path, text: str) -> None:
+    with path.open("x", encoding="utf-8") as file:
+        try:
+            file.write(text)
+            file.flush()
+        except BaseException:
+            path.unlink()
+            raise
+
+
+def _print_report(text: str) -> None:
+    """Print as UTF-8 whatever the locale, since the report is for pasting. A reader such as `head` may leave early."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+    try:
+        print(text, end="", flush=True)
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits.
+        if error.errno != errno.EPIPE:
+            raise
+
+
+def _tell(message: str) -> None:
+    with suppress(OSError):
+        print(f"{PROGRAM}: {_printable(message)}", file=sys.stderr)
+
+
+def _deliver(run: Run) -> list[tuple[int, str]]:
+    """Save and print the report. Give the exit statuses that it calls for, each with its sentence."""
+    options, report = run.options, run.report
+    if report.models or report.trace:
+        if options.save:
+            with run.attempt(f"write {options.save}"):
+                _save(Path(options.save), _write_json(report))
+        with run.attempt("print the report"):
+            _print_report(_render(report, options))
+    gates = [] if options.min_ane is None else list(_gate(report, options.min_ane, options.static))
+    return [(1, failure) for failure in run.failures] + gates
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    if argv[:1] == [WORKER_FLAG]:
+        _work(Path(argv[1]))
+    options = _parse(argv)
+    try:
+        _check_outputs(options)
+        run, interrupted = _gather(options)
+        results = _deliver(run)
+    except ComputePlanError as error:
+        _tell(str(error))
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    for _, sentence in results:
+        _tell(sentence)
+    if options.format == "text" and run.report.graphs and sys.stderr.isatty():
+        _tell("to paste this into a GitHub issue, add --markdown.")
+    return 130 if interrupted else min((status for status, _ in results if status), default=0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
