@@ -352,7 +352,7 @@ def _hide_paths(text: str) -> str:
             text = re.sub(rf"(?<![\w.])(/private)?{re.escape(folder)}(?![\w.-])", alias, text)
     text = re.sub(r"/(Users|home)/[^/\s\"'\\]+", "~", text)
     text = re.sub(r"(?<![\w.])(/private)?/(var/folders/[\w+-]+/[\w+-]+(/[TC0])?|(var/)?tmp)(?![\w.-])", "$TMPDIR", text)
-    return re.sub(rf"/{PROGRAM}-\w{{8}}(?=/)", "", text)
+    return re.sub(r"\$TMPDIR(/[^/\s\"'\\]+)*/", ".../", text)  # Only the file's name means anything to a reader.
 
 
 def _scrub(message: str) -> str:
@@ -413,6 +413,10 @@ def _under(files: Files, folder: str) -> Files:
 def _utf8(name: str) -> str:
     """A file's name as text, whatever the locale. _native is the way back."""
     return os.fsencode(name).decode("utf-8", "replace")
+
+
+def _file_name(path: str) -> str:
+    return _utf8(os.path.basename(os.path.abspath(path)))
 
 
 def _native(name: str) -> str:
@@ -2234,7 +2238,7 @@ def _select_function(run: Run, name: str) -> None:
 def _read_inputs(run: Run) -> None:
     inputs = []
     for number, given in enumerate(run.options.models, 1):
-        name = _utf8(os.path.basename(os.path.abspath(given)))
+        name = _file_name(given)
         with _progress(f"Reading {name}", number, len(run.options.models)):
             inputs += _load_path(run, Path(given), name)
     _merge(run, inputs)
@@ -2602,7 +2606,7 @@ def _trace(run: Run, targets: list[Target], template: list[str], path: str) -> N
         env |= {name: os.environ[name] for name in ("PYTHONPATH",) if name in os.environ}
     with _progress("Recording the trace"):
         _record_trace(template, path, command, env, options.timeout)
-    run.report.trace = Trace(_hide_paths(_utf8(path)), ", ".join(template[1::2]))
+    run.report.trace = Trace(_file_name(path) if os.path.isabs(path) else _utf8(path), ", ".join(template[1::2]))
     if not options.trace_command:  # xctrace does not pass on how its program fared.
         _require((folder / "answer.json").exists(), "The traced predictions did not finish: a crash, or --timeout.")
         error = _outcome(folder, 0, options.timeout).error
@@ -3038,6 +3042,8 @@ def _compare(label: str, timings: list[Timing], graphs: list[Graph], machine: Ma
     if (ratio := _faster(best, ane)) >= 2:
         say(f"CPU_AND_NE is far slower: it takes {ratio:.2f}x the time of {best.compute_units.upper()}.")
     comparison.fastest = best.compute_units
+    if every and best is not every and not _faster(best, every):
+        say(f"{best.compute_units.upper()}'s lead over ALL is within the runs' own spread.")
     comparison.speedup_over_all = (every.median_ms or 0) / (best.median_ms or 1) if every else None
     units = best.compute_units if _faster(best, every) or not every else "all"
     name = f"ct.ComputeUnit.{units.upper()}"
@@ -3149,8 +3155,7 @@ def _placement(graphs: list[Graph]) -> str:
         )
     cost = _share(off, core, "cost") if len(planned) == 1 else None
     share = "" if cost is None else f" ({_percent(1 - cost)} of the estimated compute)"
-    rest = f" Left out, with no plan: {_count(n, 'graph')}." if (n := sum(bool(g.no_plan) for g in graphs)) else ""
-    return f"Core ML puts {len(core) - len(off):,} of {_count(len(core), 'op')} on the ANE{share}{aside}.{rest}"
+    return f"Core ML puts {len(core) - len(off):,} of {_count(len(core), 'op')} on the ANE{share}{aside}."
 
 
 def _verdict(model: Model, graphs: list[Graph], methods: list[Method], causes: list[Cause]) -> str:
@@ -3162,6 +3167,9 @@ def _verdict(model: Model, graphs: list[Graph], methods: list[Method], causes: l
     if main and main.kind == "excluded":
         return f"The ANE is excluded by {main.name}, so no op runs on it."
     parts = [_placement(graphs)]
+    unplanned = [graph for graph in graphs if graph.source == "static" and (graph.ops or graph.unreadable)]
+    if unplanned and any(graph.no_plan or graph.source != "static" for graph in graphs):
+        parts.append(f"Core ML gave no plan for {_count(len(unplanned), 'graph')}.")
     if main:
         lead = {"coreml": "Main cause", "static": "Main refusal"}.get(main.source, "Likely main cause")
         parts.append(f"{lead}: {main.name}.")
@@ -3184,7 +3192,8 @@ def _recommendation(report: Report, causes: list[Cause], fixes: list[str], compa
     for cause in real[:2] if real and real[0].kind == "excluded" else real[:1]:
         lines.append(f"{'Then' if lines else 'First'}, for {cause.name}: {cause.fix}")
     lines += [] if real else fixes[:1]
-    if any(graph.source == "static" and graph.ops for graph in report.graphs):
+    unplanned = any(graph.source == "static" and graph.ops and not graph.no_plan for graph in report.graphs)
+    if unplanned and not (report.machine.macos and report.errors):  # A Mac's own error has its own remedy.
         lines.append(
             "For the real placement, get Core ML's plan: that takes a Mac with Apple silicon, and no --static."
         )
@@ -3462,7 +3471,7 @@ def _summary_section(report: Report, by_graph: dict[str, list[Cause]]) -> Sectio
     return Section("Summary" + " (static check, not Core ML's plan)" * bool(static), [Table(header, rows, range(4, 9))])
 
 
-def _cause_entry(cause: Cause, several: bool, shown: int) -> tuple[int, str, list[str]]:
+def _cause_entry(cause: Cause, several: bool, markdown: bool) -> tuple[int, str, list[str]]:
     kind = {"not chosen": "Supported but not chosen"}.get(cause.kind, cause.kind.title())
     likely = " (likely reason)" if cause.source == "likely" and cause.kind != "normal" else ""
     lines = [f"Also: {reason}" for reason in cause.reasons[1:3]]
@@ -3472,8 +3481,9 @@ def _cause_entry(cause: Cause, several: bool, shown: int) -> tuple[int, str, lis
             if cause.graph_count > 1
             else f"In {cause.graph}:"
         )
-    for op in cause.costliest[: 1 if cause.kind == "normal" else shown]:
-        lines.append("  ".join(filter(None, (op.output, op.type, _tensor(op), _percent(op.cost) if op.cost else None))))
+    for op in cause.costliest[: 1 if cause.kind == "normal" else 3 if markdown else 2]:
+        facts = (op.output and op.output[:100], op.type, _tensor(op), _percent(op.cost) if op.cost else None)
+        lines.append(("`{}`" if markdown else "{}").format("  ".join(filter(None, facts))))
     if cause.route_ms:
         before, after = map(_digits, cause.route_ms)
         lines.append(f"Fixing it: about {before} -> {after} ms (from Core ML's estimates)")
@@ -3488,9 +3498,9 @@ def _cause_blocks(report: Report, findings: Findings, options: Options) -> list[
     sources = {cause.source for cause in findings.causes if cause.kind == "refused"}
     basis = {"coreml": "Core ML's reasons", "static": "static rules"}
     said = " and ".join(text for source, text in basis.items() if source in sources)
-    roomy = options.format == "markdown"
-    entries = [_cause_entry(cause, len(report.graphs) > 1, 3 if roomy else 2) for cause in findings.causes]
-    top = None if options.show_ops else 2 * TOP_CAUSES if roomy else TOP_CAUSES
+    markdown = options.format == "markdown"
+    entries = [_cause_entry(cause, len(report.graphs) > 1, markdown) for cause in findings.causes]
+    top = None if options.show_ops else 2 * TOP_CAUSES if markdown else TOP_CAUSES
     heading = f"Why ops are off the ANE{f' ({said})' if said else ''}:"
     return [Entries(heading, entries, top), Lines([f"Note: {note}" for note in findings.notes])]
 
@@ -3621,7 +3631,7 @@ def _sections(report: Report, options: Options) -> list[Section]:
     graphs = [section._replace(style="folded") for section in graphs]
     about = [Section("Machine", [Lines(_machine_lines(report))]), _model_section(report), *summary, *steps]
     found = [Section("Findings", causes), *graphs, *measured, advice]
-    return [Section(None, [Lines(verdict)]), *about, *found, not_done, _command_section(report)]
+    return [Section(None, [Lines(verdict)]), *about, not_done, *found, _command_section(report)]
 
 
 # -- Writers
@@ -3680,13 +3690,13 @@ def _markdown_inline(text: str) -> str:
     """Put each word that GitHub could take for markup, a mention or a link into a code span."""
 
     def protect(match: re.Match[str]) -> str:
-        opening, code, word = match.groups()
+        opening, code, word = match[1] or "", match[2], match[3]
+        content = code or word.rstrip(".,;")
         risky = r"[`*~$\\\[\]<@#&]|(?<![^\W_])_|_(?![^\W_])|:[\w+-]+:|://|www\.|(?i:gh)-\d"
-        if word and (not re.search(risky, word) or re.fullmatch(r"\(?<0\.1%\)?[.,;]?", word)):
+        if word and (not re.search(risky, content) or content.strip("()") == "<0.1%"):
             return word.replace("<", "&lt;")
-        content = code or word
         fence, pad = _fence(content, 1), " " * ("`" in content)
-        return f"{opening or ''}{fence}{pad}{content}{pad}{fence}"
+        return f"{opening}{fence}{pad}{content}{pad}{fence}{word[len(content) :] if word else ''}"
 
     text = re.sub(r"(\(?)`([^`]+)`(?=[.,;:)]*(?:\s|$))|(\S+)", protect, _visible(text).strip())
     return re.sub(r"^(\d+(?=[.)](?: |$))|(?=[-+>=]))", r"\1\\", text)  # Or it would open a list or a quote.
@@ -3851,19 +3861,15 @@ def _parse(argv: list[str]) -> Options:
 
 def _command_line(options: Options) -> str:
     """The command as a report quotes it: what shaped the result, with file names in place of paths."""
-
-    def name(path: str) -> str:
-        return _utf8(os.path.basename(os.path.abspath(path)))
-
-    words, defaults = [PROGRAM, *map(name, options.models)], Options()
+    words, defaults = [PROGRAM, *map(_file_name, options.models)], Options()
     for flag in ("compute_units", "function", "static", "timeout", "benchmark", "warmup", "iterations", "power"):
         if (value := getattr(options, flag)) != getattr(defaults, flag):
             words += [f"--{flag}"] if value is True else [f"--{flag}", str(value).removesuffix(".0")]
     for input_name, shape in options.shape:
         words += ["--shape", f"{input_name}={_dims(shape)[1:-1]}"]
     for flag, path in (("--inputs", options.inputs), ("--trace", options.trace)):
-        words += [flag, name(path)] if path else []
-    return shlex.join([*words, "--", name(options.trace_command[0])] if options.trace_command else words)
+        words += [flag, _file_name(path)] if path else []
+    return shlex.join([*words, "--", _file_name(options.trace_command[0])] if options.trace_command else words)
 
 
 def _check_outputs(options: Options) -> None:
@@ -3944,6 +3950,8 @@ def _deliver(run: Run) -> list[tuple[int, str]]:
         with run.attempt("print the report"):
             _print_report(_render(report, options))
     gates = [] if options.min_ane is None else list(_gate(report, options.min_ane, options.static))
+    if report.trace and options.trace and os.path.isabs(options.trace):  # The report leaves out its folder.
+        gates.append((0, f"to see the trace, run: open {shlex.quote(options.trace)}"))
     return [(1, failure) for failure in run.failures] + gates
 
 

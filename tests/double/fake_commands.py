@@ -1,0 +1,112 @@
+"""Stand-ins for the macOS commands. The first argument names the one to be."""
+
+import os
+import subprocess
+import sys
+
+from fake_state import CONFIG, FOLDER, log
+
+SYSCTL = {"machdep.cpu.brand_string": "Apple M4", "hw.memsize": str(16 << 30), "kern.hv_vmm_present": "0"}
+SAMPLE = """
+*** Sampled system activity (Mon Jan  5 10:00:00 2026 +0000) (501.20ms elapsed) ***
+
+CPU Power: {CPU} mW
+GPU Power: {GPU} mW
+ANE Power: {ANE} mW
+
+GPU Power: {GPU} mW
+"""
+
+
+def fail(status, message):
+    print(message, file=sys.stderr)
+    sys.exit(status)
+
+
+def after(arguments, flag):
+    return arguments[arguments.index(flag) + 1]
+
+
+def sw_vers(arguments):
+    print({"-productVersion": CONFIG.get("macos", "27.0.1"), "-buildVersion": "26A434"}[arguments[0]])
+
+
+def sysctl(arguments):
+    value = (SYSCTL | CONFIG.get("sysctl", {})).get(arguments[1])
+    print(value) if value else fail(1, f"sysctl: unknown oid '{arguments[1]}'")
+
+
+def pmset(arguments):
+    usual = {
+        "batt": "Now drawing from 'AC Power'",
+        "-g": " lowpowermode         0",
+        "therm": "Note: No thermal warning",
+    }
+    print((usual | CONFIG.get("pmset", {}))[arguments[-1]])
+
+
+def sudo(arguments):
+    ticket = os.path.join(FOLDER, "ticket")
+    if CONFIG.get("password") and not os.path.exists(ticket):
+        if "-n" in arguments:
+            fail(1, "sudo: a password is required")
+        with open(ticket, "w") as file:
+            file.write(str(os.getsid(0)))
+    if CONFIG.get("password"):  # A password counts only in the session where it was typed.
+        with open(ticket) as file:
+            if file.read() != str(os.getsid(0)):
+                fail(1, "sudo: a password is required")
+    command = [word for place, word in enumerate(arguments) if place > 1 or word not in ("-n", "-v")]
+    if command:
+        os.execvpe(command[0], command, os.environ | {"FAKE_ROOT": "1"})
+
+
+def predicting():
+    try:
+        with open(os.path.join(FOLDER, "busy")) as file:
+            os.kill(int(file.read()), 0)
+    except OSError:
+        return False
+    return True
+
+
+def powermetrics(arguments):
+    if "FAKE_ROOT" not in os.environ:
+        fail(1, "powermetrics must be invoked as the superuser")
+    for sampler in after(arguments, "--samplers").split(","):
+        if sampler not in CONFIG.get("samplers", ["cpu_power", "gpu_power", "ane_power"]):
+            fail(64, f"powermetrics: unrecognized sampler: {sampler}")
+    idle, busy = {"ANE": 0, "GPU": 5, "CPU": 90}, {"ANE": 1500, "GPU": 8, "CPU": 700}
+    readings = CONFIG.get("busy_mw", busy) if predicting() else CONFIG.get("idle_mw", idle)
+    sample = "\n".join(line for line in SAMPLE.split("\n") if "ANE" in readings or "ANE" not in line)
+    print(sample.format(**readings) * int(after(arguments, "-n")))
+
+
+def xcode_select(arguments):
+    print(CONFIG.get("xcode", "/Applications/Xcode.app/Contents/Developer"))
+
+
+def xcrun(arguments):
+    if "CommandLineTools" in CONFIG.get("xcode", ""):
+        fail(72, f'xcrun: error: unable to find utility "{arguments[0]}"')
+    templates = CONFIG.get("templates", ["Core ML", "Time Profiler"])
+    if arguments[:2] == ["coremlcompiler", "generate"]:
+        stem = os.path.splitext(os.path.basename(arguments[2]))[0]
+        with open(os.path.join(arguments[3], stem + ".swift"), "w") as file:
+            file.write(f"class {stem} {{}}\n")
+    elif arguments[:2] == ["xctrace", "list"]:
+        names = templates if arguments[2] == "templates" else CONFIG.get("instruments", ["Core ML", "Neural Engine"])
+        print("== Standard ==", *names, sep="\n")
+    elif after(arguments, "--template") not in templates:
+        fail(33, "Cannot find template matching name")
+    else:
+        os.mkdir(after(arguments, "--output"))
+        settings = [arguments[place + 1].split("=", 1) for place, word in enumerate(arguments) if word == "--env"]
+        inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        subprocess.run(arguments[arguments.index("--launch") + 2 :], env=inherited | dict(settings), check=False)
+        fail(CONFIG.get("xctrace_status", 0), CONFIG.get("xctrace_words", "Output file saved"))
+
+
+if __name__ == "__main__":
+    log(sys.argv[1], arguments=sys.argv[2:])
+    globals()[sys.argv[1].replace("-", "_")](sys.argv[2:])

@@ -1,0 +1,322 @@
+"""A stand-in for coremltools.libcoremlpython, under the real coremltools.
+
+It has the native library's call shapes, refusals and ways of failing. It knows nothing of where Core ML puts an op:
+placements come from the settings. It shares no code with the script, so that it can disagree with it.
+"""
+
+import ctypes
+import os
+import re
+import shutil
+import signal
+import struct
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from fake_state import CONFIG, FOLDER, log
+
+UNITS = {"ALL": "CPU GPU ANE", "CPU_AND_NE": "CPU ANE", "CPU_AND_GPU": "CPU GPU", "CPU_ONLY": "CPU"}
+
+
+def __getattr__(name):
+    """coremltools asks for the proxy as it loads, which is the moment to tell it that this is macOS."""
+    if name != "_MLModelProxy":
+        raise AttributeError(name)
+    utils = sys.modules.get("coremltools.models.utils")
+    if hasattr(utils, "_macos_version"):
+        utils._is_macos = lambda: True
+        utils._macos_version.cache_clear()
+    return ModelProxy
+
+
+def misbehave(stage, path, units=None):
+    """Act out the faults that apply. Give True if the plan should be empty."""
+    home = os.environ.get("CFFIXED_USER_HOME")
+    facts = {"stage": stage, "units": units, "private": bool(home)}
+    for fault in CONFIG.get("faults", []):
+        if any(fault.get(key, value) != value for key, value in facts.items()) or fault.get("model", "") not in path:
+            continue
+        words = fault.get("words", "").format(path=path, home=Path.home())
+        if fault["do"] == "raise":
+            raise RuntimeError(f'{{\n    NSLocalizedDescription = "{words}";\n}}')
+        if fault["do"] == "noise":  # Into C's buffer, with no newline, as Core ML does.
+            ctypes.CDLL(None).printf(words.replace("%", "%%").encode())
+            continue
+        os.write(2, words.encode())
+        if fault["do"] == "hang":  # Deaf to Ctrl-C, like a call that holds the GIL.
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            log("hang")
+            time.sleep(120)
+        elif fault["do"] == "empty":
+            return True
+        os.kill(os.getpid(), {"abort": signal.SIGABRT, "kill": signal.SIGKILL}[fault["do"]])
+    return False
+
+
+class _MLCPUComputeDeviceProxy:
+    pass
+
+
+class _MLGPUComputeDeviceProxy:
+    pass
+
+
+class _MLNeuralEngineComputeDeviceProxy:
+    pass
+
+
+class _MLModelAssetProxy:
+    pass
+
+
+class _State:
+    pass
+
+
+def device(name):
+    from coremltools.models import compute_device as devices
+
+    if name == "ANE":
+        return devices.MLNeuralEngineComputeDevice(_MLNeuralEngineComputeDeviceProxy())
+    if name == "GPU":
+        return devices.MLGPUComputeDevice(_MLGPUComputeDeviceProxy())
+    return devices.MLCPUComputeDevice(_MLCPUComputeDeviceProxy()) if name == "CPU" else None
+
+
+def read_spec(path):
+    from coremltools.proto import Model_pb2
+
+    return Model_pb2.Model.FromString(path.read_bytes())
+
+
+def read_description(compiled):
+    from coremltools.proto import Model_pb2
+
+    data = (compiled / "coremldata.bin").read_bytes()
+    at = 0x24 + struct.unpack_from("<Q", data, 0x1C)[0] + 32
+    return Model_pb2.ModelDescription.FromString(data[at + 8 : at + 8 + struct.unpack_from("<Q", data, at)[0]])
+
+
+def coremldata(spec):
+    description = spec.description.SerializeToString()
+    number = spec.DESCRIPTOR.fields_by_name[spec.WhichOneof("Type")].number
+    return struct.pack("<I24xQ7s32xQ", number, 7, b"generic", len(description)) + description
+
+
+class _MLComputePlanProxy:
+    """An op's proxy is its row: the preferred device, the supported ones and the weight."""
+
+    def __init__(self, compiled, units, empty):
+        self.allowed = [name for name in UNITS[units].split() if name != "ANE" or CONFIG.get("ane", True)]
+        self.empty = empty
+        self.replayed = {row["output"]: row for row in CONFIG.get("replay", [])}
+        if (compiled / "spec.pb").exists():
+            self.model_structure = self.from_spec(read_spec(compiled / "spec.pb"))
+        else:
+            self.model_structure = self.from_mil(compiled)
+
+    def row(self, kind, output, planned):
+        if kind.startswith("const") and kind not in CONFIG.get("placed", []):
+            return kind, None
+        if self.replayed:
+            row = self.replayed[output]
+            weight = None if row["weight"] == "-" else float(row["weight"])
+            usage = row["preferred"], row["supported"].split(","), weight
+            return row["operator"], None if row["preferred"] == "-" else usage
+        refused = kind in CONFIG.get("refused", []) or "*" in CONFIG.get("refused", [])
+        supported = [name for name in self.allowed if name != "ANE" or not refused]
+        preferred = CONFIG.get("prefer", "ANE")
+        usage = preferred if preferred in [*supported, "unknown"] else "CPU", supported, CONFIG.get("weight", 0.1)
+        return f"ios18.{kind}", usage if planned and not self.empty else None
+
+    def operation(self, kind, outputs, planned, blocks=()):
+        from coremltools.models import compute_plan as plan
+
+        name, row = self.row(kind, outputs[0] if outputs else None, planned)
+        value_type = plan.MLModelStructureProgramValueType()
+        named = [plan.MLModelStructureProgramNamedValueType(output, value_type) for output in outputs]
+        return plan.MLModelStructureProgramOperation({}, name, named, list(blocks), row)
+
+    def block(self, block, planned):
+        from coremltools.models import compute_plan as plan
+
+        operations = [
+            self.operation(op.type, [o.name for o in op.outputs], planned, [self.block(b, planned) for b in op.blocks])
+            for op in block.operations
+        ]
+        return plan.MLModelStructureProgramBlock([], operations, list(block.outputs))
+
+    def program(self, blocks):
+        from coremltools.models import compute_plan as plan
+
+        functions = {name: plan.MLModelStructureProgramFunction([], blocks[name]) for name in reversed(blocks)}
+        return plan.MLModelStructure(None, plan.MLModelStructureProgram(functions), None)
+
+    def from_spec(self, spec):
+        from coremltools.models import compute_plan as plan
+
+        kind = spec.WhichOneof("Type")
+        body = getattr(spec, kind)
+        if kind == "mlProgram":  # Only the default function gets devices.
+            default = spec.description.defaultFunctionName or "main"
+            blocks = {name: f.block_specializations[f.opset] for name, f in body.functions.items()}
+            return self.program({name: self.block(block, name == default) for name, block in blocks.items()})
+        if kind.startswith("pipeline"):
+            stages = [(f"model{n}", self.from_spec(m)) for n, m in enumerate(getattr(body, "pipeline", body).models)]
+            return plan.MLModelStructure(None, None, plan.MLModelStructurePipeline(stages))
+        if not kind.startswith("neuralNetwork"):
+            return plan.MLModelStructure(None, None, None)
+        layers = []
+        for layer in body.layers:
+            kind = layer.WhichOneof("layer")
+            row = self.row(kind, layer.output[0], True)[1]
+            layers.append(plan.MLModelStructureNeuralNetworkLayer(layer.name, kind, [], list(layer.output), row))
+        return plan.MLModelStructure(plan.MLModelStructureNeuralNetwork(layers), None, None)
+
+    def from_mil(self, compiled):
+        """For models that Apple's compiler made, which has one op to a line."""
+        from coremltools.models import compute_plan as plan
+
+        if not (compiled / "model.mil").exists():
+            return plan.MLModelStructure(plan.MLModelStructureNeuralNetwork([]), None, None)
+        default, blocks = read_description(compiled).defaultFunctionName or "main", {}
+        for text in (compiled / "model.mil").read_text().split(" func ")[1:]:
+            name = re.match(r"\w+", text)[0]
+            found = re.findall(r"^ +(?:[^=\n]*?> (\w+)[^=\n]*= )?(\w+)\(", text, re.MULTILINE)
+            operations = [self.operation(kind, [output] * bool(output), name == default) for output, kind in found]
+            blocks[name] = plan.MLModelStructureProgramBlock([], operations, [])
+        return self.program(blocks)
+
+    def get_compute_device_usage_for_mlprogram_operation(self, operation):
+        from coremltools.models.compute_plan import MLComputePlanDeviceUsage
+
+        row = operation.__proxy__
+        return row and MLComputePlanDeviceUsage(device(row[0]), [device(name) for name in row[1]])
+
+    get_compute_device_usage_for_neuralnetwork_layer = get_compute_device_usage_for_mlprogram_operation
+
+    def get_estimated_cost_for_mlprogram_operation(self, operation):
+        from coremltools.models.compute_plan import MLComputePlanCost
+
+        row = operation.__proxy__
+        return MLComputePlanCost(row[2]) if row and row[2] is not None else None
+
+
+def check_shape(name, shape, default, enumerated, ranges):
+    within = len(ranges) == len(shape) and all(
+        axis.lowerBound <= size and (axis.upperBound < 0 or size <= axis.upperBound)
+        for axis, size in zip(ranges, shape, strict=True)
+    )
+    if 0 in shape or not (shape == default or shape in enumerated or within):
+        raise RuntimeError(f"The shape {shape} is not allowed for {name}.")
+
+
+def check_input(feature, value):
+    """Refuse what the native predict refuses. Give what the log keeps of the value."""
+    import numpy as np
+
+    kind = feature.type.WhichOneof("Type")
+    wanted = getattr(feature.type, kind)
+    if kind == "multiArrayType":
+        if not isinstance(value, np.ndarray) or value.dtype.name not in ("float32", "float64", "int32"):
+            raise RuntimeError("value type not convertible")
+        if not value.flags.writeable:
+            raise ValueError("array is not writeable")
+        enumerated = [list(choice.shape) for choice in wanted.enumeratedShapes.shapes]
+        check_shape(feature.name, list(value.shape), list(wanted.shape), enumerated, wanted.shapeRange.sizeRanges)
+        return {"dtype": value.dtype.name, "shape": value.shape, "min": float(value.min()), "max": float(value.max())}
+    if kind == "imageType":
+        if getattr(value, "mode", None) not in {10: ["L"], 40: ["F"]}.get(wanted.colorSpace, ["RGB", "RGBA"]):
+            raise RuntimeError(f"{feature.name} is not an image of the right colour space.")
+        sizes = [[size.height, size.width] for size in wanted.enumeratedSizes.sizes]
+        ranges = [wanted.imageSizeRange.heightRange, wanted.imageSizeRange.widthRange]
+        check_shape(feature.name, [value.height, value.width], [wanted.height, wanted.width], sizes, ranges)
+        return {"mode": value.mode, "shape": [value.height, value.width]}
+    if type(value) is not {"int64Type": int, "doubleType": float, "stringType": str, "dictionaryType": dict}.get(kind):
+        raise RuntimeError(f"Feature {feature.name} is required but not specified.")
+    return {"type": type(value).__name__}
+
+
+class ModelProxy:
+    def __init__(self, path, units, function, hints, asset):
+        self.path, self.units, self.predictions = path, units, 0
+        log("load", units=units, function=function, home=os.environ.get("CFFIXED_USER_HOME"))
+        if not path.endswith(".mlmodelc"):
+            raise RuntimeError("Unable to load model: it is not compiled.")
+        misbehave("load", path, units)
+        description = read_description(Path(path))
+        functions = {described.name: described for described in description.functions}
+        if function and function not in functions:
+            raise RuntimeError("`.functionName` must be nil unless the model type is ML Program.")
+        self.description = functions.get(function or description.defaultFunctionName, description)
+
+    def predict(self, data, state):
+        misbehave("predict", self.path, self.units)
+        if bool(self.description.state) != isinstance(state, _State):
+            raise RuntimeError("The input feature must be an MLState.")
+        wanted = [f for f in self.description.input if f.name in data or not f.type.isOptional]
+        inputs = {feature.name: check_input(feature, data.get(feature.name)) for feature in wanted}
+        places = set()
+        for feature in wanted:
+            shapes = [tuple(choice.shape) for choice in feature.type.multiArrayType.enumeratedShapes.shapes]
+            places |= {shapes.index(inputs[feature.name]["shape"])} if len(shapes) > 1 else set()
+        if len(places) > 1:
+            raise RuntimeError("Enumerated shapes must be matched by index.")
+        if not self.predictions:
+            log("predict", units=self.units, inputs=inputs)
+        self.predictions += 1
+        Path(FOLDER, "busy").write_text(str(os.getpid())) if self.predictions == 1 else time.sleep(0.001)
+        return {}
+
+    def newState(self):
+        return _State()
+
+    def get_load_duration_in_nano_seconds(self):
+        return 250_000_000
+
+    def get_last_predict_duration_in_nano_seconds(self):
+        times = CONFIG.get("latencies", {}).get(self.units, [1.0])
+        return round(times[(self.predictions - 1) % len(times)] * 1e6) if CONFIG.get("clock", True) else None
+
+    @staticmethod
+    def compileModel(path):
+        log("compile", path=path)
+        misbehave("compile", path)
+        source = Path(path)
+        if any(part.is_symlink() or part.name.startswith("._") for part in source.rglob("*")):
+            raise RuntimeError("Failed to read model package.")
+        spec_file = next(source.glob("Data/*/*.mlmodel")) if source.is_dir() else source
+        compiled = Path(tempfile.mkdtemp(".mlmodelc", source.stem + "_"))
+        shutil.copyfile(spec_file, compiled / "spec.pb")
+        (compiled / "coremldata.bin").write_bytes(coremldata(read_spec(spec_file)))
+        return str(compiled)
+
+    @staticmethod
+    def get_compute_plan(path, units):
+        from coremltools.models.compute_plan import MLComputePlan
+
+        home = os.environ.get("CFFIXED_USER_HOME")
+        heavy = [name for name in ("torch", "scipy", "sklearn", "tensorflow") if sys.modules.get(name, 0) is not None]
+        log("plan", path=path, units=units, home=home, importable=heavy)
+        if not Path(path, "coremldata.bin").exists():
+            os.abort()
+        empty = misbehave("plan", path, units)
+        if home and "analytics" in CONFIG:
+            cache = Path(home, "Library/Caches/python/com.apple.e5rt.e5bundlecache/26A434/1F/2E.bundle/H16G.bundle")
+            cache.mkdir(parents=True)
+            (cache / "analytics.mil").write_text(CONFIG["analytics"])
+        return MLComputePlan(_MLComputePlanProxy(Path(path), units, empty))
+
+    @staticmethod
+    def get_all_compute_devices():
+        return [device(name) for name in ("ANE", "GPU", "CPU") if name != "ANE" or CONFIG.get("ane", True)]
+
+    @staticmethod
+    def auto_set_specification_version(data):
+        return data
+
+    @staticmethod
+    def maximum_supported_specification_version():
+        return 10

@@ -1,0 +1,109 @@
+"""Run the command as a user does: off a Mac, or on a fake one."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+SCRIPT = ROOT / "coreml_compute_plan.py"
+EXAMPLE = ROOT / "examples" / "mixer.pte"
+PTE = ROOT / "tests" / "models"
+DOUBLE = ROOT / "tests" / "double"
+SHARED = ROOT.parent / "shared"  # Other people's models and recordings. The tests that read it skip without it.
+COMMANDS = ("sw_vers", "sysctl", "pmset", "sudo", "powermetrics", "xcode-select", "xcrun")
+
+
+class Result:
+    def __init__(self, status, out, err):
+        assert "Traceback" not in err, err
+        self.status, self.out, self.err = status, out, err
+
+    @property
+    def json(self):
+        assert self.out, self.err
+        return json.loads(self.out)
+
+    @property
+    def ops(self):
+        return [op for graph in self.json["graphs"] for op in graph["ops"]]
+
+
+def command(*arguments):
+    return [sys.executable, str(SCRIPT), *map(str, arguments)]
+
+
+def run(*arguments, env=None, **extra):
+    """With nothing on PATH, sw_vers does not answer, so this is not a Mac even on one."""
+    env = os.environ | {"PATH": os.devnull} | (env or {})
+    extra.setdefault("stdin", subprocess.DEVNULL)
+    done = subprocess.run(command(*arguments), env=env, capture_output=True, encoding="utf-8", timeout=300, **extra)
+    return Result(done.returncode, done.stdout, done.stderr)
+
+
+def alive(pid):
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    return True
+
+
+def snapshot(path):
+    """Everything about a file or a folder that reading it must leave alone."""
+    paths = [path, *sorted(path.rglob("*"))] if path.is_dir() else [path]
+    return [(p, p.stat().st_mtime_ns, p.stat().st_ino, p.is_file() and p.read_bytes()) for p in paths]
+
+
+class Mac:
+    """A fake Mac. Nothing that it reports is a result of Core ML's.
+
+    Settings for Core ML: refused (op types, or "*"), prefer (a device), weight, placed (constant types that get a
+    device), replay (rows of a plan.tsv), analytics (the file's text), ane, library, latencies (ms per compute unit),
+    clock, and faults: dicts with `do` (abort, kill, hang, raise, noise, empty) and, to narrow them, stage (compile,
+    plan, load, predict), units, private and model; `words` is what Core ML says.
+    Settings for the commands: macos, sysctl, pmset, password, samplers, idle_mw, busy_mw, xcode, templates,
+    instruments, xctrace_status, xctrace_words.
+    """
+
+    def __init__(self, tmp_path, **settings):
+        self.folder = tmp_path / "mac"
+        self.temp = self.folder / "temp"
+        self.temp.mkdir(parents=True)
+        (self.folder / "config.json").write_text(json.dumps(settings))
+        (self.folder / "calls.jsonl").touch()
+        for name in COMMANDS:
+            program = self.folder / name
+            program.write_text(f'#!/bin/sh\nexec "{sys.executable}" -S "{DOUBLE}/fake_commands.py" {name} "$@"\n')
+            program.chmod(0o755)
+        self.env = {
+            "PATH": f"{self.folder}{os.pathsep}{os.defpath}",
+            "PYTHONPATH": str(DOUBLE),
+            "FAKE_MAC": str(self.folder),
+            "TMPDIR": str(self.temp),
+        }
+
+    def run(self, *arguments, env=None, **extra):
+        result = run(*arguments, env=self.env | (env or {}), **extra)
+        self.assert_clean()
+        return result
+
+    def start(self, *arguments, **extra):
+        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen(command(*arguments), env=os.environ | self.env, text=True, **streams | extra)
+
+    def calls(self, name=None):
+        calls = map(json.loads, (self.folder / "calls.jsonl").read_text().splitlines())
+        return [call for call in calls if name in (None, call["call"])]
+
+    def wait_for(self, name):
+        deadline = time.monotonic() + 120
+        while not self.calls(name):
+            assert time.monotonic() < deadline, f"{name} never happened"
+            time.sleep(0.05)
+
+    def assert_clean(self):
+        assert list(self.temp.iterdir()) == []
+        assert [call for call in self.calls() if alive(call["pid"])] == []

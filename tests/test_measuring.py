@@ -1,0 +1,260 @@
+"""--benchmark, --power and --trace, through the double. Every figure here is scripted."""
+
+import sys
+
+import numpy as np
+import pytest
+
+import coreml_compute_plan as tool
+from tests import builders
+from tests.harness import EXAMPLE, PTE, Mac, run
+
+UNITS = ("ALL", "CPU_AND_GPU", "CPU_AND_NE", "CPU_ONLY")
+
+
+def latencies(*medians, spread=0.02):
+    return {units: [ms * (1 - spread), ms * (1 + spread)] for units, ms in zip(UNITS, medians, strict=True)}
+
+
+def fed(mac):
+    return mac.calls("predict")[-1]["inputs"]
+
+
+# Timing
+
+
+@pytest.mark.parametrize(("iterations", "median", "slowest"), [(4, 3, 8), (5, 4, 16)])
+def test_the_median_is_the_true_one_and_leaves_out_the_warm_up(iterations, median, slowest, tmp_path):
+    mac = Mac(tmp_path, latencies=dict.fromkeys(UNITS, (900, 800, 8, 1, 4, 2, 16)))
+    result = mac.run(builders.masked(), "--benchmark", "--warmup", 2, "--iterations", iterations, "--json")
+    timings = result.json["graphs"][0]["timings"]
+    assert [(t["compute_units"], t["median_ms"], t["min_ms"], t["max_ms"], t["load_ms"]) for t in timings] == [
+        (units.lower(), median, 1, slowest, 250) for units in UNITS
+    ]
+    loads = mac.calls("load")
+    assert len({call["pid"] for call in loads}) == 4
+    assert all(call["home"] and call["function"] == "" for call in loads)
+    assert len(mac.calls("compile")) == 1
+
+
+@pytest.mark.parametrize(
+    ("medians", "fastest", "verdicts", "setting"),
+    [
+        ((4, 6, 2, 9), "CPU_AND_NE (2.00x faster than ALL)", ["The ANE is working"], ".cpuAndNeuralEngine"),
+        ((6, 2, 20, 9), "CPU_AND_GPU (3.00x faster than ALL)", ["CPU_AND_GPU beats ALL", "far slower"], ".cpuAndGPU"),
+        ((5, 5.1, 5.1, 5.1), "ALL\n", ["no accelerator helps", "Suspect a silent fallback"], ".all"),
+    ],
+)
+def test_each_verdict_and_the_setting_to_use(medians, fastest, verdicts, setting, tmp_path):
+    out = Mac(tmp_path, latencies=latencies(*medians)).run(builders.masked(), "--benchmark").out
+    every = (
+        "The ANE is working",
+        "CPU_AND_GPU beats ALL",
+        "far slower",
+        "no accelerator helps",
+        "Suspect a silent fallback",
+    )
+    assert [verdict for verdict in every if verdict in out] == verdicts
+    assert f"Fastest Config: {fastest}" in out
+    assert f"configuration.computeUnits = {setting}`" in out
+    assert "Warning" not in out
+
+
+def test_no_verdict_from_noise_and_a_warning_for_each_condition(tmp_path):
+    pmset = {"batt": "Now drawing from 'Battery Power'", "-g": " powermode   1", "therm": "CPU_Speed_Limit \t= 70"}
+    mac = Mac(
+        tmp_path, latencies=latencies(6, 5, 5.5, 7, spread=0.5), pmset=pmset, sysctl={"sysctl.proc_translated": "1"}
+    )
+    findings = mac.run(builders.masked(), "--benchmark", "--json").json["findings"]
+    assert findings["comparisons"][0]["verdicts"] == ["CPU_AND_GPU's lead over ALL is within the runs' own spread."]
+    assert findings["comparisons"][0]["recommendation"].startswith("Use ALL")
+    for words, warning in zip(
+        ("battery", "Low Power", "thermal", "Rosetta", "noisy"), findings["warnings"], strict=True
+    ):
+        assert words in warning
+
+
+def test_a_unit_that_aborts_is_killed_or_hangs_is_only_a_row(tmp_path):
+    faults = [
+        {"do": "abort", "stage": "load", "units": "ALL"},
+        {"do": "kill", "stage": "predict", "units": "CPU_AND_GPU"},
+        {"do": "hang", "stage": "predict", "units": "CPU_AND_NE"},
+    ]
+    result = Mac(tmp_path, faults=faults).run(builders.masked(), "--benchmark", "--timeout", 10, "--json")
+    *failed, whole = result.json["graphs"][0]["timings"]
+    for timing, words in zip(failed, ("SIGABRT", "killed", "timed out"), strict=True):
+        assert (timing["median_ms"], words in timing["error"]) == (None, True)
+    assert (result.status, whole["median_ms"], whole["error"], len(whole["runs_ms"])) == (1, 1, None, 10)
+
+
+def test_a_virtual_machine_is_never_asked_to_load_for_the_ane(tmp_path):
+    mac = Mac(tmp_path, sysctl={"kern.hv_vmm_present": "1"}, clock=False)
+    out = mac.run(builders.masked(), "--benchmark", "--compute_units", "cpu_only").out
+    assert [(call["units"], call["home"]) for call in mac.calls("load")] == [("CPU_AND_GPU", None), ("CPU_ONLY", None)]
+    assert "Warning: This is a virtual machine" in out
+    assert "by the wall clock" in out
+
+
+def test_a_pte_is_timed_by_partition_and_summed(tmp_path):
+    out = Mac(tmp_path, latencies=latencies(4, 6, 2, 9, spread=0)).run(EXAMPLE, "--benchmark", "--markdown").out
+    assert "| CPU_ONLY | 18.0 | 18.0 | 18.0 | 500 | 4.50x |" in out.split("the sum of its partitions")[1]
+    assert "the steps between them are left out" in out
+    assert out.count("Use CPU_AND_NE. ExecuTorch: `CoreMLBackend.generate_compile_specs(compute_unit=") == 1
+
+
+def test_a_pipeline_is_timed_whole(tmp_path):
+    graphs = Mac(tmp_path).run(builders.two_stages(), "--benchmark", "--json").json["graphs"]
+    assert [(len(graph["timings"]), graph["timed_inputs"]) for graph in graphs] == [(4, {"x": [4]}), (0, {})]
+
+
+# Inputs. One worker under --power is enough to see what predict is given.
+
+
+def test_every_kind_of_input_is_one_that_predict_takes(tmp_path):
+    pytest.importorskip("PIL")
+    mac = Mac(tmp_path)
+    assert mac.run(builders.every_input(), "--power", "--shape", "left=4").status == 0
+    kinds = {name: facts.get("dtype") or facts.get("mode") or facts["type"] for name, facts in fed(mac).items()}
+    assert list(kinds.values())[:4] == ["float", "int", "str", "dict"]
+    assert [kinds[name] for name in ("half", "double", "whole", "byte")] == ["float32", "float64", "int32", "int32"]
+    assert [kinds[name] for name in ("grey", "rgb", "bgr", "grey16")] == ["L", "RGB", "RGB", "F"]
+    assert fed(mac)["right"]["shape"] == [5]
+
+
+def test_token_ids_stay_in_the_table_and_masks_are_ones(tmp_path):
+    mac = Mac(tmp_path)
+    mac.run(builders.tokens(), "--power")
+    ranges = {name: (facts["min"], facts["max"]) for name, facts in fed(mac).items()}
+    assert 0 <= ranges["input_ids"][0] < ranges["input_ids"][1] < 10
+    assert (ranges["attention_mask"], ranges["position"]) == ((1, 1), (0, 0))
+
+
+def test_states_and_functions_are_passed(tmp_path):
+    mac = Mac(tmp_path)
+    assert mac.run(PTE / "stateful.pte", builders.multifunction(), "--power").status == 0
+    assert [call["function"] for call in mac.calls("load")] == ["", "prefill", "decode"]
+
+
+def test_shape_applies_where_it_fits_and_is_printed(tmp_path):
+    out = Mac(tmp_path).run(builders.ranged(), builders.masked(), "--power", "--shape", "x=33,16").out
+    assert "ranged.mlpackage, under CPU_AND_NE with x[33,16]" in out
+    assert "masked.mlpackage, under CPU_AND_NE with x[1,16,16]" in out
+
+
+def test_given_inputs_are_converted_and_the_rest_are_made(tmp_path):
+    np.savez(tmp_path / "in.npz", input_ids=np.full((1, 6), 7, np.int64), attention_mask=np.zeros((1, 6), bool))
+    mac = Mac(tmp_path)
+    assert mac.run(builders.tokens(), "--power", "--inputs", tmp_path / "in.npz").status == 0
+    assert [(facts["dtype"], facts["max"]) for facts in fed(mac).values()] == [("int32", 7), ("int32", 0), ("int32", 0)]
+
+
+@pytest.mark.parametrize("shape", ["x=65,16", "x=4", "y=4,16"])
+def test_a_wrong_shape_lists_what_the_model_takes_before_any_work(shape, tmp_path):
+    mac = Mac(tmp_path)
+    result = mac.run(builders.ranged(), "--benchmark", "--shape", shape)
+    assert (result.status, mac.calls("compile")) == (1, [])
+    assert f"--shape {shape} fits no input. The model takes: x fp16[4,16] (range [1..64,16])." in result.err
+
+
+@pytest.mark.parametrize(
+    ("arrays", "words"),
+    [
+        ({"input_ids": np.zeros((1, 7))}, "takes: input_ids int32[1,6]"),
+        ({"input_ids": np.full((1, 6), 0.5)}, "input_ids float64[1,6] fits no input"),
+        ({"input_ids": np.full((1, 6), 2**40)}, "fits no input"),
+        ({"ids": np.zeros((1, 6))}, "fits no input"),
+        ({"input_ids": np.array([None])}, "is not an .npz of arrays"),
+    ],
+)
+def test_wrong_inputs_are_refused(arrays, words, tmp_path):
+    np.savez(tmp_path / "in.npz", **arrays)
+    result = run(builders.tokens(), "--benchmark", "--inputs", tmp_path / "in.npz")
+    assert (result.status, words in result.err) == (1, True)
+
+
+def test_enumerated_shapes_that_do_not_pair_are_refused():
+    result = run(builders.every_input(), "--benchmark", "--shape", "left=4", "--shape", "right=3")
+    assert (result.status, "go in pairs" in result.err) == (1, True)
+
+
+# Power
+
+
+@pytest.mark.parametrize(
+    ("settings", "verdict"),
+    [
+        ({"samplers": ["cpu_power", "gpu_power"]}, "ANE active: it drew 1,500 mW more"),
+        (
+            {"busy_mw": {"ANE": 0, "GPU": 5, "CPU": 4000}},
+            "Silent fallback: the ANE stayed idle while predicting, although",
+        ),
+        ({key: {"ANE": 0, "GPU": 9, "CPU": 0} for key in ("idle_mw", "busy_mw")}, "Unavailable: the power counters"),
+        ({key: {"GPU": 9, "CPU": 50} for key in ("idle_mw", "busy_mw")}, "Unavailable: powermetrics gave no ANE"),
+        ({"faults": [{"do": "abort", "stage": "predict"}]}, "Unavailable: Core ML crashed"),
+    ],
+)
+def test_power_verdicts(settings, verdict, tmp_path):
+    mac = Mac(tmp_path, **settings)
+    out = mac.run(builders.masked(), "--power", "--markdown").out
+    assert verdict in out.split("### Power Check")[1]
+    assert ("silent fallback" in out.splitlines()[2]) == verdict.startswith("Silent")
+    assert all("-n" in call["arguments"] for call in mac.calls("powermetrics"))
+
+
+def test_without_a_terminal_no_password_is_asked_for(tmp_path):
+    mac = Mac(tmp_path, password=True)
+    result = mac.run(builders.masked(), "--power")
+    assert (result.status, "ANE:     5 / 5" in result.out, "Run this on a terminal" in result.err) == (1, True, True)
+    assert all(call["arguments"][0] == "-n" for call in mac.calls("sudo"))
+
+
+def test_power_text_with_engines_repeats_and_a_cut():
+    sample = "*** Sampled system activity (x) ***\nCPU Power: {} mW\nGPU Power: 7 mW\n"
+    sample += "ANE 0 Power: 100 mW\nANE 1 Power: 50 mW\n"
+    text = sample.format(10) + "GPU Power: 9 mW\n" + sample.format(30) + sample.format(2000)[:49]
+    assert tool._parse_power(text) == {"CPU": 20, "GPU": 7, "ANE": 150}
+
+
+# Traces
+
+
+def recorded(mac):
+    return next(call["arguments"] for call in mac.calls("xcrun") if "record" in call["arguments"])
+
+
+def test_a_trace_of_the_predictions(tmp_path):
+    mac = Mac(tmp_path, xctrace_status=54)
+    result = mac.run(builders.masked(), "--trace", "out.trace", cwd=tmp_path)
+    assert (result.status, (tmp_path / "out.trace").is_dir(), len(mac.calls("predict"))) == (0, True, 1)
+    assert recorded(mac)[2:4] == ["--template", "Core ML"]
+    for words in ("open out.trace", "Neural Engine track", "H11ANEServicesThread", "MPSEngine", "BNNSEngine"):
+        assert words in result.out
+    again = mac.run(builders.masked(), "--trace", "out.trace", cwd=tmp_path)
+    assert (again.status, "already exists" in again.err) == (1, True)
+
+
+def test_a_trace_of_any_command_on_an_xcode_without_the_template(tmp_path):
+    mac = Mac(tmp_path, templates=["Time Profiler"])
+    program = (sys.executable, "-c", "import sys; open(sys.argv[1], 'w')", tmp_path / "ran", "--keep-dashes")
+    result = mac.run("--trace", tmp_path / "out.trace", "--", *program)
+    assert (result.status, (tmp_path / "ran").exists()) == (0, True)
+    assert recorded(mac)[3:8] == ["Time Profiler", "--instrument", "Core ML", "--instrument", "Neural Engine"]
+    assert recorded(mac)[-1] == "--keep-dashes"
+    assert (str(tmp_path) in result.out, f"open {tmp_path}/out.trace" in result.err) == (False, True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"xcode": "/Library/Developer/CommandLineTools"}, "xcode-select -s"),
+        ({"templates": ["Time Profiler"], "instruments": []}, "no Core ML template or instrument"),
+        ({"xctrace_status": 2, "xctrace_words": "Run issues were detected"}, "Run issues were detected"),
+        ({"faults": [{"do": "raise", "stage": "load", "words": "No load."}]}, "traced predictions failed: No load."),
+        ({"faults": [{"do": "abort", "stage": "load"}]}, "did not finish"),
+    ],
+)
+def test_a_failed_trace_does_not_cost_the_plan(settings, words, tmp_path):
+    mac = Mac(tmp_path, **settings)
+    result = mac.run(builders.masked(), "--trace", tmp_path / "out.trace")
+    assert (result.status, words in result.err, "ANE:     5 / 5" in result.out) == (1, True, True)
+    assert bool(mac.calls("xcrun")) == ("xcode" not in settings)

@@ -1,0 +1,185 @@
+"""Taking a plan, through the double: what can go wrong, and the ways back."""
+
+import shutil
+
+import pytest
+
+from tests import builders, mil_text
+from tests.harness import EXAMPLE, PTE, Mac
+
+RELU = f"{mil_text.TENSOR} y = relu(x = x)"
+
+
+@pytest.mark.parametrize(
+    ("fault", "words", "tries"),
+    [("abort", "crashed (SIGABRT)", 2), ("kill", "was killed", 2), ("hang", "timed out", 1)],
+)
+def test_a_dead_worker_costs_one_graph_its_plan(fault, words, tries, tmp_path):
+    faults = [{"do": fault, "stage": "plan", "model": "partition_1", "words": "famous last words"}]
+    mac = Mac(tmp_path, faults=faults)
+    result = mac.run(EXAMPLE, "--json", "--timeout", "10")
+    first, second = result.json["graphs"]
+    assert (result.status, first["source"], second["source"]) == (1, "static", "plan")
+    assert words in first["no_plan"]
+    assert "famous last words" in first["no_plan"]
+    assert len(mac.calls("plan")) == tries + 1
+
+
+def test_core_mls_errors_lose_their_paths_and_the_user_name(tmp_path):
+    words = "Can't open {path}, {home}/Library, /Users/zed/a or /private/var/folders/ab/c_d/T/x.mlmodelc for jo99"
+    mac = Mac(tmp_path, faults=[{"do": "raise", "stage": "plan", "words": words}])
+    result = mac.run(builders.masked(), env={"USER": "jo99", "HOME": str(tmp_path / "jo99")})
+    assert "No plan: Can't open .../masked.mlmodelc, ~/Library, ~/a or .../x.mlmodelc for $USER\n" in result.out
+
+
+def test_an_empty_plan_is_called_empty_and_fails_the_gate(tmp_path):
+    mac = Mac(tmp_path, faults=[{"do": "empty", "stage": "plan"}])
+    result = mac.run(builders.masked())
+    assert result.out.startswith("\n=== masked.mlpackage ===\n  (no dispatched operations found)\n")
+    assert (result.status, "%" in result.out) == (0, False)
+    assert "Not counted: 5 ops" in result.out
+    gated = mac.run(builders.masked(), "--min_ane", "0")
+    assert (gated.status, "is empty" in gated.err) == (1, True)
+
+
+@pytest.mark.parametrize("fault", ["abort", "empty"])
+def test_the_untouched_environment_is_the_way_back(fault, tmp_path):
+    mac = Mac(tmp_path, faults=[{"do": fault, "stage": "plan", "private": True}])
+    result = mac.run(builders.masked(), "--json", "--power")
+    assert (result.status, {op["device"] for op in result.ops}) == (0, {"ANE"})
+    assert [bool(call["home"]) for call in mac.calls("plan") + mac.calls("load")] == [True, False, False]
+
+
+def test_reasons_survive_a_second_plan_that_agrees(tmp_path):
+    mac = Mac(tmp_path, refused=["*"], analytics=mil_text.analytics())
+    ops = mac.run(builders.masked(), "--json").ops
+    assert len(mac.calls("plan")) == 2
+    assert [op["reason"] for op in ops] == [None, None, mil_text.REFUSAL, None, None]
+    assert {op["device"] for op in ops} == {"CPU"}  # analytics.mil says ANE for four of them.
+
+
+def test_unreadable_analytics_lose_only_the_reasons(tmp_path):
+    result = Mac(tmp_path, refused=["band_part"], analytics=mil_text.analytics()[:700]).run(builders.masked())
+    assert (result.status, "ANE:     4 / 5" in result.out) == (0, True)
+    assert "Refused (likely reason): the ANE has no band_part op." in result.out
+    assert "Core ML's reasons" not in result.out
+
+
+def test_the_plan_wins_over_the_rules_and_the_analytics(tmp_path):
+    op = Mac(tmp_path, analytics=mil_text.analytics()).run(builders.masked(), "--json").ops[2]
+    assert (op["type"], op["device"], op["ane_supported"], op["reason"]) == ("band_part", "ANE", True, None)
+
+
+def test_compute_units_without_the_ane_are_the_cause_and_no_op_is_blamed(tmp_path):
+    mac = Mac(tmp_path, prefer="GPU")
+    result = mac.run(builders.masked(), "--compute_units", "cpu_and_gpu", "--json")
+    assert {(op["device"], op["ane_supported"], op["reason"]) for op in result.ops} == {("GPU", None, None)}
+    findings = result.json["findings"]
+    assert [cause["name"] for cause in findings["causes"]] == ["--compute_units cpu_and_gpu"]
+    assert findings["verdict"].startswith("The ANE is excluded by --compute_units cpu_and_gpu")
+    assert len(mac.calls("plan")) == 1
+
+
+def test_a_failed_ane_compile_is_named_though_core_ml_only_prints_it(tmp_path):
+    words = "E5RT encountered an STL exception. msg = MILCompilerForANE error: _ANECompiler : ANECCompile() FAILED."
+    mac = Mac(tmp_path, refused=["*"], faults=[{"do": "noise", "stage": "plan", "words": words}])
+    findings = mac.run(builders.small_matmul(), "--json").json["findings"]
+    assert findings["causes"][0]["name"] == "ANE compile failure"
+    assert "ANECCompile() FAILED" in findings["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"macos": "14.3.1"}, "needs macOS 14.4"),
+        ({"library": False}, "Python 3.13 or lower"),
+        ({"sysctl": {"kern.hv_vmm_present": "1"}}, "is a virtual machine"),
+    ],
+)
+def test_a_mac_that_cannot_plan_says_why_and_prints_the_static_check(settings, words, tmp_path):
+    mac = Mac(tmp_path, **settings)
+    result = mac.run(EXAMPLE)
+    assert (result.status, result.err.count(words), result.out.count(words)) == (1, 1, 1)
+    assert "Static check of the file, not Core ML's plan." in result.out
+    assert not mac.calls("plan")
+
+
+def test_a_virtual_machine_plans_without_the_ane_and_failed_probes_cost_nothing(tmp_path):
+    mac = Mac(tmp_path, macos="14.4", sysctl={"kern.hv_vmm_present": "1", "hw.memsize": None})
+    result = mac.run(builders.masked(), "--compute_units", "cpu_only")
+    assert (result.status, "CPU:     5 / 5 (100.0%)" in result.out) == (0, True)
+    assert "Apple M4, macOS 14.4 (26A434), virtual machine" in result.out
+
+
+def test_an_intel_mac_gets_its_plan_and_a_note(tmp_path):
+    mac = Mac(tmp_path, ane=False, weight=None, sysctl={"machdep.cpu.brand_string": "Intel(R) Core(TM) i7"})
+    result = mac.run(builders.masked())
+    assert (result.status, "CPU:     5 / 5" in result.out, "this Mac has no ANE" in result.out) == (0, True, True)
+    assert "Refused" not in result.out
+    assert mac.run(builders.masked(), "--min_ane", "0").status == 1
+
+
+def test_a_compiled_multifunction_model_is_planned_for_its_default_only(tmp_path):
+    body = mil_text.program(RELU).removeprefix("program(1.3)\n{").removesuffix("}\n")
+    text = "program(1.3)\n{" + body.replace("main", "first") + body.replace("main", "second") + "}"
+    model = mil_text.compiled(tmp_path / "two.mlmodelc", text, ["second", "first"])
+    result = Mac(tmp_path).run(model, "--json")
+    graphs = result.json["graphs"]
+    assert (result.status, [(g["function"], g["source"]) for g in graphs]) == (
+        0,
+        [("second", "plan"), ("first", "static")],
+    )
+    assert "only the default function" in graphs[1]["no_plan"]
+
+
+def test_mil_that_we_cannot_read_still_gets_its_plan(tmp_path):
+    model = mil_text.compiled(tmp_path / "new.mlmodelc", mil_text.program(RELU) + "trailer")
+    mac = Mac(tmp_path)
+    result = mac.run(model, "--json")
+    assert (result.status, [(op["type"], op["device"], op["shape"]) for op in result.ops]) == (
+        0,
+        [("relu", "ANE", None)],
+    )
+    assert mac.run(model, "--static").status == 1
+
+
+def test_core_ml_is_not_given_a_folder_that_would_abort_it(tmp_path):
+    model = mil_text.compiled(tmp_path / "m.mlmodelc", mil_text.program(RELU))
+    (model / "coremldata.bin").unlink()
+    mac = Mac(tmp_path)
+    result = mac.run(model)
+    assert (result.status, mac.calls("plan")) == (1, [])
+    assert "No plan: coremldata.bin is missing" in result.out
+    assert "none of 1 op" in result.out
+
+
+def test_weights_that_are_an_lfs_pointer_are_named_when_the_plan_fails(tmp_path):
+    model = shutil.copytree(builders.masked(), tmp_path / "m.mlpackage")
+    next(model.rglob("weight.bin")).write_text("version https://git-lfs.github.com/spec/v1\n")
+    result = Mac(tmp_path, faults=[{"do": "raise", "stage": "compile", "words": "Bad header."}]).run(model)
+    assert "weight.bin is a Git LFS pointer" in result.err
+    assert "Refused by the ANE: 1 of 5" in result.out
+
+
+def test_core_ml_gets_a_clean_copy_of_a_messy_package(tmp_path):
+    model = shutil.copytree(builders.masked(), tmp_path / "NO SUFFIX é")
+    (model / "._Manifest.json").write_bytes(b"\0\5\26\7")
+    (model / "Manifest.json").rename(tmp_path / "blob")
+    (model / "Manifest.json").symlink_to("../blob")
+    assert Mac(tmp_path).run(model).out.startswith("\n=== NO SUFFIX é ===\n  ANE:     5 / 5 (100.0%)\n")
+
+
+def test_nested_blocks_states_layers_and_stages_are_all_walked(tmp_path):
+    models = (builders.loop(), PTE / "stateful.pte", builders.two_stages(), builders.regressor())
+    graphs = Mac(tmp_path).run(*models, "--json").json["graphs"]
+    placed = [[op["type"] for op in graph["ops"] if op["device"] == "ANE"] for graph in graphs]
+    assert {"while_loop", "less", "add", "tanh"} <= set(placed[0])
+    assert "write_state" in placed[1]
+    assert placed[2:] == [["innerProduct", "activation"], ["innerProduct", "activation"], []]
+
+
+def test_a_constant_counts_only_if_core_ml_gives_it_a_device(tmp_path):
+    mac = Mac(tmp_path, placed=["constexpr_blockwise_shift_scale"], prefer="unknown")
+    result = mac.run(builders.int4("per_channel"))
+    assert "\n  unknown:     2 / 2 (100.0%)\n" in result.out
+    assert "Not counted" not in result.out

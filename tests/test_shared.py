@@ -1,0 +1,147 @@
+"""Against other people's files: models that Apple's tools compiled, plans recorded on a Mac, powermetrics captures."""
+
+import csv
+import json
+import re
+from collections import Counter
+
+import pytest
+
+import coreml_compute_plan as tool
+from tests.harness import PTE, SHARED, Mac, run
+
+pytestmark = pytest.mark.skipif(not (SHARED / "recorded").is_dir(), reason="needs the recordings in ../shared")
+REAL, RECORDED = SHARED / "real", SHARED / "recorded"
+UNITS = {"one_op": "all", "in_context": "cpu_and_ne"}
+
+
+def each(name, folder, pattern):
+    return pytest.mark.parametrize(
+        name, sorted(folder.glob(pattern)), ids=lambda path: f"{path.parent.name}/{path.name}"
+    )
+
+
+def plan_rows(folder, name=None):
+    with (folder / "plan.tsv").open() as file:
+        return [row for row in csv.DictReader(file, delimiter="\t") if name in (None, row["model"])]
+
+
+def messages(path):
+    """The ANE's message for each op, by a reading that shares nothing with the script's."""
+    lines = [
+        line for line in path.read_text().splitlines() if "SelectedBackend" in line and "tensor_buffer" not in line
+    ]
+    found = [re.search(r'ValidationMessage.*?\{"ane", (".*?[^\\]")\}', line) for line in lines]
+    return [match and json.loads(match[1]) for match in found]
+
+
+@each("model", REAL / "models", "*")
+def test_real_models_are_read_and_match_apples_histogram(model):
+    result = run(model, "--json")
+    graphs = result.json["graphs"]
+    assert (result.status, bool(graphs), any(graph["unreadable"] for graph in graphs)) == (0, True, False)
+    if (model / "metadata.json").exists():
+        (metadata,) = json.loads((model / "metadata.json").read_text())
+        for function in metadata.get("functions", [metadata]):
+            histogram = Counter()
+            for name, count in function["mlProgramOperationTypeHistogram"].items():
+                histogram[name.split(".")[-1].lower()] += count * ("constexpr" not in name.lower())
+            ours = (graph for graph in graphs if function.get("name") in (None, graph["function"]))
+            assert Counter(op["type"].replace("_", "") for graph in ours for op in graph["ops"]) == +histogram
+
+
+@pytest.mark.parametrize("name", ["unified_int8", "unified_palette_4bit"])
+def test_a_package_agrees_with_its_compiled_twin(name):
+    package, compiled = (
+        run(REAL / "models" / f"{name}.{s}", "--json").json["graphs"][0] for s in ("mlpackage", "mlmodelc")
+    )
+    assert len(package["ops"]) == 48
+    assert (package["ops"], package["inputs"]) == (compiled["ops"], compiled["inputs"])
+
+
+def test_the_static_check_agrees_with_the_recorded_labels():
+    agreed = []
+    for folder in (RECORDED / name for name in UNITS):
+        graphs = {graph["model"]: graph for graph in run(*folder.glob("*.mlpackage"), "--json").json["graphs"]}
+        for row in (row for row in plan_rows(folder) if row["supported"] != "-"):
+            op = graphs[row["model"] + ".mlpackage"]["ops"][int(row["index"])]
+            agreed.append(op["ane_supported"] == ("ANE" in row["supported"]))
+    assert (sum(agreed), len(agreed)) == (303, 306)
+
+
+@each("model", RECORDED, "*/*.mlpackage")
+def test_a_recorded_plan_comes_out_op_for_op(model, tmp_path):
+    rows, analytics = plan_rows(model.parent, model.stem), model.with_suffix(".analytics.mil")
+    mac = Mac(tmp_path, replay=rows, **{"analytics": analytics.read_text()} if analytics.exists() else {})
+    ops = mac.run(model, "--json", "--compute_units", UNITS[model.parent.name]).ops
+    assert [(op["operator"], op["output"], op["device"] or "-", op["ane_supported"], op["cost"]) for op in ops] == [
+        (
+            row["operator"],
+            row["output"],
+            row["preferred"],
+            None if row["supported"] == "-" else "ANE" in row["supported"],
+            None if row["weight"] == "-" else float(row["weight"]),
+        )
+        for row in rows
+    ]
+    if analytics.exists():
+        assert [op["reason"] for op in ops] == messages(analytics)
+        assert [op["backend"] for op in ops] == [op["backend"] for op in run(analytics, "--json").ops]
+
+
+@each("path", RECORDED, "*/*.analytics.mil")
+def test_a_recorded_analytics_file_gives_its_devices_costs_and_messages(path):
+    result, rows = run(path, "--json"), plan_rows(path.parent, path.name.split(".")[0])
+    assert result.json["graphs"][0]["source"] == "recorded"
+    assert [(op["output"], op["device"]) for op in result.ops] == [(row["output"], row["preferred"]) for row in rows]
+    assert [op["reason"] for op in result.ops] == messages(path)
+    assert sum(op["cost"] for op in result.ops) == pytest.approx(1)
+    for op, row in zip(result.ops, rows, strict=True):
+        assert row["weight"] == "-" or op["cost"] == pytest.approx(float(row["weight"]), abs=1e-4)
+
+
+def test_recorded_routes_are_priced_as_the_study_found():
+    assert "about 0.415 -> 0.283 ms" in run(RECORDED / "in_context/acos.analytics.mil").out
+    assert "about 0.658 -> 0.283 ms" in run(RECORDED / "in_context/band_part.analytics.mil").out
+    out = run(RECORDED / "in_context/embedding.analytics.mil").out
+    assert "CPU 95.9%" in out
+    assert "Verdict: Core ML puts 4 of 4 ops on the ANE (100.0% of the estimated compute), not counting 7 normal" in out
+
+
+def loadable(model):
+    return model.suffix in (".mlpackage", ".mlmodel") or (model / "coremldata.bin").exists()
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        *filter(loadable, sorted(REAL.glob("models/*"))),
+        *(p for p in sorted(PTE.glob("*.pte")) if b"CoreMLB" in p.read_bytes()),
+    ],
+    ids=lambda path: path.name,
+)
+def test_made_inputs_are_accepted(model, tmp_path):
+    pytest.importorskip("PIL")
+    mac = Mac(tmp_path)
+    result = mac.run(model, "--trace", tmp_path / "out.trace", "--json")
+    assert (result.status, result.err.count("\n")) == (0, 1)
+    assert len(mac.calls("predict")) == sum(bool(graph["timed_inputs"]) for graph in result.json["graphs"]) > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("binsquare-powermetrics_sample.log", {"CPU": 954, "GPU": 28, "ANE": 0}),
+        ("codecarbon-mock_powermetrics_log.txt", None),
+        ("tui-sample_output_all.txt", None),
+    ],
+)
+def test_powermetrics_captures_whole_and_cut_off(name, expected):
+    text = (REAL / "powermetrics" / name).read_text()
+    whole = tool._parse_power(text)
+    assert (whole.keys(), whole["ANE"]) == ({"ANE", "GPU", "CPU"}, 0)
+    assert expected in (None, whole)
+    assert tool._parse_power(text.replace("ANE Power: 0 mW", "ANE Power: 1234 mW"))["ANE"] == 1234
+    first = re.search(r"^CPU Power: (\d+) mW", text, re.MULTILINE)
+    for cut in range(first.start() - 20, first.end() + 60):
+        assert tool._parse_power(text[:cut]).get("CPU") == (float(first[1]) if cut >= first.end() else None)
