@@ -1,0 +1,79 @@
+"""Time whole processes side by side with ExecuTorch's scripts and cp, and print a Markdown table.
+
+Usage: python -m benchmarks.compare MODEL.pte... [--runs 5]
+
+Run it from the project's root, on Linux, in an environment that also has torch and executorch, and GNU time.
+The plan rows go through the test double, so they measure the tools' own overhead and nothing of Core ML.
+"""
+
+import argparse
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from tests import builders, mil_text
+from tests.harness import SCRIPT, Mac
+
+PEER = "executorch.examples.apple.coreml.scripts"
+OURS = [sys.executable, str(SCRIPT)]
+
+
+def once(command: list[str], scratch: Path, env: dict[str, str]) -> tuple[float, float]:
+    """Seconds and peak megabytes. GNU time reads the peak, since a child of ours would inherit this process's."""
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    os.sync()
+    start = time.perf_counter()
+    timed = ["/usr/bin/time", "-f", "%M", "-o", "peak", *command]
+    subprocess.run(timed, cwd=folder, env=os.environ | env, capture_output=True, check=True)
+    seconds, kilobytes = time.perf_counter() - start, int((folder / "peak").read_text())
+    shutil.rmtree(folder)
+    return seconds, kilobytes * 1024 / 1e6
+
+
+def compare(work: str, commands: dict[str, list[str]], runs: int, scratch: Path, env: dict[str, str]) -> None:
+    """Run the commands in turn, so that a slow minute hits them all. The first round only warms the caches."""
+    rounds = [[once(command, scratch, env) for command in commands.values()] for _ in range(runs + 1)][1:]
+    first = statistics.median(results[0][0] for results in rounds)
+    for name, results in zip(commands, zip(*rounds, strict=True), strict=True):
+        seconds, megabytes = zip(*results, strict=True)
+        median, span = statistics.median(seconds), f"{min(seconds):.2f}-{max(seconds):.2f}"
+        print(
+            f"| {work} | {name} | {median:.2f} | {span} | {max(megabytes):,.0f} | {median / first:.1f}x |", flush=True
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", type=Path)
+    parser.add_argument("--runs", type=int, default=5)
+    arguments = parser.parse_args()
+    print("| Work | Command | Median s | Range s | Peak MB | Relative |\n|---|---|--:|--:|--:|--:|")
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+
+        def row(work: str, commands: dict[str, list[str]], env: dict[str, str] | None = None) -> None:
+            compare(work, commands, arguments.runs, scratch, env or {})
+
+        for model in arguments.models:
+            path = str(model.resolve())
+            unpack = [sys.executable, "-m", f"{PEER}.extract_coreml_models", "-m", path]
+            row(f"Read {model.name}", {"ours, static report": [*OURS, path], "ExecuTorch, unpack": unpack})
+            row(f"Copy {model.name}", {"`cp`": ["cp", path, "x"], "ours, `--extract`": [*OURS, path, "--extract", "x"]})
+        flags = ["--model_path", str(builders.masked())]
+        peer = [sys.executable, "-m", f"{PEER}.coreml_compute_plan", *flags]
+        row("Plan, through the double", {"ours": [*OURS, *flags], "ExecuTorch": peer}, Mac(scratch).env)
+        packages, texts = {}, {}
+        for count in (5_000, 50_000):
+            packages[f"{count:,} ops"] = [*OURS, str(mil_text.long_package(scratch / f"{count}.mlpackage", count))]
+            texts[f"{count:,} ops"] = [*OURS, str(mil_text.compiled(scratch / f"{count}", mil_text.long_mil(count)))]
+        row("Static report of a package", packages)
+        row("Static report of a `model.mil`", texts)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,135 @@
+"""Causes, their prices and their order, and the notes."""
+
+import json
+
+import pytest
+
+import coreml_compute_plan as tool
+from tests import builders, mil_text
+from tests.harness import PTE, Mac, run
+from tests.mil_text import TENSOR, analysed, recording
+
+
+def findings(tmp_path, text):
+    (tmp_path / "analytics.mil").write_text(text)
+    return run(tmp_path / "analytics.mil", "--json").json["findings"]
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "cause", "fix"),
+    [
+        (builders.fp32, {"refused": ["*"]}, "fp32 compute", "compute_precision=ct.precision.FLOAT16"),
+        (builders.lstm, {"refused": ["lstm"]}, "lstm op", "unroll the cell"),
+        (builders.ranged, {"refused": ["*"]}, "range shape", "ct.EnumeratedShapes"),
+        (builders.ranged, {"prefer": "CPU"}, "range shape", "ct.EnumeratedShapes"),
+        (builders.vocabulary_head, {"refused": ["linear"]}, "oversized axis", "vocabulary head"),
+        (lambda: builders.int4("per_block"), {"refused": ["linear"]}, "per-block weights", 'granularity="per_channel"'),
+        (builders.small_matmul, {"prefer": "CPU"}, "too small for the ANE", "a larger batch"),
+    ],
+)
+def test_a_public_complaint_gets_its_cause_and_fix(model, settings, cause, fix, tmp_path):
+    out = Mac(tmp_path, **settings).run(model()).out
+    assert f"Likely main cause: {cause}." in out
+    assert out.count(fix) == 1
+    if model is not builders.small_matmul:  # Only Core ML can say what it does not choose.
+        static = run(model()).out
+        assert (cause in static.lower(), fix in static) == (True, True)
+
+
+def test_per_channel_weights_are_not_blamed():
+    assert "none of 1 op" in run(builders.int4("per_channel")).out
+
+
+def test_a_pte_gets_executorchs_fixes():
+    assert "generate_compile_specs(compute_precision=ct.precision.FLOAT16)" in run(PTE / "conv_fp32_gpu.pte").out
+    out = run(PTE / "range_shape.pte").out
+    assert "x fp32[2,16] (range [2..64,16])" in out
+    assert "generate_enumerated_shapes_compile_spec" in out
+    assert "ange shape" not in run(PTE / "enumerated_shapes.pte").out
+
+
+def test_a_few_fp32_ops_in_an_fp16_model_get_another_fix(tmp_path):
+    relu = f"{TENSOR} y = relu(x = x)"
+    (cause,) = findings(tmp_path, mil_text.program(relu, relu, "tensor<fp32, [4]> z = mul(x = x)"))["causes"]
+    assert (cause["name"], cause["fix"].startswith("the rest is fp16 already")) == ("fp32 compute", True)
+
+
+def test_a_cheap_op_that_splits_the_route_outranks_a_dearer_one_at_its_end(tmp_path):
+    causes = findings(
+        tmp_path,
+        recording(
+            analysed(f"{TENSOR} a = linear(x = x)", "ane", ane=0.1, bnns=5),
+            analysed(f"{TENSOR} b = acos(x = a)", "bnns", 'Unsupported MIL operation "acos".', bnns=0.01),
+            analysed(f"{TENSOR} c = linear(x = b)", "ane", ane=0.1, bnns=5),
+            analysed(f"{TENSOR} y = tan(x = c)", "bnns", 'Unsupported MIL operation "tan".', bnns=0.3),
+        ),
+    )["causes"]
+    assert [cause["name"] for cause in causes] == ["acos op", "tan op"]
+    assert causes[0]["route_ms"] == pytest.approx([0.51 + 5 * 0.125, 0.51 + 2 * 0.125])
+    assert (causes[1]["route_ms"], causes[1]["cost_share"]) == (None, pytest.approx(0.3 / 0.51))
+
+
+@pytest.mark.parametrize(
+    ("cpu_ms", "names"), [(0.2, ["acos op", "refused neighbour"]), (0.05, ["too small for the ANE", "acos op"])]
+)
+def test_a_neighbour_is_blamed_only_if_fixing_it_would_help(cpu_ms, names, tmp_path):
+    text = recording(
+        analysed(f"{TENSOR} a = linear(x = x)", "bnns", ane=0.01, bnns=cpu_ms),
+        analysed(f"{TENSOR} b = acos(x = a)", "bnns", 'Unsupported MIL operation "acos".', bnns=0.01),
+        analysed(f"{TENSOR} y = linear(x = b)", "bnns", ane=0.01, bnns=cpu_ms),
+    )
+    assert [cause["name"] for cause in findings(tmp_path, text)["causes"]] == names
+
+
+@pytest.mark.parametrize(
+    ("message", "name"),
+    [
+        ("Invalid output tensor format: fp32", "fp32 compute"),
+        ("Unsupported tensor data type: int32", "int32 tensors"),
+        ("Unsupported gather index type", "gather indices"),
+        ("Error: conv with large kernel does not meet decomposition preconditions", "large conv kernel"),
+        ("Invalid Pool kernel width (15), must be [1-8] or 32.", "wide pool kernel"),
+        ("Tensor dimensions N1D1C1H1W65537 are not within supported range", "oversized axis"),
+        ("ANE only support per-cout/per-tensor quantization", "per-block weights"),
+        ("Cannot support standalone slice_update", "slice_update op"),
+        ("Something new about axis 3.", "Something new about axis N"),
+    ],
+)
+def test_core_mls_messages_find_their_fix(message, name, tmp_path):
+    (cause,) = findings(tmp_path, recording(analysed(f"{TENSOR} y = op(x = x)", "bnns", message, bnns=1)))["causes"]
+    assert (cause["name"], cause["reasons"], cause["source"], bool(cause["fix"])) == (name, [message], "coreml", True)
+
+
+def test_a_recording_without_the_ane_blames_no_op(tmp_path):
+    text = mil_text.program(analysed(f"{TENSOR} y = acos(x = x)", "mps_graph", mps_graph=1, bnns=2))
+    assert [cause["kind"] for cause in findings(tmp_path, text)["causes"]] == ["excluded"]
+
+
+def test_normal_edge_ops_stay_out_of_the_verdict(tmp_path):
+    out = Mac(tmp_path, refused=["cast"]).run(PTE / "conv.pte").out
+    assert "  ANE:     4 / 6 ( 66.7%)" in out
+    assert "Without the normal edge ops:  4 of 4 ops on the ANE; compute ANE 100.0%" in out
+    assert "Verdict: Core ML puts 4 of 4 ops on the ANE (100.0% of the estimated compute), not counting 2 normal" in out
+    assert "Try:" not in out
+
+
+def test_notes_appear_only_when_they_apply(tmp_path):
+    assert "column fp16[1,512,128,1] takes 32x its size, 4.06 MB more" in run(builders.narrow()).out
+    report = run(builders.masked(), "--json").json
+    assert report["findings"]["notes"] == []
+    report["graphs"][0]["size_bytes"] = 1_200_000_000
+    (tmp_path / "big.json").write_text(json.dumps(report))
+    assert "Over 1 GB: the Core ML model takes 1.20 GB" in run(tmp_path / "big.json").out
+
+
+@pytest.mark.parametrize(
+    ("items", "folded"),
+    [
+        ("a b c", "a > b > c"),
+        ("s " + "a b " * 32 + "e", "s > (a > b) x32 > e"),
+        ("a b a b c " * 3, "((a > b) x2 > c) x3"),
+        ("a a a b", "(a) x3 > b"),
+    ],
+)
+def test_repeats_fold(items, folded):
+    assert " > ".join(tool._folded(items.split())) == folded

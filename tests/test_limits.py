@@ -1,0 +1,148 @@
+"""A model is a stranger's file: no name leads out of it, and no size runs away. Each test has 512 MB of memory."""
+
+import json
+import os
+import resource
+import shutil
+import struct
+import sys
+import zipfile
+
+import pytest
+from coremltools.proto import Model_pb2
+
+import coreml_compute_plan as tool
+from tests import builders, mil_text
+from tests.harness import PTE, run
+
+
+def capped():
+    if sys.platform == "linux":  # macOS does not enforce this limit.
+        resource.setrlimit(resource.RLIMIT_AS, (512 << 20, 512 << 20))
+
+
+def refusal(path, tmp_path):
+    before = set(tmp_path.rglob("*"))
+    result = run(path, "--extract", tmp_path / "out", env={"TMPDIR": str(tmp_path)}, preexec_fn=capped)
+    assert (result.status, result.err.count("\n")) == (1, 1)
+    assert set(tmp_path.rglob("*")) == before
+    return result.err
+
+
+def pte_with(tmp_path, old, new):
+    """conv.pte with a piece of its reversed index replaced by one of the same length."""
+    data = (PTE / "conv.pte").read_bytes()
+    assert (len(old), old[::-1] in data) == (len(new), True)
+    (tmp_path / "m.pte").write_bytes(data.replace(old[::-1], new[::-1]))
+    return tmp_path / "m.pte"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        (b'"weight.bin":', b'"../../../x":', "path outside"),
+        (b'"weight.bin":', b'"/etc/hosts":', "path outside"),
+        (b'"weight.bin":2', b'"weight.bin":6', "damaged"),  # A folder inside itself.
+        (b'"offset":737,', b'"offset":-99,', "damaged"),
+        (b'"size":1792', b'"size":9999', "damaged"),
+    ],
+)
+def test_a_partitions_index(old, new, words, tmp_path):
+    assert words in refusal(pte_with(tmp_path, old, new), tmp_path)
+
+
+def test_an_index_past_the_limit(tmp_path):
+    index = json.dumps({"nodes": [{"children": {}, "name": "x" * tool.MAX_INDEX}]}).encode()
+    (tmp_path / "payload").write_bytes(index[::-1])
+    with pytest.raises(tool.ComputePlanError, match="over the limit"):
+        tool._read_payload(tool._whole(tmp_path / "payload"))
+
+
+def test_a_pte_with_too_many_entries(tmp_path):
+    data = bytearray((PTE / "conv.pte").read_bytes())
+    with (PTE / "conv.pte").open("rb") as file:
+        pte = tool._Pte(file, tool._whole(PTE / "conv.pte"))
+        struct.pack_into("<I", data, pte.child(pte.program, 1), 200_000)
+    (tmp_path / "m.pte").write_bytes(data + bytes(1 << 20))
+    assert "limit of 100,000 methods" in refusal(tmp_path / "m.pte", tmp_path)
+
+
+@pytest.mark.parametrize("item", ["model.mlmodel", "weights"])
+@pytest.mark.parametrize("path", ["../../elsewhere.mlmodel", "/etc/hosts"])
+def test_a_manifest_that_points_outside(item, path, tmp_path):
+    model = shutil.copytree(builders.masked(), tmp_path / "m.mlpackage")
+    shutil.copy(builders.network(), tmp_path / "elsewhere.mlmodel")
+    manifest = model / "Manifest.json"
+    manifest.write_text(manifest.read_text().replace(f"com.apple.CoreML/{item}", path))
+    assert "path outside" in refusal(model, tmp_path)
+
+
+def test_weights_that_lie_outside(tmp_path):
+    model = mil_text.compiled(tmp_path / "m", mil_text.long_mil(1).replace("@model_path/", "@model_path/../"))
+    assert "path outside" in refusal(model, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"), [("../../x", "path outside"), ("/x", "path outside"), ("a/" * 40 + "x", "levels of nesting")]
+)
+def test_names_in_a_zip(name, words, tmp_path):
+    with zipfile.ZipFile(tmp_path / "m.zip", "w") as archive:
+        archive.writestr(zipfile.ZipInfo(name), "x")
+    assert words in refusal(tmp_path / "m.zip", tmp_path)
+
+
+def test_a_symlink_in_a_zip_is_not_followed(tmp_path):
+    link = zipfile.ZipInfo("m.mlmodel")
+    link.external_attr = 0o120777 << 16
+    with zipfile.ZipFile(tmp_path / "m.zip", "w") as archive:
+        archive.writestr(link, str(builders.network()))
+    assert "holds no model" in refusal(tmp_path / "m.zip", tmp_path)
+
+
+def test_a_zip_that_unpacks_too_far(tmp_path):
+    with zipfile.ZipFile(tmp_path / "m.zip", "w") as archive:
+        archive.writestr("m.pte", "x")
+        archive.filelist[0].file_size = 1 << 40
+    assert "bytes unpacked" in refusal(tmp_path / "m.zip", tmp_path)
+
+
+def test_a_zip_whose_directory_is_too_large(tmp_path):
+    with zipfile.ZipFile(tmp_path / "m.zip", "w") as archive:
+        for number in range(100):
+            archive.writestr(f"{number:060000}", "")
+    assert "bytes of index" in refusal(tmp_path / "m.zip", tmp_path)
+
+
+@pytest.mark.parametrize("start", [b"program(1.3)", b'{"schema": 1'])
+def test_text_past_the_limit_is_not_read(start, tmp_path):
+    (tmp_path / "big").write_bytes(start + b" " * 5000)
+    os.truncate(tmp_path / "big", 1 << 30)
+    assert "bytes of text" in refusal(tmp_path / "big", tmp_path)
+
+
+def test_deep_nesting_in_each_format(tmp_path):
+    spec = inner = Model_pb2.Model(specificationVersion=1)
+    for _ in range(40):
+        inner = inner.pipeline.models.add()
+    blocks = "int32 a = cond(pred = x) block() {" * 40 + "} -> (a);" * 40
+    (tmp_path / "m.mlmodel").write_bytes(spec.SerializeToString())
+    (tmp_path / "m.mil").write_text(mil_text.program(blocks))
+    (tmp_path / "m.json").write_text('{"schema": ' + "[" * 100_000)
+    (tmp_path / "folder" / ("a/" * 40)).mkdir(parents=True)
+    for name in ("m.mlmodel", "m.mil", "folder"):
+        assert "limit of 32 levels" in refusal(tmp_path / name, tmp_path)
+    assert "damaged" in refusal(tmp_path / "m.json", tmp_path)
+
+
+def test_inline_weights_are_never_read(tmp_path):
+    """The last field of the last layer is a sparse gigabyte."""
+
+    def field(number, body, more=0):
+        return tool._to_varint(number << 3 | 2) + tool._to_varint(len(body) + more) + body
+
+    size, body = 1 << 30, b""
+    for number in (1, 20, 140, 1, 500):  # floatValue, weights, innerProduct, layers, neuralNetwork
+        body = field(number, body, size)
+    (tmp_path / "m.mlmodel").write_bytes(b"\x08\x01" + body)
+    os.truncate(tmp_path / "m.mlmodel", len(body) + 2 + size)
+    assert [op["type"] for op in run(tmp_path / "m.mlmodel", "--json", preexec_fn=capped).ops] == ["innerProduct"]

@@ -1,0 +1,88 @@
+"""Real Core ML and the real macOS commands: `pytest -m mac`. No double is used here."""
+
+import os
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+
+import coreml_compute_plan as tool
+from tests import builders, harness
+
+MACHINE = tool._machine()
+pytestmark = [pytest.mark.mac, pytest.mark.skipif(not MACHINE.macos, reason="needs a Mac")]
+# GitHub's runners are virtual machines, where a load that allows the ANE can hang.
+needs_ane = pytest.mark.skipif(MACHINE.virtual or MACHINE.has_ane is False, reason="needs a real ANE")
+
+
+def run(*arguments):
+    return harness.run(*arguments, "--json", "--timeout", "120", env={"PATH": os.environ["PATH"]})
+
+
+@builders.model()
+def convolutions():
+    """Heavy enough for the ANE to be chosen, with one op that it refuses."""
+
+    def body(x):
+        for layer in range(8):
+            x = builders.mb.conv(x=x, weight=builders.weight(128, 128, 3, 3) / np.float16(32), pad_type="same")
+            x = builders.mb.cumsum(x=x, axis=1) if layer == 7 else builders.mb.relu(x=x)
+        return x
+
+    return builders.convert(body, builders.spec(1, 128, 96, 96))
+
+
+def test_the_machine_is_described():
+    assert MACHINE.chip
+    assert MACHINE.build
+    assert MACHINE.memory_bytes > 1 << 30
+
+
+@pytest.mark.parametrize(
+    "model",
+    [builders.masked, builders.multifunction, builders.network, builders.two_stages, lambda: harness.EXAMPLE],
+    ids=["package", "multifunction", "network", "pipeline", "pte"],
+)
+def test_every_graph_gets_a_plan(model):
+    result = run(model(), "--compute_units", "cpu_only")
+    assert result.status == 0, result.err
+    for graph in result.json["graphs"]:
+        assert (graph["source"], {op["device"] for op in graph["ops"]} - {None}) == ("plan", {"CPU"})
+
+
+def test_apples_compiled_model_reads_as_its_source(tmp_path):
+    source = run(builders.loop(), "--compute_units", "cpu_only", "--extract", tmp_path)
+    compiled = run(tmp_path / "loop.mlmodelc", "--static")
+    assert [op["type"] for op in compiled.ops] == [op["type"] for op in source.ops] != []
+
+
+@pytest.mark.parametrize("model", [builders.tokens, builders.image, lambda: harness.PTE / "stateful.pte"])
+def test_made_inputs_are_accepted_and_core_mls_clock_answers(model):
+    timing = run(model(), "--compute_units", "cpu_only", "--benchmark").json["graphs"][0]["timings"][-1]
+    assert (timing["error"], timing["clock"]) == (None, "coreml")
+    assert timing["median_ms"] > 0
+
+
+@needs_ane
+def test_the_ane_is_planned_explained_and_faster():
+    result = run(convolutions(), "--benchmark")
+    assert {op["device"] for op in result.ops if op["type"] == "conv"} == {"ANE"}
+    assert [op["reason_source"] for op in result.ops if op["type"] == "cumsum"] == ["coreml"]
+    assert any("The ANE is working" in text for text in result.json["findings"]["comparisons"][0]["verdicts"])
+
+
+@needs_ane
+def test_power_shows_the_ane():
+    if not shutil.which("sudo") or subprocess.run(["sudo", "-n", "-v"], capture_output=True).returncode:
+        pytest.skip("run `sudo -v` first")
+    (verdict,) = run(convolutions(), "--power").json["findings"]["power"].values()
+    assert verdict.startswith("ANE active")
+
+
+@needs_ane
+def test_a_trace_is_recorded(tmp_path):
+    if not tool._has_xcode():
+        pytest.skip("needs full Xcode")
+    result = run(convolutions(), "--trace", tmp_path / "out.trace")
+    assert (result.status, (tmp_path / "out.trace").is_dir()) == (0, True), result.err

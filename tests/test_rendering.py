@@ -1,0 +1,139 @@
+"""The three formats: what fits where, and that names from a model stay text."""
+
+import html
+import json
+import re
+
+import pytest
+
+import coreml_compute_plan as tool
+from tests import mil_text
+from tests.harness import EXAMPLE, ROOT, run
+
+HOSTILE = [
+    "a|b",
+    "a\\|b",
+    "<img src=x>",
+    "</details><b>",
+    "@octocat",
+    "see #123 GH-4",
+    "[x](http://example.com) www.example.com",
+    "`` `a` ```",
+    "a` @octocat `b",
+    "**bold** _it_ ~~x~~ :+1: $x$ &amp;",
+    "\x1b[31m\n# title\r\u202e",
+    "- item",
+    "1. item",
+]
+
+
+def rendered(markdown):
+    cmarkgfm = pytest.importorskip("cmarkgfm")
+    return cmarkgfm.github_flavored_markdown_to_html(markdown, options=cmarkgfm.Options.CMARK_OPT_UNSAFE)
+
+
+def saved(tmp_path, name, graphs=2, ops=1):
+    """A report with that name wherever a name can be."""
+    op = {"type": name, "operator": name, "output": name, "device": "CPU", "ane_supported": False, "cost": 1}
+    op |= {"reason": name, "reason_source": "coreml"}
+    timings = [{"compute_units": "all", "error": name}]
+    graph = {"model": name, "label": name, "function": name, "method": name, "source": "plan", "timings": timings}
+    graph |= {"inputs": [{"name": name}], "converter": [name], "compile_failure": name}
+    report = {
+        "schema": 1,
+        "command": name,
+        "errors": [name],
+        "graphs": [graph | {"ops": [op | {"type": f"{name}{n or ''}"} for n in range(ops)]}] * graphs,
+        "methods": [{"model": name, "name": name, "steps": [{"kind": "kernel", "name": name}]}],
+    }
+    (tmp_path / "saved.json").write_text(json.dumps(report))
+    return tmp_path / "saved.json"
+
+
+@pytest.mark.parametrize("name", HOSTILE)
+def test_names_stay_text(name, tmp_path):
+    flags = ("--show_ops", "--show_non_ane")
+    plain = rendered(run(saved(tmp_path, "plain"), "--markdown", *flags).out)
+    page = rendered(run(saved(tmp_path, name), "--markdown", *flags).out)
+
+    def skeleton(text):
+        return [tag for tag in re.findall(r"</?(\w+)", text) if tag != "code"]
+
+    assert skeleton(page) == skeleton(plain)
+    prose = html.unescape(re.sub(r"<code.*?</code>", "", page, flags=re.DOTALL))
+    assert not re.search(r"@\w|#\d|GH-\d|:\+1:|\$x|example\.com", prose)
+    assert all(line.isprintable() for line in run(tmp_path / "saved.json", *flags).out.split("\n"))
+
+
+def test_markdown_leads_with_the_verdict_and_ends_with_the_command():
+    out = run(EXAMPLE, "--markdown", "--static").out
+    assert out.startswith("## CoreML Profile: mixer.pte\n\nVerdict: Static check, not Core ML's plan")
+    titles = [title.split()[0] for title in re.findall(r"^### (.*)", out, re.MULTILINE)]
+    assert titles == ["Machine", "Model", "Summary", "Steps", "Findings", "Recommendation", "Command"]
+    for fact in (
+        "opset ios18",
+        "torch==",
+        "x fp32[1,128,64]",
+        "\ncoreml-compute-plan mixer.pte --static\n",
+        "Python 3.",
+    ):
+        assert fact in out
+    assert str(ROOT) not in out
+
+
+def test_5000_ops_fit_on_a_screen_and_in_a_comment(tmp_path):
+    path = tmp_path / "analytics.mil"
+    path.write_text(mil_text.long_analytics(5000))
+    out = run(path).out
+    assert len(out.splitlines()) < 40
+    assert "Route:  (ANE x9 > CPU x1) x500   (999 switches)" in out
+    assert "Cut to fit" not in run(path, "--markdown").out
+    markdown = run(path, "--markdown", "--show_ops").out
+    assert len(markdown) < 65_536
+    assert "Cut to fit GitHub's limit: 4,500 more rows" in markdown
+    assert "<details><summary><code>5,000 rows" in markdown
+
+
+@pytest.mark.parametrize(
+    ("name", "graphs", "ops"),
+    [("n", 900, 3), ("é@" * 3000, 40, 40), ("\x1b" * 9000, 3, 3)],
+    ids=["many", "long", "escapes"],
+)
+def test_markdown_always_fits_and_says_what_it_cut(name, graphs, ops, tmp_path):
+    out = run(saved(tmp_path, name, graphs, ops), "--markdown", "--show_ops").out
+    assert len(out) < 65_536
+    assert "Cut to fit" in out
+    assert "Verdict:" in out
+    assert out.count("<details>") == out.count("</details>")
+
+
+def test_many_causes_are_cut_to_the_top_few(tmp_path):
+    kinds = sorted(tool._OP_RULES)
+    (tmp_path / "m.mil").write_text(mil_text.program(*(f"{mil_text.TENSOR} y = {kind}(x = x)" for kind in kinds)))
+    out = run(tmp_path / "m.mil").out
+    assert (out.count("Try:"), f"... and {len(kinds) - 4} more" in out) == (4, True)
+    assert run(tmp_path / "m.mil", "--markdown").out.count("Try:") == len(kinds)
+
+
+def test_a_report_with_only_the_contracts_fields_opens(tmp_path):
+    op = {"type": "conv", "operator": "ios18.conv", "output": "y", "device": "ANE", "ane_supported": True}
+    timing = {"compute_units": "all", "median_ms": 2, "min_ms": 1, "max_ms": 3, "error": None}
+    graph = {"model": "m", "label": "m", "function": "main", "source": "plan", "timings": [timing], "added_later": 1}
+    report = {"schema": 1, "graphs": [graph | {"ops": [op | {"cost": None, "reason": None}]}], "methods": []}
+    (tmp_path / "r.json").write_text(json.dumps(report))
+    out = run(tmp_path / "r.json").out
+    assert out.startswith("\n=== m ===\n  ANE:     1 / 1 (100.0%)\n")
+    assert "Fastest Config: ALL" in out
+
+
+def test_a_report_of_schema_1_keeps_every_field():
+    """tests/reports holds reports as released. Never regenerate one: add another."""
+
+    def within(old, new):
+        if isinstance(old, dict):
+            return all(within(value, new[key]) for key, value in old.items() if key != "findings")
+        return len(old) == len(new) and all(map(within, old, new)) if isinstance(old, list) else old == new
+
+    path = ROOT / "tests" / "reports" / "schema_1_from_the_double.json"
+    assert within(json.loads(path.read_text()), run(path, "--json").json)
+    assert "Power Check" in run(path, "--markdown").out
