@@ -45,7 +45,7 @@ import types
 import typing
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
 from dataclasses import dataclass, field, is_dataclass, replace
 from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple, TypeVar
@@ -84,10 +84,11 @@ class Op:
     reason: str | None = None
     reason_source: Literal["coreml", "rules"] | None = None
     rule: str | None = None
+    further_rules: list[str] = field(default_factory=list)  # What would still refuse it once `rule` is fixed.
     dtype: str | None = None
     shape: list[int | None] | None = None
     flops: float = 0.0
-    edge: bool = False  # A cast, token lookup or image scaling at the model's edge: normal off the ANE.
+    edge: bool = False  # Put at the model's edge by the converter, and normal off the ANE.
     backend: str | None = None
     estimates_ms: dict[str, float] = field(default_factory=dict)
 
@@ -360,7 +361,7 @@ def _scrub(message: str) -> str:
     message = _hide_paths(" ".join(message.split()))
     for user in {os.environ.get("USER"), os.environ.get("LOGNAME"), os.path.basename(os.path.expanduser("~"))}:
         if user:
-            message = re.sub(rf"(?<![^\W_]){re.escape(user)}(?![^\W_])", "$USER", message)
+            message = re.sub(rf"(?<!\w){re.escape(user)}(?!\w)", "$USER", message)
     return message
 
 
@@ -830,6 +831,8 @@ def _read_spec(files: Files, root: str, suffix: str) -> Package:
     _require(package.functions, DAMAGED)
     _describe(package, spec.description)
     package.defect = _defect(files, (p for f in package.functions for p in _blob_paths(f, posixpath.dirname(root))))
+    if package.defect and not root:
+        package.defect = "the weights are in separate files. Give the .mlpackage that holds this spec."
     return package
 
 
@@ -1206,7 +1209,8 @@ def _converter(hint: Any) -> Callable[[Any], Any]:
         if origin is Literal:
             _require(value in args, DAMAGED)
         elif hint in (int, float):
-            _require(type(value) in (int, hint) and 0 <= value < 1e40, DAMAGED)
+            _require(type(value) in (int, float) and 0 <= value < 1e40 and (hint is float or value % 1 == 0), DAMAGED)
+            return int(value) if hint is int else value  # Some JSON tools write 1 as 1.0.
         else:
             _require(type(value) is (origin or hint), DAMAGED)
         if origin is dict:
@@ -1398,13 +1402,18 @@ PADDING = Rule("padded last axis", "the ANE pads the last axis to 64 bytes.", "p
 OUTSIDE = Rule(
     "steps outside Core ML",
     "no plan covers them, and each one interrupts Core ML.",
-    "take them off `skip_ops_for_coreml_delegation`, or rewrite them; `CoreMLPartitioner(lower_full_graph=True)`"
-    " makes the export fail on an op that Core ML can't take.",
+    "export with only `CoreMLPartitioner(lower_full_graph=True)` and no `skip_ops_for_coreml_delegation`;"
+    " it then names any op that has to be rewritten.",
 )
 UNEXPLAINED = Rule(
     "unexplained refusal",
     "Core ML gave no reason, and no rule fits.",
     "rewrite these ops with simpler ones, or move them to the start or the end of the model.",
+)
+OLD_FORMAT = Rule(
+    "refused layers",
+    "Core ML gives no reasons for the layers of a neural network.",
+    'convert again with `ct.convert(..., convert_to="mlprogram")`, for which it does.',
 )
 NEIGHBOUR = Rule(
     "refused neighbour",
@@ -1423,7 +1432,7 @@ PREFERS_GPU = Rule(
     f"compare with `--benchmark`; to keep the GPU out, use `{_COMPILE_SPECS}(compute_unit=ct.ComputeUnit.CPU_AND_NE)`.",
 )
 PREFERS_CPU = Rule("CPU preferred", "Core ML expects the CPU to be faster.", "check its choice with `--benchmark`.")
-EDGE = Rule("edge ops", "casts, token lookups and image scaling at the model's edge; nothing to fix.", "")
+EDGE = Rule("edge ops", "casts, token lookups, image scaling or labelling at the model's edge; nothing to fix.", "")
 
 _BACKEND_DEVICES: dict[str, Literal["ANE", "GPU", "CPU", "unknown"]] = {"ane": "ANE", "mps_graph": "GPU"}
 _BACKEND_DEVICES.update(dict.fromkeys(("bnns", "classic_cpu", "mlc", "e5_minimal_cpu"), "CPU"))
@@ -1481,15 +1490,18 @@ def _lookups(function: Function) -> tuple[set[int], dict[str, int]]:
 
 
 def _edges(function: Function) -> set[int]:
-    """The positions of the ops that converters put at a model's edge: casts, token lookups and image scaling."""
+    """The positions of the ops that converters put at a model's edge: casts, lookups, image scaling, labelling."""
     positions, _ = _lookups(function)
     boundary = {feature.name for feature in function.inputs}.union(function.outputs)
+    boundary.update(_arg(node, "probabilities").name for node in function.nodes if node.type == "classify")
     pixels = {feature.name for feature in function.inputs if feature.kind == "image"}
     for position, node in enumerate(function.nodes):
         if node.type in ("mul", "add") and _arg(node, "x").name in pixels and _arg(node, "y").const:
             pixels.update(tensor.name for tensor in node.outputs)
             positions.add(position)
-        elif node.type == "cast" and any(t.name in boundary or t.name in pixels for t in _variables(node)):
+        elif node.type in ("cast", "classify") and any(
+            t.name in boundary or t.name in pixels for t in _variables(node)
+        ):
             positions.add(position)
     return positions
 
@@ -1498,12 +1510,12 @@ def _settle(op: Op, supported: bool | None, message: str | None) -> None:
     """Let Core ML's word on an op overrule the static check's, which remains only as a likely reason."""
     op.ane_supported = supported
     if supported is not False:
-        op.reason = op.reason_source = op.rule = None
+        op.reason, op.reason_source, op.rule, op.further_rules = None, None, None, []
     elif message:
         op.reason, op.reason_source = message, "coreml"
         named = next((rule.name for rule in _RULES if rule.message and re.search(rule.message, message)), None)
         if named and not (named == "int32 tensors" and op.type in _OP_RULES):  # An argmax is int32 by nature.
-            op.rule = named
+            op.rule, op.further_rules = named, [name for name in (op.rule, *op.further_rules) if name and name != named]
 
 
 def _static_check(function: Function) -> list[Op]:
@@ -1515,10 +1527,13 @@ def _static_check(function: Function) -> list[Op]:
         op.shape = list(first.shape) if first.dtype or first.shape else None
         if function.kind == ML_PROGRAM:
             op.flops, op.edge = _flops(node), position in edges
-            rule = _OP_RULES.get(op.type) or next((r for r in _RULES if r.refuses and r.refuses(node)), None)
-            op.ane_supported = rule is None
-            if rule:
-                op.reason, op.reason_source, op.rule = rule.reason, "rules", rule.name
+            rules = (
+                [_OP_RULES[op.type]] if op.type in _OP_RULES else [r for r in _RULES if r.refuses and r.refuses(node)]
+            )
+            op.ane_supported = not rules
+            if rules:
+                op.reason, op.reason_source, op.rule = rules[0].reason, "rules", rules[0].name
+                op.further_rules = [rule.name for rule in rules[1:]]
         ops.append(op)
     return ops
 
@@ -1550,7 +1565,8 @@ _HEAVY_IMPORTS = "torch torchvision torchaudio torchao executorch tensorflow tra
 _DEVICE_CLASSES = {"MLNeuralEngineComputeDevice": "ANE", "MLGPUComputeDevice": "GPU", "MLCPUComputeDevice": "CPU"}
 _IMAGE_MODES = {"GRAYSCALE": "L", "GRAYSCALE_FLOAT16": "F"}  # Any other colour space is fed as RGB.
 # Core ML frees a prediction's inputs later, on a thread of its own, and crashes if it held the last reference.
-_KEPT_ALIVE: list[object] = []
+# The last model is kept too, so that nothing native is torn down before the answer is written.
+_KEPT_ALIVE: dict[object, object] = {}
 
 Task = dict[str, Any]
 
@@ -1586,7 +1602,8 @@ def _compiled(ct: Any, task: Task) -> str:
             descriptor = utils.MultiFunctionDescriptor()
             descriptor.add_function(source, src_function_name=task["alone"], target_function_name="main")
             descriptor.default_function_name = "main"
-            utils.save_multifunction(descriptor, source := scratch + ".mlpackage")
+            with redirect_stderr(io.StringIO()):  # Its progress bars are not Core ML's last words.
+                utils.save_multifunction(descriptor, source := scratch + ".mlpackage")
         os.rename(utils.compile_model(source, destination_path=scratch + ".mlmodelc"), compiled)
     return compiled
 
@@ -1684,7 +1701,7 @@ def _load(ct: Any, target: Task) -> tuple[Callable[[], tuple[float, str]], float
         elif feature.kind != "state" and not (feature.kind == "sequence" and feature.optional):
             made = _made_array(feature, target["table_rows"].get(feature.name), random)
             inputs[feature.name] = _input_value(feature, made)
-    _KEPT_ALIVE.append(inputs)
+    _KEPT_ALIVE[id(inputs)] = inputs
 
     def clocked(start: float, getter: str) -> tuple[float, str]:
         wall = (time.perf_counter() - start) * 1e3
@@ -1702,6 +1719,7 @@ def _load(ct: Any, target: Task) -> tuple[Callable[[], tuple[float, str]], float
     model = ct.models.CompiledMLModel(path, compute_units=units, function_name=target["function"])
     load_ms, _ = clocked(start, "get_load_duration_in_nano_seconds")
     state = model.make_state() if any(feature.kind == "state" for feature in features) else None
+    _KEPT_ALIVE["model"] = model, state
     return predict, load_ms
 
 
@@ -1719,22 +1737,16 @@ def _predict_task(ct: Any, task: Task) -> dict[str, Any]:
 
 def _work(task_file: Path) -> None:
     """Do one task, write the answer beside it, and leave without running any destructor."""
-    import ctypes
-
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's own handler can't run while Core ML holds the GIL.
     tempfile.tempdir = str(task_file.parent)
     task, ct = json.loads(task_file.read_bytes()), None
     try:
         ct = _import_coremltools()
         answer = (_predict_task if "targets" in task else _plan_task)(ct, task)
-    except Exception as error:  # An NSError arrives as its printed dictionary.
-        described = re.search(r'NSLocalizedDescription = "((?:[^"\\]|\\.)*)"', str(error))
-        answer = {"error": described[1].replace('\\"', '"') if described else str(error) or repr(error)}
-        answer["no_library"] = ct is None
+    except Exception as error:  # An NSError is a printed dictionary, whose cause may lie in a nested error.
+        text = re.sub(r'^\s*\{\s*NSLocalizedDescription = "(.*)";\s*\}\s*$', r"\1", str(error))
+        answer = {"error": text.replace('\\"', '"') or repr(error), "no_library": ct is None}
     task_file.with_name("answer.json").write_text(json.dumps(answer))
-    with suppress(Exception):
-        sys.stdout.flush()
-        ctypes.CDLL(None).fflush(None)  # Core ML's messages wait in C's buffer.
     os._exit(0)
 
 
@@ -1749,23 +1761,26 @@ class Outcome(NamedTuple):
 
 
 @contextmanager
-def _child(command: Sequence[str], output: Any, group: bool = True, **extra: Any) -> Iterator[subprocess.Popen[bytes]]:
+def _child(
+    command: Sequence[str], output: Any, group: bool = True, grace: float = 2, **extra: Any
+) -> Iterator[subprocess.Popen[bytes]]:
     """Run a process for the length of the block, then stop it and, if it has its own group, all that it started."""
     streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": subprocess.STDOUT}
     process = subprocess.Popen(command, start_new_session=group, **streams | extra)
     try:
         yield process
     finally:
-        for number in (signal.SIGINT, signal.SIGKILL):
+        for number, seconds in ((signal.SIGINT, grace), (signal.SIGKILL, 2)):
             with suppress(OSError):
                 os.killpg(process.pid, number) if group else process.send_signal(number)
             with suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
-                process.wait(2)
+                process.wait(seconds)
 
 
 def _worker_command(task: Task, folder: Path) -> list[str]:
     (folder / "task.json").write_text(json.dumps(task))
-    return [sys.executable, os.path.abspath(__file__), WORKER_FLAG, str(folder / "task.json")]
+    # -u unbuffers C's stdout too, where Core ML's messages would otherwise be lost in a crash.
+    return [sys.executable, "-u", os.path.abspath(__file__), WORKER_FLAG, str(folder / "task.json")]
 
 
 def _private_home(folder: Path) -> dict[str, str]:
@@ -1777,16 +1792,17 @@ def _private_home(folder: Path) -> dict[str, str]:
 def _outcome(folder: Path, status: int | None, timeout: float) -> Outcome:
     """Read what a worker left. A status of None means that it ran out of time."""
     words: deque[str] = deque(maxlen=3)
-    failure = None
-    with suppress(FileNotFoundError), (folder / "log").open(encoding="utf-8", errors="replace") as log:
+    failure, answer = None, None
+    with (folder / "log").open(encoding="utf-8", errors="replace") as log:
         for line in filter(str.strip, log):
             words.append(line)
             if found := re.search(r"MILCompilerForANE|ANECCompile\(\) FAILED", line):
                 failure = _scrub(line[found.start() :])[:300]
     with suppress(FileNotFoundError, ValueError):
         answer = json.loads((folder / "answer.json").read_bytes())
-        return Outcome(answer, _scrub(answer["error"])[:500] if "error" in answer else None, False, failure)
-    if status is None:
+    if answer is not None:
+        error = _scrub(answer.get("error", ""))[:800]
+    elif status is None:
         error = f"Core ML timed out after {timeout:g} s and was stopped; raise --timeout if the model is large."
     elif status == -signal.SIGKILL:
         error = "Core ML was killed (SIGKILL), which often means that memory ran out."
@@ -1794,9 +1810,9 @@ def _outcome(folder: Path, status: int | None, timeout: float) -> Outcome:
         error = f"Core ML crashed ({next((s.name for s in signal.Signals if s == -status), -status)})."
     else:
         error = f"Core ML's process ended with status {status} and no answer."
-    if words:
+    if error and words:
         error += f" Its last words: {_scrub(' '.join(words))[-400:]}"
-    return Outcome({}, error, status is None, failure)
+    return Outcome(answer or {}, error or None, answer is None and status is None, failure)
 
 
 def _run_worker(
@@ -1811,8 +1827,8 @@ def _run_worker(
             time.sleep(0.02)
         if meanwhile and ready.exists():
             meanwhile()
-            if process.poll() is None:
-                return Outcome({})
+            if process.poll() is None:  # It predicted throughout, which is all the answer there is.
+                (folder / "answer.json").write_text("{}")
         status = process.poll()
     return _outcome(folder, status, timeout)
 
@@ -1827,11 +1843,11 @@ _NEEDS_XCODE = (
 )
 
 
-def _system(*command: str, timeout: float = 30) -> tuple[int, str]:
+def _system(*command: str, timeout: float = 30, grace: float = 2) -> tuple[int, str]:
     """Run a system command, found on PATH. Give its status and its output, or -1 and what went wrong."""
     try:
         # sudo remembers a password per terminal session, so it stays in ours.
-        with _child(command, subprocess.PIPE, group=command[0] != "sudo") as process:
+        with _child(command, subprocess.PIPE, group=command[0] != "sudo", grace=grace) as process:
             output = process.communicate(timeout=timeout)[0]
             return process.returncode, output.decode("utf-8", "replace").strip()
     except subprocess.TimeoutExpired:
@@ -1938,8 +1954,9 @@ def _has_xcode() -> bool:
 
 def _trace_template() -> list[str]:
     """The xctrace arguments that record Core ML with this Xcode. Not every Xcode has the Core ML template."""
-    templates = _ask("xcrun", "xctrace", "list", "templates") if _has_xcode() else ""
-    _require(templates, _NEEDS_XCODE)
+    _require(_has_xcode(), _NEEDS_XCODE)
+    status, templates = _system("xcrun", "xctrace", "list", "templates", timeout=120)
+    _require(status == 0, f"xctrace did not run ({_scrub(templates)[-200:]}). {_NEEDS_XCODE}")
     if "Core ML" in map(str.strip, templates.splitlines()):
         return ["--template", "Core ML"]
     listed = [line.strip() for line in _ask("xcrun", "xctrace", "list", "instruments").splitlines()]
@@ -1951,9 +1968,9 @@ def _trace_template() -> list[str]:
 def _record_trace(template: list[str], path: str, command: list[str], env: dict[str, str], seconds: float) -> None:
     arguments = [*template, "--output", os.path.abspath(path), "--time-limit", f"{math.ceil(seconds)}s", "--no-prompt"]
     arguments += [word for name, value in env.items() for word in ("--env", f"{name}={value}")]
-    # xctrace ends the program at the time limit, and then needs a while to save the trace.
+    # After the time limit, or a Ctrl-C, xctrace needs a while to save the trace. A second Ctrl-C does not wait.
     status, output = _system(
-        "xcrun", "xctrace", "record", *arguments, "--launch", "--", *command, timeout=seconds + 120
+        "xcrun", "xctrace", "record", *arguments, "--launch", "--", *command, timeout=seconds + 300, grace=60
     )
     recorded = status in (0, XCTRACE_TIME_LIMIT) and os.path.exists(path)
     _require(recorded, f"xctrace failed (status {status}), so any trace it left may be empty: {_scrub(output)[-400:]}")
@@ -1983,6 +2000,10 @@ class Options:
     show_ops: bool = False
     format: str = "text"
     save: str | None = None
+
+
+def _measurements(options: Options) -> list[str]:
+    return [f"--{flag}" for flag in ("benchmark", "power", "trace") if getattr(options, flag)]
 
 
 @dataclass
@@ -2034,7 +2055,7 @@ class Run:
         if message not in self.failures:
             self.failures.append(message)
             if not shown:
-                self.report.errors.append(_hide_paths(message))
+                self.report.errors.append(_scrub(message))
 
     @contextmanager
     def attempt(self, what: str) -> Iterator[None]:
@@ -2055,7 +2076,7 @@ class Run:
             outcome = _run_worker(task, folder, private, self.options.timeout, **extra)
         if outcome.answer.get("no_library"):
             self.no_library = (
-                f"coremltools can't reach Core ML, as its native library did not load ({outcome.error})."
+                f"coremltools can't reach Core ML: it is too old, or lacks its native library ({outcome.error})."
                 " On Python 3.13 or lower, run `pip install -U --only-binary coremltools coremltools`."
             )
         _refuse(self.no_library)
@@ -2092,7 +2113,8 @@ class Loaded(NamedTuple):
 
     report: Report
     jobs: list[Job]
-    saved_as: str | None = None
+    origin: str = ""  # What tells it from a model of the same name: a saved report's name, or its folder's.
+    saved: bool = False
 
 
 def _safe_name(name: str) -> str:
@@ -2149,7 +2171,7 @@ def _load_pte(path: Path, name: str, report: Report) -> list[Job]:
 
 def _load_model(run: Run, path: Path, name: str, kind: str, zipped: bool) -> Loaded:
     if kind == "report":
-        return Loaded(_read_report(path), [], saved_as=name)
+        return Loaded(_read_report(path), [], name, saved=True)
     model = Model(name, kind, path.stat().st_size, run.report.machine)
     report = Report(models=[model])
     if kind == "pte":
@@ -2166,40 +2188,50 @@ def _load_model(run: Run, path: Path, name: str, kind: str, zipped: bool) -> Loa
     return Loaded(report, [] if kind == "mil" else [job])
 
 
-def _load_path(run: Run, path: Path, name: str, zipped: bool = False, found: bool = False) -> list[Loaded]:
+def _load_path(run: Run, path: Path, name: str, zipped: bool = False, root: Path | None = None) -> list[Loaded]:
     """Read one MODEL: a model, or each model in a folder or a zip."""
     with run.attempt(f"read {name}"):
         with _reading(name):
             kind = _kind(path)
-            _require(not (found and kind == "zip"), "is a zip or a PyTorch file, not a model. Give it by itself.")
+            _require(not (root and kind == "zip"), "is a zip or a PyTorch file, not a model. Give it by itself.")
             if kind == "zip":
                 _unzip(path, folder := run.folder())
                 path, zipped, kind = folder, True, _kind(folder)
                 name = name[:-4] if name.lower().endswith(".zip") else name
             if kind != "folder":
-                return [_load_model(run, path, name, kind, zipped)]
+                loaded = _load_model(run, path, name, kind, zipped)
+                parent = "" if path.parent in (root, run.temp if zipped else None) else _scrub(_utf8(path.parent.name))
+                return [loaded._replace(origin=loaded.origin or parent)]
             paths = _find_models(path)
-        return [loaded for inner in paths for loaded in _load_path(run, inner, _utf8(inner.name), zipped, True)]
+        return [loaded for inner in paths for loaded in _load_path(run, inner, _utf8(inner.name), zipped, path)]
     return []
+
+
+def _unique(name: str, taken: Counter[str], pattern: str) -> str:
+    """Number a name that is taken. Case does not tell names apart, as on a Mac's disk."""
+    unique = name
+    while taken[unique.lower()]:
+        taken[name.lower()] += 1
+        unique = pattern.format(name, taken[name.lower()])
+    taken[unique.lower()] += 1
+    return unique
 
 
 def _merge(run: Run, inputs: list[Loaded]) -> None:
     """Join the inputs into one report, in which no two models share a name."""
     report, taken = run.report, Counter[str]()
     clashes = Counter(model.name for loaded in inputs for model in loaded.report.models)
-    if len(inputs) == 1 and inputs[0].saved_as:
+    fresh = Counter(model.name for loaded in inputs if not loaded.saved for model in loaded.report.models)
+    if len(inputs) == 1 and inputs[0].saved:
         report.version, report.command = inputs[0].report.version, inputs[0].report.command
         report.machine = inputs[0].report.machine
-    for part, jobs, saved_as in inputs:
+    for part, jobs, origin, saved in inputs:
         names = {}
         for model in part.models:
-            name = f"{model.name} ({saved_as})" if saved_as and clashes[model.name] > 1 else model.name
-            unique = name
-            while taken[unique]:
-                taken[name] += 1
-                unique = f"{name} ({taken[name]})"
-            taken[unique] += 1
-            names[model.name] = model.name = unique
+            name = (
+                f"{model.name} ({origin})" if origin and (clashes if saved else fresh)[model.name] > 1 else model.name
+            )
+            names[model.name] = model.name = _unique(name, taken, "{} ({})")
         for graph in part.graphs:
             graph.label, graph.model = graph.label.replace(graph.model, names[graph.model], 1), names[graph.model]
         for method in part.methods:
@@ -2212,9 +2244,9 @@ def _merge(run: Run, inputs: list[Loaded]) -> None:
         report.errors += part.errors
         report.trace = report.trace or part.trace
         run.jobs += jobs
-    for number, job in enumerate(run.jobs, 1):
-        while any(other.name.lower() == job.name.lower() for other in run.jobs[: number - 1]):
-            job.name += f"_{number}"
+    taken.clear()
+    for job in run.jobs:
+        job.name = _unique(job.name, taken, "{}_{}")
 
 
 def _select_function(run: Run, name: str) -> None:
@@ -2240,9 +2272,9 @@ def _read_inputs(run: Run) -> None:
     for number, given in enumerate(run.options.models, 1):
         name = _file_name(given)
         with _progress(f"Reading {name}", number, len(run.options.models)):
-            inputs += _load_path(run, Path(given), name)
+            inputs += _load_path(run, Path(given), name if os.path.exists(Path(given)) else given)
     _merge(run, inputs)
-    for model in (model for loaded in inputs if not loaded.saved_as for model in loaded.report.models):
+    for model in (model for loaded in inputs if not loaded.saved for model in loaded.report.models):
         if not any(graph.model == model.name for graph in run.report.graphs):
             run.fail(f"{model.name} has no Core ML partition. Export it with `CoreMLPartitioner`.", shown=True)
     if run.options.function and inputs:
@@ -2388,7 +2420,7 @@ def _plan_graphs(run: Run, job: Job, graphs: list[tuple[Function, Graph]], alone
     if alone:
         shutil.rmtree(compiled, ignore_errors=True)
     for _, graph in graphs:
-        graph.compile_failure = outcome.compile_failure
+        graph.compile_failure, graph.compute_units = outcome.compile_failure, units if outcome.error else None
     _require(not outcome.error, " ".join(filter(None, (job.package.defect, outcome.error))))
     kept = set()
     for function, graph in graphs:
@@ -2423,6 +2455,7 @@ def _plan_all(run: Run) -> None:
         _require(not too_old, f"Core ML's plan needs macOS 14.4 or later, and this is {machine.macos}. Update macOS.")
         refusal = _vm_refusal(machine, run.options.compute_units)
         _require(not refusal, f"{refusal} Use a real Mac, or `--compute_units cpu_and_gpu` or `cpu_only`.")
+    last_of_job = dict(work.keys())
     for number, ((index, alone), graphs) in enumerate(work.items(), 1):
         try:
             with _progress(f"Planning {graphs[0][1].label}", number, len(work)):
@@ -2433,6 +2466,9 @@ def _plan_all(run: Run) -> None:
             for _, graph in graphs:
                 graph.no_plan = f"Could not copy it: {_os_reason(error)}" if isinstance(error, OSError) else str(error)
                 run.fail(f"No plan for {graph.label}: {graph.no_plan}", shown=True)
+        job, needed = run.jobs[index], run.extract or _measurements(run.options)
+        if job.source and last_of_job[index] == alone and not needed:  # Chunks of a model would pile up on the disk.
+            shutil.rmtree(job.source.parent, ignore_errors=True)
 
 
 # -- Time, sample and trace
@@ -2566,6 +2602,8 @@ def _timing(units: str, runs_ms: list[float], load_ms: float, clock: str) -> Tim
 
     ordered, tenth = sorted(runs_ms), len(runs_ms) // 10
     spread = ordered[-1 - tenth] - ordered[tenth]
+    if len(ordered) < 3:  # Too few runs to show a spread, so a wide one is assumed.
+        spread = max(spread, ordered[-1] / 4)
     return Timing(units, median(ordered), ordered[0], ordered[-1], None, spread, load_ms, runs_ms, clock)
 
 
@@ -2593,24 +2631,35 @@ def _measure_power(run: Run, targets: list[Target]) -> None:
         target.graph.power = power
 
 
+def _traced_worker(run: Run, targets: list[Target], folder: Path) -> tuple[list[str], dict[str, str]]:
+    """The command and variables that predict for a trace. A first run keeps the ANE compile out of the trace."""
+    _refuse(run.no_library)
+    task = _predict_request(run, targets, run.options.compute_units)
+    private = all(target.job.private_home for target in targets)
+    with _progress("Loading for the trace"):
+        error = _run_worker(task, folder, private, run.options.timeout * len(targets)).error
+    _require(not error, f"No trace, since the predictions failed: {error}")
+    (folder / "answer.json").unlink()
+    inherited = {name: os.environ[name] for name in ("PYTHONPATH",) if name in os.environ}
+    return _worker_command(task, folder), inherited | (_private_home(folder) if private else {})
+
+
 def _trace(run: Run, targets: list[Target], template: list[str], path: str) -> None:
-    options, env, folder = run.options, {}, run.folder()
-    if options.trace_command:
-        program = shutil.which(options.trace_command[0])
-        _require(program, f"--trace can't run {options.trace_command[0]}: there is no such program.")
-        command = [os.path.abspath(program or ""), *options.trace_command[1:]]
-    else:
-        _refuse(run.no_library)
-        command = _worker_command(_predict_request(run, targets, options.compute_units), folder)
-        env = _private_home(folder) if all(target.job.private_home for target in targets) else {}
-        env |= {name: os.environ[name] for name in ("PYTHONPATH",) if name in os.environ}
-    with _progress("Recording the trace"):
-        _record_trace(template, path, command, env, options.timeout)
-    run.report.trace = Trace(_file_name(path) if os.path.isabs(path) else _utf8(path), ", ".join(template[1::2]))
-    if not options.trace_command:  # xctrace does not pass on how its program fared.
-        _require((folder / "answer.json").exists(), "The traced predictions did not finish: a crash, or --timeout.")
-        error = _outcome(folder, 0, options.timeout).error
-        _require(not error, f"The traced predictions failed: {error}")
+    given, folder = run.options.trace_command, run.folder()
+    if given and not shutil.which(given[0]):
+        raise ComputePlanError(f"--trace can't run {given[0]}: there is no such program.")
+    program = [os.path.abspath(shutil.which(name) or name) for name in given[:1]]
+    command, env = (program + given[1:], {}) if given else _traced_worker(run, targets, folder)
+    trace = Trace(_file_name(path) if os.path.isabs(path) else _utf8(path), ", ".join(template[1::2]))
+    try:
+        with _progress("Recording the trace"):
+            _record_trace(template, path, command, env, run.options.timeout)
+    except KeyboardInterrupt:  # The natural way to end the trace of an app.
+        run.report.trace = trace if os.path.exists(path) else None
+        raise
+    run.report.trace = trace
+    finished = given or not _outcome(folder, None, 0).error  # xctrace does not say how its program fared.
+    _require(finished, "The traced predictions did not finish, so the trace may be short. Try a longer --timeout.")
 
 
 def _work_on_mac(run: Run, targets: list[Target]) -> None:
@@ -2642,7 +2691,7 @@ def _collect(run: Run) -> None:
     options = run.options
     machine = run.report.machine = _machine()
     _read_inputs(run)
-    asked = [f"--{flag}" for flag in ("benchmark", "power", "trace") if getattr(options, flag)]
+    asked = _measurements(options)
     targets = _targets(run) if asked and run.jobs else []
     if options.extract and run.report.models:
         with run.attempt(f"extract to {options.extract}"):
@@ -2652,6 +2701,9 @@ def _collect(run: Run) -> None:
     elif asked:
         run.fail(f"{' and '.join(asked)} need{'s' * (len(asked) == 1)} macOS, and this is not a Mac.")
     needs_model = [flag for flag in asked if not (flag == "--trace" and options.trace_command)]
+    planned_with = {graph.compute_units for graph in run.report.graphs if graph.source != "static"}
+    if planned_with and not run.jobs and options.compute_units not in (Options.compute_units, *planned_with):
+        run.fail("--compute_units can't change a plan that was taken earlier. Give the model itself.")
     if machine.macos and needs_model and run.report.graphs and not targets:
         run.fail(f"There is nothing to run for {' and '.join(needs_model)}. Give the model itself, not its report.")
     for graph in run.report.graphs:
@@ -2768,6 +2820,14 @@ def _share(part: Iterable[Op], whole: Iterable[Op], measure: Literal["cost", "fl
     return sum(getattr(op, measure) or 0 for op in part) / total if total else None
 
 
+def _core(ops: list[Op]) -> list[Op]:
+    return [op for op in ops if not (op.edge and _off_ane(op))]
+
+
+def _has_range(graph: Graph) -> bool:
+    return any(map(_is_range, graph.inputs))
+
+
 def _fix(rule: Rule, graph: Graph) -> str:
     return rule.pte_fix if graph.method is not None and rule.pte_fix else rule.fix
 
@@ -2861,7 +2921,8 @@ def _exclusions(graph: Graph, machine: Machine) -> list[Rule]:
         fix = "plan with `--compute_units cpu_and_ne`, and see that the app's compute units allow the ANE too."
         rules.append(Rule(setting, f"{setting} does not allow the ANE.", fix))
     elif placed and machine.has_ane is False:
-        rules.append(Rule("a Mac with no ANE", "this Mac has no ANE (Intel Macs have none).", "use Apple silicon."))
+        fix = "run this on Apple silicon, with an arm64 Python."
+        rules.append(Rule("the hardware", "this Mac has no ANE (Intel Macs have none).", fix))
     elif placed and all(op.ane_supported is None and op.device != "ANE" for op in placed):
         reason, fix = "it was recorded without the ANE.", "plan the model itself, with `--compute_units cpu_and_ne`."
         rules.append(Rule("the recording's compute units", reason, fix))
@@ -2870,23 +2931,42 @@ def _exclusions(graph: Graph, machine: Machine) -> list[Rule]:
 
 def _why_not_chosen(graph: Graph, ops: list[Op], blocked: bool) -> Rule:
     """Core ML gives no reason for an op that the ANE supports, so this is an inference."""
-    if any(map(_is_range, graph.inputs)):
+    if _has_range(graph):
         return RANGE_SHAPE
     if blocked:
         return NEIGHBOUR
     if any(op.device == "GPU" for op in ops):
         return PREFERS_GPU
-    return TOO_SMALL if 0 < sum(op.flops for op in ops) < SMALL_FLOPS else PREFERS_CPU
+    whole = all(op.device or op.type == "identity" for op in graph.ops)  # A partial plan says little of sizes.
+    return TOO_SMALL if whole and 0 < sum(op.flops for op in ops) < SMALL_FLOPS else PREFERS_CPU
 
 
-def _why_refused(graph: Graph, op: Op, mostly_fp16: bool) -> Rule:
+def _why_refused(graph: Graph, op: Op, unexplained: Rule, mostly_fp16: bool) -> Rule:
     if rule := _RULES_BY_NAME.get(op.rule or ""):
         return STRAY_FP32 if mostly_fp16 and rule.name == STRAY_FP32.name else rule
-    ranged = any(map(_is_range, graph.inputs))
-    rule = COMPILE_FAILED if graph.compile_failure and not op.reason else RANGE_SHAPE if ranged else UNEXPLAINED
     if op.reason:  # A message that no rule knows is its own cause; sizes in it do not make it another.
+        rule = RANGE_SHAPE if _has_range(graph) else UNEXPLAINED
         return rule._replace(name=re.sub(r"\d+", "N", op.reason).rstrip(".")[:60])
-    return rule
+    return unexplained
+
+
+def _refusals(graph: Graph) -> dict[Rule, list[Op]]:
+    """The refused ops by cause, without the normal ones."""
+    # A failed compile shows as a plan in which no op supports the ANE, for no reason of the ops' own.
+    all_refused = not any(op.ane_supported for op in graph.ops) and sum(not op.reason for op in graph.ops) > 1
+    unexplained = UNEXPLAINED
+    if graph.kind == NEURAL_NETWORK and not _has_range(graph):
+        unexplained = OLD_FORMAT
+    elif _has_range(graph) and not graph.compile_failure:
+        unexplained = RANGE_SHAPE
+    elif graph.compile_failure or all_refused:
+        unexplained = COMPILE_FAILED
+    mostly_fp16 = 2 * sum(op.dtype == "fp16" for op in graph.ops) > len(graph.ops)
+    groups: dict[Rule, list[Op]] = {}
+    for op in graph.ops:
+        if op.ane_supported is False and _off_ane(op) and not op.edge:
+            groups.setdefault(_why_refused(graph, op, unexplained, mostly_fp16), []).append(op)
+    return groups
 
 
 def _graph_causes(graph: Graph, machine: Machine) -> list[Cause]:
@@ -2897,6 +2977,9 @@ def _graph_causes(graph: Graph, machine: Machine) -> list[Cause]:
         said = Counter(op.reason for op in ops if op.reason and op.reason_source == "coreml" and kind == "refused")
         reasons = [message for message, _ in said.most_common()] or [rule.reason]
         costliest = sorted(ops, key=lambda op: (-(op.cost or 0), -op.flops))[:5] if kind != "excluded" else []
+        costliest = [
+            replace(op, cost=op.cost and op.cost / total_cost) for op in costliest
+        ]  # On 14.5 they sum below 1.
         source = "coreml" if said else source
         found = Cause(kind, rule.name, reasons, source, _fix(rule, graph), graph.label, len(ops), costliest)
         found.cost_share = sum(op.cost or 0 for op in ops) / total_cost if total_cost else None
@@ -2910,12 +2993,7 @@ def _graph_causes(graph: Graph, machine: Machine) -> list[Cause]:
 
     causes = [cause("excluded", rule, graph.ops, "setting") for rule in exclusions]
     off = [op for op in graph.ops if _off_ane(op) and op.ane_supported is not None]
-    groups: dict[Rule, list[Op]] = {}
-    mostly_fp16 = 2 * sum(op.dtype == "fp16" for op in graph.ops) > len(graph.ops)
-    for op in off:
-        if op.ane_supported is False and not op.edge:
-            groups.setdefault(_why_refused(graph, op, mostly_fp16), []).append(op)
-    source = "static" if graph.source == "static" else "likely"
+    groups, source = _refusals(graph), "static" if graph.source == "static" else "likely"
     ranked = sorted(groups.items(), key=lambda group: -sum(op.cost or 0 for op in group[1]))
     for place, (rule, ops) in enumerate(ranked):  # Each price walks the whole graph, hence the bound.
         causes.append(cause("refused", rule, ops, source, price(ops) if price and place < 40 else None))
@@ -2947,6 +3025,10 @@ def _ranked(causes: list[Cause]) -> list[Cause]:
     return sorted(by_loss, key=lambda cause: 0 if cause.kind == "excluded" else tiers.get(cause.name, 1))
 
 
+def _main_cause(causes: list[Cause]) -> Cause | None:
+    return next((cause for cause in _ranked(causes) if cause.kind != "normal"), None)
+
+
 def _graph_notes(graph: Graph) -> Iterator[tuple[Rule, str]]:
     if graph.compile_failure:
         yield COMPILE_FAILED, f"Core ML printed: {graph.compile_failure.rstrip('.')}"
@@ -2955,6 +3037,9 @@ def _graph_notes(graph: Graph) -> Iterator[tuple[Rule, str]]:
         yield RANGE_SHAPE, f"{_some(ranged)}; {planned} the default shape, shown first"
     if (graph.size_bytes or 0) > 1e9:
         yield OVER_1_GB, f"the Core ML model takes {_bytes(graph.size_bytes or 0)}"
+    further = {name: op for op in _core(graph.ops) for name in op.further_rules if name in _RULES_BY_NAME}
+    for name, op in further.items():
+        yield _RULES_BY_NAME[name], f"besides its {op.rule}, this too refuses {op.output} {_tensor(op)}"
     padded = []
     for op in graph.ops:
         if op.dtype == "fp16" and op.shape and 0 < (op.shape[-1] or 0) <= 8 and op.ane_supported is not False:
@@ -3019,6 +3104,11 @@ def _alike(first: Timing | None, second: Timing | None) -> bool:
     return bool(steady) and not _faster(first, second) and not _faster(second, first)
 
 
+def _ane_rose(power: Power) -> bool:
+    idle = power.idle_mw.get("ANE", 0)
+    return power.busy_mw.get("ANE", 0) - idle > max(ACTIVE_MW, idle / 2)
+
+
 def _compare(label: str, timings: list[Timing], graphs: list[Graph], machine: Machine) -> Comparison:
     comparison = Comparison(label, timings)
     ran = {timing.compute_units: timing for timing in timings if timing.median_ms}
@@ -3030,12 +3120,16 @@ def _compare(label: str, timings: list[Timing], graphs: list[Graph], machine: Ma
     on_ane = [op for op in ops if op.device == "ANE"]
     # A few cheap ops on the ANE would not show in the time, so they are no ground for suspicion.
     expected = (_share(on_ane, ops, "cost") or len(on_ane) / max(len(ops), 1)) >= 0.3
-    if (ratio := _faster(ane, cpu)) and machine.has_ane is not False:
+    usable = machine.has_ane is not False and not (ops and all(op.ane_supported is False for op in ops))
+    if (ratio := _faster(ane, cpu)) > (1 if on_ane else 1.5) and machine.has_ane is not False:
         say(f"The ANE is working: CPU_AND_NE is {ratio:.2f}x faster than CPU_ONLY.")
     if expected and _alike(ane, cpu):
-        say(f"Suspect a silent fallback: {_AGAINST_PLAN}, but CPU_AND_NE runs like CPU_ONLY. Check with --power.")
+        powers = [graph.power for graph in graphs if graph.power]
+        check = "" if powers else " Check with --power."
+        suspicion = f"Suspect a silent fallback: {_AGAINST_PLAN}, but CPU_AND_NE runs like CPU_ONLY.{check}"
+        say("The ANE draws power, but is no faster than the CPU here." if any(map(_ane_rose, powers)) else suspicion)
     if ratio := _faster(gpu, every):
-        say(f"CPU_AND_GPU beats ALL by {ratio:.2f}x: switching devices costs more than the ANE gains.")
+        say(f"CPU_AND_GPU beats ALL by {ratio:.2f}x{': switching devices costs more than the ANE gains' * usable}.")
     if _faster(cpu, every) or _alike(cpu, every):
         helped = _faster(gpu, cpu) or _faster(ane, cpu)
         say("ALL is no faster than CPU_ONLY" + (", so ALL chooses badly." if helped else ": no accelerator helps."))
@@ -3049,7 +3143,9 @@ def _compare(label: str, timings: list[Timing], graphs: list[Graph], machine: Ma
     name = f"ct.ComputeUnit.{units.upper()}"
     ways = f"Swift: `configuration.computeUnits = .{_SWIFT_UNITS[units]}`; Python: `compute_units={name}`"
     ways = f"ExecuTorch: `{_COMPILE_SPECS}(compute_unit={name})`" if graphs[0].method is not None else ways
-    comparison.recommendation = f"Use {units.upper()}{' (nothing is clearly faster)' * (units == 'all')}. {ways}."
+    comparison.recommendation = (
+        f"Use {units.upper()}{', as no other is clearly faster' * (units != best.compute_units)}. {ways}."
+    )
     return comparison
 
 
@@ -3088,14 +3184,17 @@ def _power_verdict(power: Power, planned: list[Op]) -> str:
         return f"Unavailable: {power.error or 'powermetrics gave no ANE reading.'}"
     if power.compute_units in UNITS_WITHOUT_ANE:
         return f"Nothing to judge: --compute_units {power.compute_units} does not allow the ANE."
-    if busy - idle > max(ACTIVE_MW, idle / 2):
+    if _ane_rose(power):
         return f"ANE active: it drew {busy - idle:,.0f} mW more while predicting."
     if not power.busy_mw.get("CPU") or power.busy_mw == power.idle_mw:
         return "Unavailable: the power counters did not move, so a reading of 0 proves nothing."
     if idle > ACTIVE_MW:
         return "Unavailable: another program was using the ANE already."
-    forecast = f", although {_AGAINST_PLAN}" if any(op.device == "ANE" for op in planned) else ", as the plan forecast"
-    return f"Silent fallback: the ANE stayed idle while predicting{forecast if planned else ''}."
+    if any(op.device == "ANE" for op in planned):
+        return f"Silent fallback: the ANE stayed idle while predicting, although {_AGAINST_PLAN}."
+    if any(op.ane_supported is not None for op in planned):
+        return "ANE idle: the model fell back to the CPU or the GPU, as the plan forecast."
+    return "Silent fallback: the ANE stayed idle while predicting."
 
 
 def _warnings(report: Report) -> list[str]:
@@ -3144,7 +3243,7 @@ def _placement(graphs: list[Graph]) -> str:
             return "Its ops could not be read."
         layers = any(graph.ops for graph in graphs)
         return "Static check only, which has no rules for neural-network layers." if layers else "No ops to place."
-    core = [op for op in ops if not (op.edge and _off_ane(op))] or ops
+    core = _core(ops) or ops
     off = [op for op in core if _off_ane(op)]
     aside = f", not counting {_count(len(ops) - len(core), 'normal edge op')}" if len(core) < len(ops) else ""
     if not planned:
@@ -3155,17 +3254,19 @@ def _placement(graphs: list[Graph]) -> str:
         )
     cost = _share(off, core, "cost") if len(planned) == 1 else None
     share = "" if cost is None else f" ({_percent(1 - cost)} of the estimated compute)"
+    if unplaced := sum(len(graph.ops) for graph in planned) - len(ops):
+        aside += f"; it gives {unplaced:,} more no device"
     return f"Core ML puts {len(core) - len(off):,} of {_count(len(core), 'op')} on the ANE{share}{aside}."
 
 
 def _verdict(model: Model, graphs: list[Graph], methods: list[Method], causes: list[Cause]) -> str:
     if not graphs:
         return f"{model.name} has no Core ML partition, so none of it runs in Core ML."
-    main = next((cause for cause in _ranked(causes) if cause.kind != "normal"), None)
+    main = _main_cause(causes)
     if excluded := _app_exclusion(model, graphs):
         return excluded
     if main and main.kind == "excluded":
-        return f"The ANE is excluded by {main.name}, so no op runs on it."
+        return f"No op is on the ANE, because {main.reasons[0]}"
     parts = [_placement(graphs)]
     unplanned = [graph for graph in graphs if graph.source == "static" and (graph.ops or graph.unreadable)]
     if unplanned and any(graph.no_plan or graph.source != "static" for graph in graphs):
@@ -3173,7 +3274,7 @@ def _verdict(model: Model, graphs: list[Graph], methods: list[Method], causes: l
     if main:
         lead = {"coreml": "Main cause", "static": "Main refusal"}.get(main.source, "Likely main cause")
         parts.append(f"{lead}: {main.name}.")
-    elif any(_is_range(feature) for graph in graphs if graph.source == "static" for feature in graph.inputs):
+    elif any(graph.source == "static" and _has_range(graph) for graph in graphs):
         parts.append("Its range shape may still keep it off the ANE.")
     if any(graph.compile_failure for graph in graphs):
         parts.append("The ANE compiler reported a failure.")
@@ -3182,24 +3283,41 @@ def _verdict(model: Model, graphs: list[Graph], methods: list[Method], causes: l
     return " ".join(parts)
 
 
-def _recommendation(report: Report, causes: list[Cause], fixes: list[str], comparisons: list[Comparison]) -> list[str]:
+def _next_step(report: Report, has_advice: bool) -> str | None:
+    """What to run next, where the report is not the last word."""
+    graphs = [graph for graph in report.graphs if graph.ops]
+    if any(graph.no_plan and graph.compute_units in ("all", "cpu_and_ne") and not graph.defect for graph in graphs):
+        return (
+            "Core ML failed to plan. If `--compute_units cpu_only` works, the fault is in the ANE's or GPU's compile."
+        )
+    if report.machine.macos and (report.errors or any(graph.no_plan for graph in graphs)):
+        return None  # Each error has its own remedy.
+    if any(graph.source == "static" for graph in graphs):
+        return "For the real placement, get Core ML's plan: that takes a Mac with Apple silicon, and no --static."
+    if any(2 * len(_placed(graph.ops)) < len(graph.ops) for graph in graphs):
+        return "The plan says too little. Add `--benchmark` to measure, or `--static` to see what the ANE refuses."
+    if has_advice or not graphs or any(graph.timings for graph in graphs):
+        return None
+    differs = any(graph.app_compute_units == "all" != graph.compute_units for graph in graphs)
+    also = ", and `--compute_units all` to plan as the app runs" if differs else ""
+    return f"Nothing to change in the plan. If the model is still slow, add `--benchmark`{also}."
+
+
+def _recommendation(report: Report, findings: Findings, note_fixes: list[str], fell_back: bool) -> list[str]:
     settings: dict[str, list[str]] = {}
-    for comparison in comparisons:
+    for comparison in findings.comparisons:
         if comparison.recommendation:
             settings.setdefault(comparison.recommendation, []).append(comparison.label)
     lines = [text if len(settings) == 1 else f"{_some(labels)}: {text}" for text, labels in settings.items()]
-    real = [cause for cause in causes if cause.kind != "normal"]
+    if fell_back:
+        lines.append("Look for `ANECCompile() FAILED` in the app's log, and record `--trace` to see what runs instead.")
+    # Once the compute units are timed, the setting above replaces the advice on them.
+    real = [c for c in findings.causes if c.kind != "normal" and not (settings and c.kind == "excluded")]
     for cause in real[:2] if real and real[0].kind == "excluded" else real[:1]:
-        lines.append(f"{'Then' if lines else 'First'}, for {cause.name}: {cause.fix}")
-    lines += [] if real else fixes[:1]
-    unplanned = any(graph.source == "static" and graph.ops and not graph.no_plan for graph in report.graphs)
-    if unplanned and not (report.machine.macos and report.errors):  # A Mac's own error has its own remedy.
-        lines.append(
-            "For the real placement, get Core ML's plan: that takes a Mac with Apple silicon, and no --static."
-        )
-    elif not lines and any(op.device == "ANE" for graph in report.graphs for op in graph.ops):
-        lines.append("Nothing to change in the plan. If the model is still slow, add `--benchmark`.")
-    return lines
+        where = f" in {cause.graph}" if len(report.models) > 1 else ""
+        lines.append(f"{'Then' if lines else 'First'}, for {cause.name}{where}: {cause.fix}")
+    lines += [] if real else note_fixes[:1]
+    return [*lines, *filter(None, [_next_step(report, bool(lines))])]
 
 
 def _findings(report: Report) -> tuple[Findings, dict[str, list[Cause]]]:
@@ -3214,19 +3332,22 @@ def _findings(report: Report) -> tuple[Findings, dict[str, list[Cause]]]:
                 covered = graphs if graph.part and graph.method is None else [graph]
                 power[graph.label] = _power_verdict(graph.power, _placed(op for g in covered for op in g.ops))
     every = [cause for causes in by_graph.values() for cause in causes]
-    if len(verdicts) > 2:
-        everything = Model(f"Of these {len(verdicts)} models, at least one")
-        verdict = _verdict(everything, report.graphs, report.methods, every)
-    else:
-        named = (text if len(verdicts) == 1 or text.startswith(n) else f"{n}: {text}" for n, text in verdicts.items())
-        verdict = " ".join(named)
     causes, comparisons = _ranked(every), _comparisons(report)
-    notes, fixes = _notes(report, causes)
+    named = {
+        name: text if len(verdicts) == 1 or text.startswith(name) else f"{name}: {text}"
+        for name, text in verdicts.items()
+    }
+    verdict = " ".join(named.values())
+    if len(named) > 2:  # One line can't hold them all, so it names the model with the costliest cause.
+        worst = next((g.model for g in report.graphs if causes and g.label == causes[0].graph), next(iter(named)))
+        verdict = f"{len(named)} models; the summary has each. {named[worst]}"
     measured = [*power.values(), *(text for comparison in comparisons for text in comparison.verdicts)]
-    if any(_AGAINST_PLAN in text for text in measured):
-        verdict += " But the measurements point to a silent fallback."
-    recommendation = _recommendation(report, causes, fixes, comparisons)
-    return Findings(verdict, causes, notes, comparisons, power, _warnings(report), recommendation), by_graph
+    if fell_back := any(_AGAINST_PLAN in text for text in measured):
+        verdict += " The measurements point to a silent fallback."
+    notes, fixes = _notes(report, causes)
+    findings = Findings(verdict, causes, notes, comparisons, power, _warnings(report), [])
+    findings.recommendation = _recommendation(report, findings, fixes, fell_back)
+    return findings, by_graph
 
 
 def _cannot_gate(model: Model, graphs: list[Graph], static: bool) -> str | None:
@@ -3258,7 +3379,9 @@ def _gate(report: Report, minimum: float, static: bool) -> Iterator[tuple[int, s
         total = sum(len(graph.ops) for graph in graphs) + len(_outside(methods))
         state = "not ruled out for the ANE" if any(graph.source == "static" for graph in graphs) else "on the ANE"
         met = 100 * on >= minimum * total - 1e-9
+        edges = sum(len(graph.ops) - len(_core(graph.ops)) for graph in graphs)
         share = f"{on:,} of {_count(total, 'op')} ({_percent(on / total)}) {state}"
+        share += f", counting {_count(edges, 'normal edge op')} as off it" if edges else ""
         yield 0 if met else 3, f"--min_ane {minimum:g} {'met' if met else 'not met'}: {model.name} has {share}."
 
 
@@ -3303,6 +3426,10 @@ class Section(NamedTuple):
 # -- From the report to sections
 
 
+def _tally(heading: str, names: list[str]) -> Lines:
+    return Lines([heading, *(f"  {count:5d}  {name}" for name, count in Counter(names).most_common())], verbatim=True)
+
+
 def _device_lines(ops: list[Op], show_non_ane: bool) -> Iterator[Block]:
     """These lines are byte for byte those of ExecuTorch's script of the same name."""
     counts, total = Counter(str(op.device) for op in ops), len(ops)
@@ -3312,9 +3439,9 @@ def _device_lines(ops: list[Op], show_non_ane: bool) -> Iterator[Block]:
         if name in counts
     ]
     yield Lines(lines or ["(no dispatched operations found)"], verbatim=True)
-    off = Counter(op.operator or op.type for op in ops if op.device != "ANE")
+    off = [op.operator or op.type for op in ops if op.device != "ANE"]
     if show_non_ane and off:
-        yield Lines(["Non-ANE op types:", *(f"  {count:5d}  {name}" for name, count in off.most_common())], True)
+        yield _tally("Non-ANE op types:", off)
 
 
 def _by_type(ops: list[Op]) -> list[tuple[str, list[Op]]]:
@@ -3350,7 +3477,7 @@ def _plan_blocks(graph: Graph, options: Options) -> Iterator[Block]:
         yield Table(["Op type", *devices, "Cost"], rows, range(1, 6), TOP_ROWS)
         if total:
             lines.append(f"Estimated compute (without switches):  {_compute_shares(ops)}")
-        if 0 < len(core := [op for op in ops if not (op.edge and _off_ane(op))]) < len(ops):
+        if 0 < len(core := _core(ops)) < len(ops):
             on_ane = sum(op.device == "ANE" for op in core)
             compute = f"; compute {shares}" if (shares := _compute_shares(core)) else ""
             lines.append(f"Without the normal edge ops:  {on_ane} of {_count(len(core), 'op')} on the ANE{compute}")
@@ -3380,12 +3507,13 @@ def _static_blocks(graph: Graph, on_mac: bool, options: Options) -> Iterator[Blo
     else:
         shares = f" ({_percent(len(refused) / len(ops))})" if refused else ""
         shares += f", an estimated {_percent(_share(refused, ops, 'flops') or 0)} of the arithmetic" if refused else ""
+        if normal := len(ops) - len(_core(ops)):
+            shares += f"; {normal} of them {'is' if normal == 1 else 'are'} normal at the model's edge"
         rest = " The rest is not ruled out; Core ML may still choose the CPU." if len(refused) < len(ops) else ""
         lines.append(f"Refused by the ANE: {len(refused) or 'none'} of {_count(len(ops), 'op')}{shares}.{rest}")
     yield Lines(lines)
     if options.show_non_ane and refused:
-        counts = Counter(op.type for op in refused).most_common()
-        yield Lines(["Refused op types:", *(f"  {count:5d}  {name}" for name, count in counts)], verbatim=True)
+        yield _tally("Refused op types:", [op.type for op in refused])
     if graph.kind == NEURAL_NETWORK:
         yield Table(["Layer type", "Count"], [[n, str(len(g))] for n, g in _by_type(ops)], range(1, 2), 3 * TOP_ROWS)
 
@@ -3439,7 +3567,7 @@ def _summary_row(names: list[str], graphs: list[Graph], methods: list[Method], c
         "" if compute is None else _percent(compute),
         str(sum(op.ane_supported is False for op in ops)) if judged else "",
         str(len(_outside(methods)) or ""),
-        next((cause.name for cause in _ranked(causes) if cause.kind != "normal"), ""),
+        cause.name if (cause := _main_cause(causes)) else "",
     ]
 
 
@@ -3473,7 +3601,8 @@ def _summary_section(report: Report, by_graph: dict[str, list[Cause]]) -> Sectio
 
 def _cause_entry(cause: Cause, several: bool, markdown: bool) -> tuple[int, str, list[str]]:
     kind = {"not chosen": "Supported but not chosen"}.get(cause.kind, cause.kind.title())
-    likely = " (likely reason)" if cause.source == "likely" and cause.kind != "normal" else ""
+    inferred = cause.source == "likely" and cause.name not in (EDGE.name, UNEXPLAINED.name, OLD_FORMAT.name)
+    likely = " (likely reason)" if inferred else ""
     lines = [f"Also: {reason}" for reason in cause.reasons[1:3]]
     if several and cause.kind != "excluded":
         lines.append(
@@ -3622,7 +3751,7 @@ def _sections(report: Report, options: Options) -> list[Section]:
         first = Section(None, [Lines([text for m, own, _ in groups if (text := _app_exclusion(m, own))])], "flush")
         why = Section("Findings" if summary else None, causes)
         last = Section(None, [Lines([*verdict, *_machine_lines(report)])], "flush")
-        measured += [advice] if findings.comparisons else []
+        measured += [advice] if findings.comparisons or findings.power else []
         return [first, *summary, *steps, *graphs, why, *measured, not_done, last]
     if len(graphs) == 1:  # Then a summary would only repeat the findings.
         causes, graphs, summary = [*graphs[0].blocks, *causes], [], []
@@ -3786,7 +3915,7 @@ def _render(report: Report, options: Options) -> str:
 def _bounded(kind: Callable[[str], float], low: float, high: float) -> Callable[[str], float]:
     def parse(text: str) -> float:
         with suppress(ValueError):
-            if low <= (value := kind(text)) <= high:
+            if low <= (value := kind(text.removesuffix("%"))) <= high:
                 return value
         raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole ' * (kind is int)}number from {low} to {high:,}")
 
@@ -3845,7 +3974,7 @@ def _parse(argv: list[str]) -> Options:
     given["models"] = given.get("models", []) + given.pop("model_path")
     options = Options(**given)
     (options.trace_command if options.trace else options.models).extend(argv[split + 1 :])
-    measuring = options.benchmark or options.power or options.trace
+    measuring = _measurements(options)
     if not options.models and (not options.trace_command or options.benchmark or options.power or options.min_ane):
         parser.error("give a MODEL, such as a .pte, .mlpackage or .mlmodelc")
     if "" in (*options.models, options.save, options.extract, options.trace):
@@ -3862,7 +3991,17 @@ def _parse(argv: list[str]) -> Options:
 def _command_line(options: Options) -> str:
     """The command as a report quotes it: what shaped the result, with file names in place of paths."""
     words, defaults = [PROGRAM, *map(_file_name, options.models)], Options()
-    for flag in ("compute_units", "function", "static", "timeout", "benchmark", "warmup", "iterations", "power"):
+    for flag in (
+        "compute_units",
+        "function",
+        "static",
+        "min_ane",
+        "timeout",
+        "benchmark",
+        "warmup",
+        "iterations",
+        "power",
+    ):
         if (value := getattr(options, flag)) != getattr(defaults, flag):
             words += [f"--{flag}"] if value is True else [f"--{flag}", str(value).removesuffix(".0")]
     for input_name, shape in options.shape:
@@ -3885,6 +4024,7 @@ def _check_outputs(options: Options) -> None:
         if flag != "--extract":
             _require(not os.path.lexists(path), f"{path} already exists, and {flag} never overwrites. Use a new name.")
             writable = os.path.isdir(target.parent) and os.access(target.parent, os.W_OK)
+            writable |= bool(options.extract) and str(target.parent) == os.path.realpath(options.extract or "")
             _require(writable, f"{flag} can't write {path}: its folder is missing or read-only.")
 
 
@@ -3949,10 +4089,12 @@ def _deliver(run: Run) -> list[tuple[int, str]]:
                 _save(Path(options.save), _write_json(report))
         with run.attempt("print the report"):
             _print_report(_render(report, options))
-    gates = [] if options.min_ane is None else list(_gate(report, options.min_ane, options.static))
+    remarks = [] if options.min_ane is None else list(_gate(report, options.min_ane, options.static))
+    if run.extract and not run.failures and not any(graph.extracted for graph in report.graphs):
+        remarks.append((0, "--extract had nothing to keep: nothing was embedded in a .pte or a zip, or compiled."))
     if report.trace and options.trace and os.path.isabs(options.trace):  # The report leaves out its folder.
-        gates.append((0, f"to see the trace, run: open {shlex.quote(options.trace)}"))
-    return [(1, failure) for failure in run.failures] + gates
+        remarks.append((0, f"to see the trace, run: open {shlex.quote(options.trace)}"))
+    return [(1, failure) for failure in run.failures] + remarks
 
 
 def main(argv: Sequence[str] | None = None) -> int:

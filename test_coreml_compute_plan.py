@@ -148,6 +148,7 @@ def test_one_bad_model_does_not_cost_the_others(tmp_path):
 def test_outputs_never_overwrite_or_enter_the_model(tmp_path):
     model = shutil.copytree(builders.masked(), tmp_path / "m.mlpackage")
     assert run(EXAMPLE, "--extract", tmp_path, "--save", tmp_path / "r.json").status == 0
+    assert "nothing to keep" in run(model, "--extract", tmp_path / "new", "--save", tmp_path / "new" / "r.json").err
     before = snapshot(tmp_path)
     for arguments, words in (
         ([EXAMPLE, "--extract", tmp_path], "never overwrites"),
@@ -248,6 +249,7 @@ def test_a_saved_report_renders_as_the_original_did(tmp_path):
     assert run(saved, "--markdown").out == original.out
     assert run(saved, "--json").out == saved.read_text()
     assert "  ANE:     4 / 5 ( 80.0%)" in run(saved).out
+    assert "can't change a plan" in run(saved, "--compute_units", "all").err
 
 
 def test_a_saved_report_beside_a_model_compares_them(tmp_path):

@@ -134,6 +134,14 @@ def image():
     return convert(lambda x: mb.conv(x=x, weight=conv), spec(1, 3, 8, 12, dtype=types.fp32), inputs=inputs)
 
 
+@model()
+def classifier():
+    def body(x):
+        return mb.softmax(x=mb.linear(x=x, weight=weight(2, 4, dtype=np.float32)))
+
+    return convert(body, spec(1, 4, dtype=types.fp32), classifier_config=ct.ClassifierConfig(["cat", "dog"]))
+
+
 @functools.cache
 def multifunction():
     descriptor = ct.utils.MultiFunctionDescriptor()

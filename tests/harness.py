@@ -65,7 +65,7 @@ class Mac:
     clock, and faults: dicts with `do` (abort, kill, hang, raise, noise, empty) and, to narrow them, stage (compile,
     plan, load, predict), units, private and model; `words` is what Core ML says.
     Settings for the commands: macos, sysctl, pmset, password, samplers, idle_mw, busy_mw, xcode, templates,
-    instruments, xctrace_status, xctrace_words.
+    instruments, xctrace_status, xctrace_words, xctrace_saves_in.
     """
 
     def __init__(self, tmp_path, **settings):

@@ -91,7 +91,7 @@ def test_a_folder_of_chunks_is_read_in_natural_order(tmp_path):
         copy(builders.masked(), tmp_path / name)
     (tmp_path / "config.json").write_text("{}")
     models = [model["name"] for model in run(tmp_path, "--json").json["models"]]
-    assert models == ["chunk2.mlpackage", "chunk10.mlpackage", "chunk2.mlpackage (2)"]
+    assert models == ["chunk2.mlpackage", "chunk10.mlpackage", "chunk2.mlpackage (old)"]
 
 
 RESAVES = {
@@ -164,7 +164,7 @@ def pytorch_zip(path):
 def test_a_wrong_file_gets_one_sentence(content, words, tmp_path):
     path = tmp_path / "model.bin"
     content(path) if callable(content) else path.write_bytes(content)
-    result = run(path)
+    result = run(path.name, cwd=tmp_path)
     assert (result.status, result.out, result.err.count("\n")) == (1, "", 1)
     assert result.err.startswith("coreml-compute-plan: model.bin ")
     assert words in result.err
@@ -196,3 +196,12 @@ def test_a_write_that_fails_midway_leaves_no_part_and_keeps_the_report(tmp_path)
     result = run(EXAMPLE, "--extract", tmp_path, "--save", tmp_path / "r.json", preexec_fn=small_files_only)
     assert (result.status, os.listdir(tmp_path), "cumsum" in result.out) == (1, [], True)
     assert "Could not write mixer_forward_partition_1.mlpackage" in result.err
+
+
+def test_a_spec_taken_out_of_its_package_points_to_the_package():
+    assert "Give the .mlpackage that holds this spec" in run(next(builders.masked().rglob("*.mlmodel"))).out
+
+
+def test_a_missing_path_is_quoted_as_typed_but_not_in_the_report(tmp_path):
+    result = run(tmp_path / "wrong" / "m.pte", EXAMPLE, env={"TMPDIR": str(tmp_path)})
+    assert (f"{tmp_path}/wrong/m.pte does not exist" in result.err, str(tmp_path) in result.out) == (True, False)

@@ -133,3 +133,23 @@ def test_notes_appear_only_when_they_apply(tmp_path):
 )
 def test_repeats_fold(items, folded):
     assert " > ".join(tool._folded(items.split())) == folded
+
+
+def test_a_classifiers_labelling_is_not_blamed_on_fp32():
+    out = run(builders.classifier()).out
+    assert "1 of them is normal at the model's edge" in out
+    assert "Verdict: Static check, not Core ML's plan: the ANE refuses none of" in out
+
+
+def test_a_second_obstacle_behind_the_first_is_named(tmp_path):
+    text = mil_text.program("tensor<fp32, [1, 128256]> y = linear(x = x)")
+    found = findings(tmp_path, text)
+    assert [cause["name"] for cause in found["causes"]] == ["fp32 compute"]
+    assert found["notes"][0].startswith("Oversized axis: besides its fp32 compute, this too refuses y fp32[1,128256]")
+
+
+def test_with_several_models_the_verdict_and_the_advice_name_theirs():
+    found = run(builders.small_matmul(), builders.fp32(), builders.narrow(), "--json").json["findings"]
+    assert found["verdict"].startswith("3 models; the summary has each. fp32.mlpackage: Static check")
+    assert "refuses 2 of 2 ops" in found["verdict"]
+    assert found["recommendation"][0].startswith("First, for fp32 compute in fp32.mlpackage: ")

@@ -1,5 +1,6 @@
 """--benchmark, --power and --trace, through the double. Every figure here is scripted."""
 
+import signal
 import sys
 
 import numpy as np
@@ -225,7 +226,8 @@ def recorded(mac):
 def test_a_trace_of_the_predictions(tmp_path):
     mac = Mac(tmp_path, xctrace_status=54)
     result = mac.run(builders.masked(), "--trace", "out.trace", cwd=tmp_path)
-    assert (result.status, (tmp_path / "out.trace").is_dir(), len(mac.calls("predict"))) == (0, True, 1)
+    assert (result.status, (tmp_path / "out.trace").is_dir(), len(mac.calls("predict"))) == (0, True, 2)
+    assert len({call["home"] for call in mac.calls("load")}) == 1  # The untraced load warms the traced one's cache.
     assert recorded(mac)[2:4] == ["--template", "Core ML"]
     for words in ("open out.trace", "Neural Engine track", "H11ANEServicesThread", "MPSEngine", "BNNSEngine"):
         assert words in result.out
@@ -249,8 +251,8 @@ def test_a_trace_of_any_command_on_an_xcode_without_the_template(tmp_path):
         ({"xcode": "/Library/Developer/CommandLineTools"}, "xcode-select -s"),
         ({"templates": ["Time Profiler"], "instruments": []}, "no Core ML template or instrument"),
         ({"xctrace_status": 2, "xctrace_words": "Run issues were detected"}, "Run issues were detected"),
-        ({"faults": [{"do": "raise", "stage": "load", "words": "No load."}]}, "traced predictions failed: No load."),
-        ({"faults": [{"do": "abort", "stage": "load"}]}, "did not finish"),
+        ({"faults": [{"do": "raise", "stage": "load", "words": "No load."}]}, "the predictions failed: No load."),
+        ({"faults": [{"do": "abort", "stage": "load"}]}, "crashed (SIGABRT)"),
     ],
 )
 def test_a_failed_trace_does_not_cost_the_plan(settings, words, tmp_path):
@@ -258,3 +260,46 @@ def test_a_failed_trace_does_not_cost_the_plan(settings, words, tmp_path):
     result = mac.run(builders.masked(), "--trace", tmp_path / "out.trace")
     assert (result.status, words in result.err, "ANE:     5 / 5" in result.out) == (1, True, True)
     assert bool(mac.calls("xcrun")) == ("xcode" not in settings)
+
+
+def test_ctrl_c_lets_xctrace_save_and_reports_the_trace(tmp_path):
+    mac = Mac(tmp_path, xctrace_saves_in=3)
+    process = mac.start("--trace", "out.trace", "--", "sleep", "100", cwd=tmp_path)
+    mac.wait_for("recording")
+    process.send_signal(signal.SIGINT)
+    out, _ = process.communicate(timeout=100)
+    assert (process.returncode, "open out.trace" in out, (tmp_path / "out.trace/saved").exists()) == (130, True, True)
+    mac.assert_clean()
+
+
+# The measurements together
+
+
+def test_an_active_ane_clears_the_suspicion_of_a_fallback(tmp_path):
+    out = Mac(tmp_path).run(builders.masked(), "--benchmark", "--power").out
+    assert ("ANE active" in out, "no faster than the CPU" in out, "fallback" in out) == (True, True, False)
+
+
+def test_power_keeps_what_core_ml_printed_at_load(tmp_path):
+    faults = [{"do": "noise", "stage": "load", "words": "ANECCompile() FAILED"}]
+    out = (
+        Mac(tmp_path, faults=faults, busy_mw={"ANE": 0, "GPU": 5, "CPU": 4000})
+        .run(builders.small_matmul(), "--power")
+        .out
+    )
+    assert "Core ML printed: ANECCompile() FAILED" in out
+    assert "Nothing to change" not in out
+
+
+def test_a_plan_without_the_ane_is_not_contradicted_by_a_small_gap(tmp_path):
+    mac = Mac(tmp_path, refused=["*"], latencies=latencies(5, 2, 8, 10), busy_mw={"ANE": 0, "GPU": 5, "CPU": 4000})
+    out = mac.run(builders.fp32(), "--benchmark", "--power").out
+    assert "CPU_AND_GPU beats ALL by 2.50x.\n" in out
+    assert "ANE idle" in out
+    assert "The ANE is working" not in out
+
+
+def test_timings_replace_the_advice_on_a_ptes_compute_units(tmp_path):
+    mac = Mac(tmp_path, latencies=latencies(1, 5, 3, 20))
+    advice = mac.run(PTE / "conv_fp32_gpu.pte", "--benchmark", "--json").json["findings"]["recommendation"]
+    assert advice == ["Use ALL. ExecuTorch: `CoreMLBackend.generate_compile_specs(compute_unit=ct.ComputeUnit.ALL)`."]

@@ -76,7 +76,7 @@ def test_compute_units_without_the_ane_are_the_cause_and_no_op_is_blamed(tmp_pat
     assert {(op["device"], op["ane_supported"], op["reason"]) for op in result.ops} == {("GPU", None, None)}
     findings = result.json["findings"]
     assert [cause["name"] for cause in findings["causes"]] == ["--compute_units cpu_and_gpu"]
-    assert findings["verdict"].startswith("The ANE is excluded by --compute_units cpu_and_gpu")
+    assert findings["verdict"].startswith("No op is on the ANE, because --compute_units cpu_and_gpu")
     assert len(mac.calls("plan")) == 1
 
 
@@ -183,3 +183,29 @@ def test_a_constant_counts_only_if_core_ml_gives_it_a_device(tmp_path):
     result = mac.run(builders.int4("per_channel"))
     assert "\n  unknown:     2 / 2 (100.0%)\n" in result.out
     assert "Not counted" not in result.out
+
+
+def test_what_core_ml_printed_survives_its_crash(tmp_path):
+    faults = [{"do": "noise", "stage": "plan", "model": "decode", "words": "ANECCompile() FAILED"}]
+    mac = Mac(tmp_path, faults=[*faults, {"do": "abort", "stage": "plan", "model": "decode"}])
+    report = mac.run(builders.multifunction(), "--function", "decode", "--json").json
+    assert report["graphs"][0]["no_plan"] == "Core ML crashed (SIGABRT). Its last words: ANECCompile() FAILED"
+    assert "--compute_units cpu_only" in report["findings"]["recommendation"][-1]
+
+
+def test_an_error_without_words_is_still_an_error(tmp_path):
+    result = Mac(tmp_path, faults=[{"do": "raise", "stage": "plan"}]).run(builders.masked())
+    assert (result.status, "No plan: RuntimeError" in result.out) == (1, True)
+
+
+def test_a_plan_in_which_nothing_supports_the_ane_points_to_its_compiler(tmp_path):
+    out = Mac(tmp_path, refused=["*"]).run(builders.classifier()).out
+    assert "Likely main cause: ANE compile failure" in out
+
+
+def test_ops_without_a_device_are_in_the_verdict(tmp_path):
+    rows = [{"output": name, "operator": "op", "preferred": "-", "supported": "-", "weight": "-"} for name in "abcd"]
+    rows.append({"output": "mask", "operator": "op", "preferred": "ANE", "supported": "ANE", "weight": "1"})
+    out = Mac(tmp_path, replay=rows).run(builders.masked(), "--markdown").out
+    assert "it gives 4 more no device" in out
+    assert "The plan says too little" in out

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 
 from fake_state import CONFIG, FOLDER, log
 
@@ -103,7 +104,12 @@ def xcrun(arguments):
         os.mkdir(after(arguments, "--output"))
         settings = [arguments[place + 1].split("=", 1) for place, word in enumerate(arguments) if word == "--env"]
         inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-        subprocess.run(arguments[arguments.index("--launch") + 2 :], env=inherited | dict(settings), check=False)
+        try:
+            log("recording")
+            subprocess.run(arguments[arguments.index("--launch") + 2 :], env=inherited | dict(settings), check=False)
+        except KeyboardInterrupt:
+            time.sleep(CONFIG.get("xctrace_saves_in", 0))
+        open(os.path.join(after(arguments, "--output"), "saved"), "w").close()
         fail(CONFIG.get("xctrace_status", 0), CONFIG.get("xctrace_words", "Output file saved"))
 
 
