@@ -51,6 +51,7 @@ from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple, TypeVar
 
 __version__ = "0.1.0"
+__all__ = ["ComputePlanError", "analyze_one", "main"]  # With ExecuTorch's _device_name and _COMPUTE_UNIT_CHOICES.
 
 if sys.version_info < (3, 10):  # noqa: UP036 (the python3 that ships with macOS is 3.9)
     sys.exit("coreml_compute_plan.py needs Python 3.10 to 3.13. With uv, run `uv run coreml_compute_plan.py`.")
@@ -2579,7 +2580,7 @@ def _predict_request(run: Run, targets: list[Target], units: str) -> Task:
     for target in targets:
         target.graph.timed_inputs = {f.name: f.shape for f in target.inputs if f.kind != "state"}
         request = {"inputs": [vars(feature) for feature in target.inputs], "table_rows": target.table_rows}
-        function = target.graph.function if target.job.package.default else None
+        function = target.graph.function if target.job.package.default and not target.graph.unreadable else None
         npz = options.inputs and os.path.abspath(options.inputs)
         requests.append(
             _locate(run, target.job)
@@ -2701,7 +2702,7 @@ def _collect(run: Run) -> None:
     elif asked:
         run.fail(f"{' and '.join(asked)} need{'s' * (len(asked) == 1)} macOS, and this is not a Mac.")
     needs_model = [flag for flag in asked if not (flag == "--trace" and options.trace_command)]
-    planned_with = {graph.compute_units for graph in run.report.graphs if graph.source != "static"}
+    planned_with = {graph.compute_units for graph in run.report.graphs if graph.source == "plan"}
     if planned_with and not run.jobs and options.compute_units not in (Options.compute_units, *planned_with):
         run.fail("--compute_units can't change a plan that was taken earlier. Give the model itself.")
     if machine.macos and needs_model and run.report.graphs and not targets:
@@ -2977,9 +2978,8 @@ def _graph_causes(graph: Graph, machine: Machine) -> list[Cause]:
         said = Counter(op.reason for op in ops if op.reason and op.reason_source == "coreml" and kind == "refused")
         reasons = [message for message, _ in said.most_common()] or [rule.reason]
         costliest = sorted(ops, key=lambda op: (-(op.cost or 0), -op.flops))[:5] if kind != "excluded" else []
-        costliest = [
-            replace(op, cost=op.cost and op.cost / total_cost) for op in costliest
-        ]  # On 14.5 they sum below 1.
+        # On macOS 14.5, a plan's weights add up to less than 1.
+        costliest = [replace(op, cost=op.cost and op.cost / total_cost) for op in costliest]
         source = "coreml" if said else source
         found = Cause(kind, rule.name, reasons, source, _fix(rule, graph), graph.label, len(ops), costliest)
         found.cost_share = sum(op.cost or 0 for op in ops) / total_cost if total_cost else None
@@ -3109,44 +3109,49 @@ def _ane_rose(power: Power) -> bool:
     return power.busy_mw.get("ANE", 0) - idle > max(ACTIVE_MW, idle / 2)
 
 
-def _compare(label: str, timings: list[Timing], graphs: list[Graph], machine: Machine) -> Comparison:
-    comparison = Comparison(label, timings)
-    ran = {timing.compute_units: timing for timing in timings if timing.median_ms}
-    if not ran:
-        return comparison
+def _timing_verdicts(ran: dict[str, Timing], best: Timing, graphs: list[Graph], has_ane: bool) -> Iterator[str]:
     every, gpu, ane, cpu = map(ran.get, UNITS)
-    best, say = min(ran.values(), key=lambda timing: timing.median_ms or 0), comparison.verdicts.append
     ops = _placed(op for graph in graphs for op in graph.ops)
     on_ane = [op for op in ops if op.device == "ANE"]
+    # Unless the plan uses the ANE, only a wide gap shows it at work.
+    if has_ane and (ratio := _faster(ane, cpu)) > (1 if on_ane else 1.5):
+        yield f"The ANE is working: CPU_AND_NE is {ratio:.2f}x faster than CPU_ONLY."
     # A few cheap ops on the ANE would not show in the time, so they are no ground for suspicion.
-    expected = (_share(on_ane, ops, "cost") or len(on_ane) / max(len(ops), 1)) >= 0.3
-    usable = machine.has_ane is not False and not (ops and all(op.ane_supported is False for op in ops))
-    if (ratio := _faster(ane, cpu)) > (1 if on_ane else 1.5) and machine.has_ane is not False:
-        say(f"The ANE is working: CPU_AND_NE is {ratio:.2f}x faster than CPU_ONLY.")
-    if expected and _alike(ane, cpu):
+    if (_share(on_ane, ops, "cost") or len(on_ane) / max(len(ops), 1)) >= 0.3 and _alike(ane, cpu):
         powers = [graph.power for graph in graphs if graph.power]
         check = "" if powers else " Check with --power."
         suspicion = f"Suspect a silent fallback: {_AGAINST_PLAN}, but CPU_AND_NE runs like CPU_ONLY.{check}"
-        say("The ANE draws power, but is no faster than the CPU here." if any(map(_ane_rose, powers)) else suspicion)
+        yield "The ANE draws power, but is no faster than the CPU here." if any(map(_ane_rose, powers)) else suspicion
     if ratio := _faster(gpu, every):
-        say(f"CPU_AND_GPU beats ALL by {ratio:.2f}x{': switching devices costs more than the ANE gains' * usable}.")
+        usable = has_ane and not (ops and all(op.ane_supported is False for op in ops))
+        yield f"CPU_AND_GPU beats ALL by {ratio:.2f}x{': switching devices costs more than the ANE gains' * usable}."
     if _faster(cpu, every) or _alike(cpu, every):
         helped = _faster(gpu, cpu) or _faster(ane, cpu)
-        say("ALL is no faster than CPU_ONLY" + (", so ALL chooses badly." if helped else ": no accelerator helps."))
+        yield "ALL is no faster than CPU_ONLY" + (", so ALL chooses badly." if helped else ": no accelerator helps.")
     if (ratio := _faster(best, ane)) >= 2:
-        say(f"CPU_AND_NE is far slower: it takes {ratio:.2f}x the time of {best.compute_units.upper()}.")
-    comparison.fastest = best.compute_units
+        yield f"CPU_AND_NE is far slower: it takes {ratio:.2f}x the time of {best.compute_units.upper()}."
     if every and best is not every and not _faster(best, every):
-        say(f"{best.compute_units.upper()}'s lead over ALL is within the runs' own spread.")
-    comparison.speedup_over_all = (every.median_ms or 0) / (best.median_ms or 1) if every else None
-    units = best.compute_units if _faster(best, every) or not every else "all"
+        yield f"{best.compute_units.upper()}'s lead over ALL is within the runs' own spread."
+
+
+def _setting(units: str, pte: bool) -> str:
     name = f"ct.ComputeUnit.{units.upper()}"
-    ways = f"Swift: `configuration.computeUnits = .{_SWIFT_UNITS[units]}`; Python: `compute_units={name}`"
-    ways = f"ExecuTorch: `{_COMPILE_SPECS}(compute_unit={name})`" if graphs[0].method is not None else ways
-    comparison.recommendation = (
-        f"Use {units.upper()}{', as no other is clearly faster' * (units != best.compute_units)}. {ways}."
-    )
-    return comparison
+    if pte:
+        return f"ExecuTorch: `{_COMPILE_SPECS}(compute_unit={name})`"
+    return f"Swift: `configuration.computeUnits = .{_SWIFT_UNITS[units]}`; Python: `compute_units={name}`"
+
+
+def _compare(label: str, timings: list[Timing], graphs: list[Graph], machine: Machine) -> Comparison:
+    ran = {timing.compute_units: timing for timing in timings if timing.median_ms}
+    if not ran:
+        return Comparison(label, timings)
+    best, every = min(ran.values(), key=lambda timing: timing.median_ms or 0), ran.get("all")
+    speedup = (every.median_ms or 0) / (best.median_ms or 1) if every else None
+    verdicts = list(_timing_verdicts(ran, best, graphs, machine.has_ane is not False))
+    units = best.compute_units if _faster(best, every) or not every else "all"
+    why = "" if units == best.compute_units else ", as no other is clearly faster"
+    advice = f"Use {units.upper()}{why}. {_setting(units, graphs[0].method is not None)}."
+    return Comparison(label, timings, best.compute_units, speedup, verdicts, advice)
 
 
 def _summed(graphs: list[Graph]) -> list[Timing]:
@@ -3287,9 +3292,7 @@ def _next_step(report: Report, has_advice: bool) -> str | None:
     """What to run next, where the report is not the last word."""
     graphs = [graph for graph in report.graphs if graph.ops]
     if any(graph.no_plan and graph.compute_units in ("all", "cpu_and_ne") and not graph.defect for graph in graphs):
-        return (
-            "Core ML failed to plan. If `--compute_units cpu_only` works, the fault is in the ANE's or GPU's compile."
-        )
+        return "Core ML failed to plan. If `--compute_units cpu_only` works, suspect the ANE's or GPU's compiler."
     if report.machine.macos and (report.errors or any(graph.no_plan for graph in graphs)):
         return None  # Each error has its own remedy.
     if any(graph.source == "static" for graph in graphs):
