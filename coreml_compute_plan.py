@@ -603,7 +603,7 @@ def _add_node(function: Function, scope: dict[str, Tensor], node: Node) -> None:
 
 # -- Protobuf: .mlmodel and .mlpackage
 
-_DTYPES = {"float16": "fp16", "float32": "fp32", "float64": "fp64", "double": "fp64"}
+_DTYPES = {"float16": "fp16", "float32": "fp32", "float64": "fp64"}
 _NETWORKS = (NEURAL_NETWORK, "neuralNetworkClassifier", "neuralNetworkRegressor")
 _LARGE_FIELD = 1 << 16  # A longer field that is not a message holds weights or labels.
 
@@ -693,7 +693,9 @@ def _proto_feature(described: Any) -> Feature:
     detail, ranges = getattr(described.type, kind, None) or described.type, []
     if feature.kind in ("multiArray", "state"):
         array = detail.arrayType if feature.kind == "state" else detail
-        feature.dtype, feature.shape = _enum_name(array, "dataType"), list(array.shape)
+        # The code is a class and a width in bits, so it also reads where coremltools is older than the type.
+        feature.dtype = f"{'int' if array.dataType & 0x20000 else 'fp'}{array.dataType & 0xFF}"
+        feature.shape = list(array.shape)
         feature.enumerated = [list(choice.shape) for choice in array.enumeratedShapes.shapes]
         ranges = array.shapeRange.sizeRanges
     elif feature.kind == "image":
@@ -3497,10 +3499,8 @@ def _static_blocks(graph: Graph, on_mac: bool, options: Options) -> Iterator[Blo
     if graph.kind not in (ML_PROGRAM, NEURAL_NETWORK):
         yield Lines([f"This is a {graph.kind} model: it has no ops to place, so there is no plan and no static check."])
         return
-    lines = [
-        "Static check of the file"
-        + (", not Core ML's plan." if on_mac else "; run this on a Mac for Core ML's real plan.")
-    ]
+    caveat = ", not Core ML's plan." if on_mac else "; run this on a Mac for Core ML's real plan."
+    lines = [f"Static check of the file{caveat}"]
     lines += [f"No plan: {graph.no_plan}"] if graph.no_plan else []
     ops, refused = graph.ops, [op for op in graph.ops if op.ane_supported is False]
     if graph.unreadable:
@@ -3584,9 +3584,8 @@ def _summary_section(report: Report, by_graph: dict[str, list[Cause]]) -> Sectio
     for model, graphs, methods in _by_model(report):
         groups: dict[str, list[Graph]] = {method.name: [] for method in methods if method.steps}
         for graph in graphs:
-            groups.setdefault(
-                graph.method or ("" if graph.label == model.name or graph.part else graph.function), []
-            ).append(graph)
+            unnamed = graph.label == model.name or graph.part  # A model's only function, or a pipeline's stage.
+            groups.setdefault(graph.method or ("" if unnamed else graph.function), []).append(graph)
         if len(groups) > 1:
             add([model.name, "total", ""], graphs, methods)
         for name, group in groups.items():
@@ -3608,11 +3607,7 @@ def _cause_entry(cause: Cause, several: bool, markdown: bool) -> tuple[int, str,
     likely = " (likely reason)" if inferred else ""
     lines = [f"Also: {reason}" for reason in cause.reasons[1:3]]
     if several and cause.kind != "excluded":
-        lines.append(
-            f"In {_count(cause.graph_count, 'graph')}; most in {cause.graph}:"
-            if cause.graph_count > 1
-            else f"In {cause.graph}:"
-        )
+        lines.append(f"In {f'{cause.graph_count:,} graphs; most in ' * (cause.graph_count > 1)}{cause.graph}:")
     for op in cause.costliest[: 1 if cause.kind == "normal" else 3 if markdown else 2]:
         facts = (op.output and op.output[:100], op.type, _tensor(op), _percent(op.cost) if op.cost else None)
         lines.append(("`{}`" if markdown else "{}").format("  ".join(filter(None, facts))))
@@ -3994,17 +3989,8 @@ def _parse(argv: list[str]) -> Options:
 def _command_line(options: Options) -> str:
     """The command as a report quotes it: what shaped the result, with file names in place of paths."""
     words, defaults = [PROGRAM, *map(_file_name, options.models)], Options()
-    for flag in (
-        "compute_units",
-        "function",
-        "static",
-        "min_ane",
-        "timeout",
-        "benchmark",
-        "warmup",
-        "iterations",
-        "power",
-    ):
+    planning = ("compute_units", "function", "static", "min_ane", "timeout")
+    for flag in (*planning, "benchmark", "warmup", "iterations", "power"):
         if (value := getattr(options, flag)) != getattr(defaults, flag):
             words += [f"--{flag}"] if value is True else [f"--{flag}", str(value).removesuffix(".0")]
     for input_name, shape in options.shape:

@@ -11,7 +11,6 @@ import numpy as np
 from coremltools.converters.mil import Builder as mb
 from coremltools.converters.mil.mil import get_new_symbol, types
 from coremltools.models import datatypes, neural_network, pipeline
-from coremltools.optimize import coreml as optimize
 
 FOLDER = Path(tempfile.mkdtemp())
 atexit.register(shutil.rmtree, FOLDER, ignore_errors=True)
@@ -89,9 +88,12 @@ def vocabulary_head():
 
 @model()
 def int4(granularity):
-    dense = convert(lambda x: mb.linear(x=x, weight=weight(64, 64)), spec(1, 64))
-    config = optimize.OpLinearQuantizerConfig(dtype="int4", granularity=granularity, weight_threshold=1)
-    return optimize.linear_quantize_weights(dense, optimize.OptimizationConfig(config))
+    def body(x):
+        data = np.ones((64, 64), types.np_int4_dtype)
+        scale = weight(64, {"per_channel": 1, "per_block": 2}[granularity])
+        return mb.linear(x=x, weight=mb.constexpr_blockwise_shift_scale(data=data, scale=scale))
+
+    return convert(body, spec(1, 64))
 
 
 @model()

@@ -125,7 +125,8 @@ def test_made_inputs_are_accepted(model, tmp_path):
     mac = Mac(tmp_path)
     result = mac.run(model, "--trace", tmp_path / "out.trace", "--json")
     assert (result.status, result.err.count("\n")) == (0, 1)
-    assert len(mac.calls("predict")) == sum(bool(graph["timed_inputs"]) for graph in result.json["graphs"]) > 0
+    targets = sum(bool(graph["timed_inputs"]) for graph in result.json["graphs"])
+    assert len(mac.calls("predict")) == 2 * targets > 0  # Once to warm the cache, and once for the trace.
 
 
 @pytest.mark.parametrize(
