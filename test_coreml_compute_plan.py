@@ -12,7 +12,7 @@ import sys
 import pytest
 
 from tests import builders, mil_text
-from tests.harness import EXAMPLE, PTE, ROOT, Mac, run, snapshot
+from tests.harness import EXAMPLE, PTE, ROOT, STOP_SIGNALS, Mac, run, snapshot
 
 EXPECTED = json.loads((PTE / "expected.json").read_text())
 MASKED = {"refused": ["band_part"], "analytics": mil_text.analytics()}
@@ -210,17 +210,27 @@ def test_extract_on_a_mac_keeps_the_compiled_model_its_analytics_and_swift(tmp_p
     assert sorted(os.listdir(tmp_path / "out")) == [f"conv_forward_partition_1.{suffix}" for suffix in suffixes]
 
 
-def test_ctrl_c_prints_what_had_finished_and_leaves_nothing(tmp_path):
+@pytest.mark.parametrize("number", STOP_SIGNALS, ids=lambda number: number.name)
+def test_an_interruption_prints_what_had_finished_and_leaves_nothing(number, tmp_path):
     mac = Mac(tmp_path, faults=[{"do": "hang", "stage": "load", "units": "CPU_AND_GPU"}])
     process = mac.start(builders.masked(), "--benchmark", "--json")
     mac.wait_for("hang")
-    process.send_signal(signal.SIGINT)
+    process.send_signal(number)
     out, err = process.communicate(timeout=60)
     graph = json.loads(out)["graphs"][0]
     assert (process.returncode, graph["source"]) == (130, "plan")
     assert [timing["compute_units"] for timing in graph["timings"]] == ["all"]
     assert "Interrupted" in err
     mac.assert_clean()
+
+
+def test_under_nohup_a_closed_terminal_does_not_stop_the_run(tmp_path):
+    mac = Mac(tmp_path)
+    process = mac.start("--trace", "out.trace", "--", "sleep", "3", cwd=tmp_path, ignoring=[signal.SIGHUP])
+    mac.wait_for("recording")
+    process.send_signal(signal.SIGHUP)
+    _, err = process.communicate(timeout=60)
+    assert (process.returncode, err) == (0, "")
 
 
 def test_a_terminal_sees_progress_a_hint_and_one_password_prompt(tmp_path):

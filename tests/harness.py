@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -14,6 +15,7 @@ PTE = ROOT / "tests" / "models"
 DOUBLE = ROOT / "tests" / "double"
 SHARED = ROOT.parent / "shared"  # Other people's models and recordings. The tests that read it skip without it.
 COMMANDS = ("sw_vers", "sysctl", "pmset", "sudo", "powermetrics", "xcode-select", "xcrun")
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Result:
@@ -90,9 +92,14 @@ class Mac:
         self.assert_clean()
         return result
 
-    def start(self, *arguments, **extra):
+    def start(self, *arguments, ignoring=(), **extra):
+        def set_signals():  # Left alone, they are the test run's own, and a background job ignores Ctrl-C.
+            for number in STOP_SIGNALS:
+                signal.signal(number, signal.SIG_IGN if number in ignoring else signal.SIG_DFL)
+
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        return subprocess.Popen(command(*arguments), env=os.environ | self.env, text=True, **streams | extra)
+        env = os.environ | self.env
+        return subprocess.Popen(command(*arguments), env=env, text=True, preexec_fn=set_signals, **streams | extra)
 
     def calls(self, name=None):
         calls = map(json.loads, (self.folder / "calls.jsonl").read_text().splitlines())
