@@ -48,7 +48,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
 from dataclasses import dataclass, field, is_dataclass, replace
 from pathlib import Path
-from typing import IO, Any, Literal, NamedTuple, TypeVar
+from typing import IO, Any, Literal, NamedTuple
 
 __version__ = "0.1.0"
 __all__ = ["ComputePlanError", "analyze_one", "main"]  # With ExecuTorch's _device_name and _COMPUTE_UNIT_CHOICES.
@@ -63,9 +63,8 @@ SCHEMA = 1  # Raised only when an older release could not read a report; a new f
 DEVICES = ("ANE", "GPU", "CPU", "unknown")
 UNITS = ("all", "cpu_and_gpu", "cpu_and_ne", "cpu_only")  # In upper case, the members of ct.ComputeUnit.
 UNITS_WITHOUT_ANE = ("cpu_and_gpu", "cpu_only")
-ML_PROGRAM, NEURAL_NETWORK = "mlProgram", "neuralNetwork"  # The two model types that have ops.
-
-T = TypeVar("T")
+ML_PROGRAM, NEURAL_NETWORK = "mlProgram", "neuralNetwork"
+KINDS_WITH_OPS = (ML_PROGRAM, NEURAL_NETWORK)
 
 
 class ComputePlanError(RuntimeError):
@@ -2344,6 +2343,10 @@ def _vm_refusal(machine: Machine, units: str) -> str | None:
     return None
 
 
+def _ane_allowed(run: Run) -> bool:
+    return run.options.compute_units not in UNITS_WITHOUT_ANE and run.report.machine.has_ane is not False
+
+
 def _read_analytics(folder: Path) -> list[tuple[Path, Function]]:
     found = []
     for path in sorted(folder.rglob("analytics.mil")):
@@ -2360,7 +2363,7 @@ def _take_plan(run: Run, job: Job, task: Task) -> tuple[Outcome, list[tuple[Path
     if machine.has_ane is None and first.answer.get("has_ane"):
         machine.has_ane = True
     rows = [row for _, _, rows in first.answer.get("functions", ()) for row in rows]
-    ane_allowed = task["units"] not in UNITS_WITHOUT_ANE and machine.has_ane is not False
+    ane_allowed = _ane_allowed(run)
     if first.timed_out or any(device and (supported or not ane_allowed) for _, _, device, supported, _ in rows):
         job.private_home |= any(row[2] == "ANE" for row in rows)
         return first, analytics
@@ -2435,8 +2438,7 @@ def _plan_graphs(run: Run, job: Job, graphs: list[tuple[Function, Graph]], alone
             graph.no_plan = "coremltools plans only the default function of a compiled model; give the .mlpackage."
             continue
         path, recorded = _matching_analytics(function, analytics)
-        ane_allowed = units not in UNITS_WITHOUT_ANE and run.report.machine.has_ane is not False
-        graph.ops = _planned_ops(rows, graph.ops, _recorded_ops(recorded), ane_allowed)
+        graph.ops = _planned_ops(rows, graph.ops, _recorded_ops(recorded), _ane_allowed(run))
         graph.source, graph.compute_units, graph.switch_ms, graph.no_plan = "plan", units, recorded.switch_ms, None
         filename = f"{name}{'.stage' + _safe_name(function.stage) if function.stage else ''}.analytics.mil"
         if path and filename not in kept:
@@ -2449,7 +2451,7 @@ def _plan_all(run: Run) -> None:
     work: dict[tuple[int, str | None], list[tuple[Function, Graph]]] = {}
     for index, job in enumerate(run.jobs):
         for function, graph in job.graphs:
-            if function.kind in (ML_PROGRAM, NEURAL_NETWORK):
+            if function.kind in KINDS_WITH_OPS:
                 separate = job.package.default not in (None, function.name) and job.package.suffix == ".mlpackage"
                 work.setdefault((index, function.name if separate else None), []).append((function, graph))
     if work:
@@ -2831,6 +2833,11 @@ def _has_range(graph: Graph) -> bool:
     return any(map(_is_range, graph.inputs))
 
 
+def _is_stage(graph: Graph) -> bool:
+    """A pipeline is measured whole, so what its first stage holds covers all of them."""
+    return bool(graph.part) and graph.method is None
+
+
 def _fix(rule: Rule, graph: Graph) -> str:
     return rule.pte_fix if graph.method is not None and rule.pte_fix else rule.fix
 
@@ -3180,7 +3187,7 @@ def _comparisons(report: Report) -> list[Comparison]:
                 comparisons.append(_compare(f"{model.name}: {method.name}", timings, called, model.machine))
         for graph in graphs:
             if graph.timings and graph.method is None:
-                label, covered = (model.name, graphs) if graph.part else (graph.label, [graph])
+                label, covered = (model.name, graphs) if _is_stage(graph) else (graph.label, [graph])
                 comparisons.append(_compare(label, graph.timings, covered, model.machine))
     return comparisons
 
@@ -3334,7 +3341,7 @@ def _findings(report: Report) -> tuple[Findings, dict[str, list[Cause]]]:
         verdicts[model.name] = _verdict(model, graphs, methods, own)
         for graph in graphs:
             if graph.power:
-                covered = graphs if graph.part and graph.method is None else [graph]
+                covered = graphs if _is_stage(graph) else [graph]
                 power[graph.label] = _power_verdict(graph.power, _placed(op for g in covered for op in g.ops))
     every = [cause for causes in by_graph.values() for cause in causes]
     causes, comparisons = _ranked(every), _comparisons(report)
@@ -3358,7 +3365,7 @@ def _findings(report: Report) -> tuple[Findings, dict[str, list[Cause]]]:
 def _cannot_gate(model: Model, graphs: list[Graph], static: bool) -> str | None:
     """Why --min_ane has nothing to judge this model by."""
     for graph in graphs:
-        if graph.kind not in (ML_PROGRAM, NEURAL_NETWORK):
+        if graph.kind not in KINDS_WITH_OPS:
             continue
         if graph.source == "static" and not static:
             return f"{graph.label} has no plan from Core ML. To gate on the static check, add --static."
@@ -3496,7 +3503,7 @@ def _plan_blocks(graph: Graph, options: Options) -> Iterator[Block]:
 
 
 def _static_blocks(graph: Graph, on_mac: bool, options: Options) -> Iterator[Block]:
-    if graph.kind not in (ML_PROGRAM, NEURAL_NETWORK):
+    if graph.kind not in KINDS_WITH_OPS:
         yield Lines([f"This is a {graph.kind} model: it has no ops to place, so there is no plan and no static check."])
         return
     caveat = ", not Core ML's plan." if on_mac else "; run this on a Mac for Core ML's real plan."
@@ -3650,7 +3657,7 @@ def _timed_with(graph: Graph) -> str:
 def _timing_sections(report: Report, findings: Findings) -> Iterator[Section]:
     tables: list[Block] = []
     for graph in (graph for graph in report.graphs if graph.timings):
-        label = f"{graph.model}, the whole pipeline" if graph.part and graph.method is None else graph.label
+        label = f"{graph.model}, the whole pipeline" if _is_stage(graph) else graph.label
         runs = max(len(timing.runs_ms) for timing in graph.timings)
         clock = "the wall clock" if any(timing.clock == "wall" for timing in graph.timings) else "Core ML's clock"
         method = f"; {_count(runs, 'run')} each, by {clock}" if runs else ""

@@ -1,4 +1,4 @@
-"""MIL text, compiled folders and packages of any length, written by hand. All figures in them are made up."""
+"""MIL text, compiled folders and packages of any length, made without ct.convert. All figures in them are made up."""
 
 import json
 import struct
