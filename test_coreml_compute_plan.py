@@ -12,7 +12,7 @@ import sys
 import pytest
 
 from tests import builders, mil_text
-from tests.harness import EXAMPLE, PTE, ROOT, STOP_SIGNALS, Mac, run, snapshot
+from tests.harness import EXAMPLE, PTE, ROOT, STOP_SIGNALS, Mac, run, run_process, snapshot
 
 EXPECTED = json.loads((PTE / "expected.json").read_text())
 MASKED = {"refused": ["band_part"], "analytics": mil_text.analytics()}
@@ -21,7 +21,7 @@ MASKED = {"refused": ["band_part"], "analytics": mil_text.analytics()}
 
 
 def test_the_example_names_its_steps_cause_and_fix():
-    result = run(EXAMPLE)
+    result = run_process(EXAMPLE)
     assert (result.status, result.err) == (0, "")
     assert "static check" in result.out.strip().splitlines()[0]
     assert "forward: partition 1 > aten::tanh.out > partition 2" in result.out
@@ -159,7 +159,8 @@ def test_outputs_never_overwrite_or_enter_the_model(tmp_path):
         ([tmp_path, "--extract", model / "Data" / "out"], "would write inside m.mlpackage"),
     ):
         result = run(*arguments)
-        assert (result.status, words in result.err) == (1, True)
+        assert result.status == 1
+        assert words in result.err
     assert snapshot(tmp_path) == before
 
 
@@ -169,7 +170,7 @@ def test_outputs_never_overwrite_or_enter_the_model(tmp_path):
 def test_a_plan_opens_with_executorchs_lines(tmp_path):
     mac = Mac(tmp_path, **MASKED)
     before = snapshot(builders.masked())
-    result = mac.run(builders.masked(), "--show_non_ane", "--show_ops")
+    result = mac.run(builders.masked(), "--show_non_ane", "--show_ops", runner=run_process)
     assert (result.status, result.err) == (0, "")
     assert result.out.startswith(
         "\n=== masked.mlpackage ===\n"
@@ -286,9 +287,11 @@ def test_min_ane_with_a_plan(tmp_path):
 
 def test_min_ane_with_the_static_check():
     result = run(EXAMPLE, "--min_ane", "0")
-    assert (result.status, "add --static" in result.err) == (1, True)
+    assert result.status == 1
+    assert "add --static" in result.err
     result = run(builders.masked(), "--static", "--min_ane", "80")
-    assert (result.status, "not ruled out" in result.err) == (0, True)
+    assert result.status == 0
+    assert "not ruled out" in result.err
     result = run(
         builders.masked(), PTE / "conv_fp32_gpu.pte", PTE / "llm_int4_cpu_only.pte", "--static", "--min_ane", "1"
     )

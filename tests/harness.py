@@ -1,12 +1,19 @@
 """Run the command as a user does: off a Mac, or on a fake one."""
 
+import contextlib
+import io
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
+
+import coreml_compute_plan
+from tests import forking
 
 ROOT = Path(__file__).resolve().parent.parent
 SCRIPT = ROOT / "coreml_compute_plan.py"
@@ -14,7 +21,10 @@ EXAMPLE = ROOT / "examples" / "mixer.pte"
 PTE = ROOT / "tests" / "models"
 DOUBLE = ROOT / "tests" / "double"
 SHARED = ROOT.parent / "shared"  # Other people's models and recordings. The tests that read it skip without it.
-COMMANDS = ("sw_vers", "sysctl", "pmset", "sudo", "powermetrics", "xcode-select", "xcrun")
+COMMANDS = ("sudo", "powermetrics", "xcode-select", "xcrun")
+SYSCTL = {"machdep.cpu.brand_string": "Apple M4", "hw.memsize": str(16 << 30), "kern.hv_vmm_present": "0"}
+PMSET = {"batt": "Now drawing from 'AC Power'", "-g": " lowpowermode         0", "therm": "Note: No thermal warning"}
+NOT_A_MAC = {"PATH": os.devnull}  # Then sw_vers does not answer, even on a Mac.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -37,9 +47,27 @@ def command(*arguments):
     return [sys.executable, str(SCRIPT), *map(str, arguments)]
 
 
-def run(*arguments, env=None, **extra):
-    """With nothing on PATH, sw_vers does not answer, so this is not a Mac even on one."""
-    env = os.environ | {"PATH": os.devnull} | (env or {})
+def run(*arguments, env=None, cwd="."):
+    """Run the command in this process."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.chdir, os.getcwd())
+        os.chdir(cwd)
+        stack.enter_context(mock.patch.dict(os.environ, NOT_A_MAC | (env or {})))
+        stack.enter_context(mock.patch("tempfile.tempdir", None))
+        stack.enter_context(mock.patch("subprocess.Popen", forking.popen))
+        stack.enter_context(mock.patch("sys.stdin", io.StringIO()))
+        out = stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        err = stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
+        try:
+            status = coreml_compute_plan.main([str(argument) for argument in arguments])
+        except SystemExit as usage:
+            status = usage.code
+    return Result(status, out.getvalue(), err.getvalue())
+
+
+def run_process(*arguments, env=None, **extra):
+    """Run the command as a process of its own, for what belongs to one: limits, locales, streams and imports."""
+    env = os.environ | NOT_A_MAC | (env or {})
     extra.setdefault("stdin", subprocess.DEVNULL)
     done = subprocess.run(command(*arguments), env=env, capture_output=True, encoding="utf-8", timeout=300, **extra)
     return Result(done.returncode, done.stdout, done.stderr)
@@ -77,9 +105,10 @@ class Mac:
         (self.folder / "config.json").write_text(json.dumps(settings))
         (self.folder / "calls.jsonl").touch()
         for name in COMMANDS:
-            program = self.folder / name
-            program.write_text(f'#!/bin/sh\nexec "{sys.executable}" -S "{DOUBLE}/fake_commands.py" {name} "$@"\n')
-            program.chmod(0o755)
+            self.install(name, f'exec "{sys.executable}" -S "{DOUBLE}/fake_commands.py" {name} "$@"')
+        self.install_probe("sw_vers", {"-productVersion": settings.get("macos", "27.0.1"), "-buildVersion": "26A434"})
+        self.install_probe("sysctl", SYSCTL | settings.get("sysctl", {}))
+        self.install_probe("pmset", PMSET | settings.get("pmset", {}))
         self.env = {
             "PATH": f"{self.folder}{os.pathsep}{os.defpath}",
             "PYTHONPATH": str(DOUBLE),
@@ -87,8 +116,17 @@ class Mac:
             "TMPDIR": str(self.temp),
         }
 
-    def run(self, *arguments, env=None, **extra):
-        result = run(*arguments, env=self.env | (env or {}), **extra)
+    def install(self, name, script):
+        (self.folder / name).write_text(f"#!/bin/sh\n{script}\n")
+        (self.folder / name).chmod(0o755)
+
+    def install_probe(self, name, answers):
+        """A command that prints the answer to its last argument, or fails."""
+        cases = "".join(f"*{key}) echo {shlex.quote(answer)};; " for key, answer in answers.items() if answer)
+        self.install(name, f'case "$*" in {cases}*) echo unknown >&2; exit 1;; esac')
+
+    def run(self, *arguments, env=None, runner=run, **extra):
+        result = runner(*arguments, env=self.env | (env or {}), **extra)
         self.assert_clean()
         return result
 

@@ -9,7 +9,7 @@ import zipfile
 import pytest
 
 from tests import builders, mil_text
-from tests.harness import EXAMPLE, PTE, Mac, command, run, snapshot
+from tests.harness import EXAMPLE, PTE, Mac, command, run, run_process, snapshot
 
 APPLE_DOUBLE = b"\0\5\26\7\0\2\0\0Mac OS X"
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n"
@@ -116,8 +116,8 @@ def test_text_as_an_editor_saves_it(resave, tmp_path):
 def test_a_locale_without_utf_8(tmp_path):
     model = copy(builders.masked(), tmp_path / "modèle 模型.mlpackage")
     ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    assert run(model, env=ascii_only).out == run(model).out
-    assert "=== modèle 模型.mlpackage ===\n  ANE:" in Mac(tmp_path).run(model, env=ascii_only).out
+    assert run_process(model, env=ascii_only).out == run(model).out
+    assert "=== modèle 模型.mlpackage ===\n  ANE:" in Mac(tmp_path).run(model, env=ascii_only, runner=run_process).out
 
 
 def test_a_reader_that_leaves_early(tmp_path):
@@ -177,14 +177,17 @@ def test_a_package_with_a_file_missing_or_left_in_lfs(name, status, tmp_path):
     for spoil, words in ((lambda: part.write_bytes(LFS), "is a Git LFS pointer"), (part.unlink, "is missing")):
         spoil()
         result = run(model)
-        assert (result.status, f"{name} {words}" in result.out + result.err) == (status, True)
+        assert result.status == status
+        assert f"{name} {words}" in result.out + result.err
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
 def test_a_full_disk_under_stdout():
     with open("/dev/full", "w") as full:
         done = subprocess.run(command(EXAMPLE, "--static"), stdout=full, stderr=subprocess.PIPE, text=True)
-    assert (done.returncode, done.stderr.count("\n"), "the disk is full" in done.stderr) == (1, 1, True)
+    assert done.returncode == 1
+    assert done.stderr.count("\n") == 1
+    assert "the disk is full" in done.stderr
 
 
 def test_a_write_that_fails_midway_leaves_no_part_and_keeps_the_report(tmp_path):
@@ -193,8 +196,10 @@ def test_a_write_that_fails_midway_leaves_no_part_and_keeps_the_report(tmp_path)
     def small_files_only():
         resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
 
-    result = run(EXAMPLE, "--extract", tmp_path, "--save", tmp_path / "r.json", preexec_fn=small_files_only)
-    assert (result.status, os.listdir(tmp_path), "cumsum" in result.out) == (1, [], True)
+    result = run_process(EXAMPLE, "--extract", tmp_path, "--save", tmp_path / "r.json", preexec_fn=small_files_only)
+    assert result.status == 1
+    assert os.listdir(tmp_path) == []
+    assert "cumsum" in result.out
     assert "Could not write mixer_forward_partition_1.mlpackage" in result.err
 
 
@@ -204,4 +209,5 @@ def test_a_spec_taken_out_of_its_package_points_to_the_package():
 
 def test_a_missing_path_is_quoted_as_typed_but_not_in_the_report(tmp_path):
     result = run(tmp_path / "wrong" / "m.pte", EXAMPLE, env={"TMPDIR": str(tmp_path)})
-    assert (f"{tmp_path}/wrong/m.pte does not exist" in result.err, str(tmp_path) in result.out) == (True, False)
+    assert f"{tmp_path}/wrong/m.pte does not exist" in result.err
+    assert str(tmp_path) not in result.out

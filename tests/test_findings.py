@@ -33,7 +33,8 @@ def test_a_public_complaint_gets_its_cause_and_fix(model, settings, cause, fix, 
     assert out.count(fix) == 1
     if model is not builders.small_matmul:  # Only Core ML can say what it does not choose.
         static = run(model()).out
-        assert (cause in static.lower(), fix in static) == (True, True)
+        assert cause in static.lower()
+        assert fix in static
 
 
 def test_per_channel_weights_are_not_blamed():
@@ -51,7 +52,8 @@ def test_a_pte_gets_executorchs_fixes():
 def test_a_few_fp32_ops_in_an_fp16_model_get_another_fix(tmp_path):
     relu = f"{TENSOR} y = relu(x = x)"
     (cause,) = findings(tmp_path, mil_text.program(relu, relu, "tensor<fp32, [4]> z = mul(x = x)"))["causes"]
-    assert (cause["name"], cause["fix"].startswith("the rest is fp16 already")) == ("fp32 compute", True)
+    assert cause["name"] == "fp32 compute"
+    assert cause["fix"].startswith("the rest is fp16 already")
 
 
 def test_a_cheap_op_that_splits_the_route_outranks_a_dearer_one_at_its_end(tmp_path):
@@ -97,7 +99,10 @@ def test_a_neighbour_is_blamed_only_if_fixing_it_would_help(cpu_ms, names, tmp_p
 )
 def test_core_mls_messages_find_their_fix(message, name, tmp_path):
     (cause,) = findings(tmp_path, recording(analysed(f"{TENSOR} y = op(x = x)", "bnns", message, bnns=1)))["causes"]
-    assert (cause["name"], cause["reasons"], cause["source"], bool(cause["fix"])) == (name, [message], "coreml", True)
+    assert cause["name"] == name
+    assert cause["reasons"] == [message]
+    assert cause["source"] == "coreml"
+    assert cause["fix"]
 
 
 def test_a_recording_without_the_ane_blames_no_op(tmp_path):

@@ -13,7 +13,7 @@ from coremltools.proto import Model_pb2
 
 import coreml_compute_plan as tool
 from tests import builders, mil_text
-from tests.harness import PTE, run
+from tests.harness import PTE, run_process
 
 
 def capped():
@@ -23,7 +23,7 @@ def capped():
 
 def refusal(path, tmp_path):
     before = set(tmp_path.rglob("*"))
-    result = run(path, "--extract", tmp_path / "out", env={"TMPDIR": str(tmp_path)}, preexec_fn=capped)
+    result = run_process(path, "--extract", tmp_path / "out", env={"TMPDIR": str(tmp_path)}, preexec_fn=capped)
     assert (result.status, result.err.count("\n")) == (1, 1)
     assert set(tmp_path.rglob("*")) == before
     return result.err
@@ -32,7 +32,8 @@ def refusal(path, tmp_path):
 def pte_with(tmp_path, old, new):
     """conv.pte with a piece of its reversed index replaced by one of the same length."""
     data = (PTE / "conv.pte").read_bytes()
-    assert (len(old), old[::-1] in data) == (len(new), True)
+    assert len(old) == len(new)
+    assert old[::-1] in data
     (tmp_path / "m.pte").write_bytes(data.replace(old[::-1], new[::-1]))
     return tmp_path / "m.pte"
 
@@ -145,4 +146,6 @@ def test_inline_weights_are_never_read(tmp_path):
         body = field(number, body, size)
     (tmp_path / "m.mlmodel").write_bytes(b"\x08\x01" + body)
     os.truncate(tmp_path / "m.mlmodel", len(body) + 2 + size)
-    assert [op["type"] for op in run(tmp_path / "m.mlmodel", "--json", preexec_fn=capped).ops] == ["innerProduct"]
+    assert [op["type"] for op in run_process(tmp_path / "m.mlmodel", "--json", preexec_fn=capped).ops] == [
+        "innerProduct"
+    ]

@@ -81,10 +81,11 @@ def test_a_unit_that_aborts_is_killed_or_hangs_is_only_a_row(tmp_path):
         {"do": "kill", "stage": "predict", "units": "CPU_AND_GPU"},
         {"do": "hang", "stage": "predict", "units": "CPU_AND_NE"},
     ]
-    result = Mac(tmp_path, faults=faults).run(builders.masked(), "--benchmark", "--timeout", 10, "--json")
+    result = Mac(tmp_path, faults=faults).run(builders.masked(), "--benchmark", "--timeout", 3, "--json")
     *failed, whole = result.json["graphs"][0]["timings"]
     for timing, words in zip(failed, ("SIGABRT", "killed", "timed out"), strict=True):
-        assert (timing["median_ms"], words in timing["error"]) == (None, True)
+        assert timing["median_ms"] is None
+        assert words in timing["error"]
     assert (result.status, whole["median_ms"], whole["error"], len(whole["runs_ms"])) == (1, 1, None, 10)
 
 
@@ -170,12 +171,14 @@ def test_a_wrong_shape_lists_what_the_model_takes_before_any_work(shape, tmp_pat
 def test_wrong_inputs_are_refused(arrays, words, tmp_path):
     np.savez(tmp_path / "in.npz", **arrays)
     result = run(builders.tokens(), "--benchmark", "--inputs", tmp_path / "in.npz")
-    assert (result.status, words in result.err) == (1, True)
+    assert result.status == 1
+    assert words in result.err
 
 
 def test_enumerated_shapes_that_do_not_pair_are_refused():
     result = run(builders.every_input(), "--benchmark", "--shape", "left=4", "--shape", "right=3")
-    assert (result.status, "go in pairs" in result.err) == (1, True)
+    assert result.status == 1
+    assert "go in pairs" in result.err
 
 
 # Power
@@ -205,7 +208,9 @@ def test_power_verdicts(settings, verdict, tmp_path):
 def test_without_a_terminal_no_password_is_asked_for(tmp_path):
     mac = Mac(tmp_path, password=True)
     result = mac.run(builders.masked(), "--power")
-    assert (result.status, "ANE:     5 / 5" in result.out, "Run this on a terminal" in result.err) == (1, True, True)
+    assert result.status == 1
+    assert "ANE:     5 / 5" in result.out
+    assert "Run this on a terminal" in result.err
     assert all(call["arguments"][0] == "-n" for call in mac.calls("sudo"))
 
 
@@ -226,23 +231,28 @@ def recorded(mac):
 def test_a_trace_of_the_predictions(tmp_path):
     mac = Mac(tmp_path, xctrace_status=54)
     result = mac.run(builders.masked(), "--trace", "out.trace", cwd=tmp_path)
-    assert (result.status, (tmp_path / "out.trace").is_dir(), len(mac.calls("predict"))) == (0, True, 2)
+    assert result.status == 0
+    assert (tmp_path / "out.trace").is_dir()
+    assert len(mac.calls("predict")) == 2
     assert len({call["home"] for call in mac.calls("load")}) == 1  # The untraced load warms the traced one's cache.
     assert recorded(mac)[2:4] == ["--template", "Core ML"]
     for words in ("open out.trace", "Neural Engine track", "H11ANEServicesThread", "MPSEngine", "BNNSEngine"):
         assert words in result.out
     again = mac.run(builders.masked(), "--trace", "out.trace", cwd=tmp_path)
-    assert (again.status, "already exists" in again.err) == (1, True)
+    assert again.status == 1
+    assert "already exists" in again.err
 
 
 def test_a_trace_of_any_command_on_an_xcode_without_the_template(tmp_path):
     mac = Mac(tmp_path, templates=["Time Profiler"])
     program = (sys.executable, "-c", "import sys; open(sys.argv[1], 'w')", tmp_path / "ran", "--keep-dashes")
     result = mac.run("--trace", tmp_path / "out.trace", "--", *program)
-    assert (result.status, (tmp_path / "ran").exists()) == (0, True)
+    assert result.status == 0
+    assert (tmp_path / "ran").exists()
     assert recorded(mac)[3:8] == ["Time Profiler", "--instrument", "Core ML", "--instrument", "Neural Engine"]
     assert recorded(mac)[-1] == "--keep-dashes"
-    assert (str(tmp_path) in result.out, f"open {tmp_path}/out.trace" in result.err) == (False, True)
+    assert str(tmp_path) not in result.out
+    assert f"open {tmp_path}/out.trace" in result.err
 
 
 @pytest.mark.parametrize(
@@ -258,7 +268,9 @@ def test_a_trace_of_any_command_on_an_xcode_without_the_template(tmp_path):
 def test_a_failed_trace_does_not_cost_the_plan(settings, words, tmp_path):
     mac = Mac(tmp_path, **settings)
     result = mac.run(builders.masked(), "--trace", tmp_path / "out.trace")
-    assert (result.status, words in result.err, "ANE:     5 / 5" in result.out) == (1, True, True)
+    assert result.status == 1
+    assert words in result.err
+    assert "ANE:     5 / 5" in result.out
     assert bool(mac.calls("xcrun")) == ("xcode" not in settings)
 
 
@@ -268,7 +280,9 @@ def test_ctrl_c_lets_xctrace_save_and_reports_the_trace(tmp_path):
     mac.wait_for("recording")
     process.send_signal(signal.SIGINT)
     out, _ = process.communicate(timeout=100)
-    assert (process.returncode, "open out.trace" in out, (tmp_path / "out.trace/saved").exists()) == (130, True, True)
+    assert process.returncode == 130
+    assert "open out.trace" in out
+    assert (tmp_path / "out.trace/saved").exists()
     mac.assert_clean()
 
 
@@ -277,7 +291,9 @@ def test_ctrl_c_lets_xctrace_save_and_reports_the_trace(tmp_path):
 
 def test_an_active_ane_clears_the_suspicion_of_a_fallback(tmp_path):
     out = Mac(tmp_path).run(builders.masked(), "--benchmark", "--power").out
-    assert ("ANE active" in out, "no faster than the CPU" in out, "fallback" in out) == (True, True, False)
+    assert "ANE active" in out
+    assert "no faster than the CPU" in out
+    assert "fallback" not in out
 
 
 def test_power_keeps_what_core_ml_printed_at_load(tmp_path):

@@ -17,7 +17,7 @@ needs_ane = pytest.mark.skipif(MACHINE.virtual or MACHINE.has_ane is False, reas
 
 
 def run(*arguments):
-    return harness.run(*arguments, "--json", "--timeout", "120", env={"PATH": os.environ["PATH"]})
+    return harness.run_process(*arguments, "--json", "--timeout", "120", env={"PATH": os.environ["PATH"]})
 
 
 @builders.model()
@@ -85,4 +85,5 @@ def test_a_trace_is_recorded(tmp_path):
     if not tool._has_xcode():
         pytest.skip("needs full Xcode")
     result = run(convolutions(), "--trace", tmp_path / "out.trace")
-    assert (result.status, (tmp_path / "out.trace").is_dir()) == (0, True), result.err
+    assert result.status == 0
+    assert (tmp_path / "out.trace").is_dir()

@@ -17,7 +17,7 @@ RELU = f"{mil_text.TENSOR} y = relu(x = x)"
 def test_a_dead_worker_costs_one_graph_its_plan(fault, words, tries, tmp_path):
     faults = [{"do": fault, "stage": "plan", "model": "partition_1", "words": "famous last words"}]
     mac = Mac(tmp_path, faults=faults)
-    result = mac.run(EXAMPLE, "--json", "--timeout", "10")
+    result = mac.run(EXAMPLE, "--json", "--timeout", "3")
     first, second = result.json["graphs"]
     assert (result.status, first["source"], second["source"]) == (1, "static", "plan")
     assert words in first["no_plan"]
@@ -36,10 +36,12 @@ def test_an_empty_plan_is_called_empty_and_fails_the_gate(tmp_path):
     mac = Mac(tmp_path, faults=[{"do": "empty", "stage": "plan"}])
     result = mac.run(builders.masked())
     assert result.out.startswith("\n=== masked.mlpackage ===\n  (no dispatched operations found)\n")
-    assert (result.status, "%" in result.out) == (0, False)
+    assert result.status == 0
+    assert "%" not in result.out
     assert "Not counted: 5 ops" in result.out
     gated = mac.run(builders.masked(), "--min_ane", "0")
-    assert (gated.status, "is empty" in gated.err) == (1, True)
+    assert gated.status == 1
+    assert "is empty" in gated.err
 
 
 @pytest.mark.parametrize("fault", ["abort", "empty"])
@@ -60,7 +62,8 @@ def test_reasons_survive_a_second_plan_that_agrees(tmp_path):
 
 def test_unreadable_analytics_lose_only_the_reasons(tmp_path):
     result = Mac(tmp_path, refused=["band_part"], analytics=mil_text.analytics()[:700]).run(builders.masked())
-    assert (result.status, "ANE:     4 / 5" in result.out) == (0, True)
+    assert result.status == 0
+    assert "ANE:     4 / 5" in result.out
     assert "Refused (likely reason): the ANE has no band_part op." in result.out
     assert "Core ML's reasons" not in result.out
 
@@ -107,14 +110,17 @@ def test_a_mac_that_cannot_plan_says_why_and_prints_the_static_check(settings, w
 def test_a_virtual_machine_plans_without_the_ane_and_failed_probes_cost_nothing(tmp_path):
     mac = Mac(tmp_path, macos="14.4", sysctl={"kern.hv_vmm_present": "1", "hw.memsize": None})
     result = mac.run(builders.masked(), "--compute_units", "cpu_only")
-    assert (result.status, "CPU:     5 / 5 (100.0%)" in result.out) == (0, True)
+    assert result.status == 0
+    assert "CPU:     5 / 5 (100.0%)" in result.out
     assert "Apple M4, macOS 14.4 (26A434), virtual machine" in result.out
 
 
 def test_an_intel_mac_gets_its_plan_and_a_note(tmp_path):
     mac = Mac(tmp_path, ane=False, weight=None, sysctl={"machdep.cpu.brand_string": "Intel(R) Core(TM) i7"})
     result = mac.run(builders.masked())
-    assert (result.status, "CPU:     5 / 5" in result.out, "this Mac has no ANE" in result.out) == (0, True, True)
+    assert result.status == 0
+    assert "CPU:     5 / 5" in result.out
+    assert "this Mac has no ANE" in result.out
     assert "Refused" not in result.out
     assert mac.run(builders.masked(), "--min_ane", "0").status == 1
 
@@ -195,7 +201,8 @@ def test_what_core_ml_printed_survives_its_crash(tmp_path):
 
 def test_an_error_without_words_is_still_an_error(tmp_path):
     result = Mac(tmp_path, faults=[{"do": "raise", "stage": "plan"}]).run(builders.masked())
-    assert (result.status, "No plan: RuntimeError" in result.out) == (1, True)
+    assert result.status == 1
+    assert "No plan: RuntimeError" in result.out
 
 
 def test_a_plan_in_which_nothing_supports_the_ane_points_to_its_compiler(tmp_path):

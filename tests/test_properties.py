@@ -4,6 +4,7 @@ import contextlib
 import functools
 import io
 import json
+import os
 import shutil
 
 import pytest
@@ -14,7 +15,8 @@ from tests.harness import PTE, ROOT
 
 hypothesis = pytest.importorskip("hypothesis")
 st = hypothesis.strategies
-seeded = hypothesis.settings(derandomize=True, deadline=None, database=None, max_examples=150)
+EXAMPLES = 150 if os.environ.get("CI") else 40
+seeded = hypothesis.settings(derandomize=True, deadline=None, database=None, max_examples=EXAMPLES)
 REPORT = ROOT / "tests" / "reports" / "schema_1_from_the_double.json"
 
 

@@ -111,7 +111,8 @@ def test_many_causes_are_cut_to_the_top_few(tmp_path):
     kinds = sorted(tool._OP_RULES)
     (tmp_path / "m.mil").write_text(mil_text.program(*(f"{mil_text.TENSOR} y = {kind}(x = x)" for kind in kinds)))
     out = run(tmp_path / "m.mil").out
-    assert (out.count("Try:"), f"... and {len(kinds) - 4} more" in out) == (4, True)
+    assert out.count("Try:") == 4
+    assert f"... and {len(kinds) - 4} more" in out
     assert run(tmp_path / "m.mil", "--markdown").out.count("Try:") == len(kinds)
 
 

@@ -39,7 +39,9 @@ def messages(path):
 def test_real_models_are_read_and_match_apples_histogram(model):
     result = run(model, "--json")
     graphs = result.json["graphs"]
-    assert (result.status, bool(graphs), any(graph["unreadable"] for graph in graphs)) == (0, True, False)
+    assert result.status == 0
+    assert graphs
+    assert not any(graph["unreadable"] for graph in graphs)
     if (model / "metadata.json").exists():
         (metadata,) = json.loads((model / "metadata.json").read_text())
         for function in metadata.get("functions", [metadata]):

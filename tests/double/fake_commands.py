@@ -1,13 +1,12 @@
-"""Stand-ins for the macOS commands. The first argument names the one to be."""
+"""Stand-ins for the macOS commands that do more than print. The first argument names the one to be."""
 
 import os
 import subprocess
 import sys
 import time
 
-from fake_state import CONFIG, FOLDER, log
+from fake_state import CONFIG, log, path
 
-SYSCTL = {"machdep.cpu.brand_string": "Apple M4", "hw.memsize": str(16 << 30), "kern.hv_vmm_present": "0"}
 SAMPLE = """
 *** Sampled system activity (Mon Jan  5 10:00:00 2026 +0000) (501.20ms elapsed) ***
 
@@ -28,26 +27,8 @@ def after(arguments, flag):
     return arguments[arguments.index(flag) + 1]
 
 
-def sw_vers(arguments):
-    print({"-productVersion": CONFIG.get("macos", "27.0.1"), "-buildVersion": "26A434"}[arguments[0]])
-
-
-def sysctl(arguments):
-    value = (SYSCTL | CONFIG.get("sysctl", {})).get(arguments[1])
-    print(value) if value else fail(1, f"sysctl: unknown oid '{arguments[1]}'")
-
-
-def pmset(arguments):
-    usual = {
-        "batt": "Now drawing from 'AC Power'",
-        "-g": " lowpowermode         0",
-        "therm": "Note: No thermal warning",
-    }
-    print((usual | CONFIG.get("pmset", {}))[arguments[-1]])
-
-
 def sudo(arguments):
-    ticket = os.path.join(FOLDER, "ticket")
+    ticket = path("ticket")
     if CONFIG.get("password") and not os.path.exists(ticket):
         if "-n" in arguments:
             fail(1, "sudo: a password is required")
@@ -64,7 +45,7 @@ def sudo(arguments):
 
 def predicting():
     try:
-        with open(os.path.join(FOLDER, "busy")) as file:
+        with open(path("busy")) as file:
             os.kill(int(file.read()), 0)
     except OSError:
         return False

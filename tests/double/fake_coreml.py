@@ -15,7 +15,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from fake_state import CONFIG, FOLDER, log
+import fake_state
+from fake_state import CONFIG, log
 
 UNITS = {"ALL": "CPU GPU ANE", "CPU_AND_NE": "CPU ANE", "CPU_AND_GPU": "CPU GPU", "CPU_ONLY": "CPU"}
 
@@ -267,7 +268,9 @@ class ModelProxy:
         if not self.predictions:
             log("predict", units=self.units, inputs=inputs)
         self.predictions += 1
-        Path(FOLDER, "busy").write_text(str(os.getpid())) if self.predictions == 1 else time.sleep(0.001)
+        if self.predictions == 1:
+            Path(fake_state.path("busy")).write_text(str(os.getpid()))
+        time.sleep(0.001)
         return {}
 
     def newState(self):

@@ -3,11 +3,23 @@
 import json
 import os
 
-FOLDER = os.environ["FAKE_MAC"]
-with open(os.path.join(FOLDER, "config.json")) as file:
-    CONFIG = json.load(file)
+CONFIG = {}
+
+
+def path(name):
+    return os.path.join(os.environ["FAKE_MAC"], name)
+
+
+def load():
+    """Read the settings. A forked worker does so again, since it belongs to another test's Mac."""
+    with open(path("config.json")) as file:
+        CONFIG.clear()
+        CONFIG.update(json.load(file))
 
 
 def log(call, **details):
-    with open(os.path.join(FOLDER, "calls.jsonl"), "a") as file:
+    with open(path("calls.jsonl"), "a") as file:
         file.write(json.dumps({"call": call, "pid": os.getpid(), **details}) + "\n")
+
+
+load()

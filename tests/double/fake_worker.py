@@ -1,0 +1,33 @@
+"""The parent of forked workers. It imports coremltools over the double once, which takes a real worker two seconds."""
+
+import importlib
+import os
+import sys
+import tempfile
+
+import fake_state
+
+HEAVY = ("torch", "scipy", "sklearn", "tensorflow", "transformers", "executorch", "torchao")
+
+sys.modules.update(dict.fromkeys(HEAVY))
+coremltools = importlib.import_module("coremltools")
+script = importlib.import_module("coreml_compute_plan")
+for name in HEAVY:  # It is for the script to block them, and the double logs whether it did.
+    del sys.modules[name]
+
+
+def work(arguments, log, environment, folder):
+    """Become what subprocess would have started."""
+    os.setsid()
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(environment)
+    tempfile.tempdir = None
+    output = os.open(log, os.O_WRONLY | os.O_APPEND)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    fake_state.load()
+    coremltools.models.utils._macos_version.cache_clear()
+    if not fake_state.CONFIG.get("library", True):
+        sys.modules["coremltools.libcoremlpython"] = None
+    sys.exit(script.main(arguments))
