@@ -43,12 +43,15 @@ import threading
 import time
 import types
 import typing
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
 from dataclasses import dataclass, field, is_dataclass, replace
 from pathlib import Path
-from typing import IO, Any, Literal, NamedTuple
+from typing import IO, TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
+
+if TYPE_CHECKING:
+    from zipfile import ZipFile, ZipInfo
 
 __version__ = "0.1.0"
 __all__ = ["ComputePlanError", "analyze_one", "main"]  # With ExecuTorch's _device_name and _COMPUTE_UNIT_CHOICES.
@@ -56,29 +59,172 @@ __all__ = ["ComputePlanError", "analyze_one", "main"]  # With ExecuTorch's _devi
 if sys.version_info < (3, 10):  # noqa: UP036 (the python3 that ships with macOS is 3.9)
     sys.exit("coreml_compute_plan.py needs Python 3.10 to 3.13. With uv, run `uv run coreml_compute_plan.py`.")
 
-# ---- 1. Records ------------------------------------------------------------------------------------------------------
+# Data flows one way, and a section uses only those above it. docs/internals.md is the map.
+
+# ---- 1. Errors and words ---------------------------------------------------------------------------------------------
 
 PROGRAM = "coreml-compute-plan"
-SCHEMA = 1  # Raised only when an older release could not read a report; a new field does not raise it.
-DEVICES = ("ANE", "GPU", "CPU", "unknown")
-UNITS = ("all", "cpu_and_gpu", "cpu_and_ne", "cpu_only")  # In upper case, the members of ct.ComputeUnit.
-UNITS_WITHOUT_ANE = ("cpu_and_gpu", "cpu_only")
-ML_PROGRAM, NEURAL_NETWORK = "mlProgram", "neuralNetwork"
-KINDS_WITH_OPS = (ML_PROGRAM, NEURAL_NETWORK)
+T = TypeVar("T")
+K = TypeVar("K")
 
 
 class ComputePlanError(RuntimeError):
     """A failure whose message tells the user the cause and the remedy."""
 
 
-@dataclass
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise ComputePlanError(message)
+
+
+def group_by(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
+
+
+class Words:
+    """Numbers, lists and names, as a report writes them."""
+
+    @staticmethod
+    def count(number: int, noun: str) -> str:
+        if number == 1:
+            return f"1 {noun}"
+        ending = "es" if noun.endswith("ch") else "s"
+        return f"{number:,} {noun}{ending}"
+
+    @staticmethod
+    def digits(value: float) -> str:
+        """Three significant digits, without an exponent."""
+        if value <= 0:
+            return "0"
+        decimals = 2 - math.floor(math.log10(value))
+        return f"{value:,.{min(6, max(0, decimals))}f}"
+
+    @staticmethod
+    def percent(share: float) -> str:
+        """One decimal, which never rounds a few ops away to none or all."""
+        if 0 < share < 0.0005:
+            return "<0.1%"
+        if 0.9995 <= share < 1 - 1e-9:
+            return ">99.9%"
+        return f"{share:.1%}"
+
+    @staticmethod
+    def size(size: float) -> str:
+        unit = min(int(math.log10(max(size, 1))) // 3, 3)
+        return f"{Words.digits(size / 1000**unit)} {('B', 'kB', 'MB', 'GB')[unit]}"
+
+    @staticmethod
+    def dims(shape: Iterable[int | None]) -> str:
+        return "[" + ",".join(map(str, shape)).replace("None", "?") + "]"
+
+    @staticmethod
+    def first_few(names: Sequence[str], limit: int = 3, separator: str = ", ") -> str:
+        shown = separator.join(names[:limit])
+        if len(names) > limit:
+            return f"{shown} and {len(names) - limit} more"
+        return shown
+
+    @staticmethod
+    def join(separator: str, *parts: str | None) -> str:
+        """Join the parts that are there."""
+        return separator.join(filter(None, parts))
+
+    @staticmethod
+    def sentence(text: str) -> str:
+        return text[:1].upper() + text[1:]
+
+    @staticmethod
+    def printable(text: str) -> str:
+        """Spell out control characters, so that a name can't drive the terminal or start a line."""
+        if text.isprintable():
+            return text
+        return "".join(map(Words._printable_character, text))
+
+    @staticmethod
+    def _printable_character(character: str) -> str:
+        if character.isprintable() or character in "\xa0\u202f\u3000":  # Spaces that macOS puts in file names.
+            return character
+        return ascii(character)[1:-1]
+
+    @staticmethod
+    def os_error(error: OSError) -> str:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return "the disk is full. Free some space, or point TMPDIR at another disk."
+        return f"{error.strerror or error}."
+
+
+class FileName:
+    """File names between the disk's spelling and the report's, whatever the locale."""
+
+    @staticmethod
+    def to_text(name: str) -> str:
+        return os.fsencode(name).decode("utf-8", "replace")
+
+    @staticmethod
+    def to_native(name: str) -> str:
+        return os.fsdecode(name.encode("utf-8", "replace"))
+
+    @staticmethod
+    def of(path: str | Path) -> str:
+        return FileName.to_text(os.path.basename(os.path.abspath(path)))
+
+    @staticmethod
+    def safe(name: str) -> str:
+        """A name from a model, made fit to name a file of ours."""
+        return re.sub(r"[^A-Za-z0-9_-]+", "_", name).strip("_-")[:80] or "model"
+
+
+class Privacy:
+    """What a report must not show, since it is meant to be posted."""
+
+    @staticmethod
+    def paths(text: str) -> str:
+        if "/" not in text:
+            return text
+        for folder, alias in ((os.environ.get("TMPDIR", ""), "$TMPDIR"), (os.path.expanduser("~"), "~")):
+            if len(folder := folder.rstrip("/")) > 1:
+                text = re.sub(rf"(?<![\w.])(/private)?{re.escape(folder)}(?![\w.-])", alias, text)
+        text = re.sub(r"/(Users|home)/[^/\s\"'\\]+", "~", text)
+        temp = r"(?<![\w.])(/private)?/(var/folders/[\w+-]+/[\w+-]+(/[TC0])?|(var/)?tmp)(?![\w.-])"
+        text = re.sub(temp, "$TMPDIR", text)
+        return re.sub(r"\$TMPDIR(/[^/\s\"'\\]+)*/", ".../", text)
+
+    @staticmethod
+    def message(message: str) -> str:
+        """Another program's message, on one line, with no private folder and no user name."""
+        message = Privacy.paths(" ".join(message.split()))
+        for user in {os.environ.get("USER"), os.environ.get("LOGNAME"), os.path.basename(os.path.expanduser("~"))}:
+            if user:
+                message = re.sub(rf"(?<!\w){re.escape(user)}(?!\w)", "$USER", message)
+        return message
+
+
+# ---- 2. The report's records -----------------------------------------------------------------------------------------
+
+# Report > ModelResult > MethodResult > Graph > Op. Op, Feature, Timing, Power, Machine and Trace are saved as they
+# are, so their fields are public, and a new one needs a default.
+
+Device = Literal["ANE", "GPU", "CPU", "unknown"]
+Source = Literal["plan", "recorded", "static"]
+DEVICES: tuple[Device, ...] = typing.get_args(Device)
+UNITS = ("all", "cpu_and_gpu", "cpu_and_ne", "cpu_only")  # In upper case, the members of ct.ComputeUnit.
+UNITS_WITHOUT_ANE = ("cpu_and_gpu", "cpu_only")
+ML_PROGRAM = "mlProgram"
+NEURAL_NETWORK = "neuralNetwork"
+KINDS_WITH_OPS = (ML_PROGRAM, NEURAL_NETWORK)
+
+
+@dataclass(eq=False)
 class Op:
-    """One op of a program, or one layer of a neural network. Records from here to Report are the JSON."""
+    """One op of a program, or one layer of a neural network."""
 
     type: str
     operator: str | None = None
     output: str | None = None
-    device: Literal["ANE", "GPU", "CPU", "unknown"] | None = None
+    device: Device | None = None
     ane_supported: bool | None = None
     cost: float | None = None
     reason: str | None = None
@@ -91,6 +237,31 @@ class Op:
     edge: bool = False  # Put at the model's edge by the converter, and normal off the ANE.
     backend: str | None = None
     estimates_ms: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def is_refused(self) -> bool:
+        return self.ane_supported is False
+
+    @property
+    def is_off_ane(self) -> bool:
+        """Placed elsewhere or, where there is no placement, refused."""
+        if self.device:
+            return self.device != "ANE"
+        return self.is_refused
+
+    @property
+    def is_normal(self) -> bool:
+        return self.edge and self.is_off_ane
+
+    @property
+    def core_ml_message(self) -> str | None:
+        return self.reason if self.reason_source == "coreml" else None
+
+    @property
+    def tensor(self) -> str:
+        if self.shape is None:
+            return ""
+        return Words.join("", self.dtype, Words.dims(self.shape))
 
 
 @dataclass
@@ -105,6 +276,52 @@ class Feature:
     ranges: list[list[int | None]] = field(default_factory=list)  # [low, high] per axis; None is unbounded.
     optional: bool = False
 
+    @property
+    def is_state(self) -> bool:
+        return self.kind == "state"
+
+    @property
+    def is_image(self) -> bool:
+        return self.kind == "image"
+
+    @property
+    def is_range(self) -> bool:
+        return any(low != high for low, high in self.ranges)
+
+    @property
+    def is_integer(self) -> bool:
+        return self.kind == "int64" or self.dtype.startswith("int")
+
+    @property
+    def signature(self) -> str:
+        """As `x fp16[2,16]`, with the other shapes that it takes."""
+        if self.kind not in ("multiArray", "state", "image"):
+            return f"{self.name} {self.kind}"
+        dtype = f"{self.dtype} image" if self.is_image else self.dtype
+        text = f"{self.name} {dtype}{Words.dims(self.shape)}"
+        if self.is_range:
+            return f"{text} (range [{','.join(itertools.starmap(self._range_text, self.ranges))}])"
+        others = [Words.dims(shape) for shape in self.enumerated if shape != self.shape]
+        if others:
+            return f"{text} (or {Words.first_few(others, 6, ' ')})"
+        return text
+
+    @staticmethod
+    def _range_text(low: int | None, high: int | None) -> str:
+        if low == high:
+            return str(low)
+        return f"{low}..{high or ''}"
+
+    def takes(self, shape: list[int]) -> bool:
+        if self.kind not in ("multiArray", "image"):
+            return False
+        if shape == self.shape or shape in self.enumerated:
+            return True
+        if not shape or len(shape) != len(self.ranges):
+            return False
+        axes = zip(shape, self.ranges, strict=True)
+        return all((low or 0) <= size <= (high or size) for size, (low, high) in axes)
+
 
 @dataclass
 class Timing:
@@ -118,6 +335,29 @@ class Timing:
     runs_ms: list[float] = field(default_factory=list)
     clock: str | None = None
 
+    @classmethod
+    def of_runs(cls, units: str, runs_ms: list[float], load_ms: float | None, clock: str) -> Timing:
+        """The spread leaves out a tenth of the runs at each end, so that one hiccup does not void every verdict."""
+        from statistics import median
+
+        ordered = sorted(runs_ms)
+        tenth = len(ordered) // 10
+        spread = ordered[-1 - tenth] - ordered[tenth]
+        if len(ordered) < 3:  # Too few runs to show a spread, so a wide one is assumed.
+            spread = max(spread, ordered[-1] / 4)
+        return cls(units, median(ordered), ordered[0], ordered[-1], None, spread, load_ms, runs_ms, clock)
+
+    @property
+    def ms(self) -> float:
+        """The median, or 0 for a timing that failed."""
+        return self.median_ms or 0
+
+    @property
+    def spread(self) -> float:
+        if self.spread_ms is None:
+            return (self.max_ms or 0) - (self.min_ms or 0)
+        return self.spread_ms
+
 
 @dataclass
 class Power:
@@ -125,49 +365,6 @@ class Power:
     idle_mw: dict[str, float] = field(default_factory=dict)
     busy_mw: dict[str, float] = field(default_factory=dict)
     error: str | None = None
-
-
-@dataclass
-class Graph:
-    """One function of one Core ML model."""
-
-    model: str
-    label: str
-    function: str
-    source: Literal["plan", "recorded", "static"]
-    ops: list[Op]
-    timings: list[Timing] = field(default_factory=list)
-    method: str | None = None
-    part: str | None = None  # "partition 2" of a .pte, or "stage 2" of a pipeline.
-    kind: str = ML_PROGRAM
-    opset: str | None = None
-    size_bytes: int | None = None
-    converter: list[str] = field(default_factory=list)
-    inputs: list[Feature] = field(default_factory=list)
-    compute_units: str | None = None  # What the plan was allowed.
-    app_compute_units: str | None = None  # What a .pte's own compile spec allows.
-    switch_ms: dict[str, float] = field(default_factory=dict)
-    unreadable: bool = False
-    defect: str | None = None
-    no_plan: str | None = None
-    compile_failure: str | None = None
-    timed_inputs: dict[str, list[int]] = field(default_factory=dict)
-    power: Power | None = None
-    extracted: list[str] = field(default_factory=list)
-
-
-@dataclass
-class Step:
-    kind: Literal["coreml", "delegate", "kernel"]
-    name: str
-    graph: int | None = None
-
-
-@dataclass
-class Method:
-    model: str
-    name: str
-    steps: list[Step]
 
 
 @dataclass
@@ -186,15 +383,9 @@ class Machine:
     python: str | None = None
     coremltools: str | None = None
 
-
-@dataclass
-class Model:
-    """One input file. Its machine is the one that analysed it, which a saved report carries along."""
-
-    name: str
-    format: str = "unknown"
-    size_bytes: int | None = None
-    machine: Machine = field(default_factory=Machine)
+    @property
+    def lacks_ane(self) -> bool:
+        return self.has_ane is False
 
 
 @dataclass
@@ -203,17 +394,302 @@ class Trace:
     template: str
 
 
+class Plan(NamedTuple):
+    """That Core ML has placed a graph's ops. Their devices are on the ops."""
+
+    source: Source
+    compute_units: str | None = None  # What it was allowed, where that is known.
+
+
+class PlanFailure(NamedTuple):
+    reason: str
+    tried_units: str | None = None  # Set if Core ML itself was asked, and failed.
+
+
+@dataclass(eq=False)
+class Graph:
+    """One function of one Core ML model."""
+
+    method: MethodResult = field(repr=False)
+    function: str
+    ops: list[Op]
+    plan: Plan | PlanFailure | None = None
+    part: str | None = None  # "partition 2" of a .pte, or "stage 2" of a pipeline.
+    facts: FileFacts = field(default_factory=lambda: FileFacts())
+    compile_failure: str | None = None  # What Core ML printed, at a plan or a load.
+    extracted: list[str] = field(default_factory=list)
+
+    @property
+    def model(self) -> ModelResult:
+        return self.method.model
+
+    @property
+    def label(self) -> str:
+        return Words.join(": ", self.model.name, Words.join(", ", self.method.shown_name, self.part))
+
+    @property
+    def is_planned(self) -> bool:
+        return isinstance(self.plan, Plan)
+
+    @property
+    def source(self) -> Source:
+        return self.plan.source if isinstance(self.plan, Plan) else "static"
+
+    @property
+    def planned_units(self) -> str | None:
+        return self.plan.compute_units if isinstance(self.plan, Plan) else None
+
+    @property
+    def failure(self) -> PlanFailure | None:
+        return self.plan if isinstance(self.plan, PlanFailure) else None
+
+    @property
+    def asked_units(self) -> str | None:
+        """What Core ML was asked to plan with, whether or not it managed."""
+        return self.failure.tried_units if self.failure else self.planned_units
+
+    @property
+    def has_range(self) -> bool:
+        return any(feature.is_range for feature in self.facts.inputs)
+
+    @property
+    def app_excludes_ane(self) -> bool:
+        return self.facts.app_compute_units in UNITS_WITHOUT_ANE
+
+
+@dataclass(kw_only=True)
+class FileFacts:
+    """What the file says of a graph, beside its ops. These are public too, as fields of the saved graph."""
+
+    kind: str = ML_PROGRAM
+    opset: str | None = None
+    size_bytes: int | None = None
+    converter: list[str] = field(default_factory=list)
+    inputs: list[Feature] = field(default_factory=list)
+    app_compute_units: str | None = None  # What a .pte's own compile spec allows.
+    switch_ms: dict[str, float] = field(default_factory=dict)  # From analytics.mil.
+    unreadable: bool = False
+    defect: str | None = None
+
+
+@dataclass(eq=False)
+class Measurement:
+    """The predictions of one function, or of a whole pipeline."""
+
+    graphs: list[Graph]
+    timings: list[Timing] = field(default_factory=list)
+    power: Power | None = None
+    inputs: dict[str, list[int]] = field(default_factory=dict)
+
+    @property
+    def label(self) -> str:
+        return self.graphs[0].label
+
+
+class Step(NamedTuple):
+    kind: Literal["coreml", "delegate", "kernel"]
+    name: str
+    graph: Graph | None = None
+
+
+@dataclass(eq=False)
+class MethodResult:
+    """What an app calls: a method of a .pte, a function of a package, or a pipeline."""
+
+    model: ModelResult = field(repr=False)
+    name: str
+    is_named: bool = False  # A model's only function goes by the model's name.
+    is_pte: bool = False
+    steps: list[Step] = field(default_factory=list)
+    graphs: list[Graph] = field(default_factory=list)
+    measurements: list[Measurement] = field(default_factory=list)
+
+    @property
+    def shown_name(self) -> str:
+        return self.name if self.is_named else ""
+
+    @property
+    def label(self) -> str:
+        return Words.join(": ", self.model.name, self.shown_name)
+
+    @property
+    def is_pipeline(self) -> bool:
+        return not self.is_pte and any(graph.part for graph in self.graphs)
+
+    @property
+    def outside(self) -> list[Step]:
+        """The steps that run outside Core ML."""
+        return [step for step in self.steps if step.kind != "coreml"]
+
+
+@dataclass(eq=False)
+class ModelResult:
+    """One input file. Its machine is the one that analysed it, which a saved report carries along."""
+
+    name: str
+    format: str = "unknown"
+    size_bytes: int | None = None
+    machine: Machine = field(default_factory=Machine)
+    methods: list[MethodResult] = field(default_factory=list)
+
+    def add_method(self, name: str, is_named: bool, is_pte: bool = False) -> MethodResult:
+        self.methods.append(MethodResult(self, name, is_named, is_pte))
+        return self.methods[-1]
+
+    @property
+    def graphs(self) -> list[Graph]:
+        return [graph for method in self.methods for graph in method.graphs]
+
+    @property
+    def outside(self) -> list[Step]:
+        return [step for method in self.methods for step in method.outside]
+
+    @property
+    def measurements(self) -> list[Measurement]:
+        return [measurement for method in self.methods for measurement in method.measurements]
+
+
 @dataclass
 class Report:
-    schema: int = SCHEMA
     version: str = __version__
     command: str = ""
     machine: Machine = field(default_factory=Machine)
-    models: list[Model] = field(default_factory=list)
-    graphs: list[Graph] = field(default_factory=list)
-    methods: list[Method] = field(default_factory=list)
+    models: list[ModelResult] = field(default_factory=list)
     trace: Trace | None = None
     errors: list[str] = field(default_factory=list)
+
+    @property
+    def methods(self) -> list[MethodResult]:
+        return [method for model in self.models for method in model.methods]
+
+    @property
+    def graphs(self) -> list[Graph]:
+        return [graph for model in self.models for graph in model.graphs]
+
+    @property
+    def measurements(self) -> list[Measurement]:
+        return [measurement for model in self.models for measurement in model.measurements]
+
+
+class Tally:
+    """Some ops, counted. Every "n of m" and every share in a report comes from here."""
+
+    def __init__(self, ops: Iterable[Op]) -> None:
+        self.ops = list(ops)
+        self.count = len(self.ops)
+
+    @classmethod
+    def of(cls, graphs: Iterable[Graph]) -> Tally:
+        return cls(op for graph in graphs for op in graph.ops)
+
+    def __bool__(self) -> bool:
+        return self.count > 0
+
+    def where(self, test: Callable[[Op], object]) -> Tally:
+        return Tally(filter(test, self.ops))
+
+    def on(self, device: Device) -> Tally:
+        return self.where(lambda op: op.device == device)
+
+    @property
+    def placed(self) -> Tally:
+        return self.where(lambda op: op.device)
+
+    @property
+    def judged(self) -> Tally:
+        return self.where(lambda op: op.ane_supported is not None)
+
+    @property
+    def supported(self) -> Tally:
+        return self.where(lambda op: op.ane_supported)
+
+    @property
+    def refused(self) -> Tally:
+        return self.where(lambda op: op.is_refused)
+
+    @property
+    def off_ane(self) -> Tally:
+        return self.where(lambda op: op.is_off_ane)
+
+    @property
+    def normal(self) -> Tally:
+        return self.where(lambda op: op.is_normal)
+
+    @property
+    def without_normal(self) -> Tally:
+        return self.where(lambda op: not op.is_normal)
+
+    @functools.cached_property
+    def cost(self) -> float:
+        return sum(op.cost or 0 for op in self.ops)
+
+    @functools.cached_property
+    def flops(self) -> float:
+        return sum(op.flops for op in self.ops)
+
+    def cost_share(self, whole: Tally) -> float | None:
+        return self.cost / whole.cost if whole.cost else None
+
+    def flops_share(self, whole: Tally) -> float | None:
+        return self.flops / whole.flops if whole.flops else None
+
+    def split(self, key: Callable[[Op], K]) -> dict[K, Tally]:
+        return {name: Tally(ops) for name, ops in group_by(self.ops, key).items()}
+
+    def by_type(self) -> list[tuple[str, Tally]]:
+        """The costliest type first."""
+        groups = self.split(lambda op: op.type).items()
+        return sorted(groups, key=lambda group: (-group[1].cost, -group[1].flops, -group[1].count))
+
+
+# ---- 3. Readers ------------------------------------------------------------------------------------------------------
+
+DAMAGED = "is damaged or cut off. Download or export it again."
+LFS_POINTER = b"version https://git-lfs"
+LFS_ADVICE = "is a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`."
+CHUNK = 1 << 20
+
+
+class Limit(NamedTuple):
+    """A model is a stranger's file, so no size in it may run away. docs/reference.md lists the limits."""
+
+    most: int
+    what: str
+
+    def check(self, value: int) -> None:
+        if value > self.most:
+            raise ComputePlanError(
+                f"exceeds the limit of {self.most:,} {self.what}, far above real models, so it was not read."
+            )
+
+
+MAX_DEPTH = Limit(32, "levels of nesting")
+MAX_FILES = Limit(100_000, "files")
+MAX_PTE_ENTRIES = Limit(100_000, "methods, steps and segments")
+MAX_INDEX = Limit(4 << 20, "bytes of index")  # A zip's directory, a partition's index, a manifest.
+MAX_TEXT = Limit(256 << 20, "bytes of text")
+MAX_SPEC = Limit(256 << 20, "bytes of ops")  # A protobuf without its weights.
+MAX_OPS = Limit(1_000_000, "ops")
+MAX_STATEMENTS = Limit(4_000_000, "ops and constants")
+MAX_UNPACKED = Limit(64 << 30, "bytes unpacked")
+
+
+@contextmanager
+def reading(name: str) -> Iterator[None]:
+    """Turn whatever malformed data makes a reader raise into one sentence that starts with the file's name."""
+    try:
+        yield
+    except ComputePlanError as error:
+        raise ComputePlanError(f"{name} {error}") from None
+    except OSError as error:
+        raise ComputePlanError(f"{name} could not be read: {Words.os_error(error)}") from error
+    except MemoryError:
+        raise ComputePlanError(f"{name} needs more memory to read than there is.") from None
+    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError, struct.error) as error:
+        raise ComputePlanError(f"{name} {DAMAGED}") from error
+
+
+# -- Bytes and folders
 
 
 class Span(NamedTuple):
@@ -223,17 +699,204 @@ class Span(NamedTuple):
     offset: int
     size: int
 
+    @classmethod
+    def of_file(cls, path: Path) -> Span:
+        return cls(path, 0, path.stat().st_size)
 
-Files = dict[str, Span]  # A model's files by relative path. A key that ends in "/" is a folder.
+    def part(self, offset: int, size: int) -> Span:
+        require(isinstance(offset + size, int), DAMAGED)
+        require(0 <= offset <= offset + size <= self.size, DAMAGED)
+        return Span(self.path, self.offset + offset, size)
+
+    def head(self, size: int) -> bytes:
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            return file.read(min(size, self.size))
+
+    def number(self, code: str, at: int) -> int:
+        """A little-endian integer, given its code in the struct module."""
+        size = struct.calcsize(code)
+        return int(struct.unpack("<" + code, self.part(at, size).head(size))[0])
+
+    @property
+    def is_lfs_pointer(self) -> bool:
+        return self.head(len(LFS_POINTER)) == LFS_POINTER
+
+    def head_text(self, size: int) -> str:
+        data = self.head(size)
+        return data.decode(json.detect_encoding(data), "replace")
+
+    def text(self, limit: Limit = MAX_TEXT) -> str:
+        limit.check(self.size)
+        if self.is_lfs_pointer:
+            raise ComputePlanError(LFS_ADVICE)
+        return self.head_text(self.size)
+
+    def copy_to(self, target: Path) -> None:
+        buffer = memoryview(bytearray(CHUNK))
+        with self.path.open("rb") as source, target.open("wb") as copy:
+            source.seek(self.offset)
+            for done in range(0, self.size, CHUNK):
+                chunk = buffer[: self.size - done]
+                require(source.readinto(chunk) == len(chunk), f"{self.path.name} shrank while it was copied.")
+                copy.write(chunk)
+
+
+class Walk:
+    """The files and folders below a root, in natural order, through symlinks, without Finder's litter."""
+
+    def __init__(self, root: Path, descend: Callable[[Path], bool] = lambda _: True) -> None:
+        self.root = root
+        self.descend = descend
+        self.counter = itertools.count(1)
+
+    def __iter__(self) -> Iterator[Path]:
+        return self._visit(self.root, (self.root.resolve(),))
+
+    def _visit(self, folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+        MAX_DEPTH.check(len(above))
+        for path in sorted(folder.iterdir(), key=self._natural_order):
+            MAX_FILES.check(next(self.counter))
+            if path.name.startswith("._") or path.name in (".DS_Store", "__MACOSX"):
+                continue
+            if path.is_file():
+                yield path
+            elif path.is_dir() and path.resolve() not in above:  # A symlink may lead back up.
+                yield path
+                if self.descend(path):
+                    yield from self._visit(path, (*above, path.resolve()))
+
+    @staticmethod
+    def _natural_order(path: Path) -> str:
+        return re.sub(r"\d+", lambda number: number[0].zfill(20), path.name)
+
+
+class Files(dict[str, Span]):
+    """A model's files by relative path. A key that ends in "/" is a folder; a model of one file has the key ""."""
+
+    @classmethod
+    def of(cls, root: Path) -> Files:
+        if not root.is_dir():
+            return cls({"": Span.of_file(root)})
+        files = cls()
+        for path in Walk(root):
+            name = FileName.to_text(path.relative_to(root).as_posix())
+            if path.is_dir():
+                files[name + "/"] = Span(path, 0, 0)
+            else:
+                files[name] = Span.of_file(path)
+        return files
+
+    @staticmethod
+    def checked_path(name: str) -> str:
+        """Give back a relative path that a file names, unless it could lead out of the model."""
+        if name.startswith("/") or ".." in re.split(r"[/\\]", name) or "\0" in name:
+            raise ComputePlanError(f"names a path outside itself ({name[:80]!r}), so it was not read.")
+        MAX_DEPTH.check(name.count("/"))
+        return posixpath.normpath(name)
+
+    @property
+    def size(self) -> int:
+        return sum(span.size for span in self.values())
+
+    def under(self, folder: str) -> Files:
+        prefix = folder + "/"
+        inner = Files((name.removeprefix(prefix), span) for name, span in self.items() if name.startswith(prefix))
+        inner.pop("", None)
+        return inner
+
+    def defect(self, needed: Iterable[str]) -> str | None:
+        """What is wrong with the first of these files that can't be used."""
+        for name in needed:
+            if name not in self:
+                return f"{name} is missing. Get a complete copy of the model."
+            if self[name].is_lfs_pointer:
+                return f"{name} {LFS_ADVICE}"
+        return None
+
+    def copy_to(self, target: Path) -> None:
+        """Write the model at a new path, or leave nothing there."""
+        with ExitStack() as undo:
+            if "" in self:
+                target.touch(exist_ok=False)
+                undo.callback(target.unlink)
+            else:
+                target.mkdir()
+                undo.callback(shutil.rmtree, target)
+            for name, span in self.items():
+                path = target / FileName.to_native(name)
+                path.parent.mkdir(parents=True, exist_ok=True)
+                if name.endswith("/"):
+                    path.mkdir(exist_ok=True)
+                else:
+                    span.copy_to(path)
+            undo.pop_all()
+
+
+class Zip(io.FileIO):
+    """A zip file. Not for extractall, which silently renames the paths that we refuse."""
+
+    ENCRYPTED = 0x1  # Bits of a member's flags.
+    UTF8_NAME = 0x800
+    SYMLINK = 0xA  # The top four bits of its attributes.
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        """zipfile reads a whole directory in one call, so refusing large reads bounds its memory and time."""
+        MAX_INDEX.check(size or 0)
+        return super().read(size)
+
+    def unpack(self, target: Path) -> None:
+        import zipfile
+        import zlib
+
+        try:
+            with zipfile.ZipFile(self) as archive:
+                self._check(archive.infolist(), target)
+                for member in archive.infolist():
+                    self._unpack_member(archive, member, target)
+        except NotImplementedError:
+            raise ComputePlanError("uses a compression that Python can't read. Unzip it first.") from None
+        except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+            raise ComputePlanError(DAMAGED) from error
+
+    def _check(self, members: list[ZipInfo], target: Path) -> None:
+        if any(member.filename.endswith("data.pkl") for member in members):
+            raise ComputePlanError(FOREIGN.format("a PyTorch"))
+        if any(member.flag_bits & self.ENCRYPTED for member in members):
+            raise ComputePlanError("is encrypted. Unzip it first.")
+        size = sum(member.file_size for member in members)
+        MAX_UNPACKED.check(size)
+        if size > shutil.disk_usage(target).free:
+            raise OSError(errno.ENOSPC, "full")
+
+    def _unpack_member(self, archive: ZipFile, member: ZipInfo, target: Path) -> None:
+        name = member.filename
+        if not member.flag_bits & self.UTF8_NAME:  # Finder writes UTF-8 names without the flag that says so.
+            name = name.encode("cp437", "replace").decode("utf-8", "replace")
+        path = target / FileName.to_native(Files.checked_path(name))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if member.is_dir():
+            path.mkdir(exist_ok=True)
+        elif member.external_attr >> 28 != self.SYMLINK:
+            with archive.open(member) as source, path.open("wb") as copy:
+                shutil.copyfileobj(source, copy, CHUNK)
+
+
+# -- A Core ML model as its file has it: Package > Function > Node > Tensor
+
+Shape = tuple[int | None, ...]  # None is a flexible axis.
 
 
 class Tensor(NamedTuple):
     name: str = ""
     dtype: str = ""
-    shape: tuple[int | None, ...] = ()
+    shape: Shape = ()
     const: bool = False
     ints: tuple[int, ...] = ()  # The value of a small integer constant, such as a kernel size.
     per_block: bool = False
+
+
+NO_TENSOR = Tensor()
 
 
 class Analysis(NamedTuple):
@@ -246,18 +909,40 @@ class Analysis(NamedTuple):
 
 
 class Node(NamedTuple):
-    """An op as the file has it."""
+    """An op. The members of a tuple argument are named `values`, `values.1`, `values.2` and so on."""
 
     type: str
     args: dict[str, Tensor]
     outputs: list[Tensor]
     analysis: Analysis | None = None
 
+    @staticmethod
+    def is_constant(op_type: str) -> bool:
+        return op_type == "const" or op_type.startswith("constexpr_")
 
-@dataclass
+    @staticmethod
+    def arg_name(parameter: str, place: int) -> str:
+        return f"{parameter}.{place}" if place else parameter
+
+    def arg(self, name: str) -> Tensor:
+        return self.args.get(name, NO_TENSOR)
+
+    @property
+    def result(self) -> Tensor:
+        return self.outputs[0] if self.outputs else NO_TENSOR
+
+    @property
+    def operands(self) -> list[Tensor]:
+        """The arguments that are not constants."""
+        return [tensor for tensor in self.args.values() if not tensor.const]
+
+    @property
+    def variables(self) -> list[Tensor]:
+        return self.operands + self.outputs
+
+
+@dataclass(eq=False)
 class Function:
-    """A graph as the file has it."""
-
     name: str = "main"
     kind: str = ML_PROGRAM
     stage: str = ""  # Its place in a pipeline, such as "2" or "2.1".
@@ -269,833 +954,709 @@ class Function:
     blobs: set[str] = field(default_factory=set)  # The weight files that it names.
     unreadable: str | None = None
 
+    @staticmethod
+    def substage(stage: str, index: int) -> str:
+        MAX_DEPTH.check(stage.count("."))
+        return Words.join(".", stage, str(index + 1))
 
-@dataclass
+    @property
+    def is_recorded(self) -> bool:
+        return any(node.analysis for node in self.nodes)
+
+    def weight_paths(self, folder: str) -> list[str]:
+        paths = (posixpath.join(folder, blob.removeprefix("@model_path/")) for blob in sorted(self.blobs))
+        return [Files.checked_path(posixpath.normpath(path)) for path in paths]
+
+
+@dataclass(eq=False)
 class Package:
     """One Core ML model, in any of its forms."""
 
-    suffix: str
+    suffix: str  # Core ML goes by it. A MIL text, which Core ML can't load, has none.
     files: Files
     functions: list[Function]
     inputs: list[Feature] = field(default_factory=list)  # Of the whole model: a pipeline is not fed by stage.
     default: str | None = None  # Set only in a multifunction model.
     converter: list[str] = field(default_factory=list)
     defect: str | None = None  # A missing file that Core ML needs and the static check does not.
+    aborts_core_ml: bool = False  # The defect is one that Core ML does not survive.
 
+    @property
+    def is_compiled(self) -> bool:
+        return self.suffix == ".mlmodelc"
 
-class Call(NamedTuple):
-    """A step of a .pte method. A Core ML partition has the last four fields too."""
+    def is_default(self, function: Function) -> bool:
+        return self.default in (None, function.name)
 
-    step: Step
-    delegate: int = 0
-    package: Package | None = None
-    function: str | None = None
-    compute_units: str = "all"
 
+class Scope(dict[str, Tensor]):
+    """The tensors of a function that is being read, in either form of a program."""
 
-# ---- 2. Readers ------------------------------------------------------------------------------------------------------
+    def __init__(self, function: Function) -> None:
+        self.function = function
 
-# A model is a stranger's file. These limits are far above real models; docs/reference.md lists them.
-MAX_DEPTH = 32
-MAX_ENTRIES = 100_000  # Files in a folder; methods, steps and segments in a .pte.
-MAX_INDEX = 4 << 20  # A zip's directory, a partition's index, a manifest.
-MAX_TEXT = 256 << 20  # MIL text, a saved report, a protobuf without its weights.
-MAX_OPS = 1_000_000
-MAX_UNPACKED = 64 << 30
-CHUNK = 1 << 20
-DAMAGED = "is damaged or cut off. Download or export it again."
-LFS_POINTER = b"version https://git-lfs"
-LFS_ADVICE = "is a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`."
+    def declare(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            self[tensor.name] = tensor
 
-# -- Bytes, names and folders
+    def add(self, node: Node) -> None:
+        """Define an op's outputs. A compressed weight is a constant, not an op of the function."""
+        if Node.is_constant(node.type):
+            per_block = self._is_per_block(node)
+            self.declare(tensor._replace(const=True, per_block=per_block) for tensor in node.outputs)
+        else:
+            self.function.nodes.append(node)
+            self.declare(node.outputs)
 
-
-def _require(condition: object, message: str) -> None:
-    if not condition:
-        raise ComputePlanError(message)
-
-
-def _refuse(reason: str | None) -> None:
-    _require(not reason, reason or "")
-
-
-def _limit(value: int, limit: int, what: str) -> None:
-    _require(value <= limit, f"exceeds the limit of {limit:,} {what}, far above real models, so it was not read.")
-
-
-@contextmanager
-def _reading(name: str) -> Iterator[None]:
-    """Turn whatever malformed data makes a reader raise into one sentence that starts with the file's name."""
-    try:
-        yield
-    except ComputePlanError as error:
-        raise ComputePlanError(f"{name} {error}") from None
-    except OSError as error:
-        raise ComputePlanError(f"{name} could not be read: {_os_reason(error)}") from error
-    except MemoryError:
-        raise ComputePlanError(f"{name} needs more memory to read than there is.") from None
-    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError, struct.error) as error:
-        raise ComputePlanError(f"{name} {DAMAGED}") from error
-
-
-def _os_reason(error: OSError) -> str:
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return "the disk is full. Free some space, or point TMPDIR at another disk."
-    return f"{error.strerror or error}."
-
-
-def _hide_paths(text: str) -> str:
-    """Take home and temp folders out of a text that is meant to be posted."""
-    if "/" not in text:
-        return text
-    for folder, alias in ((os.environ.get("TMPDIR", ""), "$TMPDIR"), (os.path.expanduser("~"), "~")):
-        if len(folder := folder.rstrip("/")) > 1:
-            text = re.sub(rf"(?<![\w.])(/private)?{re.escape(folder)}(?![\w.-])", alias, text)
-    text = re.sub(r"/(Users|home)/[^/\s\"'\\]+", "~", text)
-    text = re.sub(r"(?<![\w.])(/private)?/(var/folders/[\w+-]+/[\w+-]+(/[TC0])?|(var/)?tmp)(?![\w.-])", "$TMPDIR", text)
-    return re.sub(r"\$TMPDIR(/[^/\s\"'\\]+)*/", ".../", text)  # Only the file's name means anything to a reader.
-
-
-def _scrub(message: str) -> str:
-    """Make another program's message fit to post: one line, with no private folder and no user name."""
-    message = _hide_paths(" ".join(message.split()))
-    for user in {os.environ.get("USER"), os.environ.get("LOGNAME"), os.path.basename(os.path.expanduser("~"))}:
-        if user:
-            message = re.sub(rf"(?<!\w){re.escape(user)}(?!\w)", "$USER", message)
-    return message
-
-
-def _printable(text: str) -> str:
-    """Spell out control characters, so that a name can't drive the terminal or start a line."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() or c in "\xa0\u202f\u3000" else ascii(c)[1:-1] for c in text)
-
-
-def _whole(path: Path) -> Span:
-    return Span(path, 0, path.stat().st_size)
-
-
-def _part(span: Span, offset: int, size: int) -> Span:
-    _require(isinstance(offset + size, int) and 0 <= offset <= offset + size <= span.size, DAMAGED)
-    return Span(span.path, span.offset + offset, size)
-
-
-def _head(span: Span, size: int = 512) -> bytes:
-    with span.path.open("rb") as file:
-        file.seek(span.offset)
-        return file.read(min(size, span.size))
-
-
-def _decode(data: bytes) -> str:
-    """Decode UTF-8, or the UTF-16 that Windows tools save, with or without a byte order mark."""
-    return data.decode(json.detect_encoding(data), "replace")
-
-
-def _text(span: Span, limit: int = MAX_TEXT) -> str:
-    _limit(span.size, limit, "bytes of text")
-    _require(not _head(span).startswith(LFS_POINTER), LFS_ADVICE)
-    return _decode(_head(span, limit))
-
-
-def _inside(name: str) -> str:
-    """Give back a relative path that a file names, unless it could lead out of the model."""
-    safe = not name.startswith("/") and ".." not in re.split(r"[/\\]", name) and "\0" not in name
-    _require(safe, f"names a path outside itself ({name[:80]!r}), so it was not read.")
-    _limit(name.count("/"), MAX_DEPTH, "levels of nesting")
-    return posixpath.normpath(name)
-
-
-def _under(files: Files, folder: str) -> Files:
-    prefix = folder + "/"
-    return {name[len(prefix) :]: span for name, span in files.items() if name.startswith(prefix) and name != prefix}
-
-
-def _utf8(name: str) -> str:
-    """A file's name as text, whatever the locale. _native is the way back."""
-    return os.fsencode(name).decode("utf-8", "replace")
-
-
-def _file_name(path: str) -> str:
-    return _utf8(os.path.basename(os.path.abspath(path)))
-
-
-def _native(name: str) -> str:
-    return os.fsdecode(name.encode("utf-8", "replace"))
-
-
-def _walk(root: Path, descend: Callable[[Path], bool]) -> Iterator[Path]:
-    """Yield the files and folders below root in natural order, through symlinks, without Finder's litter."""
-    count = itertools.count(1)
-
-    def visit(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
-        _limit(len(above), MAX_DEPTH, "levels of nesting")
-        for path in sorted(folder.iterdir(), key=lambda p: re.sub(r"\d+", lambda n: n[0].zfill(20), p.name)):
-            _limit(next(count), MAX_ENTRIES, "files")
-            if path.name.startswith("._") or path.name in (".DS_Store", "__MACOSX"):
-                continue
-            if path.is_file():
-                yield path
-            elif path.is_dir() and path.resolve() not in above:
-                yield path
-                if descend(path):
-                    yield from visit(path, (*above, path.resolve()))
-
-    return visit(root, (root.resolve(),))
-
-
-def _folder_files(root: Path) -> Files:
-    files = {}
-    for path in _walk(root, lambda _: True):
-        name = _utf8(path.relative_to(root).as_posix())
-        files.update({name + "/": Span(path, 0, 0)} if path.is_dir() else {name: _whole(path)})
-    return files
-
-
-def _copy(files: Files, target: Path) -> None:
-    """Write a model at a new path, or leave nothing there. A model of one file has the single key ""."""
-    if "" in files:
-        target.touch(exist_ok=False)
-    else:
-        target.mkdir()
-    buffer = memoryview(bytearray(CHUNK))
-    try:
-        for name, span in files.items():
-            path = target / _native(name)
-            (path if name.endswith("/") else path.parent).mkdir(parents=True, exist_ok=True)
-            if name.endswith("/"):
-                continue
-            with span.path.open("rb") as source, path.open("wb") as copy:
-                source.seek(span.offset)
-                for done in range(0, span.size, CHUNK):
-                    chunk = buffer[: min(CHUNK, span.size - done)]
-                    _require(source.readinto(chunk) == len(chunk), f"{span.path.name} shrank while it was copied.")
-                    copy.write(chunk)
-    except BaseException:
-        target.unlink() if "" in files else shutil.rmtree(target)
-        raise
-
-
-class _ZipFileBytes(io.FileIO):
-    """zipfile reads a whole directory in one call, so refusing large reads bounds its memory and time."""
-
-    def read(self, size: int | None = -1, /) -> bytes:
-        _limit(size or 0, MAX_INDEX, "bytes of index")
-        return super().read(size)
-
-
-def _unzip(path: Path, target: Path) -> None:
-    import zipfile
-    import zlib
-
-    try:
-        with _ZipFileBytes(path) as file, zipfile.ZipFile(file) as archive:
-            members = archive.infolist()
-            _require(not any(m.filename.endswith("data.pkl") for m in members), _foreign("a PyTorch"))
-            _require(not any(m.flag_bits & 1 for m in members), "is encrypted. Unzip it first.")
-            size = sum(member.file_size for member in members)
-            _limit(size, MAX_UNPACKED, "bytes unpacked")
-            if size > shutil.disk_usage(target).free:
-                raise OSError(errno.ENOSPC, "full")
-            for member in members:
-                name = member.filename
-                if not member.flag_bits & 0x800:  # Finder writes UTF-8 names without the flag that says so.
-                    name = name.encode("cp437", "replace").decode("utf-8", "replace")
-                copy = target / _native(_inside(name))
-                (copy if member.is_dir() else copy.parent).mkdir(parents=True, exist_ok=True)
-                if not member.is_dir() and member.external_attr >> 28 != 0xA:  # 0xA: a symlink, which is left out.
-                    with archive.open(member) as source, copy.open("wb") as out:
-                        shutil.copyfileobj(source, out, CHUNK)
-    except NotImplementedError:
-        raise ComputePlanError("uses a compression that Python can't read. Unzip it first.") from None
-    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
-        raise ComputePlanError(DAMAGED) from error
-
-
-# -- What a path holds
-
-
-def _foreign(what: str) -> str:
-    return f"is {what} file, not a Core ML model. Convert it with coremltools or export it with ExecuTorch first."
-
-
-# The first match decides. A value with a space in it is the reason to refuse the file.
-_SIGNATURES = (
-    (rb"\Z", "is empty. Download or export it again."),
-    (rb"....ET\d\d", "pte"),
-    (rb"PK(\x03\x04|\x05\x06)", "zip"),
-    (re.escape(LFS_POINTER), LFS_ADVICE),
-    (rb"GGUF", _foreign("a GGUF")),
-    (rb"\x80[\x02-\x05]", _foreign("a PyTorch or pickle")),
-    (rb'....\0\0\0\0\{"', _foreign("a safetensors")),
-    (rb"....TFL3", _foreign("a TensorFlow Lite")),
-    (rb"\x08.(\x12(\0|.[A-Za-z][\w .+-]{2,}))?[\x1a\x22\x28\x32\x3a]", _foreign("an ONNX")),
-    (rb"\x08[\x01-\x7f][\x12\x50\x80-\xff]", "mlmodel"),
-)
-_MODEL_SUFFIXES = (".pte", ".mlpackage", ".mlmodelc", ".mlmodel")
-_COMPILED_MARKS = {"coremldata.bin", "model.mil", "model.espresso.net"}
-
-
-def _kind(path: Path) -> str:
-    """Tell a file's or a folder's kind from its content, or raise with what it is instead."""
-    if path.is_dir():
-        names = set(os.listdir(path))
-        if "Manifest.json" in names or (path.suffix.lower() == ".mlpackage" and "Data" in names):
-            return "mlpackage"
-        staged = any((path / "model0" / mark).exists() for mark in _COMPILED_MARKS)
-        return "mlmodelc" if names & _COMPILED_MARKS or staged else "folder"
-    _require(path.exists(), "does not exist. Check the path.")
-    _require(path.is_file(), "is not a regular file. Save it to disk first.")
-    head = _head(_whole(path), 4096)
-    for pattern, kind in _SIGNATURES:
-        if re.match(pattern, head, re.DOTALL):
-            _require(" " not in kind, kind)
-            return kind
-    text = _decode(head).lstrip()
-    if text.startswith(("program", "{")):
-        return "report" if text[0] == "{" else "mil"
-    _require(not text.lower().startswith(("<!doctype", "<html")), "is a web page. Download the raw file instead.")
-    raise ComputePlanError(
-        f"is not a Core ML model, or is damaged. Give a {', '.join(_MODEL_SUFFIXES)}, analytics.mil or saved report."
-    )
-
-
-def _find_models(folder: Path) -> list[Path]:
-    """The models below a folder; failing that, its reports and MIL texts, as in a zip attached to an issue."""
-    models, texts = [], []
-    for path in _walk(folder, lambda p: not p.name.startswith(".") and os.access(p, os.R_OK) and _kind(p) == "folder"):
-        kind = None
-        with suppress(ComputePlanError, OSError):
-            kind = _kind(path)
-        # What only its suffix calls a model is kept too, so that the user hears what is wrong with it.
-        if f".{kind}" in _MODEL_SUFFIXES or (kind != "folder" and path.suffix.lower() in _MODEL_SUFFIXES):
-            models.append(path)
-        elif kind == "mil" or (kind == "report" and '"schema"' in _decode(_head(_whole(path)))):
-            texts.append(path)
-    _require(models or texts, f"holds no model. Give a {', '.join(_MODEL_SUFFIXES)}, or a folder with some.")
-    return models or texts
-
-
-# -- Ops, from either form of a program
-
-
-def _is_constant(op_type: str) -> bool:
-    return op_type == "const" or op_type.startswith("constexpr_")
-
-
-def _add_node(function: Function, scope: dict[str, Tensor], node: Node) -> None:
-    """Define an op's outputs. A compressed weight is a constant, not an op of the function."""
-    outputs = node.outputs
-    if not _is_constant(node.type):
-        function.nodes.append(node)
-    elif outputs:
-        per_block = "lut" not in node.type and any(arg.per_block for arg in node.args.values())
+    @staticmethod
+    def _is_per_block(node: Node) -> bool:
         if node.type.endswith("blockwise_shift_scale") and "scale" in node.args:
             # Per-channel scales vary along one axis only, and there have one value per channel.
-            axes = zip(node.args["scale"].shape, outputs[0].shape, strict=False)
+            axes = zip(node.args["scale"].shape, node.result.shape, strict=False)
             varying = [scales == size for scales, size in axes if scales != 1]
-            per_block = varying not in ([], [True])
-        outputs = [tensor._replace(const=True, per_block=per_block) for tensor in outputs]
-    for tensor in outputs:
-        scope[tensor.name] = tensor
+            return varying not in ([], [True])
+        return "lut" not in node.type and any(arg.per_block for arg in node.args.values())
 
 
 # -- Protobuf: .mlmodel and .mlpackage
 
-_DTYPES = {"float16": "fp16", "float32": "fp32", "float64": "fp64"}
-_NETWORKS = (NEURAL_NETWORK, "neuralNetworkClassifier", "neuralNetworkRegressor")
-_LARGE_FIELD = 1 << 16  # A longer field that is not a message holds weights or labels.
+
+class Coremltools:
+    """The parts of coremltools that can be had without importing it, which takes seconds."""
+
+    @staticmethod
+    @functools.cache
+    def folder() -> Path | None:
+        spec = importlib.util.find_spec("coremltools")
+        if spec and spec.origin:
+            return Path(spec.origin).parent
+        return None
+
+    @staticmethod
+    def version() -> str | None:
+        if folder := Coremltools.folder():
+            with suppress(OSError, IndexError):
+                return str(re.findall(r'__version__ = "(.+?)"', (folder / "version.py").read_text("utf-8"))[0])
+        return None
+
+    @staticmethod
+    @functools.cache
+    def proto(name: str) -> Any:
+        folder = Coremltools.folder()
+        if folder is None:
+            raise ComputePlanError("can't be read without coremltools. Run `pip install coremltools`.")
+        package = sys.modules.setdefault("_coremltools_proto", types.ModuleType("_coremltools_proto"))
+        package.__path__ = [str(folder / "proto")]
+        try:
+            return importlib.import_module(f"_coremltools_proto.{name}_pb2")
+        except (ImportError, TypeError) as error:  # TypeError is how protobuf rejects code for another version.
+            raise ComputePlanError(f"can't be read ({error}). Run `pip install -U coremltools protobuf`.") from error
 
 
-@functools.cache
-def _coremltools_folder() -> Path | None:
-    spec = importlib.util.find_spec("coremltools")
-    return Path(spec.origin).parent if spec and spec.origin else None
+class Protobuf:
+    """Reads a message of Model.proto, seeking past its large leaves: an .mlmodel has its weights inline."""
+
+    VARINT, FIXED64, BYTES, FIXED32 = 0, 1, 2, 5  # The wire types.
+    LARGE_FIELD = 1 << 16  # A longer field that is not a message holds weights or labels.
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file = file
+
+    @classmethod
+    def read(cls, span: Span, message_name: str) -> Any:
+        if span.is_lfs_pointer:
+            raise ComputePlanError(LFS_ADVICE)
+        message = getattr(Coremltools.proto("Model"), message_name)()
+        with span.path.open("rb") as file:
+            file.seek(span.offset)
+            data = cls(file)._without_weights(span.offset + span.size, message.DESCRIPTOR)
+        try:
+            message.ParseFromString(data)
+        except importlib.import_module("google.protobuf.message").DecodeError as error:
+            raise ComputePlanError(DAMAGED) from error
+        return message
+
+    @staticmethod
+    def enum_name(message: Any, name: str) -> str:
+        value = message.DESCRIPTOR.fields_by_name[name].enum_type.values_by_number.get(getattr(message, name))
+        return str(value.name) if value else "UNKNOWN"
+
+    def _without_weights(self, end: int, descriptor: Any, depth: int = 0) -> bytes:
+        MAX_DEPTH.check(depth // 3)  # One level of a model is up to three messages.
+        kept = bytearray()
+        while self.file.tell() < end:
+            tag = self._varint()
+            number, wire_type = divmod(tag, 8)
+            require(number, DAMAGED)
+            kept += self._encode(tag)
+            if wire_type == self.BYTES:
+                body = self._body(end, descriptor, number, depth)
+                kept += self._encode(len(body)) + body
+                MAX_SPEC.check(len(kept))
+            else:
+                kept += self._scalar(wire_type)
+        return bytes(kept)
+
+    def _body(self, end: int, descriptor: Any, number: int, depth: int) -> bytes:
+        size = self._varint()
+        stop = self.file.tell() + size
+        require(stop <= end, DAMAGED)
+        if size <= self.LARGE_FIELD:
+            return self.file.read(size)
+        body = b""
+        if inner := getattr(descriptor.fields_by_number.get(number), "message_type", None):
+            body = self._without_weights(stop, inner, depth + 1)
+        self.file.seek(stop)
+        return body
+
+    def _scalar(self, wire_type: int) -> bytes:
+        if wire_type == self.VARINT:
+            return self._encode(self._varint())
+        return self.file.read({self.FIXED64: 8, self.FIXED32: 4}[wire_type])
+
+    def _varint(self) -> int:
+        value = 0
+        for shift in range(0, 70, 7):
+            byte = self.file.read(1)[0]
+            value |= (byte & 0x7F) << shift
+            if byte < 0x80:
+                return value
+        raise ComputePlanError(DAMAGED)
+
+    @classmethod
+    def _encode(cls, value: int) -> bytes:
+        if value < 0x80:
+            return bytes([value])
+        return bytes([value & 0x7F | 0x80]) + cls._encode(value >> 7)
 
 
-@functools.cache
-def _proto(name: str) -> Any:
-    """Import a module of coremltools/proto alone; coremltools itself takes seconds to import."""
-    folder = _coremltools_folder()
-    if folder is None:
-        raise ComputePlanError("can't be read without coremltools. Run `pip install coremltools`.")
-    package = sys.modules.setdefault("_coremltools_proto", types.ModuleType("_coremltools_proto"))
-    package.__path__ = [str(folder / "proto")]
-    try:
-        return importlib.import_module(f"_coremltools_proto.{name}_pb2")
-    except (ImportError, TypeError) as error:  # TypeError is how protobuf rejects code for another version.
-        raise ComputePlanError(f"can't be read ({error}). Run `pip install -U coremltools protobuf`.") from error
+class Description:
+    """Reads a ModelDescription: inputs, the default function and the converter."""
 
+    INTEGER_CLASS = 0x20000  # An array's type is a class and a width in bits, so it reads in an older coremltools too.
+    METADATA = "com.github.apple.coremltools."
 
-def _varint(file: IO[bytes]) -> int:
-    value = 0
-    for shift in range(0, 70, 7):
-        byte = file.read(1)[0]
-        value |= (byte & 0x7F) << shift
-        if byte < 0x80:
-            return value
-    raise ComputePlanError(DAMAGED)
+    @classmethod
+    def fill(cls, package: Package, description: Any) -> None:
+        package.inputs = cls.inputs(description)
+        described = {function.name: cls.inputs(function) for function in description.functions}
+        for function in package.functions:
+            if not function.stage:
+                function.inputs = described.get(function.name, package.inputs) or function.inputs
+        if described:
+            package.default = description.defaultFunctionName or next(iter(described))
+            order = {name: place for place, name in enumerate(described)}
+            package.functions.sort(key=lambda function: order.get(function.name, len(order)))
+        metadata = description.metadata.userDefined
+        if version := metadata.get(cls.METADATA + "version"):
+            package.converter.append(f"coremltools {version}")
+        if source := metadata.get(cls.METADATA + "source"):
+            package.converter.append(source)
 
+    @classmethod
+    def inputs(cls, description: Any) -> list[Feature]:
+        return [cls._feature(described) for described in (*description.input, *description.state)]
 
-def _to_varint(value: int) -> bytes:
-    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _to_varint(value >> 7)
+    @classmethod
+    def _feature(cls, described: Any) -> Feature:
+        types_ = described.type
+        kind = (types_.WhichOneof("Type") or "unknown").removesuffix("Type")
+        feature = Feature(described.name, kind, optional=types_.isOptional)
+        if kind == "multiArray":
+            cls._fill_array(feature, types_.multiArrayType)
+        elif kind == "state":
+            cls._fill_array(feature, types_.stateType.arrayType)
+        elif kind == "image":
+            cls._fill_image(feature, types_.imageType)
+        elif kind == "dictionary":
+            feature.dtype = (types_.dictionaryType.WhichOneof("KeyType") or "").removesuffix("KeyType")
+        require(min(itertools.chain(feature.shape, *feature.enumerated), default=0) >= 0, DAMAGED)
+        return feature
 
-
-def _without_weights(file: IO[bytes], end: int, descriptor: Any, depth: int = 0) -> bytes:
-    """Read a protobuf message, seeking past its large leaves: an .mlmodel has its weights inline."""
-    _limit(depth // 3, MAX_DEPTH, "levels of nesting")  # One level of a model is up to three messages.
-    kept = bytearray()
-    while file.tell() < end:
-        tag = _varint(file)
-        kept += _to_varint(tag)
-        _require(tag >> 3 and tag & 7 in (0, 1, 2, 5), DAMAGED)
-        if tag & 7 != 2:
-            kept += _to_varint(_varint(file)) if tag & 7 == 0 else file.read(8 if tag & 7 == 1 else 4)
-            continue
-        size = _varint(file)
-        stop = file.tell() + size
-        _require(stop <= end, DAMAGED)
-        if size <= _LARGE_FIELD:
-            body = file.read(size)
-        else:
-            inner = getattr(descriptor.fields_by_number.get(tag >> 3), "message_type", None)
-            body = _without_weights(file, stop, inner, depth + 1) if inner else b""
-            file.seek(stop)
-        kept += _to_varint(len(body)) + body
-        if len(kept) > MAX_TEXT:
-            _limit(len(kept), MAX_TEXT, "bytes of ops")
-    return bytes(kept)
-
-
-def _read_message(span: Span, name: str) -> Any:
-    _require(not _head(span).startswith(LFS_POINTER), LFS_ADVICE)
-    message = getattr(_proto("Model"), name)()
-    with span.path.open("rb") as file:
-        file.seek(span.offset)
-        data = _without_weights(file, span.offset + span.size, message.DESCRIPTOR)
-    try:
-        message.ParseFromString(data)
-    except importlib.import_module("google.protobuf.message").DecodeError as error:
-        raise ComputePlanError(DAMAGED) from error
-    return message
-
-
-def _enum_name(message: Any, name: str) -> str:
-    value = message.DESCRIPTOR.fields_by_name[name].enum_type.values_by_number.get(getattr(message, name))
-    text: str = value.name.lower() if value else "unknown"
-    return _DTYPES.get(text, text)
-
-
-def _proto_feature(described: Any) -> Feature:
-    kind = described.type.WhichOneof("Type") or "unknownType"
-    feature = Feature(described.name, kind.removesuffix("Type"), optional=described.type.isOptional)
-    detail, ranges = getattr(described.type, kind, None) or described.type, []
-    if feature.kind in ("multiArray", "state"):
-        array = detail.arrayType if feature.kind == "state" else detail
-        # The code is a class and a width in bits, so it also reads where coremltools is older than the type.
-        feature.dtype = f"{'int' if array.dataType & 0x20000 else 'fp'}{array.dataType & 0xFF}"
-        feature.shape = list(array.shape)
+    @classmethod
+    def _fill_array(cls, feature: Feature, array: Any) -> None:
+        number_class = "int" if array.dataType & cls.INTEGER_CLASS else "fp"
+        feature.dtype = f"{number_class}{array.dataType & 0xFF}"
         feature.enumerated = [list(choice.shape) for choice in array.enumeratedShapes.shapes]
-        ranges = array.shapeRange.sizeRanges
-    elif feature.kind == "image":
-        feature.dtype, feature.shape = _enum_name(detail, "colorSpace").upper(), [detail.height, detail.width]
-        feature.enumerated = [[size.height, size.width] for size in detail.enumeratedSizes.sizes]
-        if detail.HasField("imageSizeRange"):
-            ranges = [detail.imageSizeRange.heightRange, detail.imageSizeRange.widthRange]
-    elif feature.kind == "dictionary":
-        feature.dtype = (detail.WhichOneof("KeyType") or "").removesuffix("KeyType")
-    feature.ranges = [[axis.lowerBound, axis.upperBound if axis.upperBound >= 0 else None] for axis in ranges]
-    if not feature.shape:
-        feature.shape = feature.enumerated[0] if feature.enumerated else [axis.lowerBound for axis in ranges]
-    _require(min(itertools.chain(feature.shape, *feature.enumerated), default=0) >= 0, DAMAGED)
-    return feature
+        feature.ranges = list(map(cls._range, array.shapeRange.sizeRanges))
+        lowest = [axis.lowerBound for axis in array.shapeRange.sizeRanges]
+        feature.shape = list(array.shape) or next(iter(feature.enumerated), lowest)
+
+    @classmethod
+    def _fill_image(cls, feature: Feature, image: Any) -> None:
+        feature.dtype = Protobuf.enum_name(image, "colorSpace")
+        feature.shape = [image.height, image.width]
+        feature.enumerated = [[size.height, size.width] for size in image.enumeratedSizes.sizes]
+        if image.HasField("imageSizeRange"):
+            feature.ranges = [cls._range(image.imageSizeRange.heightRange), cls._range(image.imageSizeRange.widthRange)]
+
+    @staticmethod
+    def _range(axis: Any) -> list[int | None]:
+        if axis.upperBound < 0:
+            return [axis.lowerBound, None]
+        return [axis.lowerBound, axis.upperBound]
 
 
-def _proto_features(description: Any) -> list[Feature]:
-    return [_proto_feature(described) for described in (*description.input, *description.state)]
+class ProgramReader:
+    """Reads one function of an ML program from its protobuf."""
 
+    def __init__(self, function: Function) -> None:
+        self.function = function
+        self.scope = Scope(function)
 
-def _describe(package: Package, description: Any) -> None:
-    """Fill in what a ModelDescription knows: inputs, the default function and the converter."""
-    package.inputs = _proto_features(description)
-    described = {function.name: _proto_features(function) for function in description.functions}
-    for function in package.functions:
-        if not function.stage:
-            function.inputs = described.get(function.name, package.inputs) or function.inputs
-    if described:
-        package.default = description.defaultFunctionName or next(iter(described))
-        order = {name: place for place, name in enumerate(described)}
-        package.functions.sort(key=lambda function: order.get(function.name, len(order)))
-    for key, prefix in (("version", "coremltools "), ("source", "")):
-        if value := description.metadata.userDefined.get(f"com.github.apple.coremltools.{key}"):
-            package.converter.append(prefix + value)
+    def read(self, source: Any) -> Function:
+        require(source.opset in source.block_specializations, DAMAGED)
+        block = source.block_specializations[source.opset]
+        # The spec's CoreML5 is what model.mil and the plan call ios15.
+        names = {"CoreML5": "ios15", "CoreML6": "ios16", "CoreML7": "ios17", "CoreML8": "ios18", "CoreML9": "ios26"}
+        self.function.opset = names.get(source.opset, source.opset)
+        self.function.outputs = list(block.outputs)
+        self.scope.declare(map(self._tensor, source.inputs))
+        self._read_block(block, 0)
+        return self.function
 
+    def _read_block(self, block: Any, depth: int) -> None:
+        MAX_DEPTH.check(depth)
+        MAX_STATEMENTS.check(len(block.operations))
+        self.scope.declare(map(self._tensor, block.inputs))
+        for op in block.operations:
+            if op.type == "const":
+                self.scope[op.outputs[0].name] = self._constant(op.attributes["val"])
+                continue
+            self.scope.add(Node(op.type, self._args(op), list(map(self._tensor, op.outputs))))
+            for nested in op.blocks:
+                self._read_block(nested, depth + 1)
 
-@functools.lru_cache(maxsize=4096)
-def _proto_type(serialized: bytes) -> tuple[str, tuple[int | None, ...]]:
-    value_type = _proto("MIL").ValueType.FromString(serialized)
-    if value_type.HasField("stateType"):
-        value_type = value_type.stateType.wrappedType
-    if not value_type.HasField("tensorType"):
-        return (value_type.WhichOneof("type") or "").removesuffix("Type"), ()
-    axes = value_type.tensorType.dimensions
-    shape = tuple(axis.constant.size if axis.HasField("constant") else None for axis in axes)
-    return _enum_name(value_type.tensorType, "dataType"), shape
-
-
-def _proto_tensor(named: Any) -> Tensor:
-    return Tensor(named.name, *_proto_type(named.type.SerializeToString()))
-
-
-def _proto_constant(value: Any, function: Function) -> Tensor:
-    dtype, shape = _proto_type(value.type.SerializeToString())
-    if value.HasField("blobFileValue"):
-        function.blobs.add(value.blobFileValue.fileName)
-    ints = value.immediateValue.tensor.ints.values[:8] if dtype == "int32" and shape else ()
-    return Tensor("", dtype, shape, True, tuple(ints))
-
-
-def _proto_block(block: Any, function: Function, scope: dict[str, Tensor], depth: int = 0) -> None:
-    _limit(depth, MAX_DEPTH, "levels of nesting")
-    _limit(len(block.operations), 4 * MAX_OPS, "ops and constants")
-    scope.update((named.name, _proto_tensor(named)) for named in block.inputs)
-    for op in block.operations:
-        if op.type == "const":
-            scope[op.outputs[0].name] = _proto_constant(op.attributes["val"], function)
-            continue
+    def _args(self, op: Any) -> dict[str, Tensor]:
         args = {}
-        for parameter in op.inputs:
+        for parameter in sorted(op.inputs):  # A protobuf map has another order in each process.
             for place, binding in enumerate(op.inputs[parameter].arguments):
-                tensor = scope.get(binding.name, Tensor()) if binding.name else _proto_constant(binding.value, function)
-                args[f"{parameter}.{place}" if place else parameter] = tensor
-        if _is_constant(op.type):  # Before iOS 18, a compressed weight's parts are attributes.
-            args.update((key, _proto_constant(op.attributes[key], function)) for key in op.attributes)
-        _add_node(function, scope, Node(op.type, args, [_proto_tensor(named) for named in op.outputs]))
-        for nested in op.blocks:
-            _proto_block(nested, function, scope, depth + 1)
+                args[Node.arg_name(parameter, place)] = self._bound(binding)
+        if Node.is_constant(op.type):  # Before iOS 18, a compressed weight's parts are attributes.
+            args.update((key, self._constant(op.attributes[key])) for key in op.attributes)
+        return args
+
+    def _bound(self, binding: Any) -> Tensor:
+        if binding.name:
+            return self.scope.get(binding.name, NO_TENSOR)
+        return self._constant(binding.value)
+
+    def _tensor(self, named: Any) -> Tensor:
+        return Tensor(named.name, *self._type(named.type.SerializeToString()))
+
+    def _constant(self, value: Any) -> Tensor:
+        dtype, shape = self._type(value.type.SerializeToString())
+        if value.HasField("blobFileValue"):
+            self.function.blobs.add(value.blobFileValue.fileName)
+        if dtype == "int32" and shape:
+            return Tensor("", dtype, shape, True, tuple(value.immediateValue.tensor.ints.values[:8]))
+        return Tensor("", dtype, shape, True)
+
+    @staticmethod
+    @functools.lru_cache(maxsize=4096)
+    def _type(serialized: bytes) -> tuple[str, Shape]:
+        value_type = Coremltools.proto("MIL").ValueType.FromString(serialized)
+        if value_type.HasField("stateType"):
+            value_type = value_type.stateType.wrappedType
+        if not value_type.HasField("tensorType"):
+            return (value_type.WhichOneof("type") or "").removesuffix("Type"), ()
+        dtype = re.sub(r"^float(?=16|32|64)", "fp", Protobuf.enum_name(value_type.tensorType, "dataType").lower())
+        axes = value_type.tensorType.dimensions
+        return dtype, tuple(axis.constant.size if axis.HasField("constant") else None for axis in axes)
 
 
-def _proto_layers(network: Any, depth: int = 0) -> Iterator[Node]:
-    _limit(depth, MAX_DEPTH, "levels of nesting")
-    for layer in network.layers:
-        kind = layer.WhichOneof("layer") or "unknown"
-        shapes = [tuple(size if size >= 0 else None for size in tensor.dimValue) for tensor in layer.outputTensor]
-        yield Node(kind, {}, [Tensor(name, "", shapes[0] if shapes else ()) for name in layer.output[:1]])
-        for name in {"branch": ("ifBranch", "elseBranch"), "loop": ("conditionNetwork", "bodyNetwork")}.get(kind, ()):
-            yield from _proto_layers(getattr(getattr(layer, kind), name), depth + 1)
+class SpecReader:
+    """Reads an .mlmodel or an .mlpackage."""
 
+    NETWORKS = (NEURAL_NETWORK, "neuralNetworkClassifier", "neuralNetworkRegressor")
 
-def _substage(stage: str, index: int) -> str:
-    _limit(stage.count("."), MAX_DEPTH, "levels of nesting")
-    return f"{stage}.{index + 1}".lstrip(".")
+    @classmethod
+    def read_model(cls, files: Files) -> Package:
+        package = cls._read_spec(files, "", ".mlmodel")
+        if package.defect:
+            package.defect = "the weights are in separate files. Give the .mlpackage that holds this spec."
+        return package
 
+    @classmethod
+    def read_package(cls, files: Files) -> Package:
+        """Find the spec through the manifest by hand: coremltools' load_spec rewrites the user's manifest."""
+        cls._require_file(files, "Manifest.json")
+        manifest = json.loads(files["Manifest.json"].text(MAX_INDEX))
+        paths = {key: "Data/" + Files.checked_path(item["path"]) for key, item in manifest["itemInfoEntries"].items()}
+        root = paths[manifest["rootModelIdentifier"]]
+        cls._require_file(files, root)
+        return cls._read_spec(files, root, ".mlpackage")
 
-def _proto_functions(spec: Any, stage: str = "") -> Iterator[Function]:
-    kind = spec.WhichOneof("Type")
-    _require(kind, "holds no model: it is cut off, or needs a newer coremltools. Download it again, or upgrade.")
-    body, inputs = getattr(spec, kind), _proto_features(spec.description)
-    if kind.startswith("pipeline"):
-        for index, model in enumerate(getattr(body, "pipeline", body).models):
-            yield from _proto_functions(model, _substage(stage, index))
-    elif kind == ML_PROGRAM:
-        for name in sorted(body.functions):
-            source = body.functions[name]
-            _require(source.opset in source.block_specializations, DAMAGED)
-            block = source.block_specializations[source.opset]
-            # The spec's CoreML5 is what model.mil and the plan call ios15.
-            opset = re.sub(r"^CoreML([5-9])$", lambda m: f"ios{26 if m[1] == '9' else int(m[1]) + 10}", source.opset)
-            function = Function(name, kind, stage, opset, inputs=inputs, outputs=list(block.outputs))
-            _proto_block(block, function, {named.name: _proto_tensor(named) for named in source.inputs})
-            yield function
-    elif kind in _NETWORKS:
-        yield Function(kind=NEURAL_NETWORK, stage=stage, nodes=list(_proto_layers(body)), inputs=inputs)
-    else:
-        yield Function(kind=kind, stage=stage, inputs=inputs)
+    @staticmethod
+    def _require_file(files: Files, name: str) -> None:
+        if defect := files.defect([name]):
+            raise ComputePlanError(f"is incomplete: {defect}")
 
+    @classmethod
+    def _read_spec(cls, files: Files, root: str, suffix: str) -> Package:
+        spec = Protobuf.read(files[root], "Model")
+        package = Package(suffix, files, list(cls._functions(spec)))
+        require(package.functions, DAMAGED)
+        Description.fill(package, spec.description)
+        folder = posixpath.dirname(root)
+        package.defect = files.defect(path for function in package.functions for path in function.weight_paths(folder))
+        return package
 
-def _defect(files: Files, needed: Iterable[str]) -> str | None:
-    for name in needed:
-        if name not in files:
-            return f"{name} is missing. Get a complete copy of the model."
-        if _head(files[name]).startswith(LFS_POINTER):
-            return f"{name} {LFS_ADVICE}"
-    return None
+    @classmethod
+    def _functions(cls, spec: Any, stage: str = "") -> Iterator[Function]:
+        kind = spec.WhichOneof("Type")
+        require(kind, "holds no model: it is cut off, or needs a newer coremltools. Download it again, or upgrade.")
+        body = getattr(spec, kind)
+        inputs = Description.inputs(spec.description)
+        if kind.startswith("pipeline"):
+            for index, model in enumerate(getattr(body, "pipeline", body).models):
+                yield from cls._functions(model, Function.substage(stage, index))
+        elif kind == ML_PROGRAM:
+            for name in sorted(body.functions):
+                yield ProgramReader(Function(name, stage=stage, inputs=inputs)).read(body.functions[name])
+        elif kind in cls.NETWORKS:
+            yield Function(kind=NEURAL_NETWORK, stage=stage, nodes=list(cls._layers(body)), inputs=inputs)
+        else:
+            yield Function(kind=kind, stage=stage, inputs=inputs)
 
-
-def _blob_paths(function: Function, folder: str) -> list[str]:
-    names = (posixpath.join(folder, blob.removeprefix("@model_path/")) for blob in sorted(function.blobs))
-    return [_inside(posixpath.normpath(name)) for name in names]
-
-
-def _read_spec(files: Files, root: str, suffix: str) -> Package:
-    spec = _read_message(files[root], "Model")
-    package = Package(suffix, files, list(_proto_functions(spec)))
-    _require(package.functions, DAMAGED)
-    _describe(package, spec.description)
-    package.defect = _defect(files, (p for f in package.functions for p in _blob_paths(f, posixpath.dirname(root))))
-    if package.defect and not root:
-        package.defect = "the weights are in separate files. Give the .mlpackage that holds this spec."
-    return package
-
-
-def _read_mlpackage(files: Files) -> Package:
-    """Find the spec through the manifest by hand: coremltools' load_spec rewrites the user's manifest."""
-    if defect := _defect(files, ["Manifest.json"]):
-        raise ComputePlanError(f"is incomplete: {defect}")
-    manifest = json.loads(_text(files["Manifest.json"], MAX_INDEX))
-    paths = {key: "Data/" + _inside(item["path"]) for key, item in manifest["itemInfoEntries"].items()}
-    root = paths[manifest["rootModelIdentifier"]]
-    if defect := _defect(files, [root]):
-        raise ComputePlanError(f"is incomplete: {defect}")
-    return _read_spec(files, root, ".mlpackage")
+    @classmethod
+    def _layers(cls, network: Any, depth: int = 0) -> Iterator[Node]:
+        MAX_DEPTH.check(depth)
+        nested = {"branch": ("ifBranch", "elseBranch"), "loop": ("conditionNetwork", "bodyNetwork")}
+        for layer in network.layers:
+            kind = layer.WhichOneof("layer") or "unknown"
+            sizes = [size for tensor in layer.outputTensor[:1] for size in tensor.dimValue]
+            shape = tuple(size if size >= 0 else None for size in sizes)
+            yield Node(kind, {}, [Tensor(name, "", shape) for name in layer.output[:1]])
+            for name in nested.get(kind, ()):
+                yield from cls._layers(getattr(getattr(layer, kind), name), depth + 1)
 
 
 # -- MIL text: model.mil and analytics.mil
 
-# The text is first brought to a form in which plain patterns are enough: see _flatten_mil.
-_MIL_TYPE = r"(?:state<)?tensor<(\w+),\[([\d?,]*)\]>>?"
-_MIL_DECLARED = re.compile(
-    rf"(?<![\w<])(?:{_MIL_TYPE}|(\w+) |(list|dict|tuple)<[^ =()]{{0,200}}?>)([A-Za-z_]\w*)(?![\w<])"
-)
-_MIL_LITERAL = re.compile(rf"(?:{_MIL_TYPE}|(\w+))\(\[?([\d,]{{0,80}})")
-_MIL_OP = re.compile(r"(?:([^=()]*)=)?(\w+)(?:<\w+>)?(?=\()")
-_MIL_BREAK = re.compile(r"(;|\{(?<=[\w)\]]\{)|\}->\([^()]*\))")  # A block's brace follows a name; a dict's never does.
-_MIL_KEY = re.compile(r"[,(\[](\w+)=")
-_MIL_NAME = re.compile(r"\w+")
-_TRANSFER_OPS = ("tensor_buffer_to_tensor", "tensor_to_tensor_buffer")  # Inserted by Core ML; in no plan.
-_TRANSFER_SUFFIX = "_4D454D5F4F5054"  # On the name that a transfer op displaced.
 
+class MilReader:
+    """Reads MIL text. The text is first flattened, so that plain patterns are enough."""
 
-def _flatten_mil(text: str) -> tuple[str, list[str]]:
-    """Replace each string by its number in a list, and drop spacing, blob references and buffer layouts."""
-    parts = re.split(r'"([^"\\]*(?:\\.[^"\\]*)*)"?', text, flags=re.DOTALL)
-    strings = [re.sub(r"\\(.)", lambda m: " " if m[1] in "nrt" else m[1], s) if "\\" in s else s for s in parts[1::2]]
-    parts[1::2] = (f'"{number}"' for number in range(len(strings)))
-    flat = " ".join("".join(parts).split())
-    for mark in ",=()[]{}<>;":
-        flat = flat.replace(" " + mark, mark).replace(mark + " ", mark)
-    flat = re.sub(r"BLOBFILE\((?:[^()]{0,99}\([^()]{0,99}\)){0,9}\)", "BLOB", flat)
-    flat = re.sub(r"tensor_buffer<(\w+),shape=(\[[\d?,]*\])[^<>]*>", r"tensor<\1,\2>", flat)
-    return flat.replace(_TRANSFER_SUFFIX, ""), strings
+    TYPE = r"(?:state<)?tensor<(\w+),\[([\d?,]*)\]>>?"
+    DECLARED = re.compile(rf"(?<![\w<])(?:{TYPE}|(\w+) |(list|dict|tuple)<[^ =()]{{0,200}}?>)([A-Za-z_]\w*)(?![\w<])")
+    LITERAL = re.compile(rf"(?:{TYPE}|(\w+))\(\[?([\d,]{{0,80}})")
+    MEMBER = re.compile(r"[(,](\w+(?:<[^()]{0,200}>)?(?:\([^()]*\))?)")  # Of a tuple: a name or a literal.
+    OP = re.compile(r"(?:([^=()]*)=)?(\w+)(?:<\w+>)?(?=\()")
+    BREAK = re.compile(r"(;|\{(?<=[\w)\]]\{)|\}->\([^()]*\))")  # A block's brace follows a name; a dict's never does.
+    KEY = re.compile(r"[,(\[](\w+)=")
+    NAME = re.compile(r"\w+")
+    TRANSFER_OPS = ("tensor_buffer_to_tensor", "tensor_to_tensor_buffer")  # Inserted by Core ML; in no plan.
+    TRANSFER_SUFFIX = "_4D454D5F4F5054"  # On the name that a transfer op displaced.
 
+    def __init__(self, span: Span) -> None:
+        self.strings: list[str] = []
+        self.text = self._flatten(span.text())
+        self.functions: list[Function] = []
+        self.scope = Scope(Function())
+        self.depth = 0
 
-@functools.lru_cache(maxsize=4096)
-def _mil_shape(axes: str) -> tuple[int | None, ...]:
-    return tuple(None if axis == "?" else min(int(axis), 1 << 63) for axis in axes.split(",") if axis)
+    @classmethod
+    def read_text(cls, files: Files) -> Package:
+        package = Package("", files, cls(files[""]).read())
+        if len(package.functions) > 1:
+            package.default = package.functions[0].name
+        return package
 
+    def read(self) -> list[Function]:
+        text = self.text
+        require(all(text.count(left) == text.count(right) for left, right in ("()", "[]", "{}")), DAMAGED)
+        require(text.startswith("program") and text.endswith("}"), DAMAGED)
+        MAX_STATEMENTS.check(text.count(";"))
+        parts = self.BREAK.split(text)
+        for statement, end in zip(parts[::2], parts[1::2], strict=False):
+            self._read_statement(statement, end)
+        require(self.functions, DAMAGED)
+        self.functions[0].blobs = {string for string in self.strings if string.startswith("@model_path/")}
+        return self.functions
 
-def _mil_declared(text: str) -> list[Tensor]:
-    found = _MIL_DECLARED.findall(text)
-    return [Tensor(name, dtype or scalar or other, _mil_shape(axes)) for dtype, axes, scalar, other, name in found]
+    def _flatten(self, text: str) -> str:
+        """Replace each string by its number in self.strings, and drop spacing, blob references and buffer layouts."""
+        parts = re.split(r'"([^"\\]*(?:\\.[^"\\]*)*)"?', text, flags=re.DOTALL)
+        self.strings = list(map(self._unescape, parts[1::2]))
+        parts[1::2] = (f'"{number}"' for number in range(len(self.strings)))
+        flat = " ".join("".join(parts).split())
+        for mark in ",=()[]{}<>;":
+            flat = flat.replace(" " + mark, mark).replace(mark + " ", mark)
+        flat = re.sub(r"BLOBFILE\((?:[^()]{0,99}\([^()]{0,99}\)){0,9}\)", "BLOB", flat)
+        flat = re.sub(r"tensor_buffer<(\w+),shape=(\[[\d?,]*\])[^<>]*>", r"tensor<\1,\2>", flat)
+        return flat.replace(self.TRANSFER_SUFFIX, "")
 
+    @staticmethod
+    def _unescape(string: str) -> str:
+        if "\\" not in string:
+            return string
+        return re.sub(r"\\(.)", lambda escape: " " if escape[1] in "nrt" else escape[1], string)
 
-def _mil_pairs(text: str) -> dict[str, str]:
-    """Split `(a=x,b=y` or `[a=x,b=y`. Each value keeps what follows it, so match values from their start."""
-    parts = _MIL_KEY.split(text)
-    return dict(zip(parts[1::2], parts[2::2], strict=True))
-
-
-def _mil_value(text: str, scope: dict[str, Tensor]) -> Tensor:
-    if literal := _MIL_LITERAL.match(text):
-        dtype = literal[1] or literal[3]
-        ints = tuple(int(n) for n in literal[4].split(",") if n) if dtype == "int32" and literal[2] else ()
-        return Tensor("", dtype, _mil_shape(literal[2] or ""), True, ints)
-    name = _MIL_NAME.match(text)
-    return scope.get(name[0] if name else "", Tensor())
-
-
-def _mil_args(text: str, scope: dict[str, Tensor]) -> dict[str, Tensor]:
-    args = {}
-    for parameter, value in _mil_pairs(text).items():
-        members = re.findall(r"[(,](\w+(?:<[^()]{0,200}>)?(?:\([^()]*\))?)", value) if value[:1] == "(" else [value]
-        for place, member in enumerate(members):
-            args[f"{parameter}.{place}" if place else parameter] = _mil_value(member, scope)
-    return args
-
-
-def _mil_number(text: str) -> float:
-    value = float.fromhex(text) if "x" in text.lower() else float(text)
-    return value if 0 <= value < 1e30 else math.nan
-
-
-def _mil_analysis(attributes: dict[str, str], strings: list[str]) -> Analysis:
-    def quoted(key: str) -> list[str]:
-        return [strings[int(number)] for number in re.findall(r'"(\d+)"', attributes.get(key, ""))]
-
-    times = re.findall(r'\{"(\d+)",([^{}]+)\}', attributes.get("EstimatedRuntime", ""))
-    estimates = {strings[int(backend)]: ms for backend, text in times if not math.isnan(ms := _mil_number(text))}
-    messages = quoted("ValidationMessage")
-    message = dict(zip(messages[::2], messages[1::2], strict=False)).get("ane")
-    supported = "ane" in quoted("BackendSupport")
-    return Analysis(quoted("SelectedBackend")[0], supported, estimates, _scrub(message) if message else None)
-
-
-def _mil_function(header: str, strings: list[str], scope: dict[str, Tensor]) -> Function:
-    match = re.match(r"func (\w+)(?:<(\w+)>)?", header)
-    if not match:
-        raise ComputePlanError(DAMAGED)
-    signature, _, attributes = header[match.end() :].partition(")[")
-    function = Function(match[1], opset=match[2])
-    for key, number in re.findall(r"\b((?:Launch|Src)_\w+)=[^()=]{0,99}\(([^()]+)\)", attributes):
-        if not math.isnan(ms := _mil_number(number)):
-            function.switch_ms[key] = ms
-    inputs, states = {}, re.findall(r"state<[^<>]*<[^<>]*>>(\w+)", signature)
-    for tensor in _mil_declared(signature):
-        scope[tensor.name] = tensor
-        kind = "state" if tensor.name in states else "multiArray"
-        inputs[tensor.name] = Feature(tensor.name, kind, tensor.dtype, [axis or 1 for axis in tensor.shape])
-    table = ""  # FlexibleShapeInformation is a run of tables, each a name and then {input, value} pairs.
-    for number, value in re.findall(r'"(\d+)",(\[[-\d,\[\]]*\])?', attributes):
-        name = strings[int(number)]
-        if not value:
-            table = name if name in ("DefaultShapes", "EnumeratedShapes", "RangeDims") else table
-        elif name in inputs:
-            sizes = [int(size) for size in re.findall(r"-?\d{1,18}", value)]
-            if table == "RangeDims":
-                pairs = zip(sizes[::2], sizes[1::2], strict=True)
-                inputs[name].ranges = [[abs(low), high if high >= 0 else None] for low, high in pairs]
-            elif table == "EnumeratedShapes":
-                inputs[name].enumerated.append([abs(size) for size in sizes])
-            else:
-                inputs[name].shape = [abs(size) for size in sizes]
-    function.inputs = list(inputs.values())
-    return function
-
-
-def _mil_statement(text: str, function: Function, scope: dict[str, Tensor], strings: list[str]) -> None:
-    """Read one op. What stands before a brace may also be, or end in, the header of a nested block."""
-    match = _MIL_OP.match(text)
-    if not match or not (match[1] or _MIL_KEY.match(text, match.end())):
-        _require("=" not in text, DAMAGED)
-        return
-    outputs = _mil_declared(match[1] or "")
-    _require(outputs or not match[1], DAMAGED)
-    arguments, _, rest = text[match.end() :].partition(")[")
-    if match[2] == "const":
-        scope[outputs[0].name] = outputs[0]._replace(const=True, ints=_mil_value(rest.partition("val=")[2], {}).ints)
-    elif match[2] not in _TRANSFER_OPS:
-        analysis = _mil_analysis(_mil_pairs("[" + rest), strings) if "SelectedBackend=" in rest else None
-        _add_node(function, scope, Node(match[2], _mil_args(arguments, scope), outputs, analysis))
-
-
-def _read_mil(span: Span) -> list[Function]:
-    text, strings = _flatten_mil(_text(span))
-    balanced = all(text.count(left) == text.count(right) for left, right in ("()", "[]", "{}"))
-    _require(balanced and text.startswith("program") and text.endswith("}"), DAMAGED)
-    _limit(text.count(";"), 4 * MAX_OPS, "ops and constants")
-    functions: list[Function] = []
-    scope: dict[str, Tensor] = {}
-    parts, depth = _MIL_BREAK.split(text), 0
-    for statement, end in zip(parts[::2], parts[1::2], strict=False):
+    def _read_statement(self, statement: str, end: str) -> None:
         if statement.startswith("func "):
-            scope, depth = {}, 0
-            functions.append(_mil_function(statement, strings, scope))
-        elif functions and statement:
-            _mil_statement(statement, functions[-1], scope, strings)
-            if end == "{":
-                scope.update((tensor.name, tensor) for tensor in _mil_declared(statement))
-                _limit(depth := depth + 1, MAX_DEPTH, "levels of nesting")
+            self._start_function(statement)
+        elif self.functions and statement:
+            self._read_op(statement)
+            if end == "{":  # The statement is, or ends in, the header of a nested block.
+                self.scope.declare(self._declared(statement))
+                self.depth += 1
+                MAX_DEPTH.check(self.depth)
         if end.startswith("}"):
-            functions[-1].outputs, depth = _MIL_NAME.findall(end), depth - 1  # The function's own block closes last.
-    _require(functions, DAMAGED)
-    functions[0].blobs = {string for string in strings if string.startswith("@model_path/")}
-    return functions
+            self.functions[-1].outputs = self.NAME.findall(end)  # The function's own block closes last.
+            self.depth -= 1
+
+    def _start_function(self, header: str) -> None:
+        match = re.match(r"func (\w+)(?:<(\w+)>)?", header)
+        if not match:
+            raise ComputePlanError(DAMAGED)
+        function = Function(match[1], opset=match[2])
+        self.functions.append(function)
+        self.scope = Scope(function)
+        self.depth = 0
+        signature, _, attributes = header[match.end() :].partition(")[")
+        function.switch_ms = self._times(re.findall(r"\b((?:Launch|Src)_\w+)=[^()=]{0,99}\(([^()]+)\)", attributes))
+        self.scope.declare(self._declared(signature))
+        inputs = {}
+        for tensor in self.scope.values():
+            inputs[tensor.name] = Feature(tensor.name, dtype=tensor.dtype, shape=[axis or 1 for axis in tensor.shape])
+        for name in re.findall(r"state<[^<>]*<[^<>]*>>(\w+)", signature):
+            inputs[name].kind = "state"
+        self._read_flexible_shapes(attributes, inputs)
+        function.inputs = list(inputs.values())
+
+    def _read_flexible_shapes(self, attributes: str, inputs: dict[str, Feature]) -> None:
+        """FlexibleShapeInformation is a run of tables, each a name and then {input, value} pairs."""
+        table = ""
+        for number, value in re.findall(r'"(\d+)",(\[[-\d,\[\]]*\])?', attributes):
+            name = self.strings[int(number)]
+            if value and name in inputs:
+                self._set_shape(inputs[name], table, [int(size) for size in re.findall(r"-?\d{1,18}", value)])
+            elif name in ("DefaultShapes", "EnumeratedShapes", "RangeDims"):
+                table = name
+
+    @staticmethod
+    def _set_shape(feature: Feature, table: str, sizes: list[int]) -> None:
+        if table == "RangeDims":
+            pairs = zip(sizes[::2], sizes[1::2], strict=True)
+            feature.ranges = [[abs(low), high if high >= 0 else None] for low, high in pairs]
+        elif table == "EnumeratedShapes":
+            feature.enumerated.append(list(map(abs, sizes)))
+        else:
+            feature.shape = list(map(abs, sizes))
+
+    def _read_op(self, text: str) -> None:
+        match = self.OP.match(text)
+        if not match or not (match[1] or self.KEY.match(text, match.end())):  # Only a block's header.
+            require("=" not in text, DAMAGED)
+            return
+        declaration, op_type = match.groups("")
+        outputs = self._declared(declaration)
+        require(outputs or not declaration, DAMAGED)
+        arguments, _, attributes = text[match.end() :].partition(")[")
+        if op_type == "const":
+            value = self._value(attributes.partition("val=")[2])
+            self.scope[outputs[0].name] = outputs[0]._replace(const=True, ints=value.ints)
+        elif op_type not in self.TRANSFER_OPS:
+            self.scope.add(Node(op_type, self._args(arguments), outputs, self._analysis(attributes)))
+
+    def _declared(self, text: str) -> list[Tensor]:
+        found = self.DECLARED.findall(text)
+        return [Tensor(name, dtype + scalar + other, self._shape(axes)) for dtype, axes, scalar, other, name in found]
+
+    @staticmethod
+    @functools.lru_cache(maxsize=4096)
+    def _shape(axes: str) -> Shape:
+        return tuple(None if axis == "?" else min(int(axis), 1 << 63) for axis in axes.split(",") if axis)
+
+    def _pairs(self, text: str) -> dict[str, str]:
+        """Split `(a=x,b=y` or `[a=x,b=y`. Each value keeps what follows it, so match values from their start."""
+        parts = self.KEY.split(text)
+        return dict(zip(parts[1::2], parts[2::2], strict=True))
+
+    def _args(self, text: str) -> dict[str, Tensor]:
+        args = {}
+        for parameter, value in self._pairs(text).items():
+            members = self.MEMBER.findall(value) if value.startswith("(") else [value]
+            for place, member in enumerate(members):
+                args[Node.arg_name(parameter, place)] = self._value(member)
+        return args
+
+    def _value(self, text: str) -> Tensor:
+        if literal := self.LITERAL.match(text):
+            dtype, axes, scalar, numbers = literal.groups("")
+            constant = Tensor("", dtype + scalar, self._shape(axes), True)
+            if dtype == "int32" and axes:
+                return constant._replace(ints=tuple(map(int, self.NAME.findall(numbers))))
+            return constant
+        if name := self.NAME.match(text):
+            return self.scope.get(name[0], NO_TENSOR)
+        return NO_TENSOR
+
+    def _analysis(self, text: str) -> Analysis | None:
+        if "SelectedBackend=" not in text:
+            return None
+        attributes = defaultdict(str, self._pairs("[" + text))
+        times = re.findall(r'\{"(\d+)",([^{}]+)\}', attributes["EstimatedRuntime"])
+        estimates = self._times((self.strings[int(backend)], ms) for backend, ms in times)
+        messages = self._quoted(attributes["ValidationMessage"])
+        message = dict(zip(messages[::2], messages[1::2], strict=False)).get("ane", "")
+        supported = "ane" in self._quoted(attributes["BackendSupport"])
+        backend = self._quoted(attributes["SelectedBackend"])[0]
+        return Analysis(backend, supported, estimates, Privacy.message(message) if message else None)
+
+    def _quoted(self, text: str) -> list[str]:
+        return [self.strings[int(number)] for number in re.findall(r'"(\d+)"', text)]
+
+    @staticmethod
+    def _times(pairs: Iterable[tuple[str, str]]) -> dict[str, float]:
+        """Milliseconds by name, without those that can't be times."""
+        times = {}
+        for name, text in pairs:
+            ms = float.fromhex(text) if "x" in text.lower() else float(text)
+            if 0 <= ms < 1e30:
+                times[name] = ms
+        return times
 
 
 # -- Compiled models: .mlmodelc
 
 
-def _compiled_stage(files: Files) -> list[Function]:
-    if "model.mil" in files:
-        with _reading("model.mil"):
-            return _read_mil(files["model.mil"])
-    if "model.espresso.net" in files:
-        with _reading("model.espresso.net"):
-            layers = json.loads(_text(files["model.espresso.net"]))["layers"]
-            nodes = [Node(str(layer["type"]), {}, [Tensor(layer.get("top", "").split(",")[0])]) for layer in layers]
-            return [Function(kind=NEURAL_NETWORK, nodes=nodes)]
-    with _reading("coremldata.bin"):  # It opens with the number of the model's type in Model.proto.
-        (number,) = struct.unpack("<I", _head(files["coremldata.bin"], 4))
-        kind = _proto("Model").Model.DESCRIPTOR.fields_by_number[number].name
-    _require(kind != ML_PROGRAM and kind not in _NETWORKS, "model.mil or model.espresso.net is missing.")
-    return [Function(kind=kind)]
+class CompiledReader:
+    """Reads an .mlmodelc. Core ML may still read a part that we can't, so such a part is only marked."""
 
+    MARKS = ("coremldata.bin", "model.mil", "model.espresso.net")
+    # The layout of coremldata.bin is undocumented: a model type, a name, a gap, and the ModelDescription.
+    NAME_LENGTH_AT, NAME_AT, GAP = 0x1C, 0x24, 32
 
-def _compiled_functions(files: Files, needed: list[str], folder: str = "", stage: str = "") -> Iterator[Function]:
-    """Yield the functions of each stage, and add the weight files that they name to `needed`."""
-    if not _under(files, "model0"):
+    def __init__(self, files: Files) -> None:
+        self.files = files
+        self.needed = ["coremldata.bin"]
+
+    @classmethod
+    def read(cls, files: Files) -> Package:
+        return cls(files)._package()
+
+    def _package(self) -> Package:
+        functions = list(self._functions(self.files, "", ""))
+        unstaged = [function for function in functions if not function.stage]
+        if any(function.kind == NEURAL_NETWORK for function in unstaged):
+            self.needed.append("model.espresso.weights")
+        package = Package(".mlmodelc", self.files, functions, functions[0].inputs)
+        package.defect = self.files.defect(self.needed)
+        package.aborts_core_ml = bool(self.files.defect(["coremldata.bin"]))
+        if [function.name for function in unstaged] not in ([], ["main"]):
+            package.default = self._default_function() or unstaged[0].name
+        with suppress(ComputePlanError), reading("coremldata.bin"):  # Without it, the MIL's own inputs stand.
+            Description.fill(package, self._description(self.files["coremldata.bin"]))
+        return package
+
+    def _default_function(self) -> str | None:
+        with suppress(ComputePlanError), reading("metadata.json"):
+            return str(json.loads(self.files["metadata.json"].text(MAX_INDEX))[0]["defaultFunctionName"])
+        return None
+
+    def _description(self, data: Span) -> Any:
+        size_at = self.NAME_AT + data.number("Q", self.NAME_LENGTH_AT) + self.GAP
+        size = data.number("Q", size_at)
+        require(size, DAMAGED)
+        return Protobuf.read(data.part(size_at + 8, size), "ModelDescription")
+
+    def _functions(self, files: Files, folder: str, stage: str) -> Iterator[Function]:
+        """Yield the functions of each stage, and note the weight files that they name."""
+        index = 0
+        while inner := files.under(f"model{index}"):
+            yield from self._functions(inner, f"{folder}model{index}/", Function.substage(stage, index))
+            index += 1
+        if index:
+            return
         try:
-            functions = _compiled_stage(files)
-        except ComputePlanError as error:  # Core ML may still read what we can't.
+            functions = self._read_stage(files)
+        except ComputePlanError as error:
             functions = [Function(unreadable=str(error))]
         for function in functions:
             function.stage = stage
-            needed += _blob_paths(function, folder)
+            self.needed += function.weight_paths(folder)
             yield function
-    for index in itertools.count():
-        if not (inner := _under(files, f"model{index}")):
-            return
-        yield from _compiled_functions(inner, needed, f"{folder}model{index}/", _substage(stage, index))
 
-
-def _read_mlmodelc(files: Files) -> Package:
-    needed = ["coremldata.bin"]
-    package = Package(".mlmodelc", files, list(_compiled_functions(files, needed)))
-    if any(function.kind == NEURAL_NETWORK and not function.stage for function in package.functions):
-        needed.append("model.espresso.weights")
-    package.defect, package.inputs = _defect(files, needed), package.functions[0].inputs
-    names = [function.name for function in package.functions if not function.stage]
-    if names not in ([], ["main"]):
-        package.default = names[0]
-        with suppress(ComputePlanError), _reading("metadata.json"):
-            package.default = str(json.loads(_text(files["metadata.json"], MAX_INDEX))[0]["defaultFunctionName"])
-    with suppress(ComputePlanError), _reading("coremldata.bin"):  # An undocumented layout, so the MIL is the way back.
-        data = files["coremldata.bin"]
-        start = 0x24 + struct.unpack("<Q", _head(_part(data, 0x1C, 8)))[0] + 32
-        (size,) = struct.unpack("<Q", _head(_part(data, start, 8)))
-        _require(size, DAMAGED)
-        _describe(package, _read_message(_part(data, start + 8, size), "ModelDescription"))
-    return package
-
-
-def _read_package(path: Path, kind: str) -> Package:
-    if kind == "mlmodel":
-        return _read_spec({"": _whole(path)}, "", ".mlmodel")
-    if kind == "mil":
-        return Package(".mil", {"": _whole(path)}, _read_mil(_whole(path)))
-    return (_read_mlpackage if kind == "mlpackage" else _read_mlmodelc)(_folder_files(path))
+    @staticmethod
+    def _read_stage(files: Files) -> list[Function]:
+        if "model.mil" in files:
+            with reading("model.mil"):
+                return MilReader(files["model.mil"]).read()
+        if "model.espresso.net" in files:
+            with reading("model.espresso.net"):
+                network = Function(kind=NEURAL_NETWORK)
+                for layer in json.loads(files["model.espresso.net"].text())["layers"]:
+                    network.nodes.append(Node(str(layer["type"]), {}, [Tensor(layer.get("top", "").split(",")[0])]))
+                return [network]
+        with reading("coremldata.bin"):  # It opens with the number of the model's type in Model.proto.
+            number = files["coremldata.bin"].number("I", 0)
+            kind = Coremltools.proto("Model").Model.DESCRIPTOR.fields_by_number[number].name
+        require(kind not in (ML_PROGRAM, *SpecReader.NETWORKS), "model.mil or model.espresso.net is missing.")
+        return [Function(kind=kind)]
 
 
 # -- ExecuTorch programs: .pte
 
 
-class _FlatBuffer:
+@dataclass(eq=False)
+class Partition:
+    """A part of a .pte method that runs in Core ML."""
+
+    BACKEND = "CoreMLBackend"
+
+    package: Package
+    function: str | None
+    compile_specs: dict[str, str]
+
+    @property
+    def functions(self) -> list[Function]:
+        wanted = self.function or self.package.default
+        return [function for function in self.package.functions if wanted in (None, function.name)]
+
+
+class Pte(NamedTuple):
+    """An ExecuTorch program: what each method calls, in order."""
+
+    methods: dict[str, list[Step | Partition]]
+
+
+class FlatBuffer:
     """Fields of FlatBuffer tables, read by offset. A table is its position; a slot is its place in the schema."""
 
     def __init__(self, file: IO[bytes], whole: Span) -> None:
-        self.file, self.whole, self.entries = file, whole, 0
+        self.file = file
+        self.whole = whole
+        self.entries = 0
+        self.root = self._unpack("I", 0)
 
-    def unpack(self, code: str, at: int) -> int:
-        _part(self.whole, at, 0)
-        self.file.seek(at)
+    def _unpack(self, code: str, at: int) -> int:
+        self.file.seek(self.whole.part(at, 0).offset)
         return int(struct.unpack("<" + code, self.file.read(struct.calcsize(code)))[0])
 
-    def find(self, table: int, slot: int) -> int | None:
-        layout = table - self.unpack("i", table)
-        offset = self.unpack("H", layout + 4 + 2 * slot) if 4 + 2 * slot < self.unpack("H", layout) else 0
+    def _find(self, table: int, slot: int) -> int | None:
+        """Where a field is. One at its default is absent."""
+        layout = table - self._unpack("i", table)
+        entry = 4 + 2 * slot
+        if entry >= self._unpack("H", layout):
+            return None
+        offset = self._unpack("H", layout + entry)
         return table + offset if offset else None
 
     def number(self, table: int, slot: int, code: str) -> int:
-        at = self.find(table, slot)
-        return 0 if at is None else self.unpack(code, at)
+        at = self._find(table, slot)
+        return 0 if at is None else self._unpack(code, at)
 
     def child(self, table: int, slot: int) -> int:
-        at = self.find(table, slot)
-        return -1 if at is None else at + self.unpack("I", at)
+        at = self._find(table, slot)
+        return -1 if at is None else at + self._unpack("I", at)
 
     def data(self, table: int, slot: int, width: int = 1) -> Span:
         at = self.child(table, slot)
-        return _part(self.whole, 0, 0) if at < 0 else _part(self.whole, at + 4, self.unpack("I", at) * width)
+        if at < 0:
+            return self.whole.part(0, 0)
+        return self.whole.part(at + 4, self._unpack("I", at) * width)
 
     def text(self, table: int, slot: int) -> str:
         span = self.data(table, slot)
@@ -1105,147 +1666,550 @@ class _FlatBuffer:
     def tables(self, table: int, slot: int) -> list[int]:
         span = self.data(table, slot, 4)
         self.entries += span.size // 4
-        _limit(self.entries, MAX_ENTRIES, "methods, steps and segments")
-        return [at + self.unpack("I", at) for at in range(span.offset, span.offset + span.size, 4)]
+        MAX_PTE_ENTRIES.check(self.entries)
+        start = span.offset - self.whole.offset
+        return [at + self._unpack("I", at) for at in range(start, start + span.size, 4)]
 
 
-def _payload_index(payload: Span) -> list[Any]:
-    """A flattened folder ends in its JSON index, written backwards and sometimes padded with zeros."""
-    for window in (MAX_INDEX // 32, MAX_INDEX):
-        size = min(window, payload.size)
-        tail = _head(_part(payload, payload.size - size, size), size).rstrip(b"\0")
-        with suppress(json.JSONDecodeError):
-            return list(json.JSONDecoder().raw_decode(tail[::-1].decode("utf-8", "replace"))[0]["nodes"])
-    raise ComputePlanError(f"has a partition whose index is damaged or over the limit of {MAX_INDEX:,} bytes.")
+class PayloadReader:
+    """Reads a partition's payload: a flattened folder, with its JSON index written backwards at the end."""
+
+    FOLDER = 1  # A node's kind.
+
+    @classmethod
+    def read(cls, payload: Span) -> Package:
+        files = cls._files(payload)
+        require(files.size <= payload.size, DAMAGED)  # Overlaps would multiply a copy.
+        if compiled := files.under("model.mlmodelc"):
+            return CompiledReader.read(compiled)
+        return SpecReader.read_package(files.under("model.mlpackage"))
+
+    @staticmethod
+    def _index(payload: Span) -> list[Any]:
+        for window in (MAX_INDEX.most // 32, MAX_INDEX.most):
+            size = min(window, payload.size)
+            tail = payload.part(payload.size - size, size).head(size).rstrip(b"\0")  # A large one is padded.
+            with suppress(json.JSONDecodeError):
+                index, _ = json.JSONDecoder().raw_decode(tail[::-1].decode("utf-8", "replace"))
+                return list(index["nodes"])
+        raise ComputePlanError(f"has a partition whose index is damaged or over the limit of {MAX_INDEX.most:,} bytes.")
+
+    @classmethod
+    def _files(cls, payload: Span) -> Files:
+        nodes = cls._index(payload)
+        files = Files()
+        pending = [("", nodes[-1])]
+        while pending:
+            folder, parent = pending.pop()
+            for name, number in parent["children"].items():
+                node = nodes[number]
+                path = Files.checked_path(folder + Files.checked_path(name))
+                require(len(files) < len(nodes), DAMAGED)  # Or a folder holds itself.
+                require(files.keys().isdisjoint({path, path + "/"}), DAMAGED)
+                if node["kind"] == cls.FOLDER:
+                    files[path + "/"] = payload.part(0, 0)
+                    pending.append((path + "/", node))
+                else:
+                    files[path] = payload.part(node["dataRegion"]["offset"], node["dataRegion"]["size"])
+        return files
 
 
-def _read_payload(payload: Span) -> Package:
-    nodes = _payload_index(payload)
-    files: Files = {}
-    pending = [("", nodes[-1])]
-    while pending:
-        folder, parent = pending.pop()
-        for name, number in parent["children"].items():
-            node, path = nodes[number], _inside(folder + _inside(name))
-            _require(len(files) < len(nodes) and path not in files and path + "/" not in files, DAMAGED)
-            if node["kind"] == 1:
-                files[path + "/"] = _part(payload, 0, 0)
-                pending.append((path + "/", node))
-            else:
-                files[path] = _part(payload, node["dataRegion"]["offset"], node["dataRegion"]["size"])
-    _require(sum(span.size for span in files.values()) <= payload.size, DAMAGED)  # Overlaps would multiply a copy.
-    if compiled := _under(files, "model.mlmodelc"):
-        return _read_mlmodelc(compiled)
-    return _read_mlpackage(_under(files, "model.mlpackage"))
+class PteReader(FlatBuffer):
+    """Reads a .pte. The inner classes give the slots of the tables in ExecuTorch's schema/program.fbs."""
 
+    class Program:
+        PLANS, INLINE_DATA, SEGMENTS, NAMED_DATA = 1, 3, 4, 7
 
-class _Pte(_FlatBuffer):
-    """An ExecuTorch program. The slot numbers follow its schema/program.fbs."""
+    class ExecutionPlan:
+        NAME, CHAINS, OPERATORS, DELEGATES = 0, 5, 6, 7
+
+    class Chain:
+        INSTRUCTIONS = 2
+
+    class Instruction:
+        TYPE, CALL = 0, 1
+        KERNEL_CALL, DELEGATE_CALL = 1, 2  # Values of TYPE. The others only move and free values.
+
+    class Call:
+        INDEX = 0
+
+    class Operator:
+        NAME, OVERLOAD = 0, 1
+
+    class Delegate:
+        ID, PROCESSED, COMPILE_SPECS = 0, 1, 2
+
+    class Processed:
+        IN_SEGMENT, INDEX = 0, 1
+
+    class Pair:  # CompileSpec and NamedData.
+        KEY, VALUE = 0, 1
+
+    class Segment:
+        OFFSET, SIZE = 0, 1
+
+    class InlineData:
+        DATA = 0
+
+    PROGRAM_SIZE_AT, SEGMENTS_AT = 16, 24  # In the extended header.
 
     def __init__(self, file: IO[bytes], whole: Span) -> None:
         super().__init__(file, whole)
-        header = _head(whole, 12)
-        _require(header[4:8] == b"ET12", "is in a .pte format that this release does not know. Upgrade this tool.")
-        self.program = self.unpack("I", 0)
-        base = 0
+        header = whole.head(12)
+        require(header[4:8] == b"ET12", "is in a .pte format that this release does not know. Upgrade this tool.")
+        self.base = 0
         if header[8:] == b"eh00":
-            _part(whole, 0, self.unpack("Q", 16))
-            base = self.unpack("Q", 24)
-        places = [(self.number(s, 0, "Q"), self.number(s, 1, "Q")) for s in self.tables(self.program, 4)]
-        self.segments = [_part(whole, base + offset if size else 0, size) for offset, size in places]
-        self.inline = [self.data(table, 0) for table in self.tables(self.program, 3)]
-        self.named = {self.text(table, 0): self.number(table, 1, "I") for table in self.tables(self.program, 7)}
-        self.package = functools.cache(_read_payload)  # Methods that share weights share a payload.
+            require(whole.number("Q", self.PROGRAM_SIZE_AT) <= whole.size, DAMAGED)
+            self.base = whole.number("Q", self.SEGMENTS_AT)
+        self.segments = list(map(self._segment, self.tables(self.root, self.Program.SEGMENTS)))
+        inline = self.tables(self.root, self.Program.INLINE_DATA)
+        self.inline = [self.data(table, self.InlineData.DATA) for table in inline]
+        named = self.tables(self.root, self.Program.NAMED_DATA)
+        self.named = {self.text(table, self.Pair.KEY): self.number(table, self.Pair.VALUE, "I") for table in named}
+        self.package = functools.cache(PayloadReader.read)  # Methods that share weights share a payload.
 
-    def methods(self) -> dict[str, list[Call]]:
-        plans = self.tables(self.program, 1)
-        _require(plans, DAMAGED)
-        return {self.text(plan, 0): list(self.calls(plan)) for plan in plans}
+    @classmethod
+    def read(cls, span: Span) -> Pte:
+        with span.path.open("rb") as file:
+            return cls(file, span)._program()
 
-    def calls(self, plan: int) -> Iterator[Call]:
-        kernels = [".".join(filter(None, (self.text(op, 0), self.text(op, 1)))) for op in self.tables(plan, 6)]
-        delegates = [self.delegate(table, index) for index, table in enumerate(self.tables(plan, 7))]
-        for chain in self.tables(plan, 5):
-            for instruction in self.tables(chain, 2):
-                kind = self.number(instruction, 0, "B")
-                if kind in (1, 2):  # KernelCall and DelegateCall; the others only move and free values.
-                    index = self.number(self.child(instruction, 1), 0, "I")
-                    yield Call(Step("kernel", kernels[index])) if kind == 1 else delegates[index]
+    def _program(self) -> Pte:
+        plans = self.tables(self.root, self.Program.PLANS)
+        require(plans, DAMAGED)
+        return Pte({self.text(plan, self.ExecutionPlan.NAME): list(self._calls(plan)) for plan in plans})
 
-    def delegate(self, table: int, index: int) -> Call:
-        backend = self.text(table, 0)
-        if backend != "CoreMLBackend":
-            return Call(Step("delegate", backend))
-        reference, function = self.child(table, 1), None
-        payload = (self.segments if self.number(reference, 0, "B") else self.inline)[self.number(reference, 1, "I")]
-        if _head(payload, 4) == b"CMJR":
-            shared = json.loads(_head(payload, MAX_INDEX)[4:])
-            _require(shared["key"] in self.named, "keeps a partition in a separate .ptd file. Export it as one file.")
-            payload, function = self.segments[self.named[shared["key"]]], shared["functionName"]
-        specs = {self.text(spec, 0): self.text(spec, 1) for spec in self.tables(table, 2)}
-        units = specs.get("compute_units", "all").lower()
-        return Call(Step("coreml", backend), index, self.package(payload), function, units)
+    def _segment(self, table: int) -> Span:
+        size = self.number(table, self.Segment.SIZE, "Q")
+        if not size:  # An empty one may lie past the file's end.
+            return self.whole.part(0, 0)
+        return self.whole.part(self.base + self.number(table, self.Segment.OFFSET, "Q"), size)
 
+    def _calls(self, plan: int) -> Iterator[Step | Partition]:
+        callees: dict[int, Sequence[Step | Partition]] = {
+            self.Instruction.KERNEL_CALL: list(map(self._kernel, self.tables(plan, self.ExecutionPlan.OPERATORS))),
+            self.Instruction.DELEGATE_CALL: list(map(self._delegate, self.tables(plan, self.ExecutionPlan.DELEGATES))),
+        }
+        for chain in self.tables(plan, self.ExecutionPlan.CHAINS):
+            for instruction in self.tables(chain, self.Chain.INSTRUCTIONS):
+                kind = self.number(instruction, self.Instruction.TYPE, "B")
+                if kind in callees:
+                    call = self.child(instruction, self.Instruction.CALL)
+                    yield callees[kind][self.number(call, self.Call.INDEX, "I")]
 
-def _read_pte(path: Path) -> dict[str, list[Call]]:
-    with path.open("rb") as file:
-        return _Pte(file, _whole(path)).methods()
+    def _kernel(self, table: int) -> Step:
+        name = Words.join(".", self.text(table, self.Operator.NAME), self.text(table, self.Operator.OVERLOAD))
+        return Step("kernel", name)
+
+    def _delegate(self, table: int) -> Step | Partition:
+        backend = self.text(table, self.Delegate.ID)
+        if backend != Partition.BACKEND:
+            return Step("delegate", backend)
+        processed = self.child(table, self.Delegate.PROCESSED)
+        store = self.segments if self.number(processed, self.Processed.IN_SEGMENT, "B") else self.inline
+        payload = store[self.number(processed, self.Processed.INDEX, "I")]
+        function = None
+        if payload.head(4) == b"CMJR":  # A reference to one function of a payload that methods share.
+            shared = json.loads(payload.head(MAX_INDEX.most)[4:])
+            require(shared["key"] in self.named, "keeps a partition in a separate .ptd file. Export it as one file.")
+            payload = self.segments[self.named[shared["key"]]]
+            function = shared["functionName"]
+        pairs = self.tables(table, self.Delegate.COMPILE_SPECS)
+        specs = {self.text(pair, self.Pair.KEY): self.text(pair, self.Pair.VALUE) for pair in pairs}
+        return Partition(self.package(payload), function, specs)
 
 
 # -- Saved reports
 
 
-@functools.cache
-def _converter(hint: Any) -> Callable[[Any], Any]:
-    """Build the function that checks a JSON value against a type hint and makes records of its objects."""
-    origin, args = typing.get_origin(hint), typing.get_args(hint)
-    if isinstance(hint, type) and is_dataclass(hint):
-        members = {name: _converter(member) for name, member in typing.get_type_hints(hint).items()}
-        return lambda value: hint(**{key: members[key](item) for key, item in value.items() if key in members})
-    if origin in (types.UnionType, typing.Union):
-        present = _converter(args[0])
-        return lambda value: None if value is None else present(value)
-    inner = _converter(args[-1]) if origin in (list, dict) else str
+class Codec:
+    """Records to and from JSON, checked against their type hints."""
 
-    def convert(value: Any) -> Any:
-        if origin is Literal:
-            _require(value in args, DAMAGED)
-        elif hint in (int, float):
-            _require(type(value) in (int, float) and 0 <= value < 1e40 and (hint is float or value % 1 == 0), DAMAGED)
-            return int(value) if hint is int else value  # Some JSON tools write 1 as 1.0.
-        else:
-            _require(type(value) is (origin or hint), DAMAGED)
+    @staticmethod
+    def decode(record: type[T], value: Any) -> T:
+        return typing.cast(T, Codec._decoder(typing.cast(Any, record))(value))
+
+    @staticmethod
+    @functools.cache
+    def _decoder(hint: Any) -> Callable[[Any], Any]:
+        origin = typing.get_origin(hint)
+        args = typing.get_args(hint)
+        if isinstance(hint, type) and is_dataclass(hint):
+            members = {name: Codec._decoder(member) for name, member in typing.get_type_hints(hint).items()}
+            return lambda value: hint(**{key: members[key](item) for key, item in value.items() if key in members})
+        if origin in (types.UnionType, typing.Union):
+            present = Codec._decoder(args[0])
+            return lambda value: None if value is None else present(value)
+        if origin is list:
+            member = Codec._decoder(args[0])
+            return lambda value: list(map(member, Codec._exactly(list, value)))
         if origin is dict:
-            return {key: inner(item) for key, item in value.items()}
-        return [inner(item) for item in value] if origin is list else value
+            member = Codec._decoder(args[1])
+            return lambda value: {key: member(item) for key, item in value.items()}
+        if origin is Literal:
+            return lambda value: args[args.index(value)]
+        if hint in (int, float):
+            return functools.partial(Codec._number, hint)
+        return functools.partial(Codec._exactly, hint)
 
-    return convert
+    @staticmethod
+    def _exactly(kind: type, value: Any) -> Any:
+        require(type(value) is kind, DAMAGED)
+        return value
 
-
-def _read_report(path: Path) -> Report:
-    data = json.loads(_text(_whole(path)))
-    _require("schema" in data, f"is JSON, but not a report saved by {PROGRAM}.")
-    _require(data["schema"] <= SCHEMA, f"is a report of a newer schema ({data['schema']}). Upgrade this tool.")
-    _require("graphs" in data, DAMAGED)
-    report: Report = _converter(Report)(data)
-    names = [graph.model for graph in report.graphs] + [method.model for method in report.methods]
-    models = {model.name: model for model in report.models}
-    report.models = [models.get(name) or Model(name) for name in dict.fromkeys([*models, *names])]
-    for method in report.methods:
-        for step in method.steps:
-            _require(step.graph is None or report.graphs[step.graph].model == method.model, DAMAGED)
-    for graph in report.graphs:
-        _require(all(len(axis) == 2 for feature in graph.inputs for axis in feature.ranges), DAMAGED)
-        _require(all(timing.compute_units in UNITS for timing in graph.timings), DAMAGED)
-    return report
+    @staticmethod
+    def _number(kind: type, value: Any) -> Any:
+        require(type(value) in (int, float) and 0 <= value < 1e40, DAMAGED)
+        if kind is float:
+            return value
+        require(value % 1 == 0, DAMAGED)  # Some JSON tools write 1 as 1.0.
+        return int(value)
 
 
-# ---- 3. ANE rules ----------------------------------------------------------------------------------------------------
+@dataclass
+class SavedModel:
+    name: str
+    format: str = "unknown"
+    size_bytes: int | None = None
+    machine: Machine = field(default_factory=Machine)
+
+
+@dataclass
+class SavedGraph:
+    """In the JSON, a graph also has the fields of FileFacts."""
+
+    model: str
+    label: str
+    function: str
+    source: Source
+    ops: list[Op]
+    method: str | None = None
+    part: str | None = None
+    compute_units: str | None = None
+    no_plan: str | None = None
+    compile_failure: str | None = None
+    extracted: list[str] = field(default_factory=list)
+    timings: list[Timing] = field(default_factory=list)  # These three cover a whole pipeline, on its first stage.
+    timed_inputs: dict[str, list[int]] = field(default_factory=dict)
+    power: Power | None = None
+
+
+@dataclass
+class SavedStep:
+    kind: Literal["coreml", "delegate", "kernel"]
+    name: str
+    graph: int | None = None
+
+
+@dataclass
+class SavedMethod:
+    model: str
+    name: str
+    steps: list[SavedStep]
+
+
+@dataclass
+class SavedReport:
+    version: str = __version__
+    command: str = ""
+    machine: Machine = field(default_factory=Machine)
+    models: list[SavedModel] = field(default_factory=list)
+    methods: list[SavedMethod] = field(default_factory=list)
+    trace: Trace | None = None
+    errors: list[str] = field(default_factory=list)
+
+
+class Schema1:
+    """The saved form of a report: flat lists, joined by name and index. No other code knows those joins."""
+
+    NUMBER = 1  # Raised only when an older release could not read a report; a new field does not raise it.
+
+    @classmethod
+    def flatten(cls, report: Report) -> dict[str, object]:
+        places: dict[Graph | None, int] = {graph: place for place, graph in enumerate(report.graphs)}
+        saved = SavedReport(report.version, report.command, report.machine, trace=report.trace, errors=report.errors)
+        saved.models = [
+            SavedModel(model.name, model.format, model.size_bytes, model.machine) for model in report.models
+        ]
+        for method in report.methods:
+            if method.is_pte:
+                steps = [SavedStep(step.kind, step.name, places.get(step.graph)) for step in method.steps]
+                saved.methods.append(SavedMethod(method.model.name, method.name, steps))
+        measured = {measurement.graphs[0]: measurement for measurement in report.measurements}
+        graphs = [cls._flatten_graph(graph, measured.get(graph, Measurement([]))) for graph in report.graphs]
+        return {"schema": cls.NUMBER, **vars(saved), "graphs": graphs}
+
+    @staticmethod
+    def _flatten_graph(graph: Graph, measurement: Measurement) -> dict[str, object]:
+        saved = SavedGraph(
+            graph.model.name,
+            graph.label,
+            graph.function,
+            graph.source,
+            graph.ops,
+            method=graph.method.name if graph.method.is_pte else None,
+            part=graph.part,
+            compute_units=graph.asked_units,
+            no_plan=graph.failure.reason if graph.failure else None,
+            compile_failure=graph.compile_failure,
+            extracted=graph.extracted,
+            timings=measurement.timings,
+            timed_inputs=measurement.inputs,
+            power=measurement.power,
+        )
+        return vars(saved) | vars(graph.facts)
+
+    @classmethod
+    def read(cls, span: Span) -> Report:
+        data = json.loads(span.text())
+        require("schema" in data, f"is JSON, but not a report saved by {PROGRAM}.")
+        require(data["schema"] <= cls.NUMBER, f"is a report of a newer schema ({data['schema']}). Upgrade this tool.")
+        return cls()._build(Codec.decode(SavedReport, data), data["graphs"])
+
+    def __init__(self) -> None:
+        self.models: dict[str, ModelResult] = {}
+        self.methods: dict[tuple[str, str, bool], MethodResult] = {}
+
+    def _build(self, saved: SavedReport, graph_objects: list[Any]) -> Report:
+        self.models = {model.name: ModelResult(**vars(model)) for model in saved.models}
+        methods = [self._method(method.model, method.name, is_named=True, is_pte=True) for method in saved.methods]
+        graphs = [self._graph(Codec.decode(SavedGraph, item), Codec.decode(FileFacts, item)) for item in graph_objects]
+        for method, saved_method in zip(methods, saved.methods, strict=True):
+            for step in saved_method.steps:
+                graph = None if step.graph is None else graphs[step.graph]
+                require(graph is None or graph.model is method.model, DAMAGED)
+                method.steps.append(Step(step.kind, step.name, graph))
+        models = list(self.models.values())
+        return Report(saved.version, saved.command, saved.machine, models, saved.trace, saved.errors)
+
+    def _method(self, model_name: str, name: str, is_named: bool, is_pte: bool = False) -> MethodResult:
+        model = self.models.setdefault(model_name, ModelResult(model_name))
+        key = (model_name, name, is_pte)
+        if key not in self.methods:
+            self.methods[key] = model.add_method(name, is_named, is_pte)
+        return self.methods[key]
+
+    def _graph(self, saved: SavedGraph, facts: FileFacts) -> Graph:
+        require(all(len(axis) == 2 for feature in facts.inputs for axis in feature.ranges), DAMAGED)
+        require(all(timing.compute_units in UNITS for timing in saved.timings), DAMAGED)
+        if saved.method is None:
+            is_named = saved.label != Words.join(": ", saved.model, saved.part)
+            method = self._method(saved.model, saved.function, is_named)
+        else:
+            method = self._method(saved.model, saved.method, is_named=True, is_pte=True)
+        graph = Graph(
+            method, saved.function, saved.ops, None, saved.part, facts, saved.compile_failure, saved.extracted
+        )
+        method.graphs.append(graph)
+        if saved.source != "static":
+            graph.plan = Plan(saved.source, saved.compute_units)
+        elif saved.no_plan:
+            graph.plan = PlanFailure(saved.no_plan, saved.compute_units)
+        if saved.timings or saved.power or saved.timed_inputs:
+            method.measurements.append(Measurement([graph], saved.timings, saved.power, saved.timed_inputs))
+        elif method.is_pipeline and method.measurements:
+            method.measurements[0].graphs.append(graph)
+        return graph
+
+
+# -- What a path holds
+
+
+class Glance:
+    """The little of a file or a folder that tells its format."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.is_folder = path.is_dir()
+        self.names: set[str] = set()
+        self.head = b""
+        self.text = ""
+        if self.is_folder:
+            self.names = set(os.listdir(path))
+            return
+        require(path.exists(), "does not exist. Check the path.")
+        require(path.is_file(), "is not a regular file. Save it to disk first.")
+        self.head = Span.of_file(path).head(4096)
+        self.text = Span.of_file(path).head_text(4096).lstrip()
+
+    def is_package(self) -> bool:
+        return "Manifest.json" in self.names or (self.path.suffix.lower() == ".mlpackage" and "Data" in self.names)
+
+    def is_compiled(self) -> bool:
+        folders = (self.path, self.path / "model0") if self.is_folder else ()
+        return any((folder / mark).exists() for folder in folders for mark in CompiledReader.MARKS)
+
+    @staticmethod
+    def starting(pattern: bytes) -> Callable[[Glance], object]:
+        return lambda glance: not glance.is_folder and re.match(pattern, glance.head, re.DOTALL)
+
+
+class Format(NamedTuple):
+    """A kind of input: how to tell it, and how to read it or why it is refused."""
+
+    name: str
+    matches: Callable[[Glance], object]
+    read: Callable[[Path], Package | Pte | Report] | None = None
+    refusal: str = ""
+    is_model: bool = False  # In a folder, what is not a model is read only where no model is.
+
+    @classmethod
+    def refused(cls, signature: bytes, refusal: str) -> Format:
+        return cls("refused", Glance.starting(signature), refusal=refusal)
+
+    @staticmethod
+    def of(path: Path) -> Format:
+        """Tell a format from the content, or raise with what the file is instead."""
+        glance = Glance(path)
+        found = next(format for format in FORMATS if format.matches(glance))
+        if found.refusal:
+            raise ComputePlanError(found.refusal)
+        return found
+
+
+FOREIGN = "is {} file, not a Core ML model. Convert it with coremltools or export it with ExecuTorch first."
+MODEL_SUFFIXES = (".pte", ".mlpackage", ".mlmodelc", ".mlmodel")
+FOLDER = Format("folder", lambda glance: glance.is_folder)
+ZIP = Format("zip", Glance.starting(rb"PK(\x03\x04|\x05\x06)"))
+SAVED_REPORT = Format(
+    "report", lambda glance: glance.text.startswith("{"), lambda path: Schema1.read(Span.of_file(path))
+)
+
+# To add an input format, add a row. The first that matches decides.
+FORMATS = (
+    Format("mlpackage", Glance.is_package, lambda path: SpecReader.read_package(Files.of(path)), is_model=True),
+    Format("mlmodelc", Glance.is_compiled, lambda path: CompiledReader.read(Files.of(path)), is_model=True),
+    FOLDER,
+    Format.refused(rb"\Z", "is empty. Download or export it again."),
+    Format("pte", Glance.starting(rb"....ET\d\d"), lambda path: PteReader.read(Span.of_file(path)), is_model=True),
+    ZIP,
+    Format.refused(re.escape(LFS_POINTER), LFS_ADVICE),
+    Format.refused(rb"GGUF", FOREIGN.format("a GGUF")),
+    Format.refused(rb"\x80[\x02-\x05]", FOREIGN.format("a PyTorch or pickle")),
+    Format.refused(rb'....\0\0\0\0\{"', FOREIGN.format("a safetensors")),
+    Format.refused(rb"....TFL3", FOREIGN.format("a TensorFlow Lite")),
+    Format.refused(rb"\x08.(\x12(\0|.[A-Za-z][\w .+-]{2,}))?[\x1a\x22\x28\x32\x3a]", FOREIGN.format("an ONNX")),
+    Format(
+        "mlmodel",
+        Glance.starting(rb"\x08[\x01-\x7f][\x12\x50\x80-\xff]"),
+        lambda path: SpecReader.read_model(Files.of(path)),
+        is_model=True,
+    ),
+    Format("mil", lambda glance: glance.text.startswith("program"), lambda path: MilReader.read_text(Files.of(path))),
+    SAVED_REPORT,
+    Format(
+        "html",
+        lambda glance: glance.text.lower().startswith(("<!doctype", "<html")),
+        refusal="is a web page. Download the raw file instead.",
+    ),
+    Format(
+        "unknown",
+        lambda glance: True,
+        refusal="is not a Core ML model, or is damaged."
+        f" Give a {', '.join(MODEL_SUFFIXES)}, analytics.mil or saved report.",
+    ),
+)
+
+
+class FolderSearch:
+    """Finds the models below a folder; failing that, its reports and MIL texts, as in a zip attached to an issue."""
+
+    @classmethod
+    def find(cls, folder: Path) -> list[Path]:
+        models = []
+        texts = []
+        for path in Walk(folder, cls._is_searched):
+            found = cls._format(path)
+            if found is FOLDER:
+                continue
+            # What only its suffix calls a model is kept too, so that the user hears what is wrong with it.
+            if path.suffix.lower() in MODEL_SUFFIXES or (found and found.is_model):
+                models.append(path)
+            elif found and cls._is_our_text(path, found):
+                texts.append(path)
+        require(models or texts, f"holds no model. Give a {', '.join(MODEL_SUFFIXES)}, or a folder with some.")
+        return models or texts
+
+    @staticmethod
+    def _format(path: Path) -> Format | None:
+        with suppress(ComputePlanError, OSError):
+            return Format.of(path)
+        return None
+
+    @classmethod
+    def _is_searched(cls, folder: Path) -> bool:
+        return not folder.name.startswith(".") and cls._format(folder) is FOLDER
+
+    @staticmethod
+    def _is_our_text(path: Path, found: Format) -> bool:
+        if found is SAVED_REPORT:
+            return '"schema"' in Glance(path).text[:512]
+        return found.read is not None
+
+
+# ---- 4. The ANE's rules ----------------------------------------------------------------------------------------------
 
 # Measured on an M4 with macOS 27; older chips refuse more. docs/causes.md gives each rule's source.
 MAX_AXIS = 65_536
 REFUSED_INNER_AXIS = 40_000  # 32,768 was accepted; nothing between was tried.
-_COMPILE_SPECS = "CoreMLBackend.generate_compile_specs"
+COMPILE_SPECS = "CoreMLBackend.generate_compile_specs"
+
+
+class Work:
+    """How much an op has to do."""
+
+    @staticmethod
+    def values(shape: Iterable[int | None]) -> float:
+        return min(math.prod((axis or 1 for axis in shape), start=1.0), 1e18)
+
+    @staticmethod
+    def inner_axis(node: Node) -> int:
+        """The axis that a matmul sums over: of the last two of x, the one that is not the result's rows."""
+        rows, columns = (1, 1, *node.arg("x").shape)[-2:]
+        result = node.result.shape
+        is_transposed = len(result) > 1 and rows != result[-2] and columns == result[-2]
+        return (rows if is_transposed else columns) or 1
+
+    @classmethod
+    def flops(cls, node: Node) -> float:
+        """Roughly the op's arithmetic: two per multiply-add, or else one per output value."""
+        if not node.outputs:
+            return 0.0
+        result = cls.values(node.result.shape)
+        if node.type in ("conv", "linear"):
+            return 2 * result * cls.values(node.arg("weight").shape[1:])
+        if node.type == "conv_transpose":
+            return 2 * cls.values(node.arg("x").shape) * cls.values(node.arg("weight").shape[1:])
+        if node.type == "matmul":
+            return 2 * result * cls.inner_axis(node)
+        if node.type == "scaled_dot_product_attention":
+            return 4 * result * cls.values(node.arg("key").shape[-2:-1])
+        if node.type in ("lstm", "gru", "rnn"):
+            weights = sum(cls.values(tensor.shape) for name, tensor in node.args.items() if name.startswith("weight"))
+            return 2 * cls.values(node.arg("x").shape[:2]) * weights
+        if node.type.startswith("reduce_"):
+            return cls.values(node.arg("x").shape)
+        return result
+
+
+class Refuses:
+    """The tests of the rules."""
+
+    @staticmethod
+    def fp32(node: Node) -> bool:
+        return node.type != "cast" and any(tensor.dtype == "fp32" for tensor in node.variables)
+
+    @staticmethod
+    def large_conv(node: Node) -> bool:
+        """Only stride 1 was measured. Strided kernels, such as a ViT's patches, are not ruled out."""
+        if node.type != "conv" or max(node.arg("strides").ints, default=1) != 1:
+            return False
+        height, width = (size or 1 for size in (1, 1, *node.arg("weight").shape[2:])[-2:])
+        return height >= 32 or (width >= 16 and (height, width) != (16, 16))
+
+    @staticmethod
+    def wide_pool(node: Node) -> bool:
+        width = (1, *node.arg("kernel_sizes").ints)[-1]
+        return node.type == "max_pool" and width > 8 and width not in (32, *node.arg("x").shape[-1:])
 
 
 class Rule(NamedTuple):
@@ -1259,34 +2223,7 @@ class Rule(NamedTuple):
     message: str = ""
 
 
-def _variables(node: Node) -> list[Tensor]:
-    return [tensor for tensor in node.args.values() if not tensor.const] + node.outputs
-
-
-def _arg(node: Node, name: str) -> Tensor:
-    return node.args.get(name, Tensor())
-
-
-def _inner_axis(node: Node) -> int:
-    """The axis that a matmul sums over: of the last two of x, the one that is not the result's rows."""
-    rows, columns = (1, 1, *_arg(node, "x").shape)[-2:]
-    result = node.outputs[0].shape if node.outputs else ()
-    return (rows if len(result) > 1 and rows != result[-2] and columns == result[-2] else columns) or 1
-
-
-def _large_conv(node: Node) -> bool:
-    """Only stride 1 was measured. Strided kernels, such as a ViT's patches, are not ruled out."""
-    height, width = (size or 1 for size in (1, 1, *_arg(node, "weight").shape[2:])[-2:])
-    large = height >= 32 or (width >= 16 and (height, width) != (16, 16))
-    return large and max(_arg(node, "strides").ints, default=1) == 1
-
-
-def _wide_pool(node: Node) -> bool:
-    width = (1, *_arg(node, "kernel_sizes").ints)[-1]
-    return width > 8 and width not in (32, *_arg(node, "x").shape[-1:])
-
-
-_REFUSED_OPS = {
+REFUSED_OPS = {
     "acos asin": "build it from `atan` and `sqrt`, which the ANE takes, or move it out of the model.",
     "atanh cosh sinh": "build it from `exp` and `log`, which the ANE takes.",
     "tan": "write it as `sin(x) / cos(x)`.",
@@ -1302,24 +2239,24 @@ _REFUSED_OPS = {
     "one_hot random_normal range_1d": "compute it in the app and pass it in as an fp16 input.",
     "sliding_windows": "use a strided `conv`, or slices and `concat`.",
 }
-_OP_RULES = {
-    op: Rule(f"{op} op", f"the ANE has no {op} op.", fix) for ops, fix in _REFUSED_OPS.items() for op in ops.split()
+OP_RULES = {
+    op: Rule(f"{op} op", f"the ANE has no {op} op.", fix) for ops, fix in REFUSED_OPS.items() for op in ops.split()
 }
-# Tried in this order after _OP_RULES; the first that refuses an op names its cause.
-_RULES = (
+# Tried in this order after OP_RULES; the first that refuses an op names its cause.
+RULES = (
     Rule(
         "fp32 compute",
         "the ANE does not compute in fp32.",
         "convert with `ct.convert(..., compute_precision=ct.precision.FLOAT16)`.",
-        f"export with `{_COMPILE_SPECS}(compute_precision=ct.precision.FLOAT16)`.",
-        lambda node: node.type != "cast" and any(tensor.dtype == "fp32" for tensor in _variables(node)),
+        f"export with `{COMPILE_SPECS}(compute_precision=ct.precision.FLOAT16)`.",
+        Refuses.fp32,
         "fp32",
     ),
     Rule(
         "per-block weights",
         "the weight is quantised per block; the ANE takes per-channel or per-tensor scales.",
         'quantise with `ct.optimize.coreml.OpLinearQuantizerConfig(granularity="per_channel")`, or palettise.',
-        f'set `"granularity": "per_channel"` in `{_COMPILE_SPECS}(op_linear_quantizer_config=...)`'
+        f'set `"granularity": "per_channel"` in `{COMPILE_SPECS}(op_linear_quantizer_config=...)`'
         " (export_llama: `--coreml-quantize c4w`).",
         lambda node: any(tensor.per_block for tensor in node.args.values()),
         "per-cout",
@@ -1328,41 +2265,41 @@ _RULES = (
         "int32 tensors",
         "the ANE takes no int32 tensors.",
         "do index and mask arithmetic in the app, or precompute it, and pass the result in as fp16.",
-        refuses=lambda node: any(tensor.dtype == "int32" for tensor in _variables(node)),
+        refuses=lambda node: any(tensor.dtype == "int32" for tensor in node.variables),
         message=r"\bint32",
     ),
     Rule(
         "gather indices",
         "the ANE's gather takes no int16 indices.",
         "make the indices constant, or use `gather_along_axis` (`torch.gather`), which takes them.",
-        refuses=lambda node: node.type == "gather" and _arg(node, "indices").dtype == "int16",
+        refuses=lambda node: node.type == "gather" and node.arg("indices").dtype == "int16",
         message="gather index",
     ),
     Rule(
         "oversized axis",
         f"an axis is longer than the ANE's limit of {MAX_AXIS:,}.",
         "split the layer, such as a vocabulary head, into pieces of at most 16,384, and keep their outputs apart.",
-        refuses=lambda node: any((axis or 0) > MAX_AXIS for tensor in _variables(node) for axis in tensor.shape),
+        refuses=lambda node: any((axis or 0) > MAX_AXIS for tensor in node.variables for axis in tensor.shape),
         message="Tensor dimensions",
     ),
     Rule(
         "long matmul",
         "the matmul's inner axis is too long for the ANE, which takes 32,768.",
         "split the inner axis and add the partial products.",
-        refuses=lambda node: node.type == "matmul" and _inner_axis(node) >= REFUSED_INNER_AXIS,
+        refuses=lambda node: node.type == "matmul" and Work.inner_axis(node) >= REFUSED_INNER_AXIS,
     ),
     Rule(
         "large conv kernel",
         "the conv kernel is too large for the ANE, which takes 15 wide and 31 high.",
         "split the kernel into pieces at most 15 wide and 31 high, and add their results.",
-        refuses=lambda node: node.type == "conv" and _large_conv(node),
+        refuses=Refuses.large_conv,
         message="large kernel",
     ),
     Rule(
         "wide pool kernel",
         "the max_pool kernel is wider than the ANE's limit of 8.",
         "chain smaller pools: at stride 1, two of width 8 equal one of width 15.",
-        refuses=lambda node: node.type == "max_pool" and _wide_pool(node),
+        refuses=Refuses.wide_pool,
         message="Pool kernel",
     ),
     Rule(
@@ -1372,7 +2309,7 @@ _RULES = (
         message="standalone slice_update",
     ),
 )
-_RULES_BY_NAME = {rule.name: rule for rule in (*_OP_RULES.values(), *_RULES)}
+RULES_BY_NAME = {rule.name: rule for rule in (*OP_RULES.values(), *RULES)}
 
 # Causes that lie in the whole model or in Core ML's choice, not in one op.
 RANGE_SHAPE = Rule(
@@ -1393,9 +2330,9 @@ OVER_1_GB = Rule(
     "over 1 GB",
     "an iPhone's ANE takes models up to about 1 GB.",
     "compress the weights, or split the model with `ct.models.utils.bisect_model`.",
-    f"quantise with `{_COMPILE_SPECS}(op_linear_quantizer_config=...)`, or export the model in several parts.",
+    f"quantise with `{COMPILE_SPECS}(op_linear_quantizer_config=...)`, or export the model in several parts.",
 )
-STRAY_FP32 = _RULES[0]._replace(
+STRAY_FP32 = RULES[0]._replace(
     fix="the rest is fp16 already, so look for what kept these ops in fp32: a constant beyond fp16's range"
     " (use -1e4 in masks), or an `op_selector` given with `compute_precision`.",
     pte_fix="",
@@ -1431,146 +2368,297 @@ PREFERS_GPU = Rule(
     "GPU preferred",
     "Core ML expects the GPU to be faster.",
     "compare with `--benchmark`; to keep the GPU out, load with `compute_units=ct.ComputeUnit.CPU_AND_NE`.",
-    f"compare with `--benchmark`; to keep the GPU out, use `{_COMPILE_SPECS}(compute_unit=ct.ComputeUnit.CPU_AND_NE)`.",
+    f"compare with `--benchmark`; to keep the GPU out, use `{COMPILE_SPECS}(compute_unit=ct.ComputeUnit.CPU_AND_NE)`.",
 )
 PREFERS_CPU = Rule("CPU preferred", "Core ML expects the CPU to be faster.", "check its choice with `--benchmark`.")
 EDGE = Rule("edge ops", "casts, token lookups, image scaling or labelling at the model's edge; nothing to fix.", "")
 
-_BACKEND_DEVICES: dict[str, Literal["ANE", "GPU", "CPU", "unknown"]] = {"ane": "ANE", "mps_graph": "GPU"}
-_BACKEND_DEVICES.update(dict.fromkeys(("bnns", "classic_cpu", "mlc", "e5_minimal_cpu"), "CPU"))
+BACKEND_DEVICES: dict[str, Device] = {"ane": "ANE", "mps_graph": "GPU"}
+BACKEND_DEVICES.update(dict.fromkeys(("bnns", "classic_cpu", "mlc", "e5_minimal_cpu"), "CPU"))
 # What converters put between token ids and their table, to wrap negative indices and narrow the type.
-_INDEX_OPS = ("cast", "greater_equal", "less", "add", "select", "reshape", "squeeze", "expand_dims", "identity")
+INDEX_OPS = ("cast", "greater_equal", "less", "add", "select", "reshape", "squeeze", "expand_dims", "identity")
 
 
-def _size(shape: Iterable[int | None]) -> float:
-    size = 1.0
-    for axis in shape:
-        size = min(size * (axis or 1), 1e18)
-    return size
+class Edges:
+    """Finds the ops that converters put at a model's edge: casts, token lookups, image scaling and labelling."""
+
+    def __init__(self, function: Function) -> None:
+        self.function = function
+        self.positions: set[int] = set()
+        self.table_rows: dict[str, int] = {}  # For each input that feeds a lookup, the rows of its table.
+        self._find_lookups()
+        self._find_boundary_ops()
+
+    def _find_lookups(self) -> None:
+        makers: dict[str, int | None] = {feature.name: None for feature in self.function.inputs}
+        for position, node in enumerate(self.function.nodes):
+            if node.type != "gather" and node.type not in INDEX_OPS:
+                continue
+            names = [tensor.name for tensor in node.operands]
+            if not names or not all(name in makers for name in names):
+                continue
+            table = node.arg("x")
+            if node.type != "gather":
+                makers[node.result.name] = position
+            elif table.const and len(table.shape) == 2 and table.dtype.startswith("fp"):
+                self.positions.add(position)
+                self._walk_to_inputs(names, makers, table.shape[0] or 1)
+
+    def _walk_to_inputs(self, pending: list[str], makers: dict[str, int | None], rows: int) -> None:
+        while pending:
+            name = pending.pop()
+            maker = makers[name]
+            if maker is None:
+                self.table_rows[name] = min(rows, self.table_rows.get(name, 1 << 31))
+            elif maker not in self.positions:
+                self.positions.add(maker)
+                pending += [tensor.name for tensor in self.function.nodes[maker].operands]
+
+    def _find_boundary_ops(self) -> None:
+        function = self.function
+        boundary = {feature.name for feature in function.inputs}.union(function.outputs)
+        boundary.update(node.arg("probabilities").name for node in function.nodes if node.type == "classify")
+        pixels = {feature.name for feature in function.inputs if feature.is_image}
+        for position, node in enumerate(function.nodes):
+            if node.type in ("mul", "add") and node.arg("x").name in pixels and node.arg("y").const:
+                pixels.add(node.result.name)
+                boundary.add(node.result.name)
+                self.positions.add(position)
+            elif node.type in ("cast", "classify") and any(tensor.name in boundary for tensor in node.variables):
+                self.positions.add(position)
 
 
-def _flops(node: Node) -> float:
-    """Roughly the op's arithmetic: two per multiply-add, or else one per output value."""
-    result, weight = _size(node.outputs[0].shape) if node.outputs else 0.0, _arg(node, "weight").shape
-    if node.type in ("conv", "linear"):
-        return 2 * result * _size(weight[1:])
-    if node.type == "conv_transpose":
-        return 2 * _size(_arg(node, "x").shape) * _size(weight[1:])
-    if node.type == "matmul":
-        return 2 * result * _inner_axis(node)
-    if node.type == "scaled_dot_product_attention":
-        return 4 * result * _size(_arg(node, "key").shape[-2:-1])
-    if node.type in ("lstm", "gru", "rnn"):
-        weights = sum(_size(tensor.shape) for name, tensor in node.args.items() if name.startswith("weight"))
-        return 2 * _size(_arg(node, "x").shape[:2]) * weights
-    return _size(_arg(node, "x").shape) if node.type.startswith("reduce_") else result
+class StaticCheck:
+    """Makes a function's ops, marking those that the ANE is known to refuse. No op gets a device."""
 
-
-def _lookups(function: Function) -> tuple[set[int], dict[str, int]]:
-    """Find the token lookups: their ops' positions, and for each input that feeds one, the table's rows."""
-    origin: dict[str, int | None] = {feature.name: None for feature in function.inputs}
-    positions: set[int] = set()
-    rows: dict[str, int] = {}
-    for position, node in enumerate(function.nodes):
-        if node.type != "gather" and node.type not in _INDEX_OPS:
-            continue
-        names = [tensor.name for tensor in node.args.values() if not tensor.const]
-        if not node.outputs or not names or not all(name in origin for name in names):
-            continue
-        table = _arg(node, "x")
-        if node.type != "gather":
-            origin[node.outputs[0].name] = position
-        elif table.const and len(table.shape) == 2 and table.dtype.startswith("fp"):
-            positions.add(position)
-            for name in names:  # Walks back to the inputs, as the list grows.
-                if (source := origin[name]) is None:
-                    rows[name] = min(rows.get(name, 1 << 31), table.shape[0] or 1)
-                elif source not in positions:
-                    positions.add(source)
-                    names += [tensor.name for tensor in function.nodes[source].args.values() if not tensor.const]
-    return positions, rows
-
-
-def _edges(function: Function) -> set[int]:
-    """The positions of the ops that converters put at a model's edge: casts, lookups, image scaling, labelling."""
-    positions, _ = _lookups(function)
-    boundary = {feature.name for feature in function.inputs}.union(function.outputs)
-    boundary.update(_arg(node, "probabilities").name for node in function.nodes if node.type == "classify")
-    pixels = {feature.name for feature in function.inputs if feature.kind == "image"}
-    for position, node in enumerate(function.nodes):
-        if node.type in ("mul", "add") and _arg(node, "x").name in pixels and _arg(node, "y").const:
-            pixels.update(tensor.name for tensor in node.outputs)
-            positions.add(position)
-        elif node.type in ("cast", "classify") and any(
-            t.name in boundary or t.name in pixels for t in _variables(node)
-        ):
-            positions.add(position)
-    return positions
-
-
-def _settle(op: Op, supported: bool | None, message: str | None) -> None:
-    """Let Core ML's word on an op overrule the static check's, which remains only as a likely reason."""
-    op.ane_supported = supported
-    if supported is not False:
-        op.reason, op.reason_source, op.rule, op.further_rules = None, None, None, []
-    elif message:
-        op.reason, op.reason_source = message, "coreml"
-        named = next((rule.name for rule in _RULES if rule.message and re.search(rule.message, message)), None)
-        if named and not (named == "int32 tensors" and op.type in _OP_RULES):  # An argmax is int32 by nature.
-            op.rule, op.further_rules = named, [name for name in (op.rule, *op.further_rules) if name and name != named]
-
-
-def _static_check(function: Function) -> list[Op]:
-    """Make a function's ops, marking those that the ANE is known to refuse. No op gets a device."""
-    edges, ops = _edges(function), []
-    for position, node in enumerate(function.nodes):
-        first = node.outputs[0] if node.outputs else Tensor()
-        op = Op(node.type, output=first.name or None, dtype=first.dtype or None)
-        op.shape = list(first.shape) if first.dtype or first.shape else None
+    @classmethod
+    def ops(cls, function: Function) -> list[Op]:
+        ops = list(map(cls._describe, function.nodes))
         if function.kind == ML_PROGRAM:
-            op.flops, op.edge = _flops(node), position in edges
-            rules = (
-                [_OP_RULES[op.type]] if op.type in _OP_RULES else [r for r in _RULES if r.refuses and r.refuses(node)]
+            for position in Edges(function).positions:
+                ops[position].edge = True
+            for op, node in zip(ops, function.nodes, strict=True):
+                cls._judge(op, node)
+        return ops
+
+    @staticmethod
+    def _describe(node: Node) -> Op:
+        result = node.result
+        op = Op(node.type, output=result.name or None, dtype=result.dtype or None)
+        if result.dtype or result.shape:
+            op.shape = list(result.shape)
+        return op
+
+    @staticmethod
+    def _judge(op: Op, node: Node) -> None:
+        op.flops = Work.flops(node)
+        if op.type in OP_RULES:
+            rules = [OP_RULES[op.type]]
+        else:
+            rules = [rule for rule in RULES if rule.refuses and rule.refuses(node)]
+        op.ane_supported = not rules
+        if rules:
+            op.reason = rules[0].reason
+            op.reason_source = "rules"
+            op.rule, *op.further_rules = (rule.name for rule in rules)
+
+
+@dataclass
+class PlannedOp:
+    """What a plan says of one op."""
+
+    operator: str
+    output: str | None = None
+    device: Device | None = None
+    ane_supported: bool | None = None
+    cost: float | None = None
+
+
+class Placement:
+    """Lets Core ML's word on each op overrule the static check's, which remains only as a likely reason."""
+
+    @classmethod
+    def recorded(cls, function: Function) -> list[Op]:
+        """The ops of an analytics.mil, with the devices, costs and messages that Core ML wrote."""
+        ops = StaticCheck.ops(function)
+        analyses = [node.analysis for node in function.nodes if node.analysis]
+        total = sum(analysis.estimates_ms.get(analysis.backend, 0) for analysis in analyses)
+        # Under compute units without the ANE, "unsupported" says nothing about an op.
+        mentions_ane = any(analysis.ane_supported or analysis.message for analysis in analyses)
+        ane_allowed = mentions_ane or "Launch_ane_ms" in function.switch_ms
+        for op, node in zip(ops, function.nodes, strict=True):
+            analysis = node.analysis
+            if analysis is None:
+                cls._overrule(op, None, None)
+                continue
+            cls._overrule(op, analysis.ane_supported if ane_allowed else None, analysis.message)
+            op.device = BACKEND_DEVICES.get(analysis.backend, "unknown")
+            op.backend = analysis.backend
+            op.estimates_ms = analysis.estimates_ms
+            if total and op.backend in op.estimates_ms:
+                op.cost = op.estimates_ms[op.backend] / total
+        return ops
+
+    @classmethod
+    def planned(cls, plan: list[PlannedOp], static: list[Op], recorded: list[Op], ane_allowed: bool) -> list[Op]:
+        """Join a plan to the file's ops and to analytics.mil by output name. The plan wins; misses are fine."""
+        twins = {op.output: op for op in recorded if op.output}
+        known = twins | {op.output: op for op in static if op.output}
+        blank = Op("")
+        ops = []
+        for row in plan:
+            op_type = re.sub(r"^ios\d+\.", "", row.operator)
+            if row.device is None and Node.is_constant(op_type):
+                continue
+            twin = twins.get(row.output or "", blank)
+            op = replace(
+                known.get(row.output or "", blank),
+                type=op_type,
+                operator=row.operator,
+                output=row.output,
+                device=row.device,
+                cost=row.cost,
+                backend=cls._backend(twin, row.device),
+                estimates_ms=twin.estimates_ms,
             )
-            op.ane_supported = not rules
-            if rules:
-                op.reason, op.reason_source, op.rule = rules[0].reason, "rules", rules[0].name
-                op.further_rules = [rule.name for rule in rules[1:]]
-        ops.append(op)
-    return ops
+            cls._overrule(op, row.ane_supported if ane_allowed else None, twin.core_ml_message)
+            ops.append(op)
+        return ops
+
+    @staticmethod
+    def _backend(twin: Op, device: Device | None) -> str | None:
+        """The recorded backend if it is of the plan's device, or else that device's quickest."""
+        backends = [backend for backend in twin.estimates_ms if BACKEND_DEVICES.get(backend, "") == device]
+        if twin.backend in backends:
+            return twin.backend
+        return min(backends, key=twin.estimates_ms.__getitem__, default=None)
+
+    @staticmethod
+    def _overrule(op: Op, supported: bool | None, message: str | None) -> None:
+        op.ane_supported = supported
+        if not op.is_refused:
+            op.reason = op.reason_source = op.rule = None
+            op.further_rules = []
+        elif message:
+            op.reason = message
+            op.reason_source = "coreml"
+            named = next((rule.name for rule in RULES if rule.message and re.search(rule.message, message)), None)
+            if named and not (named == "int32 tensors" and op.type in OP_RULES):  # An argmax is int32 by nature.
+                op.further_rules = [name for name in (op.rule, *op.further_rules) if name and name != named]
+                op.rule = named
 
 
-def _recorded_ops(function: Function) -> list[Op]:
-    """Make the ops of an analytics.mil, with the devices, costs and messages that Core ML wrote."""
-    ops = _static_check(function)
-    analyses = [node.analysis for node in function.nodes]
-    total = sum(a.estimates_ms.get(a.backend, 0) for a in analyses if a)
-    # Under compute units without the ANE, "unsupported" says nothing about an op.
-    ane_allowed = "Launch_ane_ms" in function.switch_ms or any(a and (a.ane_supported or a.message) for a in analyses)
-    for op, analysis in zip(ops, analyses, strict=True):
-        _settle(op, analysis.ane_supported if analysis and ane_allowed else None, analysis and analysis.message)
-        if analysis:
-            op.device = _BACKEND_DEVICES.get(analysis.backend, "unknown")
-            op.backend, op.estimates_ms = analysis.backend, analysis.estimates_ms
-            op.cost = op.estimates_ms[op.backend] / total if total and op.backend in op.estimates_ms else None
-    return ops
+# ---- 5. The Core ML worker -------------------------------------------------------------------------------------------
 
-
-# ---- 4. Core ML worker -----------------------------------------------------------------------------------------------
-
-# Core ML can abort, hang while it holds the GIL, and print to stdout. So each piece of work is a child process of
-# this file, which takes its task from one JSON file and answers through another.
+# Core ML can abort, hang while it holds the GIL, and print to stdout. So it runs in a child process of this file,
+# which takes a Request from one JSON file and writes a Reply to another.
 
 WORKER_FLAG = "--worker"
-# coremltools imports each of these if it can, which takes ten times as long as the rest. None is needed here.
-_HEAVY_IMPORTS = "torch torchvision torchaudio torchao executorch tensorflow transformers sklearn scipy xgboost"
-_DEVICE_CLASSES = {"MLNeuralEngineComputeDevice": "ANE", "MLGPUComputeDevice": "GPU", "MLCPUComputeDevice": "CPU"}
-_IMAGE_MODES = {"GRAYSCALE": "L", "GRAYSCALE_FLOAT16": "F"}  # Any other colour space is fed as RGB.
-# Core ML frees a prediction's inputs later, on a thread of its own, and crashes if it held the last reference.
-# The last model is kept too, so that nothing native is torn down before the answer is written.
-_KEPT_ALIVE: dict[object, object] = {}
 
-Task = dict[str, Any]
+# -- The messages
+
+
+@dataclass
+class Compilation:
+    """A model to compile, unless an earlier worker has."""
+
+    source: str
+    compiled: str
+    alone: str | None = None  # The one function to keep: a plan covers only the default function.
+
+
+@dataclass
+class PlanTask:
+    model: Compilation
+    units: str
+
+
+@dataclass
+class PlannedFunction:
+    stage: str
+    name: str
+    ops: list[PlannedOp]
+
+    @property
+    def is_placed(self) -> bool:
+        return any(op.device for op in self.ops)
+
+
+@dataclass
+class PlanAnswer:
+    functions: list[PlannedFunction] = field(default_factory=list)
+    has_ane: bool | None = None
+
+    @property
+    def ops(self) -> list[PlannedOp]:
+        return [op for function in self.functions for op in function.ops]
+
+
+@dataclass
+class Feed:
+    """What to give one prediction."""
+
+    inputs: list[Feature]
+    table_rows: dict[str, int]  # For an input of token ids, the rows of its table.
+    npz: str | None = None
+    given: list[str] = field(default_factory=list)  # The inputs that the .npz has.
+
+
+@dataclass
+class Prediction:
+    model: Compilation
+    function: str | None
+    feed: Feed
+
+
+@dataclass
+class PredictTask:
+    predictions: list[Prediction]
+    units: str
+    warmup: int
+    iterations: int
+    sustain: bool = False  # For --power: after answering, predict until stopped.
+
+
+@dataclass
+class PredictAnswer:
+    load_ms: float = 0
+    runs_ms: list[float] = field(default_factory=list)
+    clock: str = "wall"
+
+
+@dataclass
+class Request:
+    plan: PlanTask | None = None
+    predict: PredictTask | None = None
+
+
+@dataclass
+class Reply:
+    plan: PlanAnswer = field(default_factory=PlanAnswer)
+    predict: PredictAnswer = field(default_factory=PredictAnswer)
+    error: str | None = None
+    no_library: bool = False
+
+
+class Mailbox:
+    """The folder through which a worker and its parent talk."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.request = folder / "request.json"
+        self.reply = folder / "reply.json"
+        self.log = folder / "log"
+
+    def post(self, path: Path, message: Request | Reply) -> None:
+        """The file appears whole or not at all."""
+        draft = path.with_suffix(".draft")
+        draft.write_text(json.dumps(message, default=vars))
+        draft.replace(path)
+
+    def read(self, path: Path, kind: type[T]) -> T:
+        return Codec.decode(kind, json.loads(path.read_bytes()))
+
 
 # -- In the child
 
@@ -1578,333 +2666,354 @@ Task = dict[str, Any]
 def _device_name(device: object) -> str:
     if device is None:
         return "unknown"
-    names = (_DEVICE_CLASSES.get(base.__name__) for base in type(device).__mro__)
-    return next(filter(None, names), type(device).__name__)
+    names = {"MLNeuralEngineComputeDevice": "ANE", "MLGPUComputeDevice": "GPU", "MLCPUComputeDevice": "CPU"}
+    for base in type(device).__mro__:
+        if base.__name__ in names:
+            return names[base.__name__]
+    return type(device).__name__
 
 
-def _import_coremltools() -> Any:
-    import logging
+class Library:
+    """coremltools, with its native library."""
 
-    logging.disable(logging.WARNING)  # Its import warnings would crowd out Core ML's last words.
-    for name in _HEAVY_IMPORTS.split():
-        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
-    ct = importlib.import_module("coremltools")
-    if [int(part) for part in re.findall(r"\d+", ct.__version__)[:2]] < [8, 2]:
-        raise ImportError(f"coremltools {ct.__version__} is older than 8.2")
-    importlib.import_module("coremltools.libcoremlpython")
-    return ct
+    # coremltools imports each of these if it can, which takes ten times as long as the rest. None is needed here.
+    HEAVY_IMPORTS = "torch torchvision torchaudio torchao executorch tensorflow transformers sklearn scipy xgboost"
 
+    def __init__(self) -> None:
+        import logging
 
-def _compiled(ct: Any, task: Task) -> str:
-    """Compile the task's source, or one function of it, unless an earlier worker has."""
-    source, compiled = str(task["source"]), str(task["compiled"])
-    if not os.path.exists(compiled):
-        utils, scratch = ct.models.utils, os.path.join(tempfile.mkdtemp(), Path(compiled).stem)
-        if task.get("alone"):  # A plan covers only the default function.
-            descriptor = utils.MultiFunctionDescriptor()
-            descriptor.add_function(source, src_function_name=task["alone"], target_function_name="main")
-            descriptor.default_function_name = "main"
-            with redirect_stderr(io.StringIO()):  # Its progress bars are not Core ML's last words.
-                utils.save_multifunction(descriptor, source := scratch + ".mlpackage")
-        os.rename(utils.compile_model(source, destination_path=scratch + ".mlmodelc"), compiled)
-    return compiled
+        logging.disable(logging.WARNING)  # Its import warnings would crowd out Core ML's last words.
+        for name in self.HEAVY_IMPORTS.split():
+            sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+        self.ct = importlib.import_module("coremltools")
+        if [int(part) for part in re.findall(r"\d+", self.ct.__version__)[:2]] < [8, 2]:
+            raise ImportError(f"coremltools {self.ct.__version__} is older than 8.2")
+        importlib.import_module("coremltools.libcoremlpython")
 
+    def compile(self, model: Compilation) -> str:
+        if os.path.exists(model.compiled):
+            return model.compiled
+        scratch = os.path.join(tempfile.mkdtemp(), Path(model.compiled).stem)
+        source = model.source
+        if model.alone:
+            source = scratch + ".mlpackage"
+            self._save_alone(model.source, model.alone, source)
+        os.rename(self.ct.models.utils.compile_model(source, destination_path=scratch + ".mlmodelc"), model.compiled)
+        return model.compiled
 
-def _operations(block: Any) -> Iterator[Any]:
-    for operation in block.operations:
-        yield operation
-        for nested in operation.blocks or ():
-            yield from _operations(nested)
+    def _save_alone(self, source: str, function: str, target: str) -> None:
+        descriptor = self.ct.models.utils.MultiFunctionDescriptor()
+        descriptor.add_function(source, src_function_name=function, target_function_name="main")
+        descriptor.default_function_name = "main"
+        with redirect_stderr(io.StringIO()):  # Its progress bars are not Core ML's last words.
+            self.ct.models.utils.save_multifunction(descriptor, target)
 
+    def has_ane(self) -> bool | None:
+        with suppress(Exception):
+            devices = importlib.import_module("coremltools.models.compute_device").MLComputeDevice
+            return "ANE" in map(_device_name, devices.get_all_compute_devices())
+        return None
 
-def _plan_row(operator: str, outputs: list[str], usage: Any, cost: Any = None) -> list[Any]:
-    device = supported = None
-    if usage is not None:
-        device = _device_name(usage.preferred_compute_device)
-        device = device if device in DEVICES else "unknown"
-        supported = any(_device_name(candidate) == "ANE" for candidate in usage.supported_compute_devices)
-    weight = float(cost.weight) if cost is not None and 0 <= cost.weight < math.inf else None
-    return [operator, outputs[0] if outputs else None, device, supported, weight]
+    def load_plan(self, path: str, units: str) -> Any:
+        plans = importlib.import_module("coremltools.models.compute_plan").MLComputePlan
+        return plans.load_from_path(path, compute_units=self.ct.ComputeUnit[units.upper()])
 
-
-def _plan_rows(plan: Any, structure: Any, stage: str = "") -> Iterator[tuple[str, str, list[list[Any]]]]:
-    """Yield the stage, the name and the rows of each function in a model's structure."""
-    if structure.program is not None:
-        usage = plan.get_compute_device_usage_for_mlprogram_operation
-        cost = plan.get_estimated_cost_for_mlprogram_operation
-        for name, function in structure.program.functions.items():
-            ops = _operations(function.block)
-            rows = [_plan_row(op.operator_name, [o.name for o in op.outputs], usage(op), cost(op)) for op in ops]
-            yield stage, name, rows
-    elif structure.neuralnetwork is not None:
-        usage, layers = plan.get_compute_device_usage_for_neuralnetwork_layer, structure.neuralnetwork.layers
-        yield stage, "main", [_plan_row(layer.type, layer.output_names, usage(layer)) for layer in layers]
-    elif structure.pipeline is not None:
-        for index, (_, inner) in enumerate(structure.pipeline.sub_models):
-            yield from _plan_rows(plan, inner, _substage(stage, index))
+    def load_model(self, path: str, units: str, function: str | None) -> Any:
+        compute_units = self.ct.ComputeUnit[units.upper()]
+        return self.ct.models.CompiledMLModel(path, compute_units=compute_units, function_name=function)
 
 
-def _plan_task(ct: Any, task: Task) -> dict[str, Any]:
-    has_ane = None
-    with suppress(Exception):
-        devices = importlib.import_module("coremltools.models.compute_device").MLComputeDevice.get_all_compute_devices()
-        has_ane = "ANE" in map(_device_name, devices)
-    plans = importlib.import_module("coremltools.models.compute_plan").MLComputePlan
-    plan = plans.load_from_path(_compiled(ct, task), compute_units=ct.ComputeUnit[task["units"].upper()])
-    return {"has_ane": has_ane, "functions": list(_plan_rows(plan, plan.model_structure))}
+class PlanWalker:
+    """Turns an MLComputePlan into plain records."""
+
+    def __init__(self, plan: Any) -> None:
+        self.plan = plan
+
+    def functions(self, structure: Any, stage: str = "") -> Iterator[PlannedFunction]:
+        if structure.program is not None:
+            for name, function in structure.program.functions.items():
+                yield PlannedFunction(stage, name, list(self._operations(function.block)))
+        elif structure.neuralnetwork is not None:
+            yield PlannedFunction(stage, "main", list(map(self._layer, structure.neuralnetwork.layers)))
+        elif structure.pipeline is not None:
+            for index, (_, inner) in enumerate(structure.pipeline.sub_models):
+                yield from self.functions(inner, Function.substage(stage, index))
+
+    def _operations(self, block: Any) -> Iterator[PlannedOp]:
+        for operation in block.operations:
+            usage = self.plan.get_compute_device_usage_for_mlprogram_operation(operation)
+            cost = self.plan.get_estimated_cost_for_mlprogram_operation(operation)
+            op = self._placed(operation.operator_name, [output.name for output in operation.outputs], usage)
+            if cost is not None and 0 <= cost.weight < 1e30:
+                op.cost = float(cost.weight)
+            yield op
+            for nested in operation.blocks or ():
+                yield from self._operations(nested)
+
+    def _layer(self, layer: Any) -> PlannedOp:
+        usage = self.plan.get_compute_device_usage_for_neuralnetwork_layer(layer)
+        return self._placed(layer.type, layer.output_names, usage)
+
+    @staticmethod
+    def _placed(operator: str, outputs: list[str], usage: Any) -> PlannedOp:
+        op = PlannedOp(operator, next(iter(outputs), None))
+        if usage is not None:
+            preferred = _device_name(usage.preferred_compute_device)
+            op.device = next((device for device in DEVICES if device == preferred), "unknown")
+            op.ane_supported = "ANE" in map(_device_name, usage.supported_compute_devices)
+        return op
 
 
-def _made_array(feature: Feature, table_rows: int | None, random: Any) -> Any:
-    """Make values that a model is sure to accept: attend to everything, start at position 0, stay in the table."""
-    import numpy as np
-
-    name, shape = feature.name.lower(), feature.shape or [1]
-    whole = feature.dtype.startswith("int") or feature.kind == "int64" or re.search(r"(^|_)(ids?|tokens?)$", name)
-    if feature.kind == "image":
-        return random.integers(0, 256, shape if feature.dtype in _IMAGE_MODES else [*shape, 3])
-    if "mask" in name:
-        return np.ones(shape)
-    if (whole or table_rows) and re.search("pos|type|segment|index|offset", name):
-        return np.zeros(shape)
-    if table_rows:  # Half the table, as some models add an offset; int16 at most, as converters narrow to it.
-        return random.integers(0, max(1, min(table_rows // 2, 1 << 14)), shape)
-    return np.ones(shape) if whole else random.random(shape, dtype=np.float32)
+GREY_IMAGES = ("GRAYSCALE", "GRAYSCALE_FLOAT16")  # Any other colour space is fed as RGB.
 
 
-def _input_value(feature: Feature, array: Any) -> Any:
-    """Convert to what predict takes. Of arrays that is only writable float32, float64 and int32."""
-    import numpy as np
+class InputMaker:
+    """Makes the dict that predict takes. Of arrays that is only writable float32, float64 and int32."""
 
-    if feature.kind == "multiArray":
-        dtype = np.int32 if feature.dtype.startswith("int") else np.float64 if feature.dtype == "fp64" else np.float32
-        return np.array(array, dtype=dtype, order="C")
-    if feature.kind == "image":
-        _require(importlib.util.find_spec("PIL"), "An image input needs Pillow. Run `pip install pillow`.")
-        pixels = np.array(array, dtype=np.float32 if _IMAGE_MODES.get(feature.dtype) == "F" else np.uint8)
-        return importlib.import_module("PIL.Image").fromarray(pixels)  # The mode follows from dtype and shape.
-    if feature.kind == "dictionary":
-        return {1 if feature.dtype == "int64" else "a": 1.0}
-    scalar = {"int64": int, "double": float, "string": str}.get(feature.kind)
-    if scalar is None:
-        raise ComputePlanError(f"coremltools can't feed the {feature.kind} input {feature.name}.")
-    return scalar(array.item())
+    def __init__(self, feed: Feed) -> None:
+        self.np = importlib.import_module("numpy")
+        self.random = self.np.random.default_rng(0)
+        self.feed = feed
+
+    def make(self) -> dict[str, object]:
+        inputs = {}
+        for feature in self.feed.inputs:
+            is_spare = feature.kind == "sequence" and feature.optional
+            if feature.name in self.feed.given:
+                inputs[feature.name] = self._convert(feature, self.np.load(self.feed.npz)[feature.name])
+            elif not feature.is_state and not is_spare:
+                inputs[feature.name] = self._convert(feature, self._invent(feature))
+        return inputs
+
+    def _invent(self, feature: Feature) -> Any:
+        """Values that a model is sure to accept: attend to everything, start at position 0, stay in the table."""
+        name = feature.name.lower()
+        shape = feature.shape or [1]
+        table_rows = self.feed.table_rows.get(feature.name)
+        is_whole = table_rows or feature.is_integer or re.search(r"(^|_)(ids?|tokens?)$", name)
+        if feature.is_image:
+            return self.random.integers(0, 256, shape if feature.dtype in GREY_IMAGES else [*shape, 3])
+        if "mask" in name:
+            return self.np.ones(shape)
+        if not is_whole:
+            return self.random.random(shape, dtype="float32")
+        if re.search("pos|type|segment|index|offset", name):
+            return self.np.zeros(shape)
+        if table_rows:  # Half the table, as some models add an offset; int16 at most, as converters narrow to it.
+            return self.random.integers(0, max(1, min(table_rows // 2, 1 << 14)), shape)
+        return self.np.ones(shape)
+
+    def _convert(self, feature: Feature, array: Any) -> object:
+        if feature.kind == "multiArray":
+            floats = "float64" if feature.dtype == "fp64" else "float32"
+            return self.np.array(array, dtype="int32" if feature.is_integer else floats, order="C")
+        if feature.is_image:
+            require(importlib.util.find_spec("PIL"), "An image input needs Pillow. Run `pip install pillow`.")
+            pixels = self.np.array(array, dtype="float32" if feature.dtype == "GRAYSCALE_FLOAT16" else "uint8")
+            return importlib.import_module("PIL.Image").fromarray(pixels)  # The mode follows from dtype and shape.
+        if feature.kind == "dictionary":
+            return {1 if feature.dtype == "int64" else "a": 1.0}
+        scalars = {"int64": int, "double": float, "string": str}
+        require(feature.kind in scalars, f"coremltools can't feed the {feature.kind} input {feature.name}.")
+        return scalars[feature.kind](array.item())
 
 
-def _load(ct: Any, target: Task) -> tuple[Callable[[], tuple[float, str]], float]:
-    """Load a model and make its inputs. Give a function that times one prediction, and the load's milliseconds."""
-    import numpy as np
+class Predictor:
+    """A loaded model, its inputs and its clock."""
 
-    features, random = [Feature(**feature) for feature in target["inputs"]], np.random.default_rng(0)
-    given = np.load(target["npz"]) if target["given"] else {}
-    inputs = {}
-    for feature in features:
-        if feature.name in target["given"]:
-            inputs[feature.name] = _input_value(feature, given[feature.name])
-        elif feature.kind != "state" and not (feature.kind == "sequence" and feature.optional):
-            made = _made_array(feature, target["table_rows"].get(feature.name), random)
-            inputs[feature.name] = _input_value(feature, made)
-    _KEPT_ALIVE[id(inputs)] = inputs
-
-    def clocked(start: float, getter: str) -> tuple[float, str]:
-        wall = (time.perf_counter() - start) * 1e3
-        with suppress(Exception):  # CompiledMLModel has no public getter. Core ML's clock leaves out the copies.
-            return getattr(model._proxy, getter)() / 1e6, "coreml"
-        return wall, "wall"
-
-    def predict() -> tuple[float, str]:
+    def __init__(self, library: Library, prediction: Prediction, units: str, inputs: dict[str, object]) -> None:
+        self.inputs = inputs
+        self.clock = "wall"
+        path = library.compile(prediction.model)
         start = time.perf_counter()
-        model.predict(inputs, state=state)
-        return clocked(start, "get_last_predict_duration_in_nano_seconds")
+        self.model = library.load_model(path, units, prediction.function)
+        self.load_ms = self._elapsed_ms(start, "get_load_duration_in_nano_seconds")
+        self.state = None
+        if any(feature.is_state for feature in prediction.feed.inputs):
+            self.state = self.model.make_state()
 
-    path, units = _compiled(ct, target), ct.ComputeUnit[target["units"].upper()]
-    start = time.perf_counter()
-    model = ct.models.CompiledMLModel(path, compute_units=units, function_name=target["function"])
-    load_ms, _ = clocked(start, "get_load_duration_in_nano_seconds")
-    state = model.make_state() if any(feature.kind == "state" for feature in features) else None
-    _KEPT_ALIVE["model"] = model, state
-    return predict, load_ms
+    def predict(self) -> float:
+        start = time.perf_counter()
+        self.model.predict(self.inputs, state=self.state)
+        return self._elapsed_ms(start, "get_last_predict_duration_in_nano_seconds")
+
+    def measure(self, task: PredictTask) -> PredictAnswer:
+        for _ in range(task.warmup):
+            self.predict()
+        runs_ms = [self.predict() for _ in range(task.iterations)]
+        return PredictAnswer(self.load_ms, runs_ms, self.clock)
+
+    def _elapsed_ms(self, start: float, getter: str) -> float:
+        """By Core ML's clock, which leaves out the copies, or else by the wall's."""
+        ms = (time.perf_counter() - start) * 1e3
+        self.clock = "wall"
+        with suppress(Exception):  # CompiledMLModel has no public getter.
+            ms = getattr(self.model._proxy, getter)() / 1e6
+            self.clock = "coreml"
+        return ms
 
 
-def _predict_task(ct: Any, task: Task) -> dict[str, Any]:
-    parent = os.getppid()
-    for target in task["targets"]:
-        predict, load_ms = _load(ct, target)
-        runs = [predict() for _ in range(task["warmup"] + task["iterations"])][task["warmup"] :]
-    if task.get("sustain"):  # For --power: say that the load is over, then predict until stopped or orphaned.
-        Path(task["sustain"]).touch()
-        while os.getppid() == parent:
-            predict()
-    return {"load_ms": load_ms, "runs_ms": [ms for ms, _ in runs], "clock": runs[0][1]}
+class Worker:
+    """The child process."""
 
+    def __init__(self, mailbox: Mailbox) -> None:
+        self.mailbox = mailbox
+        self.library: Library | None = None
+        # Core ML frees a prediction's inputs later, on a thread of its own, and crashes if it held the last reference.
+        self.all_inputs: list[dict[str, object]] = []
+        self.predictor: Predictor | None = None  # Kept, so that nothing native is torn down before the reply.
 
-def _work(task_file: Path) -> None:
-    """Do one task, write the answer beside it, and leave without running any destructor."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's own handler can't run while Core ML holds the GIL.
-    tempfile.tempdir = str(task_file.parent)
-    task, ct = json.loads(task_file.read_bytes()), None
-    try:
-        ct = _import_coremltools()
-        answer = (_predict_task if "targets" in task else _plan_task)(ct, task)
-    except Exception as error:  # An NSError is a printed dictionary, whose cause may lie in a nested error.
+    def serve(self) -> typing.NoReturn:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's own handler can't run while Core ML holds the GIL.
+        tempfile.tempdir = str(self.mailbox.folder)
+        try:
+            self._answer(self.mailbox.read(self.mailbox.request, Request))
+        except Exception as error:
+            self.mailbox.post(self.mailbox.reply, Reply(error=self._words(error), no_library=self.library is None))
+        os._exit(0)  # Without running any destructor.
+
+    def _answer(self, request: Request) -> None:
+        self.library = Library()
+        if request.plan:
+            self._plan(self.library, request.plan)
+        if request.predict:
+            self._predict(self.library, request.predict)
+
+    def _plan(self, library: Library, task: PlanTask) -> None:
+        has_ane = library.has_ane()
+        plan = library.load_plan(library.compile(task.model), task.units)
+        answer = PlanAnswer(list(PlanWalker(plan).functions(plan.model_structure)), has_ane)
+        self.mailbox.post(self.mailbox.reply, Reply(plan=answer))
+
+    def _predict(self, library: Library, task: PredictTask) -> None:
+        parent = os.getppid()
+        for prediction in task.predictions:
+            self.all_inputs.append(InputMaker(prediction.feed).make())
+            self.predictor = predictor = Predictor(library, prediction, task.units, self.all_inputs[-1])
+            answer = predictor.measure(task)
+        self.mailbox.post(self.mailbox.reply, Reply(predict=answer))
+        while task.sustain and os.getppid() == parent:
+            predictor.predict()
+
+    @staticmethod
+    def _words(error: Exception) -> str:
+        """An NSError is a printed dictionary. One with more than its description is kept whole, for the cause in it."""
         text = re.sub(r'^\s*\{\s*NSLocalizedDescription = "(.*)";\s*\}\s*$', r"\1", str(error))
-        answer = {"error": text.replace('\\"', '"') or repr(error), "no_library": ct is None}
-    task_file.with_name("answer.json").write_text(json.dumps(answer))
-    os._exit(0)
+        return text.replace('\\"', '"') or repr(error)
 
 
 # -- In the parent
 
 
 class Outcome(NamedTuple):
-    answer: dict[str, Any]
+    """How a request ended. After an error, the answers in the reply are empty."""
+
+    reply: Reply
     error: str | None = None
     timed_out: bool = False
     compile_failure: str | None = None
 
 
 @contextmanager
-def _child(
-    command: Sequence[str], output: Any, group: bool = True, grace: float = 2, **extra: Any
+def child_process(
+    command: Sequence[str], output: IO[bytes] | int, env: Mapping[str, str] | None = None, grace: float = 2
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """Run a process for the length of the block, then stop it and, if it has its own group, all that it started."""
-    streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": subprocess.STDOUT}
-    process = subprocess.Popen(command, start_new_session=group, **streams | extra)
+    """Run a process for the length of the block, then stop it and all that it started."""
+    has_group = command[0] != "sudo"  # sudo remembers a password per terminal session, so it stays in ours.
+    process = subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.STDOUT, env=env, start_new_session=has_group
+    )
     try:
         yield process
     finally:
         for number, seconds in ((signal.SIGINT, grace), (signal.SIGKILL, 2)):
             with suppress(OSError):
-                os.killpg(process.pid, number) if group else process.send_signal(number)
+                if has_group:
+                    os.killpg(process.pid, number)
+                else:
+                    process.send_signal(number)
             with suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
                 process.wait(seconds)
 
 
-def _worker_command(task: Task, folder: Path) -> list[str]:
-    (folder / "task.json").write_text(json.dumps(task))
-    # -u unbuffers C's stdout too, where Core ML's messages would otherwise be lost in a crash.
-    return [sys.executable, "-u", os.path.abspath(__file__), WORKER_FLAG, str(folder / "task.json")]
+class WorkerProcess:
+    """The parent's side of one worker."""
+
+    def __init__(self, folder: Path, private_home: bool) -> None:
+        self.mailbox = Mailbox(folder)
+        # -u unbuffers C's stdout too, where Core ML's messages would otherwise be lost in a crash.
+        self.command = [sys.executable, "-u", os.path.abspath(__file__), WORKER_FLAG, str(folder)]
+        self.variables = {}
+        if private_home:  # Then Core ML's cache, and with it analytics.mil, lands in our folder.
+            (folder / "home").mkdir()
+            self.variables = {"CFFIXED_USER_HOME": str(folder / "home"), "TMPDIR": str(folder)}
+
+    def ask(self, request: Request, timeout: float, meanwhile: Callable[[], None] | None = None) -> Outcome:
+        """A worker that sustains its predictions is stopped when `meanwhile`, called once it has answered, returns."""
+        self.mailbox.post(self.mailbox.request, request)
+        deadline = time.monotonic() + timeout
+        with self.mailbox.log.open("wb") as log, child_process(self.command, log, os.environ | self.variables) as child:
+            while child.poll() is None and time.monotonic() < deadline and not self.mailbox.reply.exists():
+                time.sleep(0.01)
+            if meanwhile and self._has_succeeded():
+                meanwhile()
+                if child.poll():  # It died while it should have been predicting.
+                    self.mailbox.reply.unlink()
+            status = child.poll()
+        return self.outcome(status, timeout)
+
+    def _has_succeeded(self) -> bool:
+        return self.mailbox.reply.exists() and not self.mailbox.read(self.mailbox.reply, Reply).error
+
+    def outcome(self, status: int | None, timeout: float) -> Outcome:
+        """Read what the worker left. Without a reply, a status of None means that it ran out of time."""
+        last_words, compile_failure = self._read_log()
+        has_replied = self.mailbox.reply.exists()
+        if has_replied:
+            reply = self.mailbox.read(self.mailbox.reply, Reply)
+            error = Privacy.message(reply.error or "")[:800]
+        else:
+            reply = Reply()
+            error = self._death(status, timeout)
+        if error and last_words:
+            error += f" Its last words: {last_words}"
+        return Outcome(reply, error or None, status is None and not has_replied, compile_failure)
+
+    def _read_log(self) -> tuple[str, str | None]:
+        last_lines: deque[str] = deque(maxlen=3)
+        failure = None
+        with self.mailbox.log.open(encoding="utf-8", errors="replace") as log:
+            for line in filter(str.strip, log):
+                last_lines.append(line)
+                if found := re.search(r"MILCompilerForANE|ANECCompile\(\) FAILED", line):
+                    failure = Privacy.message(line[found.start() :])[:300]
+        return Privacy.message(" ".join(last_lines))[-400:], failure
+
+    @staticmethod
+    def _death(status: int | None, timeout: float) -> str:
+        if status is None:
+            return f"Core ML timed out after {timeout:g} s and was stopped; raise --timeout if the model is large."
+        if status == -signal.SIGKILL:
+            return "Core ML was killed (SIGKILL), which often means that memory ran out."
+        if status < 0:
+            names = {number.value: number.name for number in signal.Signals}
+            return f"Core ML crashed ({names.get(-status, -status)})."
+        return f"Core ML's process ended with status {status} and no answer."
 
 
-def _private_home(folder: Path) -> dict[str, str]:
-    """The variables that send Core ML's cache, and with it analytics.mil, into a worker's folder."""
-    (folder / "home").mkdir(exist_ok=True)
-    return {"CFFIXED_USER_HOME": str(folder / "home"), "TMPDIR": str(folder)}
-
-
-def _outcome(folder: Path, status: int | None, timeout: float) -> Outcome:
-    """Read what a worker left. A status of None means that it ran out of time."""
-    words: deque[str] = deque(maxlen=3)
-    failure, answer = None, None
-    with (folder / "log").open(encoding="utf-8", errors="replace") as log:
-        for line in filter(str.strip, log):
-            words.append(line)
-            if found := re.search(r"MILCompilerForANE|ANECCompile\(\) FAILED", line):
-                failure = _scrub(line[found.start() :])[:300]
-    with suppress(FileNotFoundError, ValueError):
-        answer = json.loads((folder / "answer.json").read_bytes())
-    if answer is not None:
-        error = _scrub(answer.get("error", ""))[:800]
-    elif status is None:
-        error = f"Core ML timed out after {timeout:g} s and was stopped; raise --timeout if the model is large."
-    elif status == -signal.SIGKILL:
-        error = "Core ML was killed (SIGKILL), which often means that memory ran out."
-    elif status < 0:
-        error = f"Core ML crashed ({next((s.name for s in signal.Signals if s == -status), -status)})."
-    else:
-        error = f"Core ML's process ended with status {status} and no answer."
-    if error and words:
-        error += f" Its last words: {_scrub(' '.join(words))[-400:]}"
-    return Outcome(answer or {}, error or None, answer is None and status is None, failure)
-
-
-def _run_worker(
-    task: Task, folder: Path, private: bool, timeout: float, meanwhile: Callable[[], None] | None = None
-) -> Outcome:
-    """Run a task in a child. A sustained one is stopped when `meanwhile`, called once it is ready, returns."""
-    ready, deadline = folder / "ready", time.monotonic() + timeout
-    command = _worker_command(task | {"sustain": meanwhile and str(ready)}, folder)
-    environment = os.environ | (_private_home(folder) if private else {})
-    with (folder / "log").open("wb") as log, _child(command, log, env=environment) as process:
-        while process.poll() is None and time.monotonic() < deadline and not ready.exists():
-            time.sleep(0.02)
-        if meanwhile and ready.exists():
-            meanwhile()
-            if process.poll() is None:  # It predicted throughout, which is all the answer there is.
-                (folder / "answer.json").write_text("{}")
-        status = process.poll()
-    return _outcome(folder, status, timeout)
-
-
-# ---- 5. The Mac ------------------------------------------------------------------------------------------------------
-
-POWER_SAMPLES, POWER_INTERVAL_MS = 6, 500
-XCTRACE_TIME_LIMIT = 54  # Its exit status when it ends the program at the time limit. The trace is good.
-_NEEDS_XCODE = (
-    "--trace needs full Xcode, not only its command line tools. Install it, then select it with"
-    " `sudo xcode-select -s /Applications/Xcode.app`, or set DEVELOPER_DIR."
-)
-
-
-def _system(*command: str, timeout: float = 30, grace: float = 2) -> tuple[int, str]:
-    """Run a system command, found on PATH. Give its status and its output, or -1 and what went wrong."""
-    try:
-        # sudo remembers a password per terminal session, so it stays in ours.
-        with _child(command, subprocess.PIPE, group=command[0] != "sudo", grace=grace) as process:
-            output = process.communicate(timeout=timeout)[0]
-            return process.returncode, output.decode("utf-8", "replace").strip()
-    except subprocess.TimeoutExpired:
-        return -1, f"{command[0]} did not end within {timeout:g} s."
-    except OSError as error:
-        return -1, f"{command[0]}: {_os_reason(error)}"
-
-
-def _ask(*command: str) -> str:
-    """A probe's answer, or "": no probe is worth losing the report for."""
-    status, output = _system(*command)
-    return output if status == 0 else ""
-
-
-def _coremltools_version() -> str | None:
-    with suppress(OSError):
-        folder = _coremltools_folder()
-        found = folder and re.search(r'__version__ = "(.+?)"', (folder / "version.py").read_text("utf-8"))
-        return found[1] if found else None
-    return None
-
-
-def _machine() -> Machine:
-    import platform
-
-    machine = Machine(f"{platform.system()} {platform.machine()}", python=platform.python_version())
-    machine.coremltools = _coremltools_version()
-    version = re.search(r"^\d+(\.\d+)*$", _ask("sw_vers", "-productVersion"), re.MULTILINE)
-    if version:
-        machine.macos, machine.build = version[0], _ask("sw_vers", "-buildVersion") or None
-        keys = ("machdep.cpu.brand_string", "hw.memsize", "kern.hv_vmm_present", "sysctl.proc_translated")
-        chip, memory, virtual, translated = (_ask("sysctl", "-n", key) for key in keys)  # Any key may be missing.
-        machine.chip, machine.memory_bytes = chip or None, int(memory) if memory.isdecimal() else None
-        machine.virtual, machine.rosetta = virtual == "1" or "(Virtual)" in chip, translated == "1"
-        machine.has_ane = False if "Intel" in chip and not machine.rosetta else None
-    return machine
-
-
-def _note_conditions(machine: Machine) -> None:
-    """Record what can skew a measurement."""
-    machine.on_battery |= "'Battery Power'" in _ask("pmset", "-g", "batt")
-    machine.low_power |= bool(re.search(r"^\s*(low)?powermode\s+1\b", _ask("pmset", "-g"), re.MULTILINE))
-    limit = re.search(r"CPU_Speed_Limit\s*=\s*(\d+)", _ask("pmset", "-g", "therm"))
-    machine.throttled |= bool(limit and int(limit[1]) < 100)
+# ---- 6. The Mac ------------------------------------------------------------------------------------------------------
 
 
 @contextmanager
-def _every(seconds: float, action: Callable[[], object]) -> Iterator[None]:
+def repeating(seconds: float, action: Callable[[], object]) -> Iterator[None]:
     """Repeat an action in the background for the length of the block."""
+    done = threading.Event()
 
     def repeat() -> None:
         while not done.wait(seconds):
             action()
 
-    done, thread = threading.Event(), threading.Thread(target=repeat, daemon=True)
+    thread = threading.Thread(target=repeat, daemon=True)
     thread.start()
     try:
         yield
@@ -1913,72 +3022,156 @@ def _every(seconds: float, action: Callable[[], object]) -> Iterator[None]:
         thread.join()
 
 
-@contextmanager
-def _sudo_ready() -> Iterator[None]:
-    """Ask for the password once, on a terminal only, and keep it from expiring during the long work."""
-    if _system("sudo", "-n", "-v")[0] and sys.stdin and sys.stdin.isatty():
-        print("--power runs powermetrics, and nothing else, under sudo.", file=sys.stderr)
-        _system("sudo", "-v", timeout=300)
-    with _every(60, lambda: _system("sudo", "-n", "-v")):
-        yield
+class Mac:
+    """The system's commands, found on PATH and run without a shell, and what they say of this machine."""
+
+    @staticmethod
+    def run(*command: str, timeout: float = 30, grace: float = 2) -> tuple[int, str]:
+        """Give the command's status and output, or -1 and what went wrong."""
+        try:
+            with child_process(command, subprocess.PIPE, grace=grace) as process:
+                output, _ = process.communicate(timeout=timeout)
+                return process.returncode, output.decode("utf-8", "replace").strip()
+        except subprocess.TimeoutExpired:
+            return -1, f"{command[0]} did not end within {timeout:g} s."
+        except OSError as error:
+            return -1, f"{command[0]}: {Words.os_error(error)}"
+
+    @classmethod
+    def probe(cls, *command: str) -> str:
+        """The answer, or "": no probe is worth losing the report for."""
+        status, output = cls.run(*command)
+        return output if status == 0 else ""
+
+    @classmethod
+    def machine(cls) -> Machine:
+        import platform
+
+        machine = Machine(f"{platform.system()} {platform.machine()}", python=platform.python_version())
+        machine.coremltools = Coremltools.version()
+        if version := re.search(r"^\d+(\.\d+)*$", cls.probe("sw_vers", "-productVersion"), re.MULTILINE):
+            machine.macos = version[0]
+            machine.build = cls.probe("sw_vers", "-buildVersion") or None
+            cls._note_hardware(machine)
+        return machine
+
+    @classmethod
+    def _note_hardware(cls, machine: Machine) -> None:
+        sysctl = functools.partial(cls.probe, "sysctl", "-n")  # A key at a time, since any may be missing.
+        chip = sysctl("machdep.cpu.brand_string")
+        machine.chip = chip or None
+        with suppress(ValueError):
+            machine.memory_bytes = int(sysctl("hw.memsize"))
+        machine.virtual = sysctl("kern.hv_vmm_present") == "1" or "(Virtual)" in chip
+        machine.rosetta = sysctl("sysctl.proc_translated") == "1"
+        if "Intel" in chip and not machine.rosetta:
+            machine.has_ane = False
+
+    @classmethod
+    def note_conditions(cls, machine: Machine) -> None:
+        """Record what can skew a measurement."""
+        machine.on_battery |= "'Battery Power'" in cls.probe("pmset", "-g", "batt")
+        machine.low_power |= bool(re.search(r"^\s*(low)?powermode\s+1\b", cls.probe("pmset", "-g"), re.MULTILINE))
+        if limit := re.search(r"CPU_Speed_Limit\s*=\s*(\d+)", cls.probe("pmset", "-g", "therm")):
+            machine.throttled |= int(limit[1]) < 100
 
 
-def _parse_power(text: str) -> dict[str, float]:
-    """The median milliwatts of each device in powermetrics' text. A line that is cut off has no unit, and is lost."""
-    from statistics import median
+class PowerMeter:
+    """powermetrics, under sudo."""
 
-    readings: dict[str, list[float]] = {}
-    for sample in text.split("*** Sampled system activity")[1:]:
-        lines = re.findall(r"^(ANE|GPU|CPU)( \d+)? Power: (\d+(?:\.\d+)?) mW", sample, re.MULTILINE)
-        for device in dict.fromkeys(line[0] for line in lines):
-            totals = [float(mw) for name, engine, mw in lines if name == device and not engine]  # The GPU has two.
-            engines = [float(mw) for name, engine, mw in lines if name == device and engine]
-            readings.setdefault(device, []).append(totals[0] if totals else sum(engines))
-    return {device: median(values) for device, values in readings.items()}
+    SAMPLING = ("-i", "500", "-n", "6", "-b", "1")  # Six half-second samples. With a count, it ends by itself.
+
+    @staticmethod
+    @contextmanager
+    def authorised() -> Iterator[None]:
+        """Ask for the password once, on a terminal only, and keep it from expiring during the long work."""
+        status, _ = Mac.run("sudo", "-n", "-v")
+        if status and sys.stdin and sys.stdin.isatty():
+            print("--power runs powermetrics, and nothing else, under sudo.", file=sys.stderr)
+            Mac.run("sudo", "-v", timeout=300)
+        with repeating(60, lambda: Mac.run("sudo", "-n", "-v")):
+            yield
+
+    @classmethod
+    def sample(cls) -> dict[str, float]:
+        for samplers in ("cpu_power,gpu_power,ane_power", "cpu_power,gpu_power"):  # The ANE's line is cpu_power's.
+            status, output = Mac.run("sudo", "-n", "powermetrics", "--samplers", samplers, *cls.SAMPLING)
+            if "unrecognized sampler" not in output:
+                break
+        readings = cls._parse(output)
+        if readings or status == 0:
+            return readings
+        advice = " Run this on a terminal, where sudo can ask for your password." if "sudo" in output else ""
+        raise ComputePlanError(f"powermetrics failed: {Privacy.message(output)[-200:].rstrip('.')}.{advice}")
+
+    @staticmethod
+    def _parse(text: str) -> dict[str, float]:
+        """The median milliwatts of each device. A line that is cut off has no unit, and is lost."""
+        from statistics import median
+
+        readings = defaultdict(list)
+        for sample in text.split("*** Sampled system activity")[1:]:
+            totals: dict[str, float] = {}
+            engines: dict[str, float] = defaultdict(float)
+            for device, engine, mw in re.findall(r"^(ANE|GPU|CPU)( \d+)? Power: (\d+(?:\.\d+)?) mW", sample, re.M):
+                if engine:
+                    engines[device] += float(mw)
+                else:
+                    totals.setdefault(device, float(mw))  # The GPU has two lines.
+            for device, total in (engines | totals).items():
+                readings[device].append(total)
+        return {device: median(values) for device, values in readings.items()}
 
 
-def _sample_power() -> dict[str, float]:
-    for samplers in ("cpu_power,gpu_power,ane_power", "cpu_power,gpu_power"):  # The ANE's line comes with cpu_power.
-        count = ("-i", str(POWER_INTERVAL_MS), "-n", str(POWER_SAMPLES))  # With a count, it ends by itself.
-        status, output = _system("sudo", "-n", "powermetrics", "--samplers", samplers, *count, "-b", "1")
-        if "unrecognized sampler" not in output:
-            break
-    readings = _parse_power(output)
-    advice = " Run this on a terminal, where sudo can ask for your password." if "sudo" in output else ""
-    _require(readings or status == 0, f"powermetrics failed: {_scrub(output)[-200:].rstrip('.')}.{advice}")
-    return readings
+class Xcode:
+    """The tools that come only with full Xcode."""
 
-
-def _has_xcode() -> bool:
-    folder = _ask("xcode-select", "-p")  # Asked first: on a bare Mac, xcrun opens an install dialog.
-    return bool(folder) and "CommandLineTools" not in folder
-
-
-def _trace_template() -> list[str]:
-    """The xctrace arguments that record Core ML with this Xcode. Not every Xcode has the Core ML template."""
-    _require(_has_xcode(), _NEEDS_XCODE)
-    status, templates = _system("xcrun", "xctrace", "list", "templates", timeout=120)
-    _require(status == 0, f"xctrace did not run ({_scrub(templates)[-200:]}). {_NEEDS_XCODE}")
-    if "Core ML" in map(str.strip, templates.splitlines()):
-        return ["--template", "Core ML"]
-    listed = [line.strip() for line in _ask("xcrun", "xctrace", "list", "instruments").splitlines()]
-    instruments = [word for name in ("Core ML", "Neural Engine") if name in listed for word in ("--instrument", name)]
-    _require(instruments, "This Xcode has no Core ML template or instrument for --trace. Select a newer one.")
-    return ["--template", "Time Profiler", *instruments]
-
-
-def _record_trace(template: list[str], path: str, command: list[str], env: dict[str, str], seconds: float) -> None:
-    arguments = [*template, "--output", os.path.abspath(path), "--time-limit", f"{math.ceil(seconds)}s", "--no-prompt"]
-    arguments += [word for name, value in env.items() for word in ("--env", f"{name}={value}")]
-    # After the time limit, or a Ctrl-C, xctrace needs a while to save the trace. A second Ctrl-C does not wait.
-    status, output = _system(
-        "xcrun", "xctrace", "record", *arguments, "--launch", "--", *command, timeout=seconds + 300, grace=60
+    TIME_LIMIT_STATUS = 54  # xctrace ended the program at the time limit. The trace is good.
+    NEEDED = (
+        "--trace needs full Xcode, not only its command line tools. Install it, then select it with"
+        " `sudo xcode-select -s /Applications/Xcode.app`, or set DEVELOPER_DIR."
     )
-    recorded = status in (0, XCTRACE_TIME_LIMIT) and os.path.exists(path)
-    _require(recorded, f"xctrace failed (status {status}), so any trace it left may be empty: {_scrub(output)[-400:]}")
+
+    @staticmethod
+    def is_installed() -> bool:
+        folder = Mac.probe("xcode-select", "-p")  # Asked first: on a bare Mac, xcrun opens an install dialog.
+        return bool(folder) and "CommandLineTools" not in folder
+
+    @classmethod
+    def trace_template(cls) -> list[str]:
+        """The xctrace arguments that record Core ML. Not every Xcode has the Core ML template."""
+        require(cls.is_installed(), cls.NEEDED)
+        status, templates = Mac.run("xcrun", "xctrace", "list", "templates", timeout=120)
+        require(status == 0, f"xctrace did not run ({Privacy.message(templates)[-200:]}). {cls.NEEDED}")
+        if "Core ML" in map(str.strip, templates.splitlines()):
+            return ["--template", "Core ML"]
+        listed = [line.strip() for line in Mac.probe("xcrun", "xctrace", "list", "instruments").splitlines()]
+        instruments = []
+        for name in ("Core ML", "Neural Engine"):
+            if name in listed:
+                instruments += ["--instrument", name]
+        require(instruments, "This Xcode has no Core ML template or instrument for --trace. Select a newer one.")
+        return ["--template", "Time Profiler", *instruments]
+
+    @classmethod
+    def record(cls, template: list[str], path: str, command: list[str], env: dict[str, str], seconds: float) -> None:
+        arguments = [*template, "--output", os.path.abspath(path), "--time-limit", f"{math.ceil(seconds)}s"]
+        for name, value in env.items():
+            arguments += ["--env", f"{name}={value}"]
+        arguments += ["--no-prompt", "--launch", "--", *command]
+        # After the time limit, or a Ctrl-C, xctrace needs a while to save the trace. A second Ctrl-C does not wait.
+        status, output = Mac.run("xcrun", "xctrace", "record", *arguments, timeout=seconds + 300, grace=60)
+        if status not in (0, cls.TIME_LIMIT_STATUS) or not os.path.exists(path):
+            words = Privacy.message(output)[-400:]
+            raise ComputePlanError(f"xctrace failed (status {status}), so any trace it left may be empty: {words}")
+
+    @staticmethod
+    def generate_swift(source: str, folder: Path, timeout: float) -> Path | None:
+        Mac.run("xcrun", "coremlcompiler", "generate", source, str(folder), "--language", "Swift", timeout=timeout)
+        return next(folder.glob("*.swift"), None)
 
 
-# ---- 6. Collecting ---------------------------------------------------------------------------------------------------
+# ---- 7. Collecting ---------------------------------------------------------------------------------------------------
 
 
 @dataclass
@@ -2003,61 +3196,26 @@ class Options:
     format: str = "text"
     save: str | None = None
 
-
-def _measurements(options: Options) -> list[str]:
-    return [f"--{flag}" for flag in ("benchmark", "power", "trace") if getattr(options, flag)]
-
-
-@dataclass
-class Job:
-    """One Core ML model, and the graphs of the report that are its functions."""
-
-    package: Package
-    name: str  # Safe as a file name.
-    embedded: bool  # In a .pte or a zip, so --extract has something to unpack.
-    graphs: list[tuple[Function, Graph]] = field(default_factory=list)
-    source: Path | None = None  # Our copy, once Core ML needs one.
-    private_home: bool = False
+    @property
+    def measurements(self) -> list[str]:
+        flags = {"--benchmark": self.benchmark, "--power": self.power, "--trace": self.trace}
+        return [flag for flag, is_given in flags.items() if is_given]
 
 
-@dataclass
-class Target:
-    """What one prediction runs: a function, or a whole pipeline. Its results go on its first graph."""
+class Problems:
+    """What was asked for and could not be done. Each problem is told on stderr, and makes the exit status 1."""
 
-    job: Job
-    graph: Graph
-    inputs: list[Feature]
-    table_rows: dict[str, int]
-    given: list[str] = field(default_factory=list)  # The inputs that --inputs has.
+    def __init__(self, report: Report) -> None:
+        self.report = report
+        self.texts: list[str] = []
 
-
-@dataclass
-class Run:
-    """The state of one command. The report grows in place, so an interruption keeps what had finished."""
-
-    options: Options
-    cleanup: ExitStack
-    report: Report = field(default_factory=Report)
-    jobs: list[Job] = field(default_factory=list)
-    failures: list[str] = field(default_factory=list)
-    extract: Path | None = None
-    no_library: str | None = None
-
-    @functools.cached_property
-    def temp(self) -> Path:
-        folder = tempfile.mkdtemp(prefix=PROGRAM + "-")
-        self.cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
-        return Path(folder).absolute()
-
-    def folder(self) -> Path:
-        return Path(tempfile.mkdtemp(dir=self.temp))
-
-    def fail(self, message: str, shown: bool = False) -> None:
-        """Note something asked for that could not be done, in the report too unless it is `shown` there already."""
-        if message not in self.failures:
-            self.failures.append(message)
-            if not shown:
-                self.report.errors.append(_scrub(message))
+    def add(self, text: str, subject: object = None) -> None:
+        """The subject is the record that shows the problem in the report. Without one, it goes under `errors`."""
+        if text in self.texts:
+            return
+        self.texts.append(text)
+        if subject is None:
+            self.report.errors.append(Privacy.message(text))
 
     @contextmanager
     def attempt(self, what: str) -> Iterator[None]:
@@ -2065,655 +3223,2567 @@ class Run:
         try:
             yield
         except ComputePlanError as error:
-            self.fail(str(error))
+            self.add(str(error))
         except OSError as error:
-            self.fail(f"Could not {what}: {_os_reason(error)}")
-
-    @contextmanager
-    def worker(self, task: Task, private: bool, **extra: Any) -> Iterator[tuple[Outcome, Path]]:
-        """Run a worker, and keep its folder, which may hold gigabytes of cache, only for the block."""
-        folder = self.folder()
-        outcome = Outcome({}, self.no_library)
-        if not self.no_library:
-            outcome = _run_worker(task, folder, private, self.options.timeout, **extra)
-        if outcome.answer.get("no_library"):
-            self.no_library = (
-                f"coremltools can't reach Core ML: it is too old, or lacks its native library ({outcome.error})."
-                " On Python 3.13 or lower, run `pip install -U --only-binary coremltools coremltools`."
-            )
-        _refuse(self.no_library)
-        yield outcome, folder
-        shutil.rmtree(folder, ignore_errors=True)
+            self.add(f"Could not {what}: {Words.os_error(error)}")
 
 
-@contextmanager
-def _progress(what: str, number: int = 1, count: int = 1) -> Iterator[None]:
-    """On a terminal, keep one line that says what is running and for how long."""
-    if not sys.stderr.isatty():
-        yield
-        return
+class Progress:
+    """On a terminal, one line that says what is running and for how long."""
 
-    def show(done: bool = False) -> None:
-        line = f"[{number} of {count}, {time.monotonic() - start:.0f} s] {_printable(what)}"
+    def __init__(self, what: str, number: int = 1, count: int = 1) -> None:
+        self.what = Words.printable(what)
+        self.place = f"{number} of {count}"
+        self.start = time.monotonic()
+        self.cleanup = ExitStack()
+
+    def __enter__(self) -> None:
+        if sys.stderr.isatty():
+            self._tick()
+            self.cleanup.callback(self._show, "")
+            self.cleanup.enter_context(repeating(1, self._tick))
+
+    def __exit__(self, *_: object) -> None:
+        self.cleanup.close()
+
+    def _tick(self) -> None:
+        line = f"[{self.place}, {time.monotonic() - self.start:.0f} s] {self.what}"
+        self._show(line[: shutil.get_terminal_size().columns - 1])
+
+    @staticmethod
+    def _show(line: str) -> None:
         with suppress(OSError):
-            print("\r\033[K" + ("" if done else line[:width]), end="", file=sys.stderr, flush=True)
+            print(f"\r\033[K{line}", end="", file=sys.stderr, flush=True)
 
-    start, width = time.monotonic(), shutil.get_terminal_size().columns - 1
-    show()
-    try:
-        with _every(1, show):
-            yield
-    finally:
-        show(done=True)
+
+class UniqueNames:
+    """Numbers a name that is taken. Case does not tell names apart, as on a Mac's disk."""
+
+    def __init__(self, pattern: str) -> None:
+        self.pattern = pattern
+        self.taken = Counter[str]()
+
+    def take(self, name: str) -> str:
+        unique = name
+        while self.taken[unique.lower()]:
+            self.taken[name.lower()] += 1
+            unique = self.pattern.format(name, self.taken[name.lower()])
+        self.taken[unique.lower()] += 1
+        return unique
+
+
+@dataclass(eq=False)
+class Job:
+    """One Core ML model that Core ML can be given, and the graphs of the report that are its functions."""
+
+    package: Package
+    name: str  # Safe as a file name.
+    embedded: bool  # In a .pte or a zip, so --extract has something to unpack.
+    functions: dict[Graph, Function] = field(default_factory=dict)
+    copy: Path | None = None  # Ours, once Core ML needs one.
+    private_home: bool = False  # A plan taken with one used the ANE, so predictions may have one too.
+
+    def explain(self, error: str) -> str:
+        """A defect of the file may be the cause of Core ML's error."""
+        return Words.join(" ", self.package.defect, error)
+
+
+class Workspace:
+    """Where the tool writes: its temp folder, and the folder of --extract."""
+
+    def __init__(self, cleanup: ExitStack, problems: Problems) -> None:
+        self.cleanup = cleanup
+        self.problems = problems
+        self.extract_folder: Path | None = None
+
+    @functools.cached_property
+    def temp(self) -> Path:
+        folder = tempfile.TemporaryDirectory(prefix=PROGRAM + "-", ignore_cleanup_errors=True)
+        return Path(self.cleanup.enter_context(folder)).absolute()
+
+    def new_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self.temp))
+
+    def copy_for_core_ml(self, job: Job) -> Compilation:
+        """Core ML goes by suffix and trips over symlinks, and coremltools rewrites manifests."""
+        if job.package.aborts_core_ml:
+            raise ComputePlanError(job.package.defect)
+        if job.copy is None:
+            copy = self.new_folder() / (job.name + job.package.suffix)
+            job.package.files.copy_to(copy)
+            job.copy = copy
+        return Compilation(str(job.copy), str(job.copy.with_suffix(".mlmodelc")))
+
+    def release(self, job: Job) -> None:
+        if job.copy:
+            shutil.rmtree(job.copy.parent, ignore_errors=True)
+            job.copy = None
+
+    def extract(self, jobs: list[Job], folder: Path) -> None:
+        """Unpack the embedded models. Later steps add to the folder, under names that are checked here too."""
+        require(jobs, "There is nothing to extract: no input holds a Core ML model.")
+        require(folder.is_dir() or not os.path.lexists(folder), f"--extract needs a folder, and {folder} is not one.")
+        folder.mkdir(parents=True, exist_ok=True)
+        for existing, job in itertools.product(os.listdir(folder), jobs):
+            if self._would_write(job, existing):
+                raise ComputePlanError(
+                    f"{folder / existing} already exists, and --extract never overwrites. Use another folder."
+                )
+        self.extract_folder = folder
+        for number, job in enumerate(jobs, 1):
+            if job.embedded:
+                with Progress(f"Extracting {job.name}", number, len(jobs)):
+                    self.keep(job.package.files, job.name + job.package.suffix, job.functions)
+
+    @staticmethod
+    def _would_write(job: Job, name: str) -> bool:
+        suffixes = r"mlmodelc|analytics\.mil|swift"
+        if job.embedded:
+            suffixes += "|mlpackage|mlmodel"
+        return bool(re.fullmatch(rf"{re.escape(job.name)}(\.[\w-]+)?\.({suffixes})", name, re.IGNORECASE))
+
+    def keep(self, content: Files | Path, name: str, graphs: Iterable[Graph]) -> None:
+        """Put a file or a folder where --extract wants it, if it does."""
+        if self.extract_folder is None:
+            return
+        with self.problems.attempt(f"write {name}"):
+            files = Files.of(content) if isinstance(content, Path) else content
+            files.copy_to(self.extract_folder / name)
+            for graph in graphs:
+                graph.extracted.append(name)
 
 
 # -- Read
 
 
-class Loaded(NamedTuple):
-    """One input, read: a report of its own, and the work that it offers."""
+class ModelBuilder:
+    """Turns what a reader gives into a model of the report, and the jobs that it offers."""
+
+    def __init__(self, model: ModelResult, is_zipped: bool) -> None:
+        self.model = model
+        self.is_zipped = is_zipped
+        self.jobs: dict[Package, Job] = {}
+        self.op_count = 0
+
+    def add_package(self, package: Package) -> None:
+        job = Job(package, FileName.safe(Path(self.model.name).stem), self.is_zipped)
+        for function in package.functions:
+            if not (function.stage and self.model.methods):  # A pipeline's stages are one method.
+                self.model.add_method(function.name, is_named=bool(package.default))
+            graph = self._add_graph(self.model.methods[-1], job, function)
+        self.model.size_bytes = graph.facts.size_bytes
+        if self.model.graphs[0].is_planned:
+            self.model.machine = Machine()  # Not this one, and the file does not say which.
+        if package.suffix:
+            self.jobs[package] = job
+
+    def add_pte(self, pte: Pte) -> None:
+        for name, calls in pte.methods.items():
+            method = self.model.add_method(name, is_named=True, is_pte=True)
+            steps: dict[Partition, Step] = {}  # A method may call a partition more than once.
+            for call in calls:
+                if isinstance(call, Step):
+                    method.steps.append(call)
+                    continue
+                if call not in steps:
+                    steps[call] = self._add_partition(method, call, f"partition {len(steps) + 1}")
+                method.steps.append(steps[call])
+
+    def _add_partition(self, method: MethodResult, partition: Partition, part: str) -> Step:
+        name = FileName.safe(f"{Path(self.model.name).stem[:30]}_{method.name[:30]}_{part}")
+        job = self.jobs.setdefault(partition.package, Job(partition.package, name, embedded=True))
+        graphs = [self._add_graph(method, job, function, part) for function in partition.functions]
+        require(graphs, DAMAGED)
+        for graph in graphs:
+            graph.facts.app_compute_units = partition.compile_specs.get("compute_units", "all").lower()
+        return Step("coreml", Partition.BACKEND, graphs[0])
+
+    def _add_graph(self, method: MethodResult, job: Job, function: Function, part: str = "") -> Graph:
+        self.op_count += len(function.nodes)
+        MAX_OPS.check(self.op_count)
+        if function.stage:
+            part = Words.join(", ", part, f"stage {function.stage}")
+        graph = Graph(method, function.name, [], part=part or None, facts=self._facts(job.package, function))
+        if function.is_recorded:
+            graph.plan = Plan("recorded")
+            graph.ops = Placement.recorded(function)
+        else:
+            graph.ops = StaticCheck.ops(function)
+        method.graphs.append(graph)
+        job.functions[graph] = function
+        return graph
+
+    @staticmethod
+    def _facts(package: Package, function: Function) -> FileFacts:
+        return FileFacts(
+            kind=function.kind,
+            opset=function.opset,
+            size_bytes=package.files.size if package.suffix else None,
+            converter=package.converter,
+            inputs=function.inputs,
+            switch_ms=function.switch_ms,
+            unreadable=bool(function.unreadable),
+            defect=package.defect or function.unreadable,
+        )
+
+
+class Input(NamedTuple):
+    """One file, read."""
 
     report: Report
     jobs: list[Job]
-    origin: str = ""  # What tells it from a model of the same name: a saved report's name, or its folder's.
-    saved: bool = False
+    origin: str  # What tells its model from one of the same name: a saved report's name, or its folder's.
+    is_saved: bool = False
 
 
-def _safe_name(name: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_-]+", "_", name).strip("_-")[:80] or "model"
+class Loader:
+    """Reads each MODEL: a model, a saved report, or each one in a folder or a zip."""
 
+    def __init__(self, machine: Machine, workspace: Workspace, problems: Problems) -> None:
+        self.machine = machine
+        self.workspace = workspace
+        self.problems = problems
+        self.inputs: list[Input] = []
 
-def _make_graph(model: str, package: Package, function: Function, method: str | None = None, part: str = "") -> Graph:
-    recorded = any(node.analysis for node in function.nodes)
-    part = ", ".join(filter(None, (part, function.stage and f"stage {function.stage}")))
-    detail = ", ".join(filter(None, (method or (package.default and function.name), part)))
-    return Graph(
-        model,
-        f"{model}: {detail}" if detail else model,
-        function.name,
-        "recorded" if recorded else "static",
-        _recorded_ops(function) if recorded else _static_check(function),
-        method=method,
-        part=part or None,
-        kind=function.kind,
-        opset=function.opset,
-        size_bytes=None if package.suffix == ".mil" else sum(span.size for span in package.files.values()),
-        converter=package.converter,
-        inputs=function.inputs,
-        switch_ms=function.switch_ms,
-        unreadable=bool(function.unreadable),
-        defect=package.defect or function.unreadable,
-    )
+    def load(self, paths: list[str]) -> None:
+        for number, given in enumerate(paths, 1):
+            name = FileName.of(given)
+            with Progress(f"Reading {name}", number, len(paths)):
+                self._load(Path(given), name if os.path.exists(Path(given)) else given)
 
+    def _load(self, path: Path, name: str, is_zipped: bool = False, root: Path | None = None) -> None:
+        inner_paths = []
+        with self.problems.attempt(f"read {name}"), reading(name):
+            found = Format.of(path)
+            if found is ZIP:
+                require(root is None, "is a zip or a PyTorch file, not a model. Give it by itself.")
+                path = self._unzip(path)
+                name = re.sub(r"(?i)\.zip$", "", name)
+                is_zipped = True
+                root = path.parent
+                found = Format.of(path)
+            if found.read:
+                folder = "" if path.parent == root else Privacy.message(FileName.to_text(path.parent.name))
+                model = ModelResult(name, found.name, path.stat().st_size, self.machine)
+                self._add(found.read(path), ModelBuilder(model, is_zipped), folder)
+            else:
+                inner_paths = FolderSearch.find(path)
+        for inner in inner_paths:
+            self._load(inner, FileName.of(inner), is_zipped, path)
 
-def _load_pte(path: Path, name: str, report: Report) -> list[Job]:
-    jobs: dict[int, Job] = {}
-    op_count = 0
-    for method_name, calls in _read_pte(path).items():
-        method = Method(name, method_name, [])
-        report.methods.append(method)
-        first_graph: dict[int, int] = {}  # By delegate: a method may call a partition more than once.
-        for call in calls:
-            if (package := call.package) and call.delegate not in first_graph:
-                first_graph[call.delegate] = len(report.graphs)
-                part, wanted = f"partition {len(first_graph)}", call.function or package.default
-                job_name = _safe_name(f"{Path(name).stem[:30]}_{method_name[:30]}_{part}")
-                job = jobs.setdefault(id(package), Job(package, job_name, embedded=True))
-                functions = [f for f in package.functions if wanted in (None, f.name)]
-                _require(functions, DAMAGED)
-                for function in functions:
-                    _limit(op_count := op_count + len(function.nodes), MAX_OPS, "ops")
-                    graph = _make_graph(name, package, function, method_name, part)
-                    graph.app_compute_units = call.compute_units
-                    job.graphs.append((function, graph))
-                    report.graphs.append(graph)
-            method.steps.append(replace(call.step, graph=first_graph[call.delegate] if package else None))
-    return list(jobs.values())
+    def _unzip(self, path: Path) -> Path:
+        folder = self.workspace.new_folder()
+        with Zip(path) as archive:
+            archive.unpack(folder)
+        return folder
 
+    def _add(self, content: Package | Pte | Report, builder: ModelBuilder, folder: str) -> None:
+        if isinstance(content, Report):
+            self.inputs.append(Input(content, [], builder.model.name, is_saved=True))
+            return
+        if isinstance(content, Pte):
+            builder.add_pte(content)
+        else:
+            builder.add_package(content)
+        self.inputs.append(Input(Report(models=[builder.model]), list(builder.jobs.values()), folder))
 
-def _load_model(run: Run, path: Path, name: str, kind: str, zipped: bool) -> Loaded:
-    if kind == "report":
-        return Loaded(_read_report(path), [], name, saved=True)
-    model = Model(name, kind, path.stat().st_size, run.report.machine)
-    report = Report(models=[model])
-    if kind == "pte":
-        return Loaded(report, _load_pte(path, name, report))
-    package = _read_package(path, kind)
-    _limit(sum(len(function.nodes) for function in package.functions), MAX_OPS, "ops")
-    if kind == "mil" and len(package.functions) > 1:
-        package.default = package.functions[0].name
-    report.graphs = [_make_graph(name, package, function) for function in package.functions]
-    model.size_bytes = report.graphs[0].size_bytes
-    if report.graphs[0].source == "recorded":
-        model.machine = Machine()  # Not this one, and the file does not say which.
-    job = Job(package, _safe_name(Path(name).stem), zipped, list(zip(package.functions, report.graphs, strict=True)))
-    return Loaded(report, [] if kind == "mil" else [job])
+    def merge_into(self, report: Report) -> list[Job]:
+        """Join the inputs into one report, in which no two models share a name, nor two jobs."""
+        self._name_models()
+        if len(self.inputs) == 1 and self.inputs[0].is_saved:
+            saved = self.inputs[0].report
+            report.version = saved.version
+            report.command = saved.command
+            report.machine = saved.machine
+        jobs = []
+        for part in self.inputs:
+            report.models += part.report.models
+            report.errors += part.report.errors
+            report.trace = report.trace or part.report.trace
+            jobs += part.jobs
+        names = UniqueNames("{}_{}")
+        for job in jobs:
+            job.name = names.take(job.name)
+        return jobs
 
+    @property
+    def fresh_models(self) -> list[ModelResult]:
+        return [part.report.models[0] for part in self.inputs if not part.is_saved]
 
-def _load_path(run: Run, path: Path, name: str, zipped: bool = False, root: Path | None = None) -> list[Loaded]:
-    """Read one MODEL: a model, or each model in a folder or a zip."""
-    with run.attempt(f"read {name}"):
-        with _reading(name):
-            kind = _kind(path)
-            _require(not (root and kind == "zip"), "is a zip or a PyTorch file, not a model. Give it by itself.")
-            if kind == "zip":
-                _unzip(path, folder := run.folder())
-                path, zipped, kind = folder, True, _kind(folder)
-                name = name[:-4] if name.lower().endswith(".zip") else name
-            if kind != "folder":
-                loaded = _load_model(run, path, name, kind, zipped)
-                parent = "" if path.parent in (root, run.temp if zipped else None) else _scrub(_utf8(path.parent.name))
-                return [loaded._replace(origin=loaded.origin or parent)]
-            paths = _find_models(path)
-        return [loaded for inner in paths for loaded in _load_path(run, inner, _utf8(inner.name), zipped, path)]
-    return []
-
-
-def _unique(name: str, taken: Counter[str], pattern: str) -> str:
-    """Number a name that is taken. Case does not tell names apart, as on a Mac's disk."""
-    unique = name
-    while taken[unique.lower()]:
-        taken[name.lower()] += 1
-        unique = pattern.format(name, taken[name.lower()])
-    taken[unique.lower()] += 1
-    return unique
-
-
-def _merge(run: Run, inputs: list[Loaded]) -> None:
-    """Join the inputs into one report, in which no two models share a name."""
-    report, taken = run.report, Counter[str]()
-    clashes = Counter(model.name for loaded in inputs for model in loaded.report.models)
-    fresh = Counter(model.name for loaded in inputs if not loaded.saved for model in loaded.report.models)
-    if len(inputs) == 1 and inputs[0].saved:
-        report.version, report.command = inputs[0].report.version, inputs[0].report.command
-        report.machine = inputs[0].report.machine
-    for part, jobs, origin, saved in inputs:
-        names = {}
-        for model in part.models:
-            name = (
-                f"{model.name} ({origin})" if origin and (clashes if saved else fresh)[model.name] > 1 else model.name
-            )
-            names[model.name] = model.name = _unique(name, taken, "{} ({})")
-        for graph in part.graphs:
-            graph.label, graph.model = graph.label.replace(graph.model, names[graph.model], 1), names[graph.model]
-        for method in part.methods:
-            method.model = names[method.model]
-            for step in method.steps:
-                step.graph = None if step.graph is None else step.graph + len(report.graphs)
-        report.models += part.models
-        report.graphs += part.graphs
-        report.methods += part.methods
-        report.errors += part.errors
-        report.trace = report.trace or part.trace
-        run.jobs += jobs
-    taken.clear()
-    for job in run.jobs:
-        job.name = _unique(job.name, taken, "{}_{}")
-
-
-def _select_function(run: Run, name: str) -> None:
-    """Keep only that function or method in each model that has one. Other models stay whole."""
-    report = run.report
-    offered = [(m.model, m.name) for m in report.methods] + [(g.model, g.method or g.function) for g in report.graphs]
-    models = {model for model, offer in offered if offer == name}
-    _require(models, f"No function or method is named {name}. There are: {', '.join(sorted({o[1] for o in offered}))}.")
-    kept = [i for i, g in enumerate(report.graphs) if g.model not in models or (g.method or g.function) == name]
-    places = {old: new for new, old in enumerate(kept)}
-    report.graphs = [report.graphs[index] for index in kept]
-    report.methods = [method for method in report.methods if method.model not in models or method.name == name]
-    for step in (step for method in report.methods for step in method.steps if step.graph is not None):
-        step.graph = places.get(step.graph or 0)
-    identities = set(map(id, report.graphs))
-    for job in run.jobs:
-        job.graphs = [(function, graph) for function, graph in job.graphs if id(graph) in identities]
-    run.jobs = [job for job in run.jobs if job.graphs]
-
-
-def _read_inputs(run: Run) -> None:
-    inputs = []
-    for number, given in enumerate(run.options.models, 1):
-        name = _file_name(given)
-        with _progress(f"Reading {name}", number, len(run.options.models)):
-            inputs += _load_path(run, Path(given), name if os.path.exists(Path(given)) else given)
-    _merge(run, inputs)
-    for model in (model for loaded in inputs if not loaded.saved for model in loaded.report.models):
-        if not any(graph.model == model.name for graph in run.report.graphs):
-            run.fail(f"{model.name} has no Core ML partition. Export it with `CoreMLPartitioner`.", shown=True)
-    if run.options.function and inputs:
-        _select_function(run, run.options.function)
-
-
-# -- Extract
-
-
-def _extract(run: Run, folder: Path) -> None:
-    """Unpack the embedded models. Later steps add to the folder, under names that are checked here too."""
-    _require(run.jobs, "There is nothing to extract: no input holds a Core ML model.")
-    _require(folder.is_dir() or not os.path.lexists(folder), f"--extract needs a folder, and {folder} is not one.")
-    folder.mkdir(parents=True, exist_ok=True)
-    for existing, job in itertools.product(os.listdir(folder), run.jobs):
-        ours = r"(\.[\w-]+)?\.(mlmodelc|analytics\.mil|swift" + (r"|mlpackage|mlmodel)" if job.embedded else ")")
-        clash = re.fullmatch(re.escape(job.name) + ours, existing, re.IGNORECASE)
-        _require(not clash, f"{folder / existing} already exists, and --extract never overwrites. Use another folder.")
-    run.extract = folder
-    for number, job in enumerate(run.jobs, 1):
-        if job.embedded:
-            with _progress(f"Extracting {job.name}", number, len(run.jobs)):
-                _keep(run, job.package.files, job.name + job.package.suffix, [graph for _, graph in job.graphs])
-
-
-def _keep(run: Run, content: Files | Path, name: str, graphs: list[Graph]) -> None:
-    if run.extract:
-        with run.attempt(f"write {name}"):
-            if isinstance(content, Path):
-                content = _folder_files(content) if content.is_dir() else {"": _whole(content)}
-            _copy(content, run.extract / name)
-            for graph in graphs:
-                graph.extracted.append(name)
-
-
-def _locate(run: Run, job: Job) -> Task:
-    """Give Core ML a copy: it goes by suffix, trips over symlinks, and coremltools rewrites manifests."""
-    package = job.package
-    # Core ML aborts on a folder without coremldata.bin. Any other defect is named if the work then fails.
-    _require(not (package.defect or "").startswith("coremldata.bin"), package.defect or "")
-    if job.source is None:
-        source = run.folder() / (job.name + package.suffix)
-        _copy(package.files, source)
-        job.source = source
-    return {"source": str(job.source), "compiled": str(job.source.with_suffix(".mlmodelc"))}
-
-
-def _generate_swift(run: Run, job: Job) -> None:
-    """Add the model's Swift interface to --extract. It is an extra, so a failure costs only the file."""
-    if job.package.suffix != ".mlmodelc":
-        folder, source = run.folder(), _locate(run, job)["source"]
-        command = ("xcrun", "coremlcompiler", "generate", source, str(folder), "--language", "Swift")
-        _system(*command, timeout=run.options.timeout)
-        for swift in itertools.islice(folder.glob("*.swift"), 1):
-            _keep(run, swift, f"{job.name}.swift", [graph for _, graph in job.graphs])
+    def _name_models(self) -> None:
+        """Where a saved model and a fresh one share a name, the fresh one keeps it."""
+        everywhere = Counter(model.name for part in self.inputs for model in part.report.models)
+        fresh = Counter(model.name for model in self.fresh_models)
+        names = UniqueNames("{} ({})")
+        for part in self.inputs:
+            namesakes = everywhere if part.is_saved else fresh
+            for model in part.report.models:
+                if part.origin and namesakes[model.name] > 1:
+                    model.name += f" ({part.origin})"
+                model.name = names.take(model.name)
 
 
 # -- Plan
 
 
-def _vm_refusal(machine: Machine, units: str) -> str | None:
-    if machine.virtual and units not in UNITS_WITHOUT_ANE:
-        return "This Mac is a virtual machine, where Core ML can hang when the ANE is allowed."
-    return None
+class CoreML:
+    """Gives work to workers, and remembers what can't be asked of this Mac."""
 
+    def __init__(self, machine: Machine, workspace: Workspace, timeout: float) -> None:
+        self.machine = machine
+        self.workspace = workspace
+        self.timeout = timeout
+        self.no_library: str | None = None
 
-def _ane_allowed(run: Run) -> bool:
-    return run.options.compute_units not in UNITS_WITHOUT_ANE and run.report.machine.has_ane is not False
+    def require_safe(self, units: str, remedy: str = "") -> None:
+        if self.machine.virtual and units not in UNITS_WITHOUT_ANE:
+            refusal = "This Mac is a virtual machine, where Core ML can hang when the ANE is allowed."
+            raise ComputePlanError(Words.join(" ", refusal, remedy))
 
+    def require_library(self) -> None:
+        if self.no_library:
+            raise ComputePlanError(self.no_library)
 
-def _read_analytics(folder: Path) -> list[tuple[Path, Function]]:
-    found = []
-    for path in sorted(folder.rglob("analytics.mil")):
-        with suppress(ComputePlanError), _reading(path.name):  # Only the reasons are lost.
-            found += [(path, function) for function in _read_mil(_whole(path))]
-    return found
-
-
-def _take_plan(run: Run, job: Job, task: Task) -> tuple[Outcome, list[tuple[Path, Function]]]:
-    """Plan with a private home, which yields analytics.mil. Where that answer is in doubt, ask again without it."""
-    with run.worker(task, private=True) as (first, folder):
-        analytics = [(Path(shutil.copy(path, run.folder())), function) for path, function in _read_analytics(folder)]
-    machine = run.report.machine
-    if machine.has_ane is None and first.answer.get("has_ane"):
-        machine.has_ane = True
-    rows = [row for _, _, rows in first.answer.get("functions", ()) for row in rows]
-    ane_allowed = _ane_allowed(run)
-    if first.timed_out or any(device and (supported or not ane_allowed) for _, _, device, supported, _ in rows):
-        job.private_home |= any(row[2] == "ANE" for row in rows)
-        return first, analytics
-    with run.worker(task, private=False) as (second, _):
-        if machine.has_ane is None:
-            machine.has_ane = second.answer.get("has_ane")
-    if second.error and not first.error:
-        return first, analytics
-    placements = [
-        sorted(json.dumps(row[:4]) for f in o.answer.get("functions", ()) for row in f[2]) for o in (first, second)
-    ]
-    if placements[0] != placements[1]:
-        return second, []
-    return second._replace(compile_failure=second.compile_failure or first.compile_failure), analytics
-
-
-def _planned_ops(rows: list[list[Any]], static: list[Op], recorded: list[Op], ane_allowed: bool) -> list[Op]:
-    """Join the plan's rows to the file's ops and to analytics.mil by output name. The plan wins; misses are fine."""
-    reasons = {op.output: op for op in recorded if op.output}
-    known = reasons | {op.output: op for op in static if op.output}
-    ops = []
-    for operator, output, device, supported, cost in rows:
-        op_type = re.sub(r"^ios\d+\.", "", operator)
-        if device is None and _is_constant(op_type):
-            continue
-        op = replace(known.get(output) or Op(""), type=op_type, operator=operator, output=output, device=device)
-        twin = reasons.get(output) or Op("")
-        _settle(op, supported if ane_allowed else None, twin.reason if twin.reason_source == "coreml" else None)
-        backends = [backend for backend in twin.estimates_ms if _BACKEND_DEVICES.get(backend) == device]
-        backend = (
-            twin.backend if twin.backend in backends else min(backends, key=twin.estimates_ms.__getitem__, default=None)
-        )
-        op.cost, op.backend, op.estimates_ms = cost, backend if device else None, twin.estimates_ms
-        ops.append(op)
-    return ops
-
-
-def _matching_analytics(function: Function, analytics: list[tuple[Path, Function]]) -> tuple[Path | None, Function]:
-    """The recorded function that shares most tensors with this one: a pipeline leaves a file for each stage."""
-    tensors = {tensor for node in function.nodes for tensor in node.outputs}
-
-    def likeness(candidate: tuple[Path, Function]) -> tuple[int, bool]:
-        shared = sum(tensor in tensors for node in candidate[1].nodes for tensor in node.outputs)
-        return shared, candidate[1].name == function.name
-
-    best = max(analytics, key=likeness, default=None)
-    return best if best and (likeness(best)[0] or not function.stage) else (None, Function())
-
-
-def _plan_graphs(run: Run, job: Job, graphs: list[tuple[Function, Graph]], alone: str | None) -> None:
-    """Take one plan, of the whole model or of one function `alone`, and give it to the graphs that it covers."""
-    units, name = run.options.compute_units, f"{job.name}.{_safe_name(alone)}" if alone else job.name
-    task: Task = _locate(run, job) | {"units": units, "alone": alone}
-    if alone:
-        task["compiled"] = str(run.folder() / f"{name}.mlmodelc")
-    outcome, analytics = _take_plan(run, job, task)
-    compiled = Path(task["compiled"])
-    if job.package.suffix != ".mlmodelc" and compiled.exists():
-        _keep(run, compiled, f"{name}.mlmodelc", [graph for _, graph in graphs])
-    if alone:
-        shutil.rmtree(compiled, ignore_errors=True)
-    for _, graph in graphs:
-        graph.compile_failure, graph.compute_units = outcome.compile_failure, units if outcome.error else None
-    _require(not outcome.error, " ".join(filter(None, (job.package.defect, outcome.error))))
-    kept = set()
-    for function, graph in graphs:
-        offered = {key: rows for stage, key, rows in outcome.answer["functions"] if stage == function.stage}
-        rows = offered.get(function.name, [])
-        if alone or function.unreadable:  # Then the plan's name for it is not ours.
-            rows = max(offered.values(), key=lambda rows: any(row[2] for row in rows), default=[])
-        if job.package.default not in (None, function.name) and not alone and not any(row[2] for row in rows):
-            graph.no_plan = "coremltools plans only the default function of a compiled model; give the .mlpackage."
-            continue
-        path, recorded = _matching_analytics(function, analytics)
-        graph.ops = _planned_ops(rows, graph.ops, _recorded_ops(recorded), _ane_allowed(run))
-        graph.source, graph.compute_units, graph.switch_ms, graph.no_plan = "plan", units, recorded.switch_ms, None
-        filename = f"{name}{'.stage' + _safe_name(function.stage) if function.stage else ''}.analytics.mil"
-        if path and filename not in kept:
-            kept.add(filename)
-            _keep(run, path, filename, [graph])
-
-
-def _plan_all(run: Run) -> None:
-    machine = run.report.machine
-    work: dict[tuple[int, str | None], list[tuple[Function, Graph]]] = {}
-    for index, job in enumerate(run.jobs):
-        for function, graph in job.graphs:
-            if function.kind in KINDS_WITH_OPS:
-                separate = job.package.default not in (None, function.name) and job.package.suffix == ".mlpackage"
-                work.setdefault((index, function.name if separate else None), []).append((function, graph))
-    if work:
-        # Below 14.4, coremltools 8 would wait for the plan for ever.
-        too_old = [int(part) for part in (machine.macos or "0").split(".")] < [14, 4]
-        _require(not too_old, f"Core ML's plan needs macOS 14.4 or later, and this is {machine.macos}. Update macOS.")
-        refusal = _vm_refusal(machine, run.options.compute_units)
-        _require(not refusal, f"{refusal} Use a real Mac, or `--compute_units cpu_and_gpu` or `cpu_only`.")
-    last_of_job = dict(work.keys())
-    for number, ((index, alone), graphs) in enumerate(work.items(), 1):
+    @contextmanager
+    def worker(self, private_home: bool) -> Iterator[WorkerProcess]:
+        """Its folder, which may hold gigabytes of cache, lasts only for the block."""
+        self.require_library()
+        folder = self.workspace.new_folder()
         try:
-            with _progress(f"Planning {graphs[0][1].label}", number, len(work)):
-                _plan_graphs(run, run.jobs[index], graphs, alone)
-        except (ComputePlanError, OSError) as error:
-            if run.no_library:
-                raise
-            for _, graph in graphs:
-                graph.no_plan = f"Could not copy it: {_os_reason(error)}" if isinstance(error, OSError) else str(error)
-                run.fail(f"No plan for {graph.label}: {graph.no_plan}", shown=True)
-        job, needed = run.jobs[index], run.extract or _measurements(run.options)
-        if job.source and last_of_job[index] == alone and not needed:  # Chunks of a model would pile up on the disk.
-            shutil.rmtree(job.source.parent, ignore_errors=True)
+            yield WorkerProcess(folder, private_home)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def ask(self, worker: WorkerProcess, request: Request, meanwhile: Callable[[], None] | None = None) -> Outcome:
+        outcome = worker.ask(request, self.timeout, meanwhile)
+        if outcome.reply.no_library:
+            self.no_library = (
+                f"coremltools can't reach Core ML: it is too old, or lacks its native library ({outcome.error})."
+                " On Python 3.13 or lower, run `pip install -U --only-binary coremltools coremltools`."
+            )
+        self.require_library()
+        return outcome
+
+
+class Recording(NamedTuple):
+    """A function of an analytics.mil that Core ML wrote while it planned."""
+
+    path: Path | None
+    function: Function
+
+    @classmethod
+    def matching(cls, function: Function, recordings: list[Recording]) -> Recording:
+        """The one that shares most tensors with a function: a pipeline leaves a file for each stage."""
+        tensors = {tensor for node in function.nodes for tensor in node.outputs}
+
+        def shared(recording: Recording) -> int:
+            return sum(tensor in tensors for node in recording.function.nodes for tensor in node.outputs)
+
+        nothing = cls(None, Function())
+        best = max(recordings, key=lambda one: (shared(one), one.function.name == function.name), default=nothing)
+        if function.stage and not shared(best):
+            return nothing
+        return best
+
+
+class PlanRequest(NamedTuple):
+    """One plan to take: of a whole model, or of one of its functions `alone`."""
+
+    job: Job
+    alone: str | None
+    graphs: list[Graph]
+
+    @classmethod
+    def of(cls, job: Job) -> list[PlanRequest]:
+        groups = defaultdict(list)
+        for graph, function in job.functions.items():
+            if function.kind in KINDS_WITH_OPS:
+                is_covered = job.package.is_default(function) or job.package.suffix != ".mlpackage"
+                groups[None if is_covered else function.name].append(graph)
+        return [cls(job, alone, graphs) for alone, graphs in groups.items()]
+
+    @property
+    def name(self) -> str:
+        return Words.join(".", self.job.name, self.alone and FileName.safe(self.alone))
+
+
+class Planner:
+    """Takes Core ML's plans, and gives them to the graphs."""
+
+    def __init__(self, core_ml: CoreML, problems: Problems, units: str) -> None:
+        self.core_ml = core_ml
+        self.machine = core_ml.machine
+        self.workspace = core_ml.workspace
+        self.problems = problems
+        self.units = units
+
+    @property
+    def ane_allowed(self) -> bool:
+        return self.units not in UNITS_WITHOUT_ANE and not self.machine.lacks_ane
+
+    def plan_all(self, jobs: list[Job], keep_copies: bool) -> None:
+        requests = [request for job in jobs for request in PlanRequest.of(job)]
+        if requests:
+            self._require_able()
+        last_requests = {request.job: request for request in requests}
+        for number, request in enumerate(requests, 1):
+            with Progress(f"Planning {request.graphs[0].label}", number, len(requests)):
+                self._try(request)
+            if request is last_requests[request.job] and not keep_copies:  # Chunks would pile up on the disk.
+                self.workspace.release(request.job)
+
+    def _require_able(self) -> None:
+        macos = self.machine.macos or "0"
+        if [int(part) for part in macos.split(".")] < [14, 4]:  # There, coremltools 8 would wait for ever.
+            raise ComputePlanError(f"Core ML's plan needs macOS 14.4 or later, and this is {macos}. Update macOS.")
+        self.core_ml.require_safe(self.units, "Use a real Mac, or `--compute_units cpu_and_gpu` or `cpu_only`.")
+
+    def _try(self, request: PlanRequest) -> None:
+        try:
+            self._plan(request)
+        except OSError as error:
+            self._fail(request, PlanFailure(f"Could not copy it: {Words.os_error(error)}"))
+        except ComputePlanError as error:
+            self.core_ml.require_library()  # That is no fault of this graph, and ends all planning.
+            self._fail(request, PlanFailure(str(error)))
+
+    def _fail(self, request: PlanRequest, failure: PlanFailure) -> None:
+        for graph in request.graphs:
+            graph.plan = failure
+            self.problems.add(f"No plan for {graph.label}: {failure.reason}", graph)
+
+    def _plan(self, request: PlanRequest) -> None:
+        job = request.job
+        model = self.workspace.copy_for_core_ml(job)
+        if request.alone:
+            compiled = self.workspace.new_folder() / f"{request.name}.mlmodelc"
+            model = Compilation(model.source, str(compiled), request.alone)
+        outcome, recordings = self._take(job, Request(plan=PlanTask(model, self.units)))
+        if not job.package.is_compiled and os.path.exists(model.compiled):
+            self.workspace.keep(Path(model.compiled), f"{request.name}.mlmodelc", request.graphs)
+        if request.alone:
+            shutil.rmtree(model.compiled, ignore_errors=True)
+        for graph in request.graphs:
+            graph.compile_failure = outcome.compile_failure
+        if outcome.error:
+            self._fail(request, PlanFailure(job.explain(outcome.error), self.units))
+        else:
+            self._give(request, outcome.reply.plan, recordings)
+
+    def _take(self, job: Job, request: Request) -> tuple[Outcome, list[Recording]]:
+        """Plan with a private home, which yields analytics.mil. Where that answer is in doubt, ask again without."""
+        with self.core_ml.worker(private_home=True) as worker:
+            first = self.core_ml.ask(worker, request)
+            recordings = self._recordings(worker.mailbox.folder)
+        if first.reply.plan.has_ane:  # A "no" may be the private home's doing.
+            self._learn(first.reply.plan)
+        if first.timed_out or self._is_credible(first.reply.plan):
+            job.private_home |= any(op.device == "ANE" for op in first.reply.plan.ops)
+            return first, recordings
+        with self.core_ml.worker(private_home=False) as worker:
+            second = self.core_ml.ask(worker, request)
+        self._learn(second.reply.plan)
+        if second.error and not first.error:
+            return first, recordings
+        if self._placements(first.reply.plan) != self._placements(second.reply.plan):
+            return second, []
+        return second._replace(compile_failure=second.compile_failure or first.compile_failure), recordings
+
+    def _learn(self, answer: PlanAnswer) -> None:
+        if self.machine.has_ane is None:
+            self.machine.has_ane = answer.has_ane
+
+    def _is_credible(self, answer: PlanAnswer) -> bool:
+        """An empty plan, or one that rules the ANE out for every op, may be the private home's doing."""
+        placed = [op for op in answer.ops if op.device]
+        if self.ane_allowed:
+            return any(op.ane_supported for op in placed)
+        return bool(placed)
+
+    @staticmethod
+    def _placements(answer: PlanAnswer) -> Counter[object]:
+        return Counter((op.operator, op.output, op.device, op.ane_supported) for op in answer.ops)
+
+    def _recordings(self, home: Path) -> list[Recording]:
+        recordings = []
+        for path in sorted(home.rglob("analytics.mil")):
+            with suppress(ComputePlanError), reading(path.name):  # Only the reasons are lost.
+                moved = path.rename(self.workspace.new_folder() / path.name)
+                recordings += [Recording(moved, function) for function in MilReader(Span.of_file(moved)).read()]
+        return recordings
+
+    def _give(self, request: PlanRequest, answer: PlanAnswer, recordings: list[Recording]) -> None:
+        kept = set()
+        for graph in request.graphs:
+            function = request.job.functions[graph]
+            planned = self._planned_function(request, function, answer)
+            if not (planned.is_placed or request.alone or request.job.package.is_default(function)):
+                reason = "coremltools plans only the default function of a compiled model; give the .mlpackage."
+                graph.plan = PlanFailure(reason)
+                continue
+            recording = Recording.matching(function, recordings)
+            graph.ops = Placement.planned(
+                planned.ops, graph.ops, Placement.recorded(recording.function), self.ane_allowed
+            )
+            graph.plan = Plan("plan", self.units)
+            graph.facts.switch_ms = recording.function.switch_ms
+            stage = function.stage and f"stage{FileName.safe(function.stage)}"
+            name = Words.join(".", request.name, stage, "analytics.mil")
+            if recording.path and name not in kept:
+                kept.add(name)
+                self.workspace.keep(recording.path, name, [graph])
+
+    @staticmethod
+    def _planned_function(request: PlanRequest, function: Function, answer: PlanAnswer) -> PlannedFunction:
+        offered = [planned for planned in answer.functions if planned.stage == function.stage]
+        has_our_name = not (request.alone or function.unreadable)
+        if has_our_name:
+            offered = [planned for planned in offered if planned.name == function.name]
+        return max(offered, key=lambda planned: planned.is_placed, default=PlannedFunction("", "", []))
 
 
 # -- Time, sample and trace
 
 
-def _signature(feature: Feature) -> str:
-    """An input as `x fp16[2,16]`, with the other shapes that it takes."""
-    if feature.kind not in ("multiArray", "state", "image"):
-        return f"{feature.name} {feature.kind}"
-    text = f"{feature.name} {feature.dtype}{' image' if feature.kind == 'image' else ''}{_dims(feature.shape)}"
-    if _is_range(feature):
-        axes = (str(low) if low == high else f"{low}..{high or ''}" for low, high in feature.ranges)
-        return f"{text} (range [{','.join(axes)}])"
-    others = [_dims(shape) for shape in feature.enumerated if shape != feature.shape]
-    more = f" and {len(others) - 6} more" if len(others) > 6 else ""
-    return f"{text} (or {' '.join(others[:6])}{more})" if others else text
+class Target(NamedTuple):
+    """What one prediction runs, a function or a whole pipeline, and where its results go."""
+
+    job: Job
+    measurement: Measurement
+    feed: Feed
 
 
-def _dims(shape: Iterable[int | None]) -> str:
-    return f"[{','.join('?' if axis is None else str(axis) for axis in shape)}]"
+class InputChoice:
+    """Applies --shape and --inputs wherever they fit. Each must fit somewhere."""
 
+    def __init__(self, options: Options) -> None:
+        self.npz = options.inputs
+        self.shapes = dict(options.shape)
+        self.arrays = self._load(options.inputs) if options.inputs else {}
+        if self.arrays.keys() & self.shapes.keys():
+            raise ComputePlanError("--shape and --inputs name the same input. Give it in one of them.")
+        self.used: set[str] = set()
+        self.offered: list[Feature] = []
 
-def _is_range(feature: Feature) -> bool:
-    return any(low != high for low, high in feature.ranges)
+    @staticmethod
+    def _load(path: str) -> dict[str, Any]:
+        import numpy as np
 
+        try:
+            with np.load(path) as archive:
+                return {name: np.asarray(array) for name, array in archive.items()}
+        except OSError as error:
+            raise ComputePlanError(f"--inputs {path} could not be read: {Words.os_error(error)}") from error
+        except Exception as error:  # numpy passes on whatever zipfile, zlib or its own parser raises.
+            raise ComputePlanError(f"--inputs {path} is not an .npz of arrays. Write it with `numpy.savez`.") from error
 
-def _takes_shape(feature: Feature, shape: list[int]) -> bool:
-    within = len(shape) == len(feature.ranges) > 0 and all(
-        (low or 0) <= size <= (size if high is None else high)
-        for size, (low, high) in zip(shape, feature.ranges, strict=True)
-    )
-    return feature.kind in ("multiArray", "image") and (within or shape in (feature.shape, *feature.enumerated))
+    def targets(self, jobs: list[Job]) -> list[Target]:
+        targets = [target for job in jobs for target in self._targets_of(job)]
+        self._require_all_used()
+        for target in targets:
+            target.measurement.graphs[0].method.measurements.append(target.measurement)
+        return targets
 
+    def _targets_of(self, job: Job) -> Iterator[Target]:
+        for graph, function in job.functions.items():
+            if function.stage:
+                yield Target(job, Measurement(list(job.functions)), self._feed(job.package.inputs, function))
+                return
+            yield Target(job, Measurement([graph]), self._feed(function.inputs, function))
 
-def _array_shape(feature: Feature, array: Any) -> list[int] | None:
-    """The shape that an array of --inputs gives this input, or None if the input can't take the array."""
-    shape, whole = list(array.shape), feature.kind == "int64" or feature.dtype.startswith("int")
-    if array.dtype.kind not in ("U" if feature.kind == "string" else "biuf"):
+    def _feed(self, inputs: list[Feature], function: Function) -> Feed:
+        self.offered += inputs
+        chosen = {}
+        for feature in inputs:
+            shape = self._chosen_shape(feature)
+            if shape is not None:
+                chosen[feature.name] = shape
+        self.used.update(chosen)
+        leaders = [(feature, chosen[feature.name]) for feature in inputs if feature.name in chosen]
+        shaped = [
+            replace(feature, shape=self._follow(feature, chosen.get(feature.name), leaders)) for feature in inputs
+        ]
+        given = [name for name in chosen if name in self.arrays]
+        return Feed(shaped, Edges(function).table_rows, self.npz and os.path.abspath(self.npz), given)
+
+    def _chosen_shape(self, feature: Feature) -> list[int] | None:
+        if feature.name in self.arrays:
+            return self._array_shape(feature, self.arrays[feature.name])
+        if feature.name in self.shapes and feature.takes(self.shapes[feature.name]):
+            return self.shapes[feature.name]
         return None
-    if whole and not ((array % 1 == 0).all() and abs(array.astype(float)).max(initial=0) < 2**31):
-        return None
-    if feature.kind in ("int64", "double", "string"):
-        return [] if array.size == 1 else None
-    if feature.kind == "image" and feature.dtype not in _IMAGE_MODES:
-        shape = shape[:2] if shape[2:] == [3] else []
-    return shape if _takes_shape(feature, shape) else None
 
+    @staticmethod
+    def _array_shape(feature: Feature, array: Any) -> list[int] | None:
+        """The shape that an array gives this input, or None if the input can't take the array."""
+        numpy_kinds = "U" if feature.kind == "string" else "biuf"
+        if array.dtype.kind not in numpy_kinds:
+            return None
+        if feature.is_integer and not ((array % 1 == 0) & (abs(array.astype(float)) < 2**31)).all():
+            return None
+        if feature.kind in ("int64", "double", "string"):
+            return [] if array.size == 1 else None
+        shape = list(array.shape)
+        if feature.is_image and feature.dtype not in GREY_IMAGES:
+            if shape[2:] != [3]:
+                return None
+            shape = shape[:2]
+        return shape if feature.takes(shape) else None
 
-def _load_arrays(path: str | None) -> dict[str, Any]:
-    if not path:
-        return {}
-    import numpy as np
-
-    try:
-        with np.load(path) as archive:
-            return {name: np.asarray(array) for name, array in archive.items()}
-    except OSError as error:
-        raise ComputePlanError(f"--inputs {path} could not be read: {_os_reason(error)}") from error
-    except Exception as error:  # numpy passes on whatever zipfile, zlib or its own parser raises.
-        raise ComputePlanError(f"--inputs {path} is not an .npz of arrays. Write it with `numpy.savez`.") from error
-
-
-def _follow_shapes(target: Target, chosen: dict[str, list[int]]) -> None:
-    """Give the inputs their shapes. Enumerated inputs must move together, and twins such as ids and mask do."""
-    leaders = [(feature, chosen[feature.name]) for feature in target.inputs if feature.name in chosen]
-    inputs = []
-    for feature in target.inputs:
-        shape = chosen.get(feature.name)
+    @staticmethod
+    def _follow(feature: Feature, shape: list[int] | None, leaders: list[tuple[Feature, list[int]]]) -> list[int]:
+        """Enumerated inputs must move together, and twins such as ids and mask do."""
         for leader, lead in leaders:
             if 1 < len(feature.enumerated) == len(leader.enumerated) and lead in leader.enumerated:
-                matches = [f for f, a in zip(feature.enumerated, leader.enumerated, strict=True) if a == lead]
-                shape = shape or matches[0]
-                both = f"{_signature(leader)} and {_signature(feature)}"
-                _require(shape in matches, f"Enumerated shapes go in pairs, by their place in the list: {both}.")
-            elif _is_range(feature) and feature.ranges == leader.ranges:
+                pairs = zip(feature.enumerated, leader.enumerated, strict=True)
+                partners = [ours for ours, theirs in pairs if theirs == lead]
+                shape = shape or partners[0]
+                both = f"{leader.signature} and {feature.signature}"
+                require(shape in partners, f"Enumerated shapes go in pairs, by their place in the list: {both}.")
+            elif feature.is_range and feature.ranges == leader.ranges:
                 shape = shape or lead
-        inputs.append(replace(feature, shape=[size or 1 for size in shape or feature.shape]))
-    target.inputs = inputs
+        return [size or 1 for size in shape or feature.shape]
+
+    def _require_all_used(self) -> None:
+        given = {name: f"--inputs array {name} {a.dtype}{Words.dims(a.shape)}" for name, a in self.arrays.items()}
+        given |= {name: f"--shape {name}={Words.dims(shape)[1:-1]}" for name, shape in self.shapes.items()}
+        if unused := [text for name, text in given.items() if name not in self.used]:
+            takes = "; ".join(dict.fromkeys(feature.signature for feature in self.offered if not feature.is_state))
+            raise ComputePlanError(f"{'; '.join(unused)} fits no input. The model takes: {takes or 'none'}.")
 
 
-def _targets(run: Run) -> list[Target]:
-    """What to predict with. --shape and --inputs apply wherever they fit, and must fit somewhere."""
-    targets = []
-    for job in run.jobs:
-        whole = bool(job.graphs[0][0].stage)
-        for function, graph in job.graphs[:1] if whole else job.graphs:
-            targets.append(Target(job, graph, job.package.inputs if whole else function.inputs, _lookups(function)[1]))
-    arrays, shapes = _load_arrays(run.options.inputs), dict(run.options.shape)
-    unused = {name: f"--inputs array {name} {array.dtype}{_dims(array.shape)}" for name, array in arrays.items()}
-    _require(not unused.keys() & shapes, "--shape and --inputs name the same input. Give it in one of them.")
-    unused |= {name: f"--shape {name}={_dims(shape)[1:-1]}" for name, shape in shapes.items()}
-    takes = dict.fromkeys(_signature(f) for target in targets for f in target.inputs if f.kind != "state")
-    for target in targets:
-        chosen = {f.name: shapes[f.name] for f in target.inputs if _takes_shape(f, shapes.get(f.name, [-1]))}
-        for feature in target.inputs:
-            if feature.name in arrays and (shape := _array_shape(feature, arrays[feature.name])) is not None:
-                chosen[feature.name] = shape
-                target.given.append(feature.name)
-        _follow_shapes(target, chosen)
-        unused = {name: text for name, text in unused.items() if name not in chosen}
-    _require(not unused, f"{'; '.join(unused.values())} fits no input. The model takes: {'; '.join(takes) or 'none'}.")
-    return targets
+class Meter:
+    """Runs predictions for --benchmark, --power and --trace."""
+
+    def __init__(self, core_ml: CoreML, problems: Problems, options: Options) -> None:
+        self.core_ml = core_ml
+        self.problems = problems
+        self.options = options
+
+    def benchmark(self, targets: list[Target]) -> None:
+        for number, (target, units) in enumerate(itertools.product(targets, UNITS), 1):
+            label = target.measurement.label
+            try:
+                with Progress(f"Timing {units.upper()}: {label}", number, len(targets) * len(UNITS)):
+                    answer = self._predict(target, units)
+                timing = Timing.of_runs(units, answer.runs_ms, answer.load_ms, answer.clock)
+            except ComputePlanError as error:
+                timing = Timing(units, error=str(error))
+                self.problems.add(f"No {units.upper()} timing for {label}: {error}", timing)
+            target.measurement.timings.append(timing)
+
+    def sample_power(self, targets: list[Target]) -> None:
+        with Progress("Sampling idle power"):
+            idle_mw = PowerMeter.sample()
+        for number, target in enumerate(targets, 1):
+            with Progress(f"Sampling power: {target.measurement.label}", number, len(targets)):
+                target.measurement.power = self._power(target, idle_mw)
+
+    def _power(self, target: Target, idle_mw: dict[str, float]) -> Power:
+        power = Power(self.options.compute_units, idle_mw)
+        try:
+            self._predict(target, power.compute_units, lambda: power.busy_mw.update(PowerMeter.sample()))
+        except ComputePlanError as error:
+            power = Power(power.compute_units, idle_mw, error=str(error))
+            self.problems.add(f"No power reading for {target.measurement.label}: {error}", power)
+        return power
+
+    def _predict(self, target: Target, units: str, meanwhile: Callable[[], None] | None = None) -> PredictAnswer:
+        request = self.request([target], units, sustain=bool(meanwhile))
+        with self.core_ml.worker(target.job.private_home) as worker:
+            outcome = self.core_ml.ask(worker, request, meanwhile)
+        graph = target.measurement.graphs[0]
+        graph.compile_failure = graph.compile_failure or outcome.compile_failure
+        if outcome.error:
+            raise ComputePlanError(target.job.explain(outcome.error))
+        return outcome.reply.predict
+
+    def request(self, targets: list[Target], units: str, sustain: bool = False) -> Request:
+        self.core_ml.require_safe(units)
+        predictions = list(map(self._prediction, targets))
+        return Request(predict=PredictTask(predictions, units, self.options.warmup, self.options.iterations, sustain))
+
+    def _prediction(self, target: Target) -> Prediction:
+        job, measurement, feed = target
+        measurement.inputs = {feature.name: feature.shape for feature in feed.inputs if not feature.is_state}
+        graph = measurement.graphs[0]
+        is_named = job.package.default and not graph.facts.unreadable
+        return Prediction(self.core_ml.workspace.copy_for_core_ml(job), graph.function if is_named else None, feed)
 
 
-def _predict_request(run: Run, targets: list[Target], units: str) -> Task:
-    options, requests = run.options, []
-    _refuse(_vm_refusal(run.report.machine, units))
-    for target in targets:
-        target.graph.timed_inputs = {f.name: f.shape for f in target.inputs if f.kind != "state"}
-        request = {"inputs": [vars(feature) for feature in target.inputs], "table_rows": target.table_rows}
-        function = target.graph.function if target.job.package.default and not target.graph.unreadable else None
-        npz = options.inputs and os.path.abspath(options.inputs)
-        requests.append(
-            _locate(run, target.job)
-            | request
-            | {"units": units, "function": function, "npz": npz, "given": target.given}
+class Tracer:
+    """Records an Instruments trace, of our predictions or of the user's command."""
+
+    def __init__(self, meter: Meter, report: Report, path: str) -> None:
+        self.meter = meter
+        self.options = meter.options
+        self.report = report
+        self.path = path
+        self.template = Xcode.trace_template()
+
+    def trace_command(self, program: str, *arguments: str) -> None:
+        found = shutil.which(program)
+        if not found:
+            raise ComputePlanError(f"--trace can't run {program}: there is no such program.")
+        self._record([os.path.abspath(found), *arguments], {})
+
+    def trace_predictions(self, targets: list[Target]) -> None:
+        with self.meter.core_ml.worker(all(target.job.private_home for target in targets)) as worker:
+            request = self.meter.request(targets, self.options.compute_units)
+            with Progress("Loading for the trace"):  # A first run keeps the ANE compile out of the trace.
+                outcome = worker.ask(request, self.options.timeout * len(targets))
+            if outcome.error:
+                raise ComputePlanError(f"No trace, since the predictions failed: {outcome.error}")
+            worker.mailbox.reply.unlink()
+            inherited = {name: value for name, value in os.environ.items() if name == "PYTHONPATH"}
+            self._record(worker.command, inherited | worker.variables)
+            if worker.outcome(None, 0).error:  # xctrace does not say how its program fared.
+                raise ComputePlanError(
+                    "The traced predictions did not finish, so the trace may be short. Try a longer --timeout."
+                )
+
+    def _record(self, command: list[str], env: dict[str, str]) -> None:
+        shown = FileName.of(self.path) if os.path.isabs(self.path) else FileName.to_text(self.path)
+        trace = Trace(shown, ", ".join(self.template[1::2]))
+        try:
+            with Progress("Recording the trace"):
+                Xcode.record(self.template, self.path, command, env, self.options.timeout)
+        except KeyboardInterrupt:  # The natural way to end the trace of an app.
+            if os.path.exists(self.path):
+                self.report.trace = trace
+            raise
+        self.report.trace = trace
+
+
+class Collector:
+    """Fills a report: read, extract, plan, time, sample, trace. An interruption keeps what had finished."""
+
+    def __init__(self, options: Options, cleanup: ExitStack) -> None:
+        self.options = options
+        self.cleanup = cleanup
+        self.report = Report()
+        self.problems = Problems(self.report)
+        self.workspace = Workspace(cleanup, self.problems)
+        self.jobs: list[Job] = []
+        self.targets: list[Target] = []
+
+    def collect(self) -> None:
+        """A wrong option raises before any long work."""
+        options = self.options
+        machine = self.report.machine = Mac.machine()
+        self._read(machine)
+        if options.measurements and self.jobs:
+            self.targets = InputChoice(options).targets(self.jobs)
+        if options.extract and self.report.models:
+            with self.problems.attempt(f"extract to {options.extract}"):
+                self.workspace.extract(self.jobs, Path(options.extract))
+        if machine.macos and not options.static:
+            self._work_on_mac(CoreML(machine, self.workspace, options.timeout))
+        self._note_idle_flags(machine)
+        for graph in self.report.graphs:
+            if graph.facts.unreadable and not graph.is_planned:
+                self.problems.add(f"{graph.label}: {graph.facts.defect}", graph)
+
+    def _read(self, machine: Machine) -> None:
+        loader = Loader(machine, self.workspace, self.problems)
+        loader.load(self.options.models)
+        self.jobs = loader.merge_into(self.report)
+        for model in loader.fresh_models:
+            if not model.graphs:
+                self.problems.add(f"{model.name} has no Core ML partition. Export it with `CoreMLPartitioner`.", model)
+        if self.options.function and loader.inputs:
+            self._select(self.options.function)
+
+    def _select(self, name: str) -> None:
+        """Keep only that function or method in each model that has one. Other models stay whole."""
+        offered = sorted({method.name for method in self.report.methods})
+        require(name in offered, f"No function or method is named {name}. There are: {', '.join(offered)}.")
+        for model in self.report.models:
+            if chosen := [method for method in model.methods if method.name == name]:
+                model.methods = chosen
+        kept = set(self.report.graphs)
+        for job in self.jobs:
+            job.functions = {graph: function for graph, function in job.functions.items() if graph in kept}
+        self.jobs = [job for job in self.jobs if job.functions]
+
+    def _work_on_mac(self, core_ml: CoreML) -> None:
+        """What can fail at once, or needs the user, comes before the long work."""
+        options = self.options
+        meter = Meter(core_ml, self.problems, options)
+        tracer = None
+        if options.trace:
+            with self.problems.attempt("find Xcode"):
+                tracer = Tracer(meter, self.report, options.trace)
+        if options.power and self.targets:
+            self.cleanup.enter_context(PowerMeter.authorised())
+        with self.problems.attempt("plan"):
+            keep_copies = bool(options.extract or options.measurements)
+            Planner(core_ml, self.problems, options.compute_units).plan_all(self.jobs, keep_copies)
+        if self.workspace.extract_folder and Xcode.is_installed():
+            for job in self.jobs:
+                self._write_swift(job)
+        for is_wanted, measure in ((options.benchmark, meter.benchmark), (options.power, meter.sample_power)):
+            if is_wanted and self.targets and not core_ml.no_library:
+                with self.problems.attempt("measure"):
+                    measure(self.targets)
+                Mac.note_conditions(core_ml.machine)
+        with self.problems.attempt("record the trace"):
+            if tracer and options.trace_command:
+                tracer.trace_command(*options.trace_command)
+            elif tracer and self.targets:
+                tracer.trace_predictions(self.targets)
+
+    def _write_swift(self, job: Job) -> None:
+        """Add the model's Swift interface to --extract. It is an extra, so a failure costs only the file."""
+        if job.package.is_compiled:
+            return
+        with self.problems.attempt("write the Swift interface"):
+            source = self.workspace.copy_for_core_ml(job).source
+            if swift := Xcode.generate_swift(source, self.workspace.new_folder(), self.options.timeout):
+                self.workspace.keep(swift, f"{job.name}.swift", job.functions)
+
+    def _note_idle_flags(self, machine: Machine) -> None:
+        """Say so where a flag could have no effect."""
+        options = self.options
+        flags = options.measurements
+        if flags and not machine.macos:
+            verb = "needs" if len(flags) == 1 else "need"
+            self.problems.add(f"{' and '.join(flags)} {verb} macOS, and this is not a Mac.")
+        if self.jobs:
+            return
+        planned_with = {graph.planned_units for graph in self.report.graphs if graph.source == "plan"}
+        if planned_with and options.compute_units not in (Options.compute_units, *planned_with):
+            self.problems.add("--compute_units can't change a plan that was taken earlier. Give the model itself.")
+        if options.trace_command:
+            flags.remove("--trace")
+        if flags and machine.macos and self.report.graphs:
+            self.problems.add(
+                f"There is nothing to run for {' and '.join(flags)}. Give the model itself, not its report."
+            )
+
+
+# ---- 8. Findings -----------------------------------------------------------------------------------------------------
+
+# -- Routes
+
+
+class Route:
+    """The order of devices in a graph, and its price."""
+
+    SWITCH_MS = 0.125  # Every recorded launch and switch. Used only where analytics.mil does not give its own.
+
+    def __init__(self, switch_ms: dict[str, float]) -> None:
+        self.switch_ms = switch_ms
+        self.move_ms = functools.cache(self._move_ms)
+
+    def _move_ms(self, source: str, target: str) -> float:
+        if source == target:
+            return 0
+        launch = self.switch_ms.get(f"Launch_{target}_ms", self.SWITCH_MS if target == "ane" else 0)
+        if not source:
+            return launch
+        return launch + self.switch_ms.get(f"Src_{source}_Dest_{target}_ms", self.SWITCH_MS)
+
+    def cheapest(self, choices: Iterable[dict[str, float]]) -> float:
+        """Price the cheapest route as Core ML does, given each op's possible backends and its time on them."""
+        best = {"": 0.0}
+        for times in choices:
+            best = {to: ms + self._arrival(best, to) for to, ms in times.items()}
+        if "ane" in best:
+            best["ane"] += self.move_ms("ane", "bnns")
+        return min(best.values())
+
+    def _arrival(self, best: dict[str, float], target: str) -> float:
+        return min([so_far + self.move_ms(at, target) for at, so_far in best.items()])
+
+
+class Pricer:
+    """Prices moving some ops of a plan to the ANE, by Core ML's own estimates."""
+
+    def __init__(self, graph: Graph, own_ms: dict[Op, float]) -> None:
+        self.route = Route(graph.facts.switch_ms)
+        self.own_ms = own_ms
+        self.chosen = self.route.cheapest({op.backend or "": ms} for op, ms in own_ms.items())
+        # Our model of the route can beat Core ML's choice a little by itself, which is no gain from a fix.
+        self.to_beat = min(self.chosen, self.route.cheapest(op.estimates_ms for op in own_ms)) * (1 - 1e-9)
+
+    @classmethod
+    def of(cls, graph: Graph) -> Pricer | None:
+        """There is one only where the estimates cover the graph."""
+        own_ms = {op: op.estimates_ms[op.backend] for op in graph.ops if op.backend in op.estimates_ms}
+        if own_ms and len(own_ms) >= 0.9 * Tally(graph.ops).placed.count:
+            return cls(graph, own_ms)
+        return None
+
+    def price(self, moved: Tally) -> tuple[float, float] | None:
+        """The route as chosen, and if these ops could run on the ANE at their present cost; None without a gain."""
+        choices = {op: op.estimates_ms for op in self.own_ms}
+        for op in choices.keys() & moved.ops:
+            choices[op] = op.estimates_ms | {"ane": self.own_ms[op]}
+        fixed = self.route.cheapest(choices.values())
+        if fixed < self.to_beat and Words.digits(fixed) != Words.digits(self.chosen):
+            return self.chosen, fixed
+        return None
+
+
+# -- Causes
+
+CauseKind = Literal["excluded", "refused", "not chosen", "normal"]
+CauseSource = Literal["coreml", "likely", "static", "setting"]
+
+
+@dataclass
+class Cause:
+    """Why some ops are off the ANE. Over several graphs, the figures are those of the graph where it costs most."""
+
+    kind: CauseKind
+    rule: Rule
+    reasons: list[str]
+    source: CauseSource
+    fix: str
+    graph: Graph
+    op_count: int
+    costliest: list[Op]
+    graph_count: int = 1
+    cost_share: float | None = None
+    flops_share: float | None = None
+    route_ms: tuple[float, float] | None = None  # As chosen, and if these ops could run on the ANE.
+    loss_ms: float | None = None  # The ops' own time plus that saving.
+    weight: float = 0.0  # Ranks the causes where there are no times.
+
+    @property
+    def name(self) -> str:
+        return self.rule.name
+
+    @property
+    def tier(self) -> int:
+        """A setting comes first, and a consequence follows the causes of it."""
+        if self.kind == "excluded":
+            return 0
+        return {NEIGHBOUR: 2, EDGE: 3}.get(self.rule, 1)
+
+    @classmethod
+    def ranked(cls, causes: list[Cause]) -> list[Cause]:
+        """Merge the causes that repeat, and put the costliest first."""
+        is_timed = all(cause.loss_ms is not None for cause in causes)
+
+        def order(cause: Cause) -> tuple[float, ...]:
+            loss = cause.loss_ms if is_timed else cause.weight
+            return -(loss or 0), -(cause.flops_share or 0), -cause.op_count
+
+        merged = []
+        for alike in group_by(sorted(causes, key=order), lambda cause: (cause.kind, cause.name, cause.fix)).values():
+            whole = replace(alike[0], graph_count=len(alike))
+            whole.op_count = sum(cause.op_count for cause in alike)
+            whole.weight = sum(cause.weight for cause in alike)
+            if is_timed:
+                whole.loss_ms = sum(cause.loss_ms or 0 for cause in alike)
+            merged.append(whole)
+        return sorted(merged, key=lambda cause: (cause.tier, order(cause)))
+
+    @classmethod
+    def main(cls, causes: list[Cause]) -> Cause | None:
+        return next((cause for cause in cls.ranked(causes) if cause.kind != "normal"), None)
+
+
+def fix_for(rule: Rule, graph: Graph) -> str:
+    return rule.pte_fix if graph.method.is_pte and rule.pte_fix else rule.fix
+
+
+class CauseFinder:
+    """Finds why the ops of one graph are off the ANE."""
+
+    SMALL_FLOPS = 2 * 512**3  # An fp16 matmul moved to an M4's ANE at this size.
+    MOST_PRICED = 40  # Each price walks the whole graph.
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.all = Tally(graph.ops)
+        self.off = self.all.judged.off_ane
+        self.pricer = Pricer.of(graph)
+        self.guess: CauseSource = "likely" if graph.is_planned else "static"
+
+    def find(self) -> list[Cause]:
+        if not self.all:
+            return []
+        causes = [self._cause("excluded", rule, self.all, "setting") for rule in self._exclusions()]
+        refused = self.off.without_normal.refused
+        groups = sorted(refused.split(self._why_refused).items(), key=lambda group: -group[1].cost)
+        for place, (rule, ops) in enumerate(groups):
+            causes.append(self._refusal(rule, ops, is_priced=place < self.MOST_PRICED))
+        if passed_over := self.off.without_normal.supported:
+            causes.append(self._cause("not chosen", self._why_not_chosen(passed_over, refused), passed_over, "likely"))
+        if self.off.normal:
+            causes.append(self._cause("normal", EDGE, self.off.normal, self.guess))
+        return causes
+
+    def _cause(self, kind: CauseKind, rule: Rule, ops: Tally, source: CauseSource) -> Cause:
+        cause = Cause(kind, rule, [rule.reason], source, fix_for(rule, self.graph), self.graph, ops.count, [])
+        if kind != "excluded":
+            costliest = sorted(ops.ops, key=lambda op: (-(op.cost or 0), -op.flops))[:5]
+            # On macOS 14.5, a plan's weights add up to less than 1.
+            cause.costliest = [replace(op, cost=op.cost and op.cost / self.all.cost) for op in costliest]
+        cause.cost_share = ops.cost_share(self.all)
+        cause.flops_share = ops.flops_share(self.all)
+        share = cause.cost_share if self.all.cost else cause.flops_share
+        cause.weight = (share or 0) * (self.all.flops or 1)
+        if self.pricer:
+            cause.loss_ms = sum(self.pricer.own_ms.get(op, 0) for op in ops.ops)
+        return cause
+
+    def _refusal(self, rule: Rule, ops: Tally, is_priced: bool) -> Cause:
+        cause = self._cause("refused", rule, ops, self.guess)
+        if messages := Counter(filter(None, (op.core_ml_message for op in ops.ops))):
+            cause.reasons = [message for message, _ in messages.most_common()]
+            cause.source = "coreml"
+        if self.pricer and is_priced and (route := self.pricer.price(ops)):
+            cause.route_ms = route
+            cause.loss_ms = (cause.loss_ms or 0) + route[0] - route[1]
+        return cause
+
+    def _exclusions(self) -> Iterator[Rule]:
+        """The settings that rule the ANE out, whatever the ops are: the .pte's own first, then the plan's."""
+        graph = self.graph
+        if graph.app_excludes_ane:
+            setting = f"compute_units={graph.facts.app_compute_units}"
+            fix = f"export with `{COMPILE_SPECS}(compute_unit=ct.ComputeUnit.CPU_AND_NE)`"
+            reason = f"the .pte's own compile spec says {setting}, and that is what the app runs with."
+            yield Rule(setting, reason, f"{fix} (export_llama: `--coreml-compute-units cpu_and_ne`).")
+        placed = self.all.placed
+        if graph.asked_units in UNITS_WITHOUT_ANE:
+            setting = f"--compute_units {graph.asked_units}"
+            fix = "plan with `--compute_units cpu_and_ne`, and see that the app's compute units allow the ANE too."
+            yield Rule(setting, f"{setting} does not allow the ANE.", fix)
+        elif placed and graph.model.machine.lacks_ane:
+            fix = "run this on Apple silicon, with an arm64 Python."
+            yield Rule("the hardware", "this Mac has no ANE (Intel Macs have none).", fix)
+        elif placed and not placed.judged and not placed.on("ANE"):
+            fix = "plan the model itself, with `--compute_units cpu_and_ne`."
+            yield Rule("the recording's compute units", "it was recorded without the ANE.", fix)
+
+    def _why_refused(self, op: Op) -> Rule:
+        if rule := RULES_BY_NAME.get(op.rule or ""):
+            return STRAY_FP32 if rule is RULES[0] and self._is_mostly_fp16 else rule
+        if op.reason:  # A message that no rule knows is its own cause; sizes in it do not make it another.
+            rule = RANGE_SHAPE if self.graph.has_range else UNEXPLAINED
+            return rule._replace(name=re.sub(r"\d+", "N", op.reason).rstrip(".")[:60])
+        return self._unexplained
+
+    @functools.cached_property
+    def _is_mostly_fp16(self) -> bool:
+        return 2 * self.all.where(lambda op: op.dtype == "fp16").count > self.all.count
+
+    @functools.cached_property
+    def _unexplained(self) -> Rule:
+        """The likeliest reason for a refusal that has neither a message nor a rule."""
+        graph = self.graph
+        if graph.has_range:
+            return COMPILE_FAILED if graph.compile_failure else RANGE_SHAPE
+        if graph.facts.kind == NEURAL_NETWORK:
+            return OLD_FORMAT
+        # A failed compile shows as a plan in which no op supports the ANE, for no reason of the ops' own.
+        all_refused = not self.all.supported and self.all.where(lambda op: not op.reason).count > 1
+        if graph.compile_failure or all_refused:
+            return COMPILE_FAILED
+        return UNEXPLAINED
+
+    def _why_not_chosen(self, ops: Tally, refused: Tally) -> Rule:
+        """Core ML gives no reason for an op that the ANE supports, so this is an inference."""
+        if self.graph.has_range:
+            return RANGE_SHAPE
+        if refused and (not self.pricer or self.pricer.price(refused)):
+            return NEIGHBOUR
+        if ops.on("GPU"):
+            return PREFERS_GPU
+        is_whole = all(op.device or op.type == "identity" for op in self.all.ops)  # A partial plan hides sizes.
+        if is_whole and 0 < ops.flops < self.SMALL_FLOPS:
+            return TOO_SMALL
+        return PREFERS_CPU
+
+
+class Note(NamedTuple):
+    rule: Rule
+    fix: str
+    place: str
+    detail: str
+
+
+class Notes:
+    """What is worth knowing of the models, though it refuses no op. Each note is said once."""
+
+    def __init__(self, report: Report, causes: list[Cause]) -> None:
+        found = [
+            Note(rule, fix_for(rule, graph), graph.label, detail)
+            for graph in report.graphs
+            for rule, detail in self._of_graph(graph)
+        ]
+        for model in report.models:
+            if model.graphs and (steps := Counter(step.name for step in model.outside)):
+                names = [f"{name} x{count}" if count > 1 else name for name, count in steps.most_common()]
+                found.append(Note(OUTSIDE, OUTSIDE.fix, model.name, Words.first_few(names, 5)))
+        groups = group_by(found, lambda note: (note.rule, note.fix))
+        given = {cause.fix for cause in causes}
+        self.texts = [self._text(notes, len(report.graphs) > 1, given) for notes in groups.values()]
+        self.fixes = [f"{Words.sentence(rule.name)}: {fix}" for rule, fix in groups]
+        defects = {g.model.name: g.facts.defect for g in report.graphs if g.facts.defect and not g.failure}
+        self.texts += [f"Incomplete file: in {model}, {defect}" for model, defect in defects.items()]
+
+    @staticmethod
+    def _text(notes: list[Note], say_where: bool, given: set[str]) -> str:
+        first = notes[0]
+        text = f"{Words.sentence(first.rule.name)}: {first.detail}"
+        if say_where:
+            text += f" (in {Words.first_few([note.place for note in notes], 1)})"
+        text += f". {Words.sentence(first.rule.reason)}"
+        if first.fix not in given:
+            text += f" Try: {first.fix}"
+        return text
+
+    @classmethod
+    def _of_graph(cls, graph: Graph) -> Iterator[tuple[Rule, str]]:
+        if graph.compile_failure:
+            yield COMPILE_FAILED, f"Core ML printed: {graph.compile_failure.rstrip('.')}"
+        if ranged := [feature.signature for feature in graph.facts.inputs if feature.is_range]:
+            plan = "this plan" if graph.is_planned else "a plan"
+            yield RANGE_SHAPE, f"{Words.first_few(ranged)}; {plan} describes the default shape, shown first"
+        size = graph.facts.size_bytes or 0
+        if size > 1e9:
+            yield OVER_1_GB, f"the Core ML model takes {Words.size(size)}"
+        further = {name: op for op in Tally(graph.ops).without_normal.ops for name in op.further_rules}
+        for name, op in further.items():
+            if name in RULES_BY_NAME:
+                yield RULES_BY_NAME[name], f"besides its {op.rule}, this too refuses {op.output} {op.tensor}"
+        worst = max(graph.ops, key=cls._padding_bytes, default=Op(""))
+        if (waste := cls._padding_bytes(worst)) >= 1e6:
+            growth = f"{cls._padding_factor(worst):.3g}x its size, {Words.size(waste)} more"
+            yield PADDING, f"{worst.output} {worst.tensor} takes {growth}"
+
+    @staticmethod
+    def _padding_factor(op: Op) -> float:
+        width = op.shape[-1] if op.shape else None
+        if op.dtype != "fp16" or op.is_refused or not width or width > 8:
+            return 1
+        return 32 / width
+
+    @classmethod
+    def _padding_bytes(cls, op: Op) -> float:
+        factor = cls._padding_factor(op)
+        return 2 * Work.values(op.shape or ()) * (factor - 1) if factor > 1 else 0
+
+
+# -- Measurements
+
+
+class Verdict(NamedTuple):
+    text: str
+    contradicts_plan: bool = False
+
+
+class PowerJudge:
+    ACTIVE_MW = 20  # An idle ANE reads 0 mW, and a busy one hundreds.
+
+    @classmethod
+    def ane_rose(cls, power: Power) -> bool:
+        idle = power.idle_mw.get("ANE", 0)
+        return power.busy_mw.get("ANE", 0) - idle > max(cls.ACTIVE_MW, idle / 2)
+
+    @classmethod
+    def verdict(cls, power: Power, planned: Tally) -> Verdict:
+        idle = power.idle_mw.get("ANE")
+        busy = power.busy_mw.get("ANE")
+        if power.error or idle is None or busy is None:
+            return Verdict(f"Unavailable: {power.error or 'powermetrics gave no ANE reading.'}")
+        if power.compute_units in UNITS_WITHOUT_ANE:
+            return Verdict(f"Nothing to judge: --compute_units {power.compute_units} does not allow the ANE.")
+        if cls.ane_rose(power):
+            return Verdict(f"ANE active: it drew {busy - idle:,.0f} mW more while predicting.")
+        if not power.busy_mw.get("CPU") or power.busy_mw == power.idle_mw:
+            return Verdict("Unavailable: the power counters did not move, so a reading of 0 proves nothing.")
+        if idle > cls.ACTIVE_MW:
+            return Verdict("Unavailable: another program was using the ANE already.")
+        if planned.on("ANE"):
+            return Verdict("Silent fallback: the ANE stayed idle while predicting, although the plan says ANE.", True)
+        if planned.judged:
+            return Verdict("ANE idle: the model fell back to the CPU or the GPU, as the plan forecast.")
+        return Verdict("Silent fallback: the ANE stayed idle while predicting.")
+
+
+class Comparison:
+    """The timings of one thing that an app calls, judged."""
+
+    SWIFT_UNITS: typing.ClassVar = {
+        "all": "all",
+        "cpu_and_gpu": "cpuAndGPU",
+        "cpu_and_ne": "cpuAndNeuralEngine",
+        "cpu_only": "cpuOnly",
+    }
+
+    def __init__(self, method: MethodResult, parts: list[Measurement]) -> None:
+        self.method = method
+        self.parts = parts
+        self.timings = [self._summed(units) for units in UNITS] if self.is_sum else parts[0].timings
+        self.ran = {timing.compute_units: timing for timing in self.timings if timing.ms}
+        self.fastest = min(self.ran, key=lambda units: self.ran[units].ms, default=None)
+        self.planned = Tally.of(graph for part in parts for graph in part.graphs).placed
+        self.verdicts = list(self._verdicts(self.fastest)) if self.fastest else []
+
+    @classmethod
+    def of(cls, method: MethodResult) -> Comparison | None:
+        parts = method.measurements
+        if method.is_pte:  # A partition counts as often as it is called.
+            measured = {measurement.graphs[0]: measurement for measurement in parts}
+            parts = [measured.get(step.graph, Measurement([step.graph])) for step in method.steps if step.graph]
+        return cls(method, parts) if any(part.timings for part in parts) else None
+
+    @property
+    def is_sum(self) -> bool:
+        return len(self.parts) > 1
+
+    def _summed(self, units: str) -> Timing:
+        timings = [timing for part in self.parts for timing in part.timings if timing.compute_units == units]
+        total = Timing(units, spread_ms=sum(timing.spread for timing in timings))
+        if len(timings) < len(self.parts) or any(timing.error for timing in timings):
+            return replace(total, error="not every partition was timed.")
+        total.median_ms = sum(timing.ms for timing in timings)
+        total.min_ms = sum(timing.min_ms or 0 for timing in timings)
+        total.max_ms = sum(timing.max_ms or 0 for timing in timings)
+        total.load_ms = sum(timing.load_ms or 0 for timing in timings)
+        return total
+
+    @staticmethod
+    def is_noisy(timing: Timing) -> bool:
+        return timing.spread > 0.3 * timing.ms > 0
+
+    def gain(self, quick_units: str, slow_units: str) -> float:
+        """How many times faster the first is, or 0 unless the gap exceeds both runs' spread, and 5%."""
+        quick = self.ran.get(quick_units)
+        slow = self.ran.get(slow_units)
+        if quick and slow and slow.ms - quick.ms > max(quick.spread, slow.spread, 0.05 * slow.ms):
+            return slow.ms / quick.ms
+        return 0
+
+    def are_alike(self, first: str, second: str) -> bool:
+        """Neither is faster, in runs steady enough that a real difference would have shown."""
+        are_steady = all(units in self.ran and not self.is_noisy(self.ran[units]) for units in (first, second))
+        return are_steady and not self.gain(first, second) and not self.gain(second, first)
+
+    @property
+    def speedup_over_all(self) -> float | None:
+        if self.fastest and "all" in self.ran:
+            return self.ran["all"].ms / self.ran[self.fastest].ms
+        return None
+
+    def _verdicts(self, fastest: str) -> Iterator[Verdict]:
+        yield from self._ane_verdicts()
+        yield from map(Verdict, self._verdicts_on_all())
+        if (gain := self.gain(fastest, "cpu_and_ne")) >= 2:
+            yield Verdict(f"CPU_AND_NE is far slower: it takes {gain:.2f}x the time of {fastest.upper()}.")
+        if "all" in self.ran and fastest != "all" and not self.gain(fastest, "all"):
+            yield Verdict(f"{fastest.upper()}'s lead over ALL is within the runs' own spread.")
+
+    def _ane_verdicts(self) -> Iterator[Verdict]:
+        on_ane = self.planned.on("ANE")
+        gain = self.gain("cpu_and_ne", "cpu_only")
+        least_gain = 1 if on_ane else 1.5  # Unless the plan uses the ANE, only a wide gap shows it at work.
+        if gain > least_gain and not self.method.model.machine.lacks_ane:
+            yield Verdict(f"The ANE is working: CPU_AND_NE is {gain:.2f}x faster than CPU_ONLY.")
+        # A few cheap ops on the ANE would not show in the time, so they are no ground for suspicion.
+        share = on_ane.cost_share(self.planned) or on_ane.count / max(self.planned.count, 1)
+        if share < 0.3 or not self.are_alike("cpu_and_ne", "cpu_only"):
+            return
+        powers = [part.power for part in self.parts if part.power]
+        if any(map(PowerJudge.ane_rose, powers)):
+            yield Verdict("The ANE draws power, but is no faster than the CPU here.")
+            return
+        suspicion = "Suspect a silent fallback: the plan says ANE, but CPU_AND_NE runs like CPU_ONLY."
+        yield Verdict(suspicion if powers else f"{suspicion} Check with --power.", contradicts_plan=True)
+
+    def _verdicts_on_all(self) -> Iterator[str]:
+        if gain := self.gain("cpu_and_gpu", "all"):
+            is_unusable = self.method.model.machine.lacks_ane or 0 < self.planned.refused.count == self.planned.count
+            why = "" if is_unusable else ": switching devices costs more than the ANE gains"
+            yield f"CPU_AND_GPU beats ALL by {gain:.2f}x{why}."
+        if self.gain("cpu_only", "all") or self.are_alike("cpu_only", "all"):
+            if self.gain("cpu_and_gpu", "cpu_only") or self.gain("cpu_and_ne", "cpu_only"):
+                yield "ALL is no faster than CPU_ONLY, so ALL chooses badly."
+            else:
+                yield "ALL is no faster than CPU_ONLY: no accelerator helps."
+
+    @property
+    def recommendation(self) -> str | None:
+        if not self.fastest:
+            return None
+        if self.fastest == "all" or "all" not in self.ran or self.gain(self.fastest, "all"):
+            return f"Use {self.fastest.upper()}. {self._setting(self.fastest)}."
+        return f"Use ALL, as no other is clearly faster. {self._setting('all')}."
+
+    def _setting(self, units: str) -> str:
+        name = f"ct.ComputeUnit.{units.upper()}"
+        if self.method.is_pte:
+            return f"ExecuTorch: `{COMPILE_SPECS}(compute_unit={name})`"
+        return f"Swift: `configuration.computeUnits = .{self.SWIFT_UNITS[units]}`; Python: `compute_units={name}`"
+
+
+class Conditions:
+    """Warns of what can skew a measurement."""
+
+    @classmethod
+    def warnings(cls, report: Report) -> list[str]:
+        measured = [measurement for measurement in report.measurements if measurement.timings or measurement.power]
+        machines = [measurement.graphs[0].model.machine for measurement in measured]
+        warnings = list(dict.fromkeys(text for machine in machines for text in cls._of_machine(machine)))
+        timings = [timing for measurement in measured for timing in measurement.timings]
+        if noisy := sorted({timing.compute_units.upper() for timing in timings if cls._is_uneven(timing)}):
+            remedy = "Close other programs, or raise --warmup and --iterations."
+            warnings.append(f"The runs under {', '.join(noisy)} were noisy, which can hide a difference. {remedy}")
+        return warnings
+
+    @staticmethod
+    def _is_uneven(timing: Timing) -> bool:
+        return Comparison.is_noisy(timing) or (timing.max_ms or 0) > 3 * (timing.min_ms or 0)
+
+    @staticmethod
+    def _of_machine(machine: Machine) -> list[str]:
+        conditions = {
+            "The Mac was on battery, which can slow it. Plug it in.": machine.on_battery,
+            "Low Power Mode was on, which slows the Mac. Turn it off.": machine.low_power,
+            "The Mac was under a thermal limit. Let it cool down.": machine.throttled,
+            "This is a virtual machine, with no usable ANE. Measure on a real Mac.": machine.virtual,
+            "Python ran under Rosetta, which can skew the times. Use an arm64 Python.": machine.rosetta,
+        }
+        return [text for text, holds in conditions.items() if holds]
+
+
+# -- Verdicts
+
+
+class ModelVerdict:
+    """The answer on one model, in a few sentences."""
+
+    def __init__(self, model: ModelResult, causes: list[Cause]) -> None:
+        self.model = model
+        self.graphs = model.graphs
+        self.planned = [graph for graph in self.graphs if graph.is_planned]
+        self.main = Cause.main(causes)
+
+    @property
+    def names_its_model(self) -> bool:
+        return not self.graphs or bool(self.app_exclusion)
+
+    @property
+    def app_exclusion(self) -> str | None:
+        excluded = [graph for graph in self.graphs if graph.app_excludes_ane]
+        if not excluded:
+            return None
+        which = "it" if excluded == self.graphs else f"{len(excluded)} of its {len(self.graphs)} partitions"
+        shown = "plan" if excluded[0].is_planned else "static check"
+        return (
+            f"{self.model.name} was exported with compute_units={excluded[0].facts.app_compute_units},"
+            f" so the app never runs {which} on the ANE, whatever the {shown} below says."
         )
-    return {"targets": requests, "warmup": options.warmup, "iterations": options.iterations}
+
+    @property
+    def text(self) -> str:
+        if not self.graphs:
+            return f"{self.model.name} has no Core ML partition, so none of it runs in Core ML."
+        if self.app_exclusion:
+            return self.app_exclusion
+        if self.main and self.main.kind == "excluded":
+            return f"No op is on the ANE, because {self.main.reasons[0]}"
+        return " ".join(self._sentences())
+
+    def _sentences(self) -> Iterator[str]:
+        yield self._placement() if self.planned else self._static_result()
+        static = [graph for graph in self.graphs if not graph.is_planned]
+        unplanned = [graph for graph in static if graph.ops or graph.facts.unreadable]
+        if unplanned and any(graph.plan for graph in self.graphs):
+            yield f"Core ML gave no plan for {Words.count(len(unplanned), 'graph')}."
+        if self.main:
+            lead = {"coreml": "Main cause", "static": "Main refusal"}.get(self.main.source, "Likely main cause")
+            yield f"{lead}: {self.main.name}."
+        elif any(graph.has_range for graph in static):
+            yield "Its range shape may still keep it off the ANE."
+        if any(graph.compile_failure for graph in self.graphs):
+            yield "The ANE compiler reported a failure."
+        if self.model.outside:
+            yield f"Outside Core ML: {Words.count(len(self.model.outside), 'step')}."
+
+    @staticmethod
+    def _set_normal_aside(ops: Tally) -> tuple[Tally, str]:
+        if ops.normal and ops.without_normal:
+            return ops.without_normal, f", not counting {Words.count(ops.normal.count, 'normal edge op')}"
+        return ops, ""
+
+    def _placement(self) -> str:
+        every = Tally.of(self.planned)
+        if not every.placed:
+            return "Core ML's plan is empty, so it says nothing about where the ops run."
+        ops, aside = self._set_normal_aside(every.placed)
+        text = f"Core ML puts {ops.on('ANE').count:,} of {Words.count(ops.count, 'op')} on the ANE"
+        if len(self.planned) == 1 and ops.cost:
+            text += f" ({Words.percent(ops.on('ANE').cost / ops.cost)} of the estimated compute)"
+        if unplaced := every.count - every.placed.count:
+            aside += f"; it gives {unplaced:,} more no device"
+        return f"{text}{aside}."
+
+    def _static_result(self) -> str:
+        every = Tally.of(self.graphs)
+        if every.judged:
+            ops, aside = self._set_normal_aside(every.judged)
+            refused = f"none of {Words.count(ops.count, 'op')}"
+            if ops.refused:
+                share = Words.percent(ops.refused.flops_share(ops) or 0)
+                refused = f"{ops.refused.count:,} of {Words.count(ops.count, 'op')} ({share} of the arithmetic)"
+            return f"Static check, not Core ML's plan: the ANE refuses {refused}{aside}."
+        if any(graph.facts.unreadable for graph in self.graphs):
+            return "Its ops could not be read."
+        if every:
+            return "Static check only, which has no rules for neural-network layers."
+        return "No ops to place."
 
 
-def _predict(run: Run, target: Target, units: str, **extra: Any) -> dict[str, Any]:
-    with run.worker(_predict_request(run, [target], units), target.job.private_home, **extra) as (outcome, _):
-        target.graph.compile_failure = target.graph.compile_failure or outcome.compile_failure
-    _require(not outcome.error, " ".join(filter(None, (target.job.package.defect, outcome.error))))
-    return outcome.answer
+class Findings:
+    """All that is concluded from a report, worked out once. It is never saved as a fact, only shown."""
+
+    def __init__(self, report: Report) -> None:
+        self.report = report
+        self.by_graph = {graph: Cause.ranked(CauseFinder(graph).find()) for graph in report.graphs}
+        self.causes = Cause.ranked(self.causes_of(report.graphs))
+        self.models = {model: ModelVerdict(model, self.causes_of(model.graphs)) for model in report.models}
+        self.comparisons = list(filter(None, map(Comparison.of, report.methods)))
+        self.power = {
+            measurement: PowerJudge.verdict(measurement.power, Tally.of(measurement.graphs).placed)
+            for measurement in report.measurements
+            if measurement.power
+        }
+        measured = itertools.chain(self.power.values(), *(comparison.verdicts for comparison in self.comparisons))
+        self.fell_back = any(verdict.contradicts_plan for verdict in measured)
+        self.notes = Notes(report, self.causes)
+        self.warnings = Conditions.warnings(report)
+
+    def causes_of(self, graphs: list[Graph]) -> list[Cause]:
+        return [cause for graph in graphs for cause in self.by_graph[graph]]
+
+    @property
+    def verdict(self) -> str:
+        models = self.report.models
+        text = " ".join(map(self._model_verdict, models))
+        if len(models) > 2:  # One line can't hold them all, so it names the model with the costliest cause.
+            worst = self.causes[0].graph.model if self.causes else models[0]
+            text = f"{len(models)} models; the summary has each. {self._model_verdict(worst)}"
+        if self.fell_back:
+            text += " The measurements point to a silent fallback."
+        return text
+
+    def _model_verdict(self, model: ModelResult) -> str:
+        verdict = self.models[model]
+        if len(self.models) == 1 or verdict.names_its_model:
+            return verdict.text
+        return f"{model.name}: {verdict.text}"
+
+    @property
+    def recommendation(self) -> list[str]:
+        lines = self._settings()
+        causes = [cause for cause in self.causes if cause.kind != "normal"]
+        if lines:  # Once the compute units are timed, that setting replaces the advice on them.
+            causes = [cause for cause in causes if cause.kind != "excluded"]
+        if self.fell_back:
+            lines.append(
+                "Look for `ANECCompile() FAILED` in the app's log, and record `--trace` to see what runs instead."
+            )
+        for cause in causes[:2]:
+            where = f" in {cause.graph.label}" if len(self.models) > 1 else ""
+            lines.append(f"{'Then' if lines else 'First'}, for {cause.name}{where}: {cause.fix}")
+            if cause.kind != "excluded":
+                break
+        if not causes:
+            lines += self.notes.fixes[:1]
+        if step := self._next_step(has_advice=bool(lines)):
+            lines.append(step)
+        return lines
+
+    def _settings(self) -> list[str]:
+        groups = group_by(self.comparisons, lambda comparison: comparison.recommendation)
+        settings = {text: [one.method.label for one in group] for text, group in groups.items() if text}
+        if len(settings) == 1:
+            return list(settings)
+        return [f"{Words.first_few(labels)}: {text}" for text, labels in settings.items()]
+
+    def _next_step(self, has_advice: bool) -> str | None:
+        """What to run next, where the report is not the last word."""
+        report = self.report
+        graphs = [graph for graph in report.graphs if graph.ops]
+        failed = [graph for graph in graphs if graph.failure]
+        if any(graph.asked_units in ("all", "cpu_and_ne") and not graph.facts.defect for graph in failed):
+            return "Core ML failed to plan. If `--compute_units cpu_only` works, suspect the ANE's or GPU's compiler."
+        if report.machine.macos and (report.errors or failed):
+            return None  # Each error has its own remedy.
+        if not all(graph.is_planned for graph in graphs):
+            return "For the real placement, get Core ML's plan: that takes a Mac with Apple silicon, and no --static."
+        if any(2 * Tally(graph.ops).placed.count < len(graph.ops) for graph in graphs):
+            return "The plan says too little. Add `--benchmark` to measure, or `--static` to see what the ANE refuses."
+        if has_advice or self.comparisons or not graphs:
+            return None
+        step = "Nothing to change in the plan. If the model is still slow, add `--benchmark`"
+        if any(graph.facts.app_compute_units == "all" and graph.planned_units != "all" for graph in graphs):
+            step += ", and `--compute_units all` to plan as the app runs"
+        return f"{step}."
 
 
-def _timing(units: str, runs_ms: list[float], load_ms: float, clock: str) -> Timing:
-    """The spread leaves out a tenth of the runs at each end, so that one hiccup does not void every verdict."""
-    from statistics import median
+class Remark(NamedTuple):
+    """A sentence for stderr, and the exit status that it calls for."""
 
-    ordered, tenth = sorted(runs_ms), len(runs_ms) // 10
-    spread = ordered[-1 - tenth] - ordered[tenth]
-    if len(ordered) < 3:  # Too few runs to show a spread, so a wide one is assumed.
-        spread = max(spread, ordered[-1] / 4)
-    return Timing(units, median(ordered), ordered[0], ordered[-1], None, spread, load_ms, runs_ms, clock)
+    status: int
+    text: str
 
 
-def _benchmark(run: Run, targets: list[Target]) -> None:
-    for number, (target, units) in enumerate(itertools.product(targets, UNITS), 1):
+class Gate:
+    """Judges one model for --min_ane."""
+
+    def __init__(self, model: ModelResult, accepts_static: bool) -> None:
+        self.model = model
+        self.accepts_static = accepts_static
+
+    def min_ane(self, minimum: float) -> Remark:
+        model = self.model
+        if reason := self._obstacle():
+            return Remark(1, f"--min_ane can't judge {model.name}: {reason}")
+        every = Tally.of(model.graphs)
+        on_ane = sum(self._on_ane(graph).count for graph in model.graphs)
+        total = every.count + len(model.outside)
+        state = "on the ANE" if all(graph.is_planned for graph in model.graphs) else "not ruled out for the ANE"
+        share = f"{on_ane:,} of {Words.count(total, 'op')} ({Words.percent(on_ane / total)}) {state}"
+        if every.normal:
+            share += f", counting {Words.count(every.normal.count, 'normal edge op')} as off it"
+        if 100 * on_ane >= minimum * total - 1e-9:
+            return Remark(0, f"--min_ane {minimum:g} met: {model.name} has {share}.")
+        return Remark(3, f"--min_ane {minimum:g} not met: {model.name} has {share}.")
+
+    @staticmethod
+    def _on_ane(graph: Graph) -> Tally:
+        """Ops on the ANE in a plan; ops not ruled out in a static check."""
+        if graph.app_excludes_ane:
+            return Tally([])
+        if graph.is_planned:
+            return Tally(graph.ops).on("ANE")
+        return Tally(graph.ops).supported
+
+    def _obstacle(self) -> str | None:
+        """Why there is nothing to judge the model by."""
+        for graph in self.model.graphs:
+            if graph.facts.kind in KINDS_WITH_OPS and (reason := self._graph_obstacle(graph)):
+                return reason
+        return None if Tally.of(self.model.graphs) else "it has no ops to place."
+
+    def _graph_obstacle(self, graph: Graph) -> str | None:
+        if graph.is_planned:
+            if not Tally(graph.ops).placed:
+                return f"the plan of {graph.label} is empty."
+            return "this Mac has no ANE." if self.model.machine.lacks_ane else None
+        if not self.accepts_static:
+            return f"{graph.label} has no plan from Core ML. To gate on the static check, add --static."
+        if graph.facts.kind == NEURAL_NETWORK or graph.facts.unreadable:
+            return f"the static check can't judge the ops of {graph.label}."
+        return None
+
+
+# ---- 9. Rendering ----------------------------------------------------------------------------------------------------
+
+TOP_ROWS, TOP_CAUSES, TOP_STEPS = 8, 4, 12  # What the default report shows, so that it fits on a screen.
+
+# -- What a page is made of
+
+
+class Lines(NamedTuple):
+    """Sentences, one to a line. In Markdown, verbatim ones are a code block and the others a list or a paragraph."""
+
+    rows: list[str]
+    verbatim: bool = False
+
+
+class Table(NamedTuple):
+    header: list[str]
+    rows: list[list[str]]
+    numbers: Sequence[int] = ()  # The columns that are aligned to the right.
+    top: int | None = None  # Text shows only so many rows; Markdown folds a longer table away.
+
+    def columns(self, limit: int | None) -> Iterator[tuple[bool, list[str]]]:
+        """Each column that is not empty: whether it has numbers, and its header and first cells."""
+        for index, title in enumerate(self.header):
+            if any(row[index] for row in self.rows):
+                yield index in self.numbers, [title, *(row[index] for row in self.rows[:limit])]
+
+
+class Entry(NamedTuple):
+    op_count: int
+    title: str
+    details: list[str]
+
+
+class Entries(NamedTuple):
+    """A heading over counted items, each with lines of its own."""
+
+    heading: str
+    rows: list[Entry]
+    top: int | None = None
+
+
+Block = Lines | Table | Entries
+
+
+class Section(NamedTuple):
+    title: str | None
+    blocks: Sequence[Block]
+    style: Literal["plain", "folded", "flush"] = "plain"  # Folded in Markdown; flush is not indented in text.
+
+    @property
+    def content(self) -> list[Block]:
+        return [block for block in self.blocks if block.rows]
+
+
+class Chain:
+    """Writes a sequence with its repeats folded: a, b, a, b, c gives (a > b) x2 > c."""
+
+    LONGEST_UNIT = 64
+
+    @classmethod
+    def text(cls, items: Sequence[str], limit: int | None = None) -> str:
+        folded = list(cls._fold(items))
+        text = " > ".join(folded[:limit])
+        if limit and len(folded) > limit:
+            text += f" > ... ({len(folded) - limit} more)"
+        return text
+
+    @classmethod
+    def _fold(cls, items: Sequence[str]) -> Iterator[str]:
+        start = 0
+        while start < len(items):
+            length, times = cls._longest_repeat(items, start)
+            if times == 1:
+                yield items[start]
+            else:
+                yield f"({cls.text(items[start : start + length])}) x{times}"
+            start += length * times
+
+    @classmethod
+    def _longest_repeat(cls, items: Sequence[str], start: int) -> tuple[int, int]:
+        best = (1, 1)
+        for length in range(1, min(cls.LONGEST_UNIT, (len(items) - start) // 2) + 1):
+            unit = items[start : start + length]
+            times = 1
+            while items[start + times * length : start + (times + 1) * length] == unit:
+                times += 1
+            if times > 1 and length * times > math.prod(best):
+                best = (length, times)
+        return best
+
+
+# -- From the findings to sections
+
+
+class GraphView:
+    """The section of one graph."""
+
+    def __init__(self, graph: Graph, options: Options) -> None:
+        self.graph = graph
+        self.options = options
+        self.all = Tally(graph.ops)
+
+    def section(self) -> Section:
+        blocks = list(self._plan() if self.graph.is_planned else self._static())
+        if self.graph.extracted:
+            blocks.append(Lines([f"Kept by --extract: {', '.join(self.graph.extracted)}"]))
+        if self.options.show_ops:
+            header = ["No.", "Op", "Output", "Tensor", "Device", "Cost", "Refused because"]
+            blocks.append(Table(header, list(itertools.starmap(self._op_row, enumerate(self.graph.ops, 1))), (0, 5)))
+        return Section(self.graph.label, blocks)
+
+    def _op_row(self, number: int, op: Op) -> list[str]:
+        cost = "" if op.cost is None else Words.percent(op.cost)
+        device = op.device or ("-" if self.graph.is_planned else "")
+        reason = op.reason or ""
+        if self.graph.is_planned and op.reason_source == "rules":
+            reason = f"Likely: {reason}"
+        return [str(number), op.type, op.output or "", op.tensor, device, cost, reason]
+
+    def _type_list(self, heading: str, ops: Tally) -> Iterator[Block]:
+        if self.options.show_non_ane and ops:
+            counts = Counter(op.operator or op.type for op in ops.ops).most_common()
+            yield Lines([heading, *(f"  {count:5d}  {name}" for name, count in counts)], verbatim=True)
+
+    def _plan(self) -> Iterator[Block]:
+        """The device lines and the type list are byte for byte those of ExecuTorch's script of the same name."""
+        placed = self.all.placed
+        counts = {device: placed.on(device).count for device in DEVICES}
+        lines = [
+            f"{device}: {count:5d} / {placed.count} ({100.0 * count / placed.count:5.1f}%)"
+            for device, count in counts.items()
+            if count
+        ]
+        yield Lines(lines or ["(no dispatched operations found)"], verbatim=True)
+        yield from self._type_list("Non-ANE op types:", placed.off_ane)
+        devices = DEVICES if counts["unknown"] else DEVICES[:3]
+        rows = []
+        for name, ops in placed.by_type():
+            cost = Words.percent(ops.cost / placed.cost) if placed.cost else ""
+            rows.append([name, *(str(ops.on(device).count or ".") for device in devices), cost])
+        yield Table(["Op type", *devices, "Cost"], rows, range(1, 6), TOP_ROWS)
+        yield Lines(list(self._plan_lines(placed)))
+
+    def _plan_lines(self, placed: Tally) -> Iterator[str]:
+        if placed.cost:
+            yield f"Estimated compute (without switches):  {self._compute_shares(placed)}"
+        rest = placed.without_normal
+        if placed.normal and rest:
+            compute = f"; compute {self._compute_shares(rest)}" if rest.cost else ""
+            on_ane = f"{rest.on('ANE').count} of {Words.count(rest.count, 'op')} on the ANE"
+            yield f"Without the normal edge ops:  {on_ane}{compute}"
+        if placed:
+            route = [f"{device} x{len(list(run))}" for device, run in itertools.groupby(op.device for op in placed.ops)]
+            yield f"Route:  {Chain.text(route, TOP_ROWS)}   ({Words.count(len(route) - 1, 'switch')})"
+        if unplaced := self.all.count - placed.count:
+            yield f"Not counted: {Words.count(unplaced, 'op')} with no device in the plan."
+        if self.graph.source == "recorded":
+            yield "Recorded by Core ML elsewhere, and read from its analytics.mil."
+
+    @staticmethod
+    def _compute_shares(ops: Tally) -> str:
+        shares = {device: ops.on(device).cost_share(ops) for device in DEVICES}
+        return ", ".join(f"{device} {Words.percent(share)}" for device, share in shares.items() if share)
+
+    def _static(self) -> Iterator[Block]:
+        kind = self.graph.facts.kind
+        if kind not in KINDS_WITH_OPS:
+            yield Lines([f"This is a {kind} model: it has no ops to place, so there is no plan and no static check."])
+            return
+        yield Lines(list(self._static_lines()))
+        yield from self._type_list("Refused op types:", self.all.refused)
+        if kind == NEURAL_NETWORK:
+            rows = [[name, str(layers.count)] for name, layers in self.all.by_type()]
+            yield Table(["Layer type", "Count"], rows, (1,), 3 * TOP_ROWS)
+
+    def _static_lines(self) -> Iterator[str]:
+        graph = self.graph
+        if graph.model.machine.macos:
+            yield "Static check of the file, not Core ML's plan."
+        else:
+            yield "Static check of the file; run this on a Mac for Core ML's real plan."
+        if graph.failure:
+            yield f"No plan: {graph.failure.reason}"
+        if graph.facts.unreadable:
+            yield f"Its ops could not be read: {graph.facts.defect}"
+        elif graph.facts.kind == NEURAL_NETWORK:
+            layers = Words.count(self.all.count, "layer")
+            yield f"A neural network of {layers}. The static check has no rules for layers."
+        else:
+            yield self._refused_line()
+
+    def _refused_line(self) -> str:
+        refused = self.all.refused
+        line = f"Refused by the ANE: {refused.count or 'none'} of {Words.count(self.all.count, 'op')}"
+        if refused:
+            arithmetic = Words.percent(refused.flops_share(self.all) or 0)
+            line += f" ({Words.percent(refused.count / self.all.count)}), an estimated {arithmetic} of the arithmetic"
+        if normal := self.all.normal.count:
+            line += f"; {normal} of them {'is' if normal == 1 else 'are'} normal at the model's edge"
+        if refused.count < self.all.count:
+            line += ". The rest is not ruled out; Core ML may still choose the CPU"
+        return f"{line}."
+
+
+class SummaryView:
+    """A row per graph, under totals for each method and model that has several."""
+
+    HEADER = ("Model", "Method", "Graph", "Source", "Ops", "On ANE", "ANE compute", "Refused", "Outside", "Main cause")
+
+    def __init__(self, findings: Findings) -> None:
+        self.findings = findings
+
+    def section(self) -> Section:
+        report = self.findings.report
+        rows = [row for model in report.models for row in self._model_rows(model)]
+        if len(report.models) > 2:
+            outside = [step for model in report.models for step in model.outside]
+            rows.append(["total", "", "", *self._figures(report.graphs, outside)])
+        title = "Summary"
+        if {graph.source for graph in report.graphs} == {"static"}:
+            title += " (static check, not Core ML's plan)"
+        return Section(title, [Table(list(self.HEADER), rows, range(4, 9))])
+
+    def _model_rows(self, model: ModelResult) -> Iterator[list[str]]:
+        methods = [method for method in model.methods if method.steps or method.graphs]
+        if len(methods) > 1:
+            yield [model.name, "total", "", *self._figures(model.graphs, model.outside)]
+        for method in methods:
+            outside = method.outside
+            if len(method.graphs) != 1:
+                yield [model.name, method.shown_name, "total", *self._figures(method.graphs, outside)]
+                outside = []
+            for graph in method.graphs:
+                yield [model.name, method.shown_name, graph.part or "", *self._figures([graph], outside)]
+
+    def _figures(self, graphs: list[Graph], outside: list[Step]) -> list[str]:
+        every = Tally.of(graphs)
+        placed = every.placed
+        on_ane = compute = ""
+        if placed and all(graph.is_planned for graph in graphs):  # A total over only some graphs would mislead.
+            on_ane = f"{placed.on('ANE').count} ({Words.percent(placed.on('ANE').count / placed.count)})"
+        if placed.cost and len(graphs) == 1:
+            compute = Words.percent(placed.on("ANE").cost / placed.cost)
+        sources = " + ".join(sorted({graph.source for graph in graphs}))
+        refused = str(every.refused.count) if every.judged else ""
+        main = Cause.main(self.findings.causes_of(graphs))
+        return [sources, str(every.count), on_ane, compute, refused, str(len(outside) or ""), main.name if main else ""]
+
+
+class MeasurementsView:
+    """The sections of --power, --benchmark and --trace."""
+
+    def __init__(self, findings: Findings) -> None:
+        self.findings = findings
+        self.report = findings.report
+
+    def sections(self) -> Iterator[Section]:
+        warnings = Lines([f"Warning: {text}" for text in self.findings.warnings])
+        if not self.findings.comparisons:
+            yield Section("Power Check", [*self._power(), warnings])
+        else:
+            yield Section("Power Check", list(self._power()))
+            yield Section("Compute Unit Comparison", list(self._timings()))
+            yield Section("Fastest Config", [Lines(list(self._fastest())), warnings])
+        if self.report.trace:
+            yield Section("Trace", [self._trace(self.report.trace)])
+
+    @staticmethod
+    def _inputs(measurement: Measurement) -> str:
+        inputs = [name + Words.dims(shape) if shape else name for name, shape in measurement.inputs.items()]
+        return Words.first_few(inputs, 8) or "no inputs"
+
+    def _power(self) -> Iterator[Block]:
+        for measurement in self.report.measurements:
+            if power := measurement.power:
+                yield Lines(
+                    [f"{measurement.label}, under {power.compute_units.upper()} with {self._inputs(measurement)}"]
+                )
+                states = {"Idle": power.idle_mw, "Predicting": power.busy_mw}
+                rows = [[name, *self._milliwatts(readings)] for name, readings in states.items() if readings]
+                yield Table(["Whole Mac", "ANE mW", "GPU mW", "CPU mW"], rows, range(1, 4))
+                yield Lines([self.findings.power[measurement].text])
+
+    @staticmethod
+    def _milliwatts(readings: dict[str, float]) -> list[str]:
+        return [f"{readings[device]:,.0f}" if device in readings else "" for device in DEVICES[:3]]
+
+    def _timings(self) -> Iterator[Block]:
+        for measurement in self.report.measurements:
+            if measurement.timings:
+                yield Lines([self._caption(measurement)])
+                yield self._timing_table(measurement.timings)
+        for comparison in self.findings.comparisons:
+            if comparison.is_sum:
+                yield Lines([f"{comparison.method.label}, the sum of its partitions"])
+                yield self._timing_table(comparison.timings)
+        if any(comparison.method.is_pte for comparison in self.findings.comparisons):
+            yield Lines(["Only Core ML partitions are timed: the steps between them are left out."])
+
+    def _caption(self, measurement: Measurement) -> str:
+        method = measurement.graphs[0].method
+        label = f"{method.label}, the whole pipeline" if method.is_pipeline else measurement.label
+        caption = f"{label}, timed with {self._inputs(measurement)}"
+        if runs := max(len(timing.runs_ms) for timing in measurement.timings):
+            by_wall = any(timing.clock == "wall" for timing in measurement.timings)
+            clock = "the wall clock" if by_wall else "Core ML's clock"
+            caption += f"; {Words.count(runs, 'run')} each, by {clock}"
+        return caption
+
+    @staticmethod
+    def _timing_table(timings: list[Timing]) -> Table:
+        best = min((timing.ms for timing in timings if timing.ms), default=1)
+        rows = []
+        for timing in timings:
+            times = (timing.median_ms, timing.min_ms, timing.max_ms, timing.load_ms)
+            cells = ("" if ms is None else Words.digits(ms) for ms in times)
+            relative = f"{timing.ms / best:.2f}x" if timing.ms else ""
+            rows.append([timing.compute_units.upper(), *cells, relative, timing.error or ""])
+        header = ["Compute units", "Median ms", "Min ms", "Max ms", "First load ms", "Relative", "Failed because"]
+        return Table(header, rows, range(1, 6))
+
+    def _fastest(self) -> Iterator[str]:
+        for comparison in self.findings.comparisons:
+            if not comparison.fastest:
+                continue
+            line = f"Fastest Config: {comparison.fastest.upper()}"
+            if comparison.speedup_over_all and comparison.fastest != "all":
+                line += f" ({comparison.speedup_over_all:.2f}x faster than ALL)"
+            if len(self.findings.comparisons) > 1:
+                line += f" for {comparison.method.label}"
+            yield line
+            yield from (verdict.text for verdict in comparison.verdicts)
+
+    @staticmethod
+    def _trace(trace: Trace) -> Lines:
+        return Lines(
+            [
+                f"Recorded with {trace.template}. Open it in Instruments: `open {shlex.quote(trace.path)}`",
+                "Look at the Neural Engine track: a gap inside a prediction is time spent off the ANE.",
+                "In call stacks, H11ANEServicesThread is the ANE, Espresso::MPSEngine the GPU,"
+                " Espresso::BNNSEngine the CPU.",
+            ]
+        )
+
+
+class AboutView:
+    """The machine, the models and the command."""
+
+    def __init__(self, report: Report) -> None:
+        self.report = report
+
+    def machine_lines(self) -> list[str]:
+        models = self.report.models or [ModelResult("", machine=self.report.machine)]
+        users = group_by(models, self._machine_line)
+        if len(users) == 1:
+            return list(users)
+        return [f"{Words.first_few([model.name for model in group])}: {line}" for line, group in users.items()]
+
+    def _machine_line(self, model: ModelResult) -> str:
+        machine = model.machine
+        units = next(filter(None, (graph.asked_units for graph in model.graphs)), None)
+        hardware = ", ".join(self._hardware(machine)) or "Machine not recorded"
+        return Words.join("; ", hardware, units, machine.coremltools and f"coremltools {machine.coremltools}")
+
+    @staticmethod
+    def _hardware(machine: Machine) -> Iterator[str]:
+        if machine.chip:
+            yield machine.chip
+        if machine.memory_bytes:
+            yield f"{machine.memory_bytes / 2**30:.0f} GB"
+        if machine.macos:
+            yield Words.join(" ", f"macOS {machine.macos}", machine.build and f"({machine.build})")
+        elif machine.system:
+            yield f"{machine.system}, not a Mac"
+        flags = {"virtual machine": machine.virtual, "Rosetta": machine.rosetta, "no ANE": machine.lacks_ane}
+        yield from (flag for flag, holds in flags.items() if holds)
+
+    def model_section(self) -> Section:
+        lines = [line for model in self.report.models for line in self._model_lines(model)]
+        return Section("Model", [Lines(lines)], "folded" if len(lines) > TOP_STEPS else "plain")
+
+    @staticmethod
+    def _model_lines(model: ModelResult) -> Iterator[str]:
+        facts = [] if model.size_bytes is None else [Words.size(model.size_bytes)]
+        facts += [f"opset {graph.facts.opset}" if graph.facts.opset else graph.facts.kind for graph in model.graphs]
+        facts += [tool for graph in model.graphs for tool in graph.facts.converter]
+        yield f"{model.name}: {Words.first_few(list(dict.fromkeys(facts)), 8) or 'no details'}"
+        methods = [method for method in model.methods if method.graphs]
+        for method in methods:
+            whose = f" of {method.name}" if len(methods) > 1 else ""
+            features = group_by(
+                method.graphs[0].facts.inputs, lambda feature: "States" if feature.is_state else "Inputs"
+            )
+            for title, group in sorted(features.items()):
+                yield f"{title}{whose}: {Words.first_few([f'`{feature.signature}`' for feature in group], 6)}"
+
+    def command_section(self) -> Section:
+        report = self.report
+        versions = {PROGRAM: report.version, "coremltools": report.machine.coremltools, "Python": report.machine.python}
+        used = ", ".join(f"{name} {version}" for name, version in versions.items() if version)
+        return Section("Command", [Lines(report.command.splitlines(), verbatim=True), Lines([used])])
+
+
+class Page:
+    """The order of the sections. Text opens as ExecuTorch's script does, and Markdown with the verdict."""
+
+    def __init__(self, findings: Findings, options: Options) -> None:
+        self.findings = findings
+        self.report = findings.report
+        self.options = options
+        self.about = AboutView(self.report)
+        self.graphs = [GraphView(graph, options).section() for graph in self.report.graphs]
+        self.ptes = [model for model in self.report.models if any(method.is_pte for method in model.methods)]
+        self.has_summary = len(self.graphs) > 1 or bool(self.ptes)
+        self.verdict = [f"Verdict: {findings.verdict}"] if findings.verdict else []
+
+    def text_sections(self) -> Iterator[Section]:
+        exclusions = [verdict.app_exclusion for verdict in self.findings.models.values() if verdict.app_exclusion]
+        yield Section(None, [Lines(exclusions)], "flush")
+        if self.has_summary:
+            yield SummaryView(self.findings).section()
+        for model in self.ptes:
+            yield Section(model.name, [Lines(list(self._steps(model)))])
+        yield from self.graphs
+        yield Section("Findings" if self.has_summary else None, self._causes(2, "{}", TOP_CAUSES))
+        yield from MeasurementsView(self.findings).sections()
+        if self.findings.comparisons or self.findings.power:
+            yield Section("Recommendation", [Lines(self.findings.recommendation)])
+        yield Section("Not done", [Lines(self.report.errors)])
+        yield Section(None, [Lines([*self.verdict, *self.about.machine_lines()])], "flush")
+
+    def markdown_sections(self) -> Iterator[Section]:
+        yield Section(None, [Lines(self.verdict)])
+        yield Section("Machine", [Lines(self.about.machine_lines())])
+        yield self.about.model_section()
+        if self.has_summary and len(self.graphs) != 1:
+            yield SummaryView(self.findings).section()
+        for model in self.ptes:
+            steps = Lines(list(self._steps(model)))
+            yield Section(f"Steps of {model.name}", [steps], "folded" if len(self.ptes) > 2 else "plain")
+        yield Section("Not done", [Lines(self.report.errors)])
+        causes = self._causes(3, "`{}`", 2 * TOP_CAUSES)
+        if len(self.graphs) == 1:
+            yield Section("Findings", [*self.graphs[0].blocks, *causes])
+        else:
+            yield Section("Findings", causes)
+            yield from (section._replace(style="folded") for section in self.graphs)
+        yield from MeasurementsView(self.findings).sections()
+        yield Section("Recommendation", [Lines(self.findings.recommendation)])
+        yield self.about.command_section()
+
+    def _steps(self, model: ModelResult) -> Iterator[str]:
+        for method in model.methods:
+            if method.steps:
+                yield f"{method.name}: {self._step_chain(method.steps)}"
+        outside = Counter[str](step.kind for step in model.outside)
+        for kind, where in (("kernel", "in ExecuTorch's own CPU kernels"), ("delegate", "in another backend")):
+            if count := outside[kind]:
+                yield f"{Words.count(count, 'step')} {'runs' if count == 1 else 'run'} outside Core ML, {where}."
+        if units := sorted(set(filter(None, (graph.facts.app_compute_units for graph in model.graphs)))):
+            yield f"The app runs with the file's own compile spec: compute_units={', '.join(units)}."
+        if not model.graphs:
+            yield "There is no Core ML partition to analyse."
+
+    def _step_chain(self, steps: list[Step]) -> str:
+        if self.options.show_ops or len(steps) <= TOP_STEPS:
+            return Chain.text([(step.graph and step.graph.part) or step.name for step in steps])
+        # Without their numbers, repeated partitions fold.
+        return Chain.text(["partition" if step.graph else step.name for step in steps], 2 * TOP_STEPS)
+
+    def _causes(self, examples: int, pattern: str, top: int) -> list[Block]:
+        causes = self.findings.causes
+        sources = {cause.source for cause in causes if cause.kind == "refused"}
+        basis = {"coreml": "Core ML's reasons", "static": "static rules"}
+        said = " and ".join(text for source, text in basis.items() if source in sources)
+        heading = f"Why ops are off the ANE ({said}):" if said else "Why ops are off the ANE:"
+        entries = [
+            Entry(c.op_count, self._cause_title(c), list(self._cause_lines(c, examples, pattern))) for c in causes
+        ]
+        notes = Lines([f"Note: {note}" for note in self.findings.notes.texts])
+        return [Entries(heading, entries, None if self.options.show_ops else top), notes]
+
+    @staticmethod
+    def _cause_title(cause: Cause) -> str:
+        kind = "Supported but not chosen" if cause.kind == "not chosen" else cause.kind.title()
+        if cause.source == "likely" and cause.rule not in (EDGE, UNEXPLAINED, OLD_FORMAT):
+            kind += " (likely reason)"
+        return f"{kind}: {cause.reasons[0]}"
+
+    def _cause_lines(self, cause: Cause, examples: int, pattern: str) -> Iterator[str]:
+        yield from (f"Also: {reason}" for reason in cause.reasons[1:3])
+        if cause.kind != "excluded":
+            if cause.graph_count > 1:
+                yield f"In {cause.graph_count:,} graphs; most in {cause.graph.label}:"
+            elif len(self.graphs) > 1:
+                yield f"In {cause.graph.label}:"
+            for op in cause.costliest[: 1 if cause.kind == "normal" else examples]:
+                cost = Words.percent(op.cost) if op.cost else ""
+                yield pattern.format(Words.join("  ", op.output and op.output[:100], op.type, op.tensor, cost))
+            if cause.route_ms:
+                before, after = map(Words.digits, cause.route_ms)
+                yield f"Fixing it: about {before} -> {after} ms (from Core ML's estimates)"
+            elif cause.cost_share is not None:
+                yield f"Cost: {Words.percent(cause.cost_share)} of the compute (Core ML's estimate)"
+            elif cause.flops_share is not None:
+                yield f"Cost: {Words.percent(cause.flops_share)} of the arithmetic (a rough estimate)"
+        if cause.fix:
+            yield f"Try: {cause.fix}"
+
+
+# -- Writers
+
+
+def visible(text: str, limit: int = 2_000) -> str:
+    text = Words.printable(Privacy.paths(text))
+    if len(text) <= limit:
+        return text
+    return text[: limit - 3] + "..."
+
+
+class TextWriter:
+    WIDEST_COLUMN = 80
+
+    @classmethod
+    def write(cls, sections: Iterable[Section]) -> str:
+        text = "\n".join(paragraph for section in sections for paragraph in cls._paragraphs(section))
+        if text.startswith("==="):  # ExecuTorch's script puts an empty line before each heading.
+            return "\n" + text
+        return text
+
+    @classmethod
+    def _paragraphs(cls, section: Section) -> list[str]:
+        indent = "" if section.style == "flush" else "  "
+        paragraphs = ["".join(f"{indent}{line}\n" for line in cls._block(block)) for block in section.content]
+        if paragraphs and section.title:
+            paragraphs[0] = f"=== {visible(section.title)} ===\n{paragraphs[0]}"
+        return paragraphs
+
+    @classmethod
+    def _block(cls, block: Block) -> Iterator[str]:
+        if isinstance(block, Lines):
+            yield from (visible(line, MAX_TEXT.most) for line in block.rows)
+            return
+        yield from cls._table(block) if isinstance(block, Table) else cls._entries(block)
+        if block.top and len(block.rows) > block.top:
+            yield f"... and {len(block.rows) - block.top} more (--show_ops lists every op)"
+
+    @staticmethod
+    def _entries(entries: Entries) -> Iterator[str]:
+        yield entries.heading
+        for entry in entries.rows[: entries.top]:
+            yield f"  {entry.op_count:5d}  {visible(entry.title)}"
+            yield from (f"{'':9}{visible(line)}" for line in entry.details)
+
+    @classmethod
+    def _table(cls, table: Table) -> Iterator[str]:
+        columns = []
+        for has_numbers, texts in table.columns(table.top):
+            cells = list(map(visible, texts))
+            width = min(max(map(len, cells)), cls.WIDEST_COLUMN)
+            align = str.rjust if has_numbers else str.ljust
+            columns.append([align(cell, width) for cell in cells])
+        for row in zip(*columns, strict=True):
+            yield "   ".join(row).rstrip()
+
+
+class Markup:
+    """Keeps text from being taken for GitHub's markup, a mention or a link."""
+
+    RISKY = re.compile(
+        r"""[`*~$\\\[\]<@#&]                # Markup, maths, HTML, mentions and issue numbers.
+        | (?<![^\W_])_ | _(?![^\W_])        # An underscore that is not inside a word.
+        | :[\w+-]+: | :// | www\. | (?i:gh)-\d   # Emoji, links and issue numbers.""",
+        re.VERBOSE,
+    )
+    PIECE = re.compile(r"(?P<opening>\(?)`(?P<code>[^`]+)`(?=[.,;:)]*(?:\s|$))|\S+")  # A code span, or a word.
+    BLOCK_START = re.compile(r"^(\d+(?=[.)](?: |$))|(?=[-+>=]))")  # It would open a list or a quote.
+
+    @classmethod
+    def inline(cls, text: str) -> str:
+        """Put each risky word into a code span."""
+        return cls.BLOCK_START.sub(r"\1\\", cls.PIECE.sub(cls._protect, visible(text).strip()))
+
+    @classmethod
+    def _protect(cls, piece: re.Match[str]) -> str:
+        if piece["code"]:
+            return piece["opening"] + cls._code(piece["code"])
+        word = piece[0].rstrip(".,;")
+        if cls.RISKY.search(word) and word.strip("()") != "<0.1%":
+            return cls._code(word) + piece[0].removeprefix(word)
+        return piece[0].replace("<", "&lt;")
+
+    @classmethod
+    def _code(cls, text: str) -> str:
+        fence = cls.fence(text, 1)
+        if "`" in text:
+            text = f" {text} "
+        return f"{fence}{text}{fence}"
+
+    @staticmethod
+    def fence(text: str, least: int) -> str:
+        longest_run = max(map(len, re.findall("`+", text)), default=0)
+        return "`" * max(least, longest_run + 1)
+
+    @staticmethod
+    def folded(summary: str, body: str) -> str:
+        """GitHub reads no Markdown in a summary, and makes no mention or link inside <code>."""
+        import html
+
+        return f"<details><summary><code>{html.escape(visible(summary))}</code></summary>\n\n{body}\n\n</details>"
+
+
+class MarkdownWriter:
+    """Writes at most `keep` folded sections, and as many rows of each block."""
+
+    GITHUB_LIMIT = 65_000  # A comment takes 65,536 characters; the rest is left for the user's own words.
+
+    def __init__(self, keep: int) -> None:
+        self.keep = keep
+
+    @classmethod
+    def write(cls, title: str, sections: list[Section]) -> str:
+        """Write it all if it fits in a GitHub comment, or else ever fewer rows."""
+        heading = f"## CoreML Profile: {Markup.inline(title)}"
+        for keep in (2000, 500, 100, 24, 6, 1):
+            text = "\n\n".join([heading, *cls(keep)._sections(sections)])
+            if len(text.encode()) < cls.GITHUB_LIMIT:
+                return text + "\n"
+        return "\n\n".join([heading, *cls(1)._sections(sections[:1])]) + cls._cut(len(sections) - 1, "section") + "\n"
+
+    @staticmethod
+    def _cut(number: int, what: str) -> str:
+        if number <= 0:
+            return ""
+        return f"\n\n*Cut to fit GitHub's limit: {Words.count(number, what)}. `--json` has it all.*"
+
+    def _sections(self, sections: list[Section]) -> Iterator[str]:
+        folded = 0
+        for section in filter(lambda section: section.content, sections):
+            if section.style == "folded":
+                folded += 1
+                if folded <= self.keep:
+                    yield Markup.folded(section.title or "", self._body(section))
+            elif section.title:
+                yield f"### {Markup.inline(section.title)}\n\n{self._body(section)}"
+            else:
+                yield self._body(section)
+        if folded > self.keep:
+            yield self._cut(folded - self.keep, "more folded section").lstrip()
+
+    def _body(self, section: Section) -> str:
+        blocks = section.content
+        parts = list(map(self._block, blocks[: self.keep + TOP_ROWS]))
+        return "\n\n".join(parts) + self._cut(len(blocks) - len(parts), "more block")
+
+    def _block(self, block: Block) -> str:
+        rest = self._cut(len(block.rows) - self.keep, "more row")
+        if isinstance(block, Lines):
+            return self._lines(block) + rest
+        if isinstance(block, Entries):
+            return self._entries(block) + rest
+        return self._table(block, rest)
+
+    def _lines(self, block: Lines) -> str:
+        lines = block.rows[: self.keep]
+        if block.verbatim:
+            text = "\n".join(map(visible, lines))
+            fence = Markup.fence(text, 3)
+            return f"{fence}text\n{text}\n{fence}"
+        if len(block.rows) == 1:
+            return Markup.inline(lines[0])
+        return "\n".join(f"- {Markup.inline(line)}" for line in lines)
+
+    def _entries(self, block: Entries) -> str:
+        items = []
+        for entry in block.rows[: self.keep]:
+            title = f"- **{Words.count(entry.op_count, 'op')}.** {Markup.inline(entry.title)}"
+            items.append("\n  - ".join([title, *map(Markup.inline, entry.details)]))
+        shown = items[: block.top]
+        text = f"**{block.heading}**\n\n" + "\n".join(shown)
+        if more := items[len(shown) :]:
+            text += "\n\n" + Markup.folded(Words.count(len(more), "more cause"), "\n".join(more))
+        return text
+
+    def _table(self, table: Table, rest: str) -> str:
+        columns = []
+        for has_numbers, texts in table.columns(self.keep):
+            title, *cells = (Markup.inline(visible(text, 600)).replace("|", "\\|") for text in texts)
+            columns.append([title, "--:" if has_numbers else "---", *cells])
+        text = "\n".join(f"| {' | '.join(row)} |" for row in zip(*columns, strict=True)) + rest
+        if len(table.rows) <= (table.top or 2 * TOP_STEPS):
+            return text
+        titles = ", ".join(column[0] for column in columns)
+        return Markup.folded(f"{Words.count(len(table.rows), 'row')}: {titles}", text)
+
+
+class JsonWriter:
+    """The report in schema 1, plus its findings, which are for programs and are worked out anew on reading."""
+
+    @classmethod
+    def write(cls, findings: Findings) -> str:
+        data = Schema1.flatten(findings.report) | {"findings": cls._findings(findings)}
+        return Privacy.paths(json.dumps(data, default=vars, indent=1)) + "\n"
+
+    @classmethod
+    def _findings(cls, findings: Findings) -> dict[str, object]:
+        return {
+            "verdict": findings.verdict,
+            "causes": list(map(cls._cause, findings.causes)),
+            "notes": findings.notes.texts,
+            "comparisons": list(map(cls._comparison, findings.comparisons)),
+            "power": {measurement.label: verdict.text for measurement, verdict in findings.power.items()},
+            "warnings": findings.warnings,
+            "recommendation": findings.recommendation,
+        }
+
+    @staticmethod
+    def _cause(cause: Cause) -> dict[str, object]:
+        return {
+            "kind": cause.kind,
+            "name": cause.name,
+            "reasons": cause.reasons,
+            "source": cause.source,
+            "fix": cause.fix,
+            "graph": cause.graph.label,
+            "op_count": cause.op_count,
+            "costliest": cause.costliest,
+            "graph_count": cause.graph_count,
+            "cost_share": cause.cost_share,
+            "flops_share": cause.flops_share,
+            "route_ms": cause.route_ms,
+            "loss_ms": cause.loss_ms,
+            "weight": cause.weight,
+        }
+
+    @staticmethod
+    def _comparison(comparison: Comparison) -> dict[str, object]:
+        return {
+            "label": comparison.method.label,
+            "timings": comparison.timings,
+            "fastest": comparison.fastest,
+            "speedup_over_all": comparison.speedup_over_all,
+            "verdicts": [verdict.text for verdict in comparison.verdicts],
+            "recommendation": comparison.recommendation,
+        }
+
+
+def render(findings: Findings, options: Options) -> str:
+    if options.format == "json":
+        return JsonWriter.write(findings)
+    page = Page(findings, options)
+    if options.format == "text":
+        return TextWriter.write(page.text_sections())
+    title = Words.first_few([model.name for model in findings.report.models]) or "trace"
+    return MarkdownWriter.write(title, list(page.markdown_sections()))
+
+
+# ---- 10. The command and the library ---------------------------------------------------------------------------------
+
+
+class Arguments:
+    """The command line, to Options and back."""
+
+    @classmethod
+    def parse(cls, argv: list[str]) -> Options:
+        split = argv.index("--") if "--" in argv else len(argv)
+        # Not argparse's aliases, with which an abbreviation that worked could turn ambiguous.
+        flags = [re.sub(r"^--([a-z-]+)", lambda flag: "--" + flag[1].replace("-", "_"), word) for word in argv[:split]]
+        parser = cls._parser()
+        given = {key: value for key, value in vars(parser.parse_intermixed_args(flags)).items() if value is not None}
+        given["models"] = given.get("models", []) + given.pop("model_path")
+        options = Options(**given)
+        if options.trace:
+            options.trace_command = argv[split + 1 :]
+        else:
+            options.models += argv[split + 1 :]
+        for complaint in cls._complaints(options):
+            parser.error(complaint)
+        return options
+
+    @staticmethod
+    def _complaints(options: Options) -> Iterator[str]:
+        needs_model = options.benchmark or options.power or options.min_ane or not options.trace_command
+        if needs_model and not options.models:
+            yield "give a MODEL, such as a .pte, .mlpackage or .mlmodelc"
+        if "" in (*options.models, options.save, options.extract, options.trace):
+            yield "a path is empty"
+        if options.static and options.measurements:
+            yield "--static runs no Core ML, so it can't go with --benchmark, --power or --trace"
+        if (options.shape or options.inputs) and not options.measurements:
+            yield "--shape and --inputs need --benchmark, --power or --trace; a plan is of the default shape"
+        if options.trace and not options.trace.rstrip("/").endswith(".trace"):
+            yield f"--trace needs a name that ends in .trace, such as {options.trace.rstrip('/')}.trace"
+
+    @classmethod
+    def _parser(cls) -> argparse.ArgumentParser:
+        parser = argparse.ArgumentParser(
+            prog=PROGRAM,
+            usage="%(prog)s MODEL... [options]",
+            description=__doc__,
+            epilog="Each flag also answers to its dashed spelling, such as --compute-units.",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        percent = cls._number(float, 0, 100)
+        seconds = cls._number(float, 0.1, 10**6)
+        add = parser.add_argument
+        add("models", nargs="*", metavar="MODEL", help="what to analyse")
+        add("--model_path", action="append", default=[], metavar="MODEL", help="the same as MODEL")
+        add("--compute_units", choices=UNITS, type=str.lower, help="what the plan may use (default: cpu_and_ne)")
+        add("--function", metavar="NAME", help="only this function or .pte method")
+        add("--static", action="store_true", help="check the file without Core ML")
+        add("--min_ane", type=percent, metavar="PERCENT", help="exit 3 if fewer of the ops are on the ANE")
+        add("--timeout", type=seconds, metavar="SECONDS", help="for each piece of work (default: 900)")
+        add("--version", action="version", version=f"{PROGRAM} {__version__}")
+        output = parser.add_argument_group("output")
+        add = output.add_mutually_exclusive_group().add_argument
+        add("--markdown", action="store_const", const="markdown", dest="format", help="the form for a GitHub issue")
+        add("--json", action="store_const", const="json", dest="format", help="the form for programs")
+        add = output.add_argument
+        add("--show_non_ane", action="store_true", help="list the op types that are off the ANE")
+        add("--show_ops", action="store_true", help="list every op, in order")
+        add("--save", metavar="FILE.json", help="also write the JSON, which can be given back as MODEL")
+        add("--extract", metavar="DIR", help="keep the extracted and compiled models")
+        add = parser.add_argument_group("measurements, on a Mac").add_argument
+        add("--benchmark", action="store_true", help="time predictions under each compute unit")
+        add("--warmup", type=cls._number(int, 0, 10**6), metavar="N", help="untimed predictions (default: 3)")
+        add("--iterations", type=cls._number(int, 1, 10**6), metavar="N", help="timed predictions (default: 10)")
+        add("--shape", type=cls._shape, action="append", metavar="NAME=1,3,224,224", help="an input's shape")
+        add("--inputs", metavar="FILE.npz", help="input values by name (default: seeded values)")
+        add("--power", action="store_true", help="sample ANE power while predicting (needs sudo)")
+        add("--trace", metavar="OUT.trace", help="record an Instruments trace; end with `-- COMMAND...` to trace that")
+        return parser
+
+    @staticmethod
+    def _number(kind: Callable[[str], float], low: float, high: float) -> Callable[[str], float]:
+        def parse(text: str) -> float:
+            with suppress(ValueError):
+                value = kind(text.removesuffix("%"))
+                if low <= value <= high:
+                    return value
+            noun = "whole number" if kind is int else "number"
+            raise argparse.ArgumentTypeError(f"{text!r} is not a {noun} from {low} to {high:,}")
+
+        return parse
+
+    @staticmethod
+    def _shape(text: str) -> tuple[str, list[int]]:
+        size = r"0*[1-9]\d{0,9}"
+        match = re.fullmatch(rf"(.+)=[(\[]?({size}(?: *[,x] *{size})*),?[)\]]?", text)
+        if not match:
+            raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=1,3,224,224")
+        return match[1], list(map(int, re.findall(r"\d+", match[2])))
+
+    @staticmethod
+    def quote(options: Options) -> str:
+        """The command as a report quotes it: what shaped the result, with file names in place of paths."""
+        words = [PROGRAM, *map(FileName.of, options.models)]
+        defaults = vars(Options())
+        planning = ("compute_units", "function", "static", "min_ane", "timeout")
+        for flag in (*planning, "benchmark", "warmup", "iterations", "power"):
+            value = vars(options)[flag]
+            if value is True:
+                words.append(f"--{flag}")
+            elif value != defaults[flag]:
+                words += [f"--{flag}", str(value).removesuffix(".0")]
+        for name, shape in options.shape:
+            words += ["--shape", f"{name}={Words.dims(shape)[1:-1]}"]
+        paths = {"--inputs": options.inputs, "--trace": options.trace, "--": next(iter(options.trace_command), None)}
+        for flag, path in paths.items():
+            if path:
+                words += [flag, FileName.of(path)]
+        return shlex.join(words)
+
+
+class Outputs:
+    """Where the report goes. Nothing of the user's is overwritten, and no model is written into."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+
+    def check(self) -> None:
+        """Find out before the long work that an output can't be written, or would change an input."""
+        for flag, path in (("--save", self.options.save), ("--trace", self.options.trace)):
+            if path:
+                self._require_outside_models(flag, path)
+                self._require_new(flag, path)
+        if self.options.extract:
+            self._require_outside_models("--extract", self.options.extract)
+
+    def _require_outside_models(self, flag: str, path: str) -> None:
+        inputs = list(map(os.path.realpath, self.options.models))
+        target = Path(os.path.realpath(path))
+        for folder in (target, *target.parents):
+            if os.access(folder, os.R_OK) and folder.is_dir() and any(map(folder.is_relative_to, inputs)):
+                require(Format.of(folder) is FOLDER, f"{flag} would write inside {folder.name}. Choose another path.")
+
+    def _require_new(self, flag: str, path: str) -> None:
+        if os.path.lexists(path):
+            raise ComputePlanError(f"{path} already exists, and {flag} never overwrites. Use a new name.")
+        folder = os.path.dirname(os.path.realpath(path))
+        will_be_made = self.options.extract and folder == os.path.realpath(self.options.extract)
+        is_writable = os.path.isdir(folder) and os.access(folder, os.W_OK)
+        require(is_writable or will_be_made, f"{flag} can't write {path}: its folder is missing or read-only.")
+
+    @staticmethod
+    def save(path: Path, text: str) -> None:
+        with path.open("x", encoding="utf-8") as file:
+            try:
+                file.write(text)
+                file.flush()
+            except BaseException:
+                path.unlink()
+                raise
+
+    @staticmethod
+    def show(text: str) -> None:
+        """Print as UTF-8 whatever the locale, since the report is for pasting. A reader such as `head` may leave."""
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8")
         try:
-            with _progress(f"Timing {units.upper()}: {target.graph.label}", number, len(targets) * len(UNITS)):
-                target.graph.timings.append(_timing(units, **_predict(run, target, units)))
-        except ComputePlanError as error:
-            target.graph.timings.append(Timing(units, error=str(error)))
-            run.fail(f"No {units.upper()} timing for {target.graph.label}: {error}", shown=True)
+            print(text, end="", flush=True)
+        except OSError as error:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits.
+            if error.errno != errno.EPIPE:
+                raise
+
+    @staticmethod
+    def tell(message: str) -> None:
+        with suppress(OSError):
+            print(f"{PROGRAM}: {Words.printable(message)}", file=sys.stderr)
 
 
-def _measure_power(run: Run, targets: list[Target]) -> None:
-    with _progress("Sampling idle power"):
-        idle = _sample_power()
-    for number, target in enumerate(targets, 1):
-        power = Power(run.options.compute_units, idle)
+class Command:
+    """One run of the command."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.cleanup = ExitStack()
+        self.collector = Collector(options, self.cleanup)
+        self.report = self.collector.report
+        self.report.command = Arguments.quote(options)
+        self.problems = self.collector.problems
+        self.was_interrupted = False
+
+    def run(self) -> int:
+        Outputs(self.options).check()
+        self._collect()
+        if self.report.models or self.report.trace:
+            self._deliver(Findings(self.report))
+        remarks = list(self._remarks())
+        for remark in remarks:
+            Outputs.tell(remark.text)
+        if self.was_interrupted:
+            return 130
+        return min((remark.status for remark in remarks if remark.status), default=0)
+
+    def _collect(self) -> None:
         try:
-            with _progress(f"Sampling power: {target.graph.label}", number, len(targets)):
-                _predict(run, target, power.compute_units, meanwhile=lambda p=power: p.busy_mw.update(_sample_power()))
-        except ComputePlanError as error:
-            power.busy_mw, power.error = {}, str(error)
-            run.fail(f"No power reading for {target.graph.label}: {error}", shown=True)
-        target.graph.power = power
+            with self._on_stop_signals(signal.default_int_handler):
+                self.collector.collect()
+        except KeyboardInterrupt:
+            self.problems.add("Interrupted, so the report has only what had finished.")
+            self.was_interrupted = True
+        finally:
+            with self._on_stop_signals(signal.SIG_IGN):
+                self.cleanup.close()
 
+    @staticmethod
+    @contextmanager
+    def _on_stop_signals(handler: Callable[[int, Any], Any] | signal.Handlers) -> Iterator[None]:
+        """Handle Ctrl-C, a closed terminal and a polite kill alike. A signal that is ignored, as by nohup, stays so."""
+        with ExitStack() as restore:
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                if signal.getsignal(number) != signal.SIG_IGN and threading.current_thread() is threading.main_thread():
+                    restore.callback(signal.signal, number, signal.signal(number, handler))
+            yield
 
-def _traced_worker(run: Run, targets: list[Target], folder: Path) -> tuple[list[str], dict[str, str]]:
-    """The command and variables that predict for a trace. A first run keeps the ANE compile out of the trace."""
-    _refuse(run.no_library)
-    task = _predict_request(run, targets, run.options.compute_units)
-    private = all(target.job.private_home for target in targets)
-    with _progress("Loading for the trace"):
-        error = _run_worker(task, folder, private, run.options.timeout * len(targets)).error
-    _require(not error, f"No trace, since the predictions failed: {error}")
-    (folder / "answer.json").unlink()
-    inherited = {name: os.environ[name] for name in ("PYTHONPATH",) if name in os.environ}
-    return _worker_command(task, folder), inherited | (_private_home(folder) if private else {})
+    def _deliver(self, findings: Findings) -> None:
+        if self.options.save:
+            with self.problems.attempt(f"write {self.options.save}"):
+                Outputs.save(Path(self.options.save), JsonWriter.write(findings))
+        with self.problems.attempt("print the report"):
+            Outputs.show(render(findings, self.options))
 
-
-def _trace(run: Run, targets: list[Target], template: list[str], path: str) -> None:
-    given, folder = run.options.trace_command, run.folder()
-    if given and not shutil.which(given[0]):
-        raise ComputePlanError(f"--trace can't run {given[0]}: there is no such program.")
-    program = [os.path.abspath(shutil.which(name) or name) for name in given[:1]]
-    command, env = (program + given[1:], {}) if given else _traced_worker(run, targets, folder)
-    trace = Trace(_file_name(path) if os.path.isabs(path) else _utf8(path), ", ".join(template[1::2]))
-    try:
-        with _progress("Recording the trace"):
-            _record_trace(template, path, command, env, run.options.timeout)
-    except KeyboardInterrupt:  # The natural way to end the trace of an app.
-        run.report.trace = trace if os.path.exists(path) else None
-        raise
-    run.report.trace = trace
-    finished = given or not _outcome(folder, None, 0).error  # xctrace does not say how its program fared.
-    _require(finished, "The traced predictions did not finish, so the trace may be short. Try a longer --timeout.")
-
-
-def _work_on_mac(run: Run, targets: list[Target]) -> None:
-    """What can fail at once, or needs the user, comes before the long work."""
-    options, template = run.options, None
-    if options.trace:
-        with run.attempt("find Xcode"):
-            template = _trace_template()
-    if options.power and targets:
-        run.cleanup.enter_context(_sudo_ready())
-    with run.attempt("plan"):
-        _plan_all(run)
-    if run.extract and _has_xcode():
-        for job in run.jobs:
-            with run.attempt("write the Swift interface"):
-                _generate_swift(run, job)
-    for wanted, measure in ((options.benchmark, _benchmark), (options.power, _measure_power)):
-        if wanted and targets and not run.no_library:
-            with run.attempt("measure"):
-                measure(run, targets)
-            _note_conditions(run.report.machine)
-    if options.trace and template and (targets or options.trace_command):
-        with run.attempt("record the trace"):
-            _trace(run, targets, template, options.trace)
-
-
-def _collect(run: Run) -> None:
-    """Fill the run's report: read, extract, plan, time, sample, trace. A wrong option raises before any work."""
-    options = run.options
-    machine = run.report.machine = _machine()
-    _read_inputs(run)
-    asked = _measurements(options)
-    targets = _targets(run) if asked and run.jobs else []
-    if options.extract and run.report.models:
-        with run.attempt(f"extract to {options.extract}"):
-            _extract(run, Path(options.extract))
-    if machine.macos and not options.static:
-        _work_on_mac(run, targets)
-    elif asked:
-        run.fail(f"{' and '.join(asked)} need{'s' * (len(asked) == 1)} macOS, and this is not a Mac.")
-    needs_model = [flag for flag in asked if not (flag == "--trace" and options.trace_command)]
-    planned_with = {graph.compute_units for graph in run.report.graphs if graph.source == "plan"}
-    if planned_with and not run.jobs and options.compute_units not in (Options.compute_units, *planned_with):
-        run.fail("--compute_units can't change a plan that was taken earlier. Give the model itself.")
-    if machine.macos and needs_model and run.report.graphs and not targets:
-        run.fail(f"There is nothing to run for {' and '.join(needs_model)}. Give the model itself, not its report.")
-    for graph in run.report.graphs:
-        if graph.unreadable and graph.source == "static":
-            run.fail(f"{graph.label}: {graph.defect}", shown=True)
+    def _remarks(self) -> Iterator[Remark]:
+        options = self.options
+        report = self.report
+        yield from (Remark(1, text) for text in self.problems.texts)
+        if options.min_ane is not None:
+            yield from (Gate(model, options.static).min_ane(options.min_ane) for model in report.models)
+        has_kept = any(graph.extracted for graph in report.graphs)
+        if self.collector.workspace.extract_folder and not self.problems.texts and not has_kept:
+            yield Remark(0, "--extract had nothing to keep: nothing was embedded in a .pte or a zip, or compiled.")
+        if report.trace and options.trace and os.path.isabs(options.trace):  # The report leaves out its folder.
+            yield Remark(0, f"to see the trace, run: open {shlex.quote(options.trace)}")
+        if options.format == "text" and report.graphs and sys.stderr.isatty():
+            yield Remark(0, "to paste this into a GitHub issue, add --markdown.")
 
 
 def analyze_one(model_path: str | os.PathLike[str], compute_units: Any) -> list[tuple[str, str, str]]:
@@ -2722,12 +5792,13 @@ def analyze_one(model_path: str | os.PathLike[str], compute_units: Any) -> list[
     Raises ComputePlanError, a RuntimeError, where there is no plan: a static check is never returned as one.
     """
     with ExitStack() as cleanup:
-        run = Run(Options([os.fspath(model_path)], compute_units.name.lower()), cleanup)
-        _collect(run)
-    _require(not run.failures, " ".join(run.failures))
-    graphs = [graph for graph in run.report.graphs if graph.source != "static"]
-    _require(graphs, f"There is no compute plan for {model_path}: that takes a Mac, and a model with ops to place.")
-    return [(g.function, op.operator or op.type, op.device) for g in graphs for op in g.ops if op.device]
+        collector = Collector(Options([os.fspath(model_path)], compute_units.name.lower()), cleanup)
+        collector.collect()
+    if collector.problems.texts:
+        raise ComputePlanError(" ".join(collector.problems.texts))
+    graphs = [graph for graph in collector.report.graphs if graph.is_planned]
+    require(graphs, f"There is no compute plan for {model_path}: that takes a Mac, and a model with ops to place.")
+    return [(graph.function, op.operator or op.type, op.device) for graph in graphs for op in graph.ops if op.device]
 
 
 def __getattr__(name: str) -> Any:
@@ -2738,1380 +5809,18 @@ def __getattr__(name: str) -> Any:
     return globals().setdefault(name, {units: members[units.upper()] for units in UNITS})
 
 
-# ---- 7. Findings -----------------------------------------------------------------------------------------------------
-
-SWITCH_MS = 0.125  # Every recorded launch and switch. Used only where analytics.mil does not give its own.
-SMALL_FLOPS = 2 * 512**3  # An fp16 matmul moved to an M4's ANE at this size.
-ACTIVE_MW = 20  # An idle ANE reads 0 mW, and a busy one hundreds.
-_AGAINST_PLAN = "the plan says ANE"  # In each verdict where a measurement contradicts the plan.
-_SWIFT_UNITS = {"all": "all", "cpu_and_gpu": "cpuAndGPU", "cpu_and_ne": "cpuAndNeuralEngine", "cpu_only": "cpuOnly"}
-
-
-@dataclass
-class Cause:
-    """Why some ops are off the ANE. Over several graphs, the figures are those of the graph where it costs most."""
-
-    kind: Literal["excluded", "refused", "not chosen", "normal"]
-    name: str
-    reasons: list[str]
-    source: Literal["coreml", "likely", "static", "setting"]
-    fix: str
-    graph: str
-    op_count: int
-    costliest: list[Op]
-    graph_count: int = 1
-    cost_share: float | None = None
-    flops_share: float | None = None
-    route_ms: tuple[float, float] | None = None  # As chosen, and if these ops could run on the ANE.
-    loss_ms: float | None = None  # The ops' own time plus that saving.
-    weight: float = 0.0  # Ranks the causes where there are no times.
-
-
-@dataclass
-class Comparison:
-    """The timings of one thing that an app calls: a function, a pipeline, or a .pte method."""
-
-    label: str
-    timings: list[Timing]
-    fastest: str | None = None
-    speedup_over_all: float | None = None
-    verdicts: list[str] = field(default_factory=list)
-    recommendation: str | None = None
-
-
-@dataclass
-class Findings:
-    verdict: str
-    causes: list[Cause]
-    notes: list[str]
-    comparisons: list[Comparison]
-    power: dict[str, str]
-    warnings: list[str]
-    recommendation: list[str]
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('ch') else 's'}"
-
-
-def _digits(value: float) -> str:
-    """Three significant digits, without an exponent."""
-    return f"{value:,.{min(6, max(0, 2 - math.floor(math.log10(value))))}f}" if value > 0 else "0"
-
-
-def _percent(share: float) -> str:
-    """One decimal, which never rounds a few ops away to none or all."""
-    return "<0.1%" if 0 < share < 0.0005 else ">99.9%" if 0.9995 <= share < 1 - 1e-9 else f"{share:.1%}"
-
-
-def _some(names: Sequence[str], limit: int = 3) -> str:
-    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
-
-
-def _tensor(op: Op) -> str:
-    return "" if op.shape is None else f"{op.dtype or ''}{_dims(op.shape)}"
-
-
-def _placed(ops: Iterable[Op]) -> list[Op]:
-    return [op for op in ops if op.device]
-
-
-def _off_ane(op: Op) -> bool:
-    return op.device != "ANE" if op.device else op.ane_supported is False
-
-
-def _share(part: Iterable[Op], whole: Iterable[Op], measure: Literal["cost", "flops"]) -> float | None:
-    total = sum(getattr(op, measure) or 0 for op in whole)
-    return sum(getattr(op, measure) or 0 for op in part) / total if total else None
-
-
-def _core(ops: list[Op]) -> list[Op]:
-    return [op for op in ops if not (op.edge and _off_ane(op))]
-
-
-def _has_range(graph: Graph) -> bool:
-    return any(map(_is_range, graph.inputs))
-
-
-def _is_stage(graph: Graph) -> bool:
-    """A pipeline is measured whole, so what its first stage holds covers all of them."""
-    return bool(graph.part) and graph.method is None
-
-
-def _fix(rule: Rule, graph: Graph) -> str:
-    return rule.pte_fix if graph.method is not None and rule.pte_fix else rule.fix
-
-
-def _by_model(report: Report) -> list[tuple[Model, list[Graph], list[Method]]]:
-    groups: dict[str, tuple[Model, list[Graph], list[Method]]] = {m.name: (m, [], []) for m in report.models}
-    for graph in report.graphs:
-        groups[graph.model][1].append(graph)
-    for method in report.methods:
-        groups[method.model][2].append(method)
-    return list(groups.values())
-
-
-def _outside(methods: Iterable[Method]) -> list[Step]:
-    return [step for method in methods for step in method.steps if step.kind != "coreml"]
-
-
-# -- Routes
-
-
-def _folded(items: Sequence[str]) -> list[str]:
-    """Fold repeats: a, b, a, b, c gives (a > b) x2, c."""
-    folded, start = [], 0
-    while start < len(items):
-        length, times = 1, 1
-        for size in range(1, min(64, (len(items) - start) // 2) + 1):
-            repeats, unit = 1, items[start : start + size]
-            while items[start + repeats * size : start + (repeats + 1) * size] == unit:
-                repeats += 1
-            if repeats > 1 and size * repeats > length * times:
-                length, times = size, repeats
-        text = " > ".join(_folded(items[start : start + length])) if length > 1 else items[start]
-        folded.append(f"({text}) x{times}" if times > 1 else text)
-        start += length * times
-    return folded
-
-
-def _stretches(ops: list[Op]) -> list[str]:
-    return [f"{device} x{len(list(run))}" for device, run in itertools.groupby(op.device for op in _placed(ops))]
-
-
-def _cheapest(choices: Iterable[dict[str, float]], switch_ms: dict[str, float]) -> float:
-    """Price the cheapest route as Core ML does, given each op's possible backends and its time on them."""
-
-    @functools.cache
-    def move(source: str, target: str) -> float:
-        launch = switch_ms.get(f"Launch_{target}_ms", SWITCH_MS * (target == "ane"))
-        switch = switch_ms.get(f"Src_{source}_Dest_{target}_ms", SWITCH_MS) if source else 0
-        return 0 if source == target else launch + switch
-
-    best = {"": 0.0}
-    for times in choices:
-        best = {to: ms + min([so_far + move(at, to) for at, so_far in best.items()]) for to, ms in times.items()}
-    return min(so_far + (move(at, "bnns") if at == "ane" else 0) for at, so_far in best.items())
-
-
-def _pricer(graph: Graph) -> Callable[[list[Op]], tuple[float, float] | None] | None:
-    """Make the function that prices moving some ops to the ANE, if Core ML's estimates cover the graph."""
-    ops = [op for op in graph.ops if op.backend in op.estimates_ms]
-    if not ops or len(ops) < 0.9 * len(_placed(graph.ops)):
-        return None
-    own = [op.estimates_ms[op.backend or ""] for op in ops]
-    chosen = _cheapest(({op.backend or "": ms} for op, ms in zip(ops, own, strict=True)), graph.switch_ms)
-    # Our model of the route can beat Core ML's choice a little by itself, which is no gain from a fix.
-    to_beat = min(chosen, _cheapest((op.estimates_ms for op in ops), graph.switch_ms)) * (1 - 1e-9)
-
-    def price(moved: list[Op]) -> tuple[float, float] | None:
-        identities = set(map(id, moved))
-        pairs = zip(ops, own, strict=True)
-        choices = (op.estimates_ms | {"ane": ms} if id(op) in identities else op.estimates_ms for op, ms in pairs)
-        fixed = _cheapest(choices, graph.switch_ms)
-        return (chosen, fixed) if fixed < to_beat and _digits(fixed) != _digits(chosen) else None
-
-    return price
-
-
-# -- Causes
-
-
-def _exclusions(graph: Graph, machine: Machine) -> list[Rule]:
-    """The settings that rule the ANE out, whatever the ops are: the .pte's own first, then the plan's."""
-    rules = []
-    if graph.app_compute_units in UNITS_WITHOUT_ANE:
-        setting = f"compute_units={graph.app_compute_units}"
-        fix = f"export with `{_COMPILE_SPECS}(compute_unit=ct.ComputeUnit.CPU_AND_NE)`"
-        reason = f"the .pte's own compile spec says {setting}, and that is what the app runs with."
-        rules.append(Rule(setting, reason, f"{fix} (export_llama: `--coreml-compute-units cpu_and_ne`)."))
-    placed = _placed(graph.ops)
-    if graph.compute_units in UNITS_WITHOUT_ANE:
-        setting = f"--compute_units {graph.compute_units}"
-        fix = "plan with `--compute_units cpu_and_ne`, and see that the app's compute units allow the ANE too."
-        rules.append(Rule(setting, f"{setting} does not allow the ANE.", fix))
-    elif placed and machine.has_ane is False:
-        fix = "run this on Apple silicon, with an arm64 Python."
-        rules.append(Rule("the hardware", "this Mac has no ANE (Intel Macs have none).", fix))
-    elif placed and all(op.ane_supported is None and op.device != "ANE" for op in placed):
-        reason, fix = "it was recorded without the ANE.", "plan the model itself, with `--compute_units cpu_and_ne`."
-        rules.append(Rule("the recording's compute units", reason, fix))
-    return rules if graph.ops else []
-
-
-def _why_not_chosen(graph: Graph, ops: list[Op], blocked: bool) -> Rule:
-    """Core ML gives no reason for an op that the ANE supports, so this is an inference."""
-    if _has_range(graph):
-        return RANGE_SHAPE
-    if blocked:
-        return NEIGHBOUR
-    if any(op.device == "GPU" for op in ops):
-        return PREFERS_GPU
-    whole = all(op.device or op.type == "identity" for op in graph.ops)  # A partial plan says little of sizes.
-    return TOO_SMALL if whole and 0 < sum(op.flops for op in ops) < SMALL_FLOPS else PREFERS_CPU
-
-
-def _why_refused(graph: Graph, op: Op, unexplained: Rule, mostly_fp16: bool) -> Rule:
-    if rule := _RULES_BY_NAME.get(op.rule or ""):
-        return STRAY_FP32 if mostly_fp16 and rule.name == STRAY_FP32.name else rule
-    if op.reason:  # A message that no rule knows is its own cause; sizes in it do not make it another.
-        rule = RANGE_SHAPE if _has_range(graph) else UNEXPLAINED
-        return rule._replace(name=re.sub(r"\d+", "N", op.reason).rstrip(".")[:60])
-    return unexplained
-
-
-def _refusals(graph: Graph) -> dict[Rule, list[Op]]:
-    """The refused ops by cause, without the normal ones."""
-    # A failed compile shows as a plan in which no op supports the ANE, for no reason of the ops' own.
-    all_refused = not any(op.ane_supported for op in graph.ops) and sum(not op.reason for op in graph.ops) > 1
-    unexplained = UNEXPLAINED
-    if graph.kind == NEURAL_NETWORK and not _has_range(graph):
-        unexplained = OLD_FORMAT
-    elif _has_range(graph) and not graph.compile_failure:
-        unexplained = RANGE_SHAPE
-    elif graph.compile_failure or all_refused:
-        unexplained = COMPILE_FAILED
-    mostly_fp16 = 2 * sum(op.dtype == "fp16" for op in graph.ops) > len(graph.ops)
-    groups: dict[Rule, list[Op]] = {}
-    for op in graph.ops:
-        if op.ane_supported is False and _off_ane(op) and not op.edge:
-            groups.setdefault(_why_refused(graph, op, unexplained, mostly_fp16), []).append(op)
-    return groups
-
-
-def _graph_causes(graph: Graph, machine: Machine) -> list[Cause]:
-    exclusions, price = _exclusions(graph, machine), _pricer(graph)
-    total_cost, total_flops = sum(op.cost or 0 for op in graph.ops), sum(op.flops for op in graph.ops)
-
-    def cause(kind: Any, rule: Rule, ops: list[Op], source: Any, route: tuple[float, float] | None = None) -> Cause:
-        said = Counter(op.reason for op in ops if op.reason and op.reason_source == "coreml" and kind == "refused")
-        reasons = [message for message, _ in said.most_common()] or [rule.reason]
-        costliest = sorted(ops, key=lambda op: (-(op.cost or 0), -op.flops))[:5] if kind != "excluded" else []
-        # On macOS 14.5, a plan's weights add up to less than 1.
-        costliest = [replace(op, cost=op.cost and op.cost / total_cost) for op in costliest]
-        source = "coreml" if said else source
-        found = Cause(kind, rule.name, reasons, source, _fix(rule, graph), graph.label, len(ops), costliest)
-        found.cost_share = sum(op.cost or 0 for op in ops) / total_cost if total_cost else None
-        found.flops_share = sum(op.flops for op in ops) / total_flops if total_flops else None
-        found.weight = ((found.cost_share if total_cost else found.flops_share) or 0) * (total_flops or 1)
-        if price:
-            found.route_ms = route
-            found.loss_ms = sum(op.estimates_ms.get(op.backend or "", 0) for op in ops)
-            found.loss_ms += route[0] - route[1] if route else 0
-        return found
-
-    causes = [cause("excluded", rule, graph.ops, "setting") for rule in exclusions]
-    off = [op for op in graph.ops if _off_ane(op) and op.ane_supported is not None]
-    groups, source = _refusals(graph), "static" if graph.source == "static" else "likely"
-    ranked = sorted(groups.items(), key=lambda group: -sum(op.cost or 0 for op in group[1]))
-    for place, (rule, ops) in enumerate(ranked):  # Each price walks the whole graph, hence the bound.
-        causes.append(cause("refused", rule, ops, source, price(ops) if price and place < 40 else None))
-    if passed_over := [op for op in off if op.ane_supported and not op.edge]:
-        refused = [op for ops in groups.values() for op in ops]
-        blocked = bool(refused) and (not price or price(refused) is not None)
-        causes.append(cause("not chosen", _why_not_chosen(graph, passed_over, blocked), passed_over, "likely"))
-    if edges := [op for op in off if op.edge]:
-        causes.append(cause("normal", EDGE, edges, source))
-    return causes
-
-
-def _ranked(causes: list[Cause]) -> list[Cause]:
-    """Merge the causes that repeat, and put the costliest first. A consequence follows the causes of it."""
-    timed = all(cause.loss_ms is not None for cause in causes)
-
-    def loss(cause: Cause) -> tuple[float, float, int]:
-        return (cause.loss_ms or 0) if timed else cause.weight, cause.flops_share or 0, cause.op_count
-
-    merged: dict[tuple[str, ...], Cause] = {}
-    for cause in sorted(causes, key=loss, reverse=True):
-        first = merged.setdefault((cause.kind, cause.name, cause.fix), replace(cause, graph_count=0))
-        if first.graph_count:
-            first.op_count, first.weight = first.op_count + cause.op_count, first.weight + cause.weight
-            first.loss_ms = (first.loss_ms or 0) + (cause.loss_ms or 0) if timed else first.loss_ms
-        first.graph_count += 1
-    tiers = {NEIGHBOUR.name: 2, EDGE.name: 3}
-    by_loss = sorted(merged.values(), key=loss, reverse=True)
-    return sorted(by_loss, key=lambda cause: 0 if cause.kind == "excluded" else tiers.get(cause.name, 1))
-
-
-def _main_cause(causes: list[Cause]) -> Cause | None:
-    return next((cause for cause in _ranked(causes) if cause.kind != "normal"), None)
-
-
-def _graph_notes(graph: Graph) -> Iterator[tuple[Rule, str]]:
-    if graph.compile_failure:
-        yield COMPILE_FAILED, f"Core ML printed: {graph.compile_failure.rstrip('.')}"
-    if ranged := [_signature(feature) for feature in graph.inputs if _is_range(feature)]:
-        planned = "a plan describes" if graph.source == "static" else "this plan describes"
-        yield RANGE_SHAPE, f"{_some(ranged)}; {planned} the default shape, shown first"
-    if (graph.size_bytes or 0) > 1e9:
-        yield OVER_1_GB, f"the Core ML model takes {_bytes(graph.size_bytes or 0)}"
-    further = {name: op for op in _core(graph.ops) for name in op.further_rules if name in _RULES_BY_NAME}
-    for name, op in further.items():
-        yield _RULES_BY_NAME[name], f"besides its {op.rule}, this too refuses {op.output} {_tensor(op)}"
-    padded = []
-    for op in graph.ops:
-        if op.dtype == "fp16" and op.shape and 0 < (op.shape[-1] or 0) <= 8 and op.ane_supported is not False:
-            padded.append((2 * _size(op.shape) * (32 / (op.shape[-1] or 1) - 1), op))
-    waste, op = max(padded, key=lambda pair: pair[0], default=(0, Op("")))
-    if waste >= 1e6 and op.shape:
-        factor = 32 / (op.shape[-1] or 1)
-        yield PADDING, f"{op.output} {_tensor(op)} takes {factor:.3g}x its size, {_bytes(waste)} more"
-
-
-def _bytes(size: float) -> str:
-    unit = min(int(math.log10(max(size, 1))) // 3, 3)
-    return f"{_digits(size / 1000**unit)} {('B', 'kB', 'MB', 'GB')[unit]}"
-
-
-def _notes(report: Report, causes: list[Cause]) -> tuple[list[str], list[str]]:
-    """The notes on the models, each said once, and their fixes."""
-    found: dict[tuple[Rule, str], list[tuple[str, str]]] = {}
-    for graph in report.graphs:
-        for rule, detail in _graph_notes(graph):
-            found.setdefault((rule, _fix(rule, graph)), []).append((graph.label, detail))
-    for model, graphs, methods in _by_model(report):
-        if graphs and (steps := Counter(step.name for step in _outside(methods))):
-            names = [f"{name} x{count}" if count > 1 else name for name, count in steps.most_common()]
-            found.setdefault((OUTSIDE, OUTSIDE.fix), []).append((model.name, _some(names, 5)))
-    notes, given = [], {cause.fix for cause in causes}
-    for (rule, fix), ((label, detail), *others) in found.items():
-        where = f" (in {label}{f' and {len(others)} more' if others else ''})" if len(report.graphs) > 1 else ""
-        notes.append(f"{_sentence(rule.name)}: {detail}{where}. {_sentence(rule.reason)}")
-        notes[-1] += "" if fix in given else f" Try: {fix}"
-    defects = {graph.model: graph.defect for graph in report.graphs if graph.defect and not graph.no_plan}
-    notes += [f"Incomplete file: in {model}, {defect}" for model, defect in defects.items()]
-    return notes, [f"{_sentence(rule.name)}: {fix}" for rule, fix in found]
-
-
-def _sentence(text: str) -> str:
-    return text[:1].upper() + text[1:]
-
-
-# -- Measurements
-
-
-def _spread(timing: Timing) -> float:
-    return (timing.max_ms or 0) - (timing.min_ms or 0) if timing.spread_ms is None else timing.spread_ms
-
-
-def _faster(quick: Timing | None, slow: Timing | None) -> float:
-    """How many times faster the first is, or 0 unless the gap exceeds both runs' spread, and 5%."""
-    if not (quick and slow and quick.median_ms and slow.median_ms):
-        return 0
-    clear = slow.median_ms - quick.median_ms > max(_spread(quick), _spread(slow), 0.05 * slow.median_ms)
-    return slow.median_ms / quick.median_ms if clear else 0
-
-
-def _noisy(timing: Timing) -> bool:
-    return _spread(timing) > 0.3 * (timing.median_ms or 0) > 0
-
-
-def _alike(first: Timing | None, second: Timing | None) -> bool:
-    """Neither is faster, in runs steady enough that a real difference would have shown."""
-    steady = first and second and not _noisy(first) and not _noisy(second)
-    return bool(steady) and not _faster(first, second) and not _faster(second, first)
-
-
-def _ane_rose(power: Power) -> bool:
-    idle = power.idle_mw.get("ANE", 0)
-    return power.busy_mw.get("ANE", 0) - idle > max(ACTIVE_MW, idle / 2)
-
-
-def _timing_verdicts(ran: dict[str, Timing], best: Timing, graphs: list[Graph], has_ane: bool) -> Iterator[str]:
-    every, gpu, ane, cpu = map(ran.get, UNITS)
-    ops = _placed(op for graph in graphs for op in graph.ops)
-    on_ane = [op for op in ops if op.device == "ANE"]
-    # Unless the plan uses the ANE, only a wide gap shows it at work.
-    if has_ane and (ratio := _faster(ane, cpu)) > (1 if on_ane else 1.5):
-        yield f"The ANE is working: CPU_AND_NE is {ratio:.2f}x faster than CPU_ONLY."
-    # A few cheap ops on the ANE would not show in the time, so they are no ground for suspicion.
-    if (_share(on_ane, ops, "cost") or len(on_ane) / max(len(ops), 1)) >= 0.3 and _alike(ane, cpu):
-        powers = [graph.power for graph in graphs if graph.power]
-        check = "" if powers else " Check with --power."
-        suspicion = f"Suspect a silent fallback: {_AGAINST_PLAN}, but CPU_AND_NE runs like CPU_ONLY.{check}"
-        yield "The ANE draws power, but is no faster than the CPU here." if any(map(_ane_rose, powers)) else suspicion
-    if ratio := _faster(gpu, every):
-        usable = has_ane and not (ops and all(op.ane_supported is False for op in ops))
-        yield f"CPU_AND_GPU beats ALL by {ratio:.2f}x{': switching devices costs more than the ANE gains' * usable}."
-    if _faster(cpu, every) or _alike(cpu, every):
-        helped = _faster(gpu, cpu) or _faster(ane, cpu)
-        yield "ALL is no faster than CPU_ONLY" + (", so ALL chooses badly." if helped else ": no accelerator helps.")
-    if (ratio := _faster(best, ane)) >= 2:
-        yield f"CPU_AND_NE is far slower: it takes {ratio:.2f}x the time of {best.compute_units.upper()}."
-    if every and best is not every and not _faster(best, every):
-        yield f"{best.compute_units.upper()}'s lead over ALL is within the runs' own spread."
-
-
-def _setting(units: str, pte: bool) -> str:
-    name = f"ct.ComputeUnit.{units.upper()}"
-    if pte:
-        return f"ExecuTorch: `{_COMPILE_SPECS}(compute_unit={name})`"
-    return f"Swift: `configuration.computeUnits = .{_SWIFT_UNITS[units]}`; Python: `compute_units={name}`"
-
-
-def _compare(label: str, timings: list[Timing], graphs: list[Graph], machine: Machine) -> Comparison:
-    ran = {timing.compute_units: timing for timing in timings if timing.median_ms}
-    if not ran:
-        return Comparison(label, timings)
-    best, every = min(ran.values(), key=lambda timing: timing.median_ms or 0), ran.get("all")
-    speedup = (every.median_ms or 0) / (best.median_ms or 1) if every else None
-    verdicts = list(_timing_verdicts(ran, best, graphs, machine.has_ane is not False))
-    units = best.compute_units if _faster(best, every) or not every else "all"
-    why = "" if units == best.compute_units else ", as no other is clearly faster"
-    advice = f"Use {units.upper()}{why}. {_setting(units, graphs[0].method is not None)}."
-    return Comparison(label, timings, best.compute_units, speedup, verdicts, advice)
-
-
-def _summed(graphs: list[Graph]) -> list[Timing]:
-    sums = []
-    for units in UNITS:
-        parts = [timing for graph in graphs for timing in graph.timings if timing.compute_units == units]
-        total = Timing(units, spread_ms=sum(map(_spread, parts)))
-        if len(parts) < len(graphs) or any(part.error for part in parts):
-            total.error = "not every partition was timed."
-        else:
-            for name in ("median_ms", "min_ms", "max_ms", "load_ms"):
-                setattr(total, name, sum(getattr(part, name) or 0 for part in parts))
-        sums.append(total)
-    return sums
-
-
-def _comparisons(report: Report) -> list[Comparison]:
-    comparisons = []
-    for model, graphs, methods in _by_model(report):
-        for method in methods:
-            called = [report.graphs[step.graph] for step in method.steps if step.graph is not None]
-            if any(graph.timings for graph in called):
-                timings = called[0].timings if len(called) == 1 else _summed(called)
-                comparisons.append(_compare(f"{model.name}: {method.name}", timings, called, model.machine))
-        for graph in graphs:
-            if graph.timings and graph.method is None:
-                label, covered = (model.name, graphs) if _is_stage(graph) else (graph.label, [graph])
-                comparisons.append(_compare(label, graph.timings, covered, model.machine))
-    return comparisons
-
-
-def _power_verdict(power: Power, planned: list[Op]) -> str:
-    idle, busy = power.idle_mw.get("ANE"), power.busy_mw.get("ANE")
-    if power.error or idle is None or busy is None:
-        return f"Unavailable: {power.error or 'powermetrics gave no ANE reading.'}"
-    if power.compute_units in UNITS_WITHOUT_ANE:
-        return f"Nothing to judge: --compute_units {power.compute_units} does not allow the ANE."
-    if _ane_rose(power):
-        return f"ANE active: it drew {busy - idle:,.0f} mW more while predicting."
-    if not power.busy_mw.get("CPU") or power.busy_mw == power.idle_mw:
-        return "Unavailable: the power counters did not move, so a reading of 0 proves nothing."
-    if idle > ACTIVE_MW:
-        return "Unavailable: another program was using the ANE already."
-    if any(op.device == "ANE" for op in planned):
-        return f"Silent fallback: the ANE stayed idle while predicting, although {_AGAINST_PLAN}."
-    if any(op.ane_supported is not None for op in planned):
-        return "ANE idle: the model fell back to the CPU or the GPU, as the plan forecast."
-    return "Silent fallback: the ANE stayed idle while predicting."
-
-
-def _warnings(report: Report) -> list[str]:
-    conditions = {
-        "on_battery": "The Mac was on battery, which can slow it. Plug it in.",
-        "low_power": "Low Power Mode was on, which slows the Mac. Turn it off.",
-        "throttled": "The Mac was under a thermal limit. Let it cool down.",
-        "virtual": "This is a virtual machine, with no usable ANE. Measure on a real Mac.",
-        "rosetta": "Python ran under Rosetta, which can skew the times. Use an arm64 Python.",
-    }
-    machines = [model.machine for model, graphs, _ in _by_model(report) if any(g.timings or g.power for g in graphs)]
-    warnings = [text for name, text in conditions.items() if any(getattr(machine, name) for machine in machines)]
-    timings = [timing for graph in report.graphs for timing in graph.timings]
-    noisy = {t.compute_units.upper() for t in timings if _noisy(t) or (t.max_ms or 0) > 3 * (t.min_ms or 0)}
-    if noisy:
-        remedy = "Close other programs, or raise --warmup and --iterations."
-        warnings.append(f"The runs under {', '.join(sorted(noisy))} were noisy, which can hide a difference. {remedy}")
-    return warnings
-
-
-# -- Verdicts
-
-
-def _app_exclusion(model: Model, graphs: list[Graph]) -> str | None:
-    excluded = [graph for graph in graphs if graph.app_compute_units in UNITS_WITHOUT_ANE]
-    if not excluded:
-        return None
-    which = "it" if len(excluded) == len(graphs) else f"{len(excluded)} of its {len(graphs)} partitions"
-    shown = "static check" if excluded[0].source == "static" else "plan"
-    return (
-        f"{model.name} was exported with compute_units={excluded[0].app_compute_units}, so the app never runs {which}"
-        f" on the ANE, whatever the {shown} below says."
-    )
-
-
-def _placement(graphs: list[Graph]) -> str:
-    """Where the ops run, in a sentence. Ops at the edge that are off the ANE stay out of the figures."""
-    planned = [graph for graph in graphs if graph.source != "static"]
-    ops = _placed(op for graph in planned for op in graph.ops)
-    if planned and not ops:
-        return "Core ML's plan is empty, so it says nothing about where the ops run."
-    if not planned:
-        ops = [op for graph in graphs for op in graph.ops if op.ane_supported is not None]
-    if not ops:
-        if any(graph.unreadable for graph in graphs):
-            return "Its ops could not be read."
-        layers = any(graph.ops for graph in graphs)
-        return "Static check only, which has no rules for neural-network layers." if layers else "No ops to place."
-    core = _core(ops) or ops
-    off = [op for op in core if _off_ane(op)]
-    aside = f", not counting {_count(len(ops) - len(core), 'normal edge op')}" if len(core) < len(ops) else ""
-    if not planned:
-        share = f" ({_percent(_share(off, core, 'flops') or 0)} of the arithmetic)" if off else ""
-        refused = f"{len(off):,}" if off else "none"
-        return (
-            f"Static check, not Core ML's plan: the ANE refuses {refused} of {_count(len(core), 'op')}{share}{aside}."
-        )
-    cost = _share(off, core, "cost") if len(planned) == 1 else None
-    share = "" if cost is None else f" ({_percent(1 - cost)} of the estimated compute)"
-    if unplaced := sum(len(graph.ops) for graph in planned) - len(ops):
-        aside += f"; it gives {unplaced:,} more no device"
-    return f"Core ML puts {len(core) - len(off):,} of {_count(len(core), 'op')} on the ANE{share}{aside}."
-
-
-def _verdict(model: Model, graphs: list[Graph], methods: list[Method], causes: list[Cause]) -> str:
-    if not graphs:
-        return f"{model.name} has no Core ML partition, so none of it runs in Core ML."
-    main = _main_cause(causes)
-    if excluded := _app_exclusion(model, graphs):
-        return excluded
-    if main and main.kind == "excluded":
-        return f"No op is on the ANE, because {main.reasons[0]}"
-    parts = [_placement(graphs)]
-    unplanned = [graph for graph in graphs if graph.source == "static" and (graph.ops or graph.unreadable)]
-    if unplanned and any(graph.no_plan or graph.source != "static" for graph in graphs):
-        parts.append(f"Core ML gave no plan for {_count(len(unplanned), 'graph')}.")
-    if main:
-        lead = {"coreml": "Main cause", "static": "Main refusal"}.get(main.source, "Likely main cause")
-        parts.append(f"{lead}: {main.name}.")
-    elif any(graph.source == "static" and _has_range(graph) for graph in graphs):
-        parts.append("Its range shape may still keep it off the ANE.")
-    if any(graph.compile_failure for graph in graphs):
-        parts.append("The ANE compiler reported a failure.")
-    if outside := _outside(methods):
-        parts.append(f"Outside Core ML: {_count(len(outside), 'step')}.")
-    return " ".join(parts)
-
-
-def _next_step(report: Report, has_advice: bool) -> str | None:
-    """What to run next, where the report is not the last word."""
-    graphs = [graph for graph in report.graphs if graph.ops]
-    if any(graph.no_plan and graph.compute_units in ("all", "cpu_and_ne") and not graph.defect for graph in graphs):
-        return "Core ML failed to plan. If `--compute_units cpu_only` works, suspect the ANE's or GPU's compiler."
-    if report.machine.macos and (report.errors or any(graph.no_plan for graph in graphs)):
-        return None  # Each error has its own remedy.
-    if any(graph.source == "static" for graph in graphs):
-        return "For the real placement, get Core ML's plan: that takes a Mac with Apple silicon, and no --static."
-    if any(2 * len(_placed(graph.ops)) < len(graph.ops) for graph in graphs):
-        return "The plan says too little. Add `--benchmark` to measure, or `--static` to see what the ANE refuses."
-    if has_advice or not graphs or any(graph.timings for graph in graphs):
-        return None
-    differs = any(graph.app_compute_units == "all" != graph.compute_units for graph in graphs)
-    also = ", and `--compute_units all` to plan as the app runs" if differs else ""
-    return f"Nothing to change in the plan. If the model is still slow, add `--benchmark`{also}."
-
-
-def _recommendation(report: Report, findings: Findings, note_fixes: list[str], fell_back: bool) -> list[str]:
-    settings: dict[str, list[str]] = {}
-    for comparison in findings.comparisons:
-        if comparison.recommendation:
-            settings.setdefault(comparison.recommendation, []).append(comparison.label)
-    lines = [text if len(settings) == 1 else f"{_some(labels)}: {text}" for text, labels in settings.items()]
-    if fell_back:
-        lines.append("Look for `ANECCompile() FAILED` in the app's log, and record `--trace` to see what runs instead.")
-    # Once the compute units are timed, the setting above replaces the advice on them.
-    real = [c for c in findings.causes if c.kind != "normal" and not (settings and c.kind == "excluded")]
-    for cause in real[:2] if real and real[0].kind == "excluded" else real[:1]:
-        where = f" in {cause.graph}" if len(report.models) > 1 else ""
-        lines.append(f"{'Then' if lines else 'First'}, for {cause.name}{where}: {cause.fix}")
-    lines += [] if real else note_fixes[:1]
-    return [*lines, *filter(None, [_next_step(report, bool(lines))])]
-
-
-def _findings(report: Report) -> tuple[Findings, dict[str, list[Cause]]]:
-    """The report's findings, and each graph's own causes by its label."""
-    by_graph, verdicts, power = {}, {}, {}
-    for model, graphs, methods in _by_model(report):
-        by_graph.update({graph.label: _ranked(_graph_causes(graph, model.machine)) for graph in graphs})
-        own = [cause for graph in graphs for cause in by_graph[graph.label]]
-        verdicts[model.name] = _verdict(model, graphs, methods, own)
-        for graph in graphs:
-            if graph.power:
-                covered = graphs if _is_stage(graph) else [graph]
-                power[graph.label] = _power_verdict(graph.power, _placed(op for g in covered for op in g.ops))
-    every = [cause for causes in by_graph.values() for cause in causes]
-    causes, comparisons = _ranked(every), _comparisons(report)
-    named = {
-        name: text if len(verdicts) == 1 or text.startswith(name) else f"{name}: {text}"
-        for name, text in verdicts.items()
-    }
-    verdict = " ".join(named.values())
-    if len(named) > 2:  # One line can't hold them all, so it names the model with the costliest cause.
-        worst = next((g.model for g in report.graphs if causes and g.label == causes[0].graph), next(iter(named)))
-        verdict = f"{len(named)} models; the summary has each. {named[worst]}"
-    measured = [*power.values(), *(text for comparison in comparisons for text in comparison.verdicts)]
-    if fell_back := any(_AGAINST_PLAN in text for text in measured):
-        verdict += " The measurements point to a silent fallback."
-    notes, fixes = _notes(report, causes)
-    findings = Findings(verdict, causes, notes, comparisons, power, _warnings(report), [])
-    findings.recommendation = _recommendation(report, findings, fixes, fell_back)
-    return findings, by_graph
-
-
-def _cannot_gate(model: Model, graphs: list[Graph], static: bool) -> str | None:
-    """Why --min_ane has nothing to judge this model by."""
-    for graph in graphs:
-        if graph.kind not in KINDS_WITH_OPS:
-            continue
-        if graph.source == "static" and not static:
-            return f"{graph.label} has no plan from Core ML. To gate on the static check, add --static."
-        if graph.source == "static" and (graph.kind == NEURAL_NETWORK or graph.unreadable):
-            return f"the static check can't judge the ops of {graph.label}."
-        if graph.source != "static" and not _placed(graph.ops):
-            return f"the plan of {graph.label} is empty."
-        if graph.source != "static" and model.machine.has_ane is False:
-            return "this Mac has no ANE."
-    return None if any(graph.ops for graph in graphs) else "it has no ops to place."
-
-
-def _gate(report: Report, minimum: float, static: bool) -> Iterator[tuple[int, str]]:
-    """Yield an exit status and a sentence for each model."""
-    for model, graphs, methods in _by_model(report):
-        if reason := _cannot_gate(model, graphs, static):
-            yield 1, f"--min_ane can't judge {model.name}: {reason}"
-            continue
-        allowed = [graph for graph in graphs if graph.app_compute_units not in UNITS_WITHOUT_ANE]
-        on = sum(
-            bool(op.ane_supported) if g.source == "static" else op.device == "ANE" for g in allowed for op in g.ops
-        )
-        total = sum(len(graph.ops) for graph in graphs) + len(_outside(methods))
-        state = "not ruled out for the ANE" if any(graph.source == "static" for graph in graphs) else "on the ANE"
-        met = 100 * on >= minimum * total - 1e-9
-        edges = sum(len(graph.ops) - len(_core(graph.ops)) for graph in graphs)
-        share = f"{on:,} of {_count(total, 'op')} ({_percent(on / total)}) {state}"
-        share += f", counting {_count(edges, 'normal edge op')} as off it" if edges else ""
-        yield 0 if met else 3, f"--min_ane {minimum:g} {'met' if met else 'not met'}: {model.name} has {share}."
-
-
-# ---- 8. Rendering ----------------------------------------------------------------------------------------------------
-
-GITHUB_LIMIT = 65_000  # A comment takes 65,536 characters; the rest is left for the user's own words.
-TOP_ROWS, TOP_CAUSES, TOP_STEPS = 8, 4, 12  # What the default report shows, so that it fits on a screen.
-MAX_LINE = 2_000
-
-
-class Lines(NamedTuple):
-    """Sentences, one to a line. In Markdown, verbatim ones are a code block and the others a list or a paragraph."""
-
-    lines: list[str]
-    verbatim: bool = False
-
-
-class Table(NamedTuple):
-    header: list[str]
-    rows: list[list[str]]
-    numbers: range = range(0)  # The columns that are aligned to the right.
-    top: int | None = None  # Text shows only so many rows; Markdown folds a longer table away.
-
-
-class Entries(NamedTuple):
-    """A heading over counted items, each with lines of its own."""
-
-    heading: str
-    entries: list[tuple[int, str, list[str]]]
-    top: int | None = None
-
-
-Block = Lines | Table | Entries
-
-
-class Section(NamedTuple):
-    title: str | None
-    blocks: list[Block]
-    style: Literal["plain", "folded", "flush"] = "plain"  # Folded in Markdown; flush is not indented in text.
-
-
-# -- From the report to sections
-
-
-def _tally(heading: str, names: list[str]) -> Lines:
-    return Lines([heading, *(f"  {count:5d}  {name}" for name, count in Counter(names).most_common())], verbatim=True)
-
-
-def _device_lines(ops: list[Op], show_non_ane: bool) -> Iterator[Block]:
-    """These lines are byte for byte those of ExecuTorch's script of the same name."""
-    counts, total = Counter(str(op.device) for op in ops), len(ops)
-    lines = [
-        f"{name}: {counts[name]:5d} / {total} ({100.0 * counts[name] / total:5.1f}%)"
-        for name in DEVICES
-        if name in counts
-    ]
-    yield Lines(lines or ["(no dispatched operations found)"], verbatim=True)
-    off = [op.operator or op.type for op in ops if op.device != "ANE"]
-    if show_non_ane and off:
-        yield _tally("Non-ANE op types:", off)
-
-
-def _by_type(ops: list[Op]) -> list[tuple[str, list[Op]]]:
-    groups: dict[str, list[Op]] = {}
-    for op in ops:
-        groups.setdefault(op.type, []).append(op)
-    return sorted(
-        groups.items(), key=lambda g: [-sum(op.cost or 0 for op in g[1]), -sum(op.flops for op in g[1]), -len(g[1])]
-    )
-
-
-def _chain(items: list[str], limit: int | None) -> str:
-    shown = _folded(items)
-    return " > ".join(shown[:limit]) + (f" > ... ({len(shown) - limit} more)" if limit and len(shown) > limit else "")
-
-
-def _compute_shares(ops: list[Op]) -> str:
-    shares = {name: _share((op for op in ops if op.device == name), ops, "cost") for name in DEVICES}
-    return ", ".join(f"{name} {_percent(share)}" for name, share in shares.items() if share)
-
-
-def _plan_blocks(graph: Graph, options: Options) -> Iterator[Block]:
-    ops = _placed(graph.ops)
-    yield from _device_lines(ops, options.show_non_ane)
-    lines = []
-    if ops:
-        devices = [name for name in DEVICES if name != "unknown" or any(op.device == name for op in ops)]
-        total, rows = sum(op.cost or 0 for op in ops), []
-        for name, group in _by_type(ops):
-            counts = Counter(str(op.device) for op in group)
-            cost = _percent(sum(op.cost or 0 for op in group) / total) if total else ""
-            rows.append([name, *(str(counts.get(device, ".")) for device in devices), cost])
-        yield Table(["Op type", *devices, "Cost"], rows, range(1, 6), TOP_ROWS)
-        if total:
-            lines.append(f"Estimated compute (without switches):  {_compute_shares(ops)}")
-        if 0 < len(core := _core(ops)) < len(ops):
-            on_ane = sum(op.device == "ANE" for op in core)
-            compute = f"; compute {shares}" if (shares := _compute_shares(core)) else ""
-            lines.append(f"Without the normal edge ops:  {on_ane} of {_count(len(core), 'op')} on the ANE{compute}")
-        route = _stretches(ops)
-        lines.append(f"Route:  {_chain(route, TOP_ROWS)}   ({_count(len(route) - 1, 'switch')})")
-    if len(ops) < len(graph.ops):
-        lines.append(f"Not counted: {_count(len(graph.ops) - len(ops), 'op')} with no device in the plan.")
-    if graph.source == "recorded":
-        lines.append("Recorded by Core ML elsewhere, and read from its analytics.mil.")
-    yield Lines(lines)
-
-
-def _static_blocks(graph: Graph, on_mac: bool, options: Options) -> Iterator[Block]:
-    if graph.kind not in KINDS_WITH_OPS:
-        yield Lines([f"This is a {graph.kind} model: it has no ops to place, so there is no plan and no static check."])
-        return
-    caveat = ", not Core ML's plan." if on_mac else "; run this on a Mac for Core ML's real plan."
-    lines = [f"Static check of the file{caveat}"]
-    lines += [f"No plan: {graph.no_plan}"] if graph.no_plan else []
-    ops, refused = graph.ops, [op for op in graph.ops if op.ane_supported is False]
-    if graph.unreadable:
-        lines.append(f"Its ops could not be read: {graph.defect}")
-    elif graph.kind == NEURAL_NETWORK:
-        lines.append(f"A neural network of {_count(len(ops), 'layer')}. The static check has no rules for layers.")
-    else:
-        shares = f" ({_percent(len(refused) / len(ops))})" if refused else ""
-        shares += f", an estimated {_percent(_share(refused, ops, 'flops') or 0)} of the arithmetic" if refused else ""
-        if normal := len(ops) - len(_core(ops)):
-            shares += f"; {normal} of them {'is' if normal == 1 else 'are'} normal at the model's edge"
-        rest = " The rest is not ruled out; Core ML may still choose the CPU." if len(refused) < len(ops) else ""
-        lines.append(f"Refused by the ANE: {len(refused) or 'none'} of {_count(len(ops), 'op')}{shares}.{rest}")
-    yield Lines(lines)
-    if options.show_non_ane and refused:
-        yield _tally("Refused op types:", [op.type for op in refused])
-    if graph.kind == NEURAL_NETWORK:
-        yield Table(["Layer type", "Count"], [[n, str(len(g))] for n, g in _by_type(ops)], range(1, 2), 3 * TOP_ROWS)
-
-
-def _op_table(graph: Graph) -> Table:
-    rows = []
-    for number, op in enumerate(graph.ops, 1):
-        cost = "" if op.cost is None else _percent(op.cost)
-        device = op.device or ("" if graph.source == "static" else "-")
-        reason = f"{'Likely: ' * (op.reason_source == 'rules' and graph.source != 'static')}{op.reason or ''}"
-        rows.append([str(number), op.type, op.output or "", _tensor(op), device, cost, reason])
-    return Table(["No.", "Op", "Output", "Tensor", "Device", "Cost", "Refused because"], rows, range(0, 6, 5))
-
-
-def _graph_section(graph: Graph, model: Model, options: Options) -> Section:
-    static = graph.source == "static"
-    blocks = list(_static_blocks(graph, bool(model.machine.macos), options) if static else _plan_blocks(graph, options))
-    if graph.extracted:
-        blocks.append(Lines([f"Kept by --extract: {', '.join(graph.extracted)}"]))
-    return Section(graph.label, [*blocks, _op_table(graph)] if options.show_ops else blocks)
-
-
-def _steps_section(report: Report, model: Model, graphs: list[Graph], methods: list[Method], full: bool) -> Section:
-    lines = []
-    for method in (method for method in methods if method.steps):
-        numbered = full or len(method.steps) <= TOP_STEPS  # Without their numbers, repeated partitions fold.
-        parts = (None if step.graph is None else report.graphs[step.graph].part for step in method.steps)
-        names = [(p if numbered else "partition") if p else s.name for s, p in zip(method.steps, parts, strict=True)]
-        lines.append(f"{method.name}: {_chain(names, None if full else 2 * TOP_STEPS)}")
-    outside = Counter(str(step.kind) for step in _outside(methods))
-    for kind, where in (("kernel", "in ExecuTorch's own CPU kernels"), ("delegate", "in another backend")):
-        if count := outside[kind]:
-            lines.append(f"{_count(count, 'step')} run{'s' * (count == 1)} outside Core ML, {where}.")
-    if units := sorted({graph.app_compute_units for graph in graphs if graph.app_compute_units}):
-        lines.append(f"The app runs with the file's own compile spec: compute_units={', '.join(units)}.")
-    return Section(model.name, [Lines(lines if graphs else [*lines, "There is no Core ML partition to analyse."])])
-
-
-def _summary_row(names: list[str], graphs: list[Graph], methods: list[Method], causes: list[Cause]) -> list[str]:
-    sources = {graph.source for graph in graphs}
-    ops = [op for graph in graphs for op in graph.ops]
-    placed = _placed(ops) if "static" not in sources else []  # A total over only some graphs would mislead.
-    on_ane = [op for op in placed if op.device == "ANE"]
-    compute = _share(on_ane, placed, "cost") if len(graphs) == 1 else None
-    judged = any(op.ane_supported is not None for op in ops)
-    return [
-        *names,
-        " + ".join(sorted(sources)),
-        str(len(ops)),
-        f"{len(on_ane)} ({_percent(len(on_ane) / len(placed))})" if placed else "",
-        "" if compute is None else _percent(compute),
-        str(sum(op.ane_supported is False for op in ops)) if judged else "",
-        str(len(_outside(methods)) or ""),
-        cause.name if (cause := _main_cause(causes)) else "",
-    ]
-
-
-def _summary_section(report: Report, by_graph: dict[str, list[Cause]]) -> Section:
-    """A row per graph, under totals for each method and model that has several."""
-
-    def add(names: list[str], graphs: list[Graph], methods: list[Method]) -> None:
-        rows.append(_summary_row(names, graphs, methods, [cause for g in graphs for cause in by_graph[g.label]]))
-
-    rows: list[list[str]] = []
-    for model, graphs, methods in _by_model(report):
-        groups: dict[str, list[Graph]] = {method.name: [] for method in methods if method.steps}
-        for graph in graphs:
-            unnamed = graph.label == model.name or graph.part  # A model's only function, or a pipeline's stage.
-            groups.setdefault(graph.method or ("" if unnamed else graph.function), []).append(graph)
-        if len(groups) > 1:
-            add([model.name, "total", ""], graphs, methods)
-        for name, group in groups.items():
-            own = [method for method in methods if method.name == name]
-            if len(group) != 1:
-                add([model.name, name, "total"], group, own)
-            for graph in group:
-                add([model.name, name, graph.part or ""], [graph], own if len(group) == 1 else [])
-    if len(report.models) > 2:
-        add(["total", "", ""], report.graphs, report.methods)
-    header = ["Model", "Method", "Graph", "Source", "Ops", "On ANE", "ANE compute", "Refused", "Outside", "Main cause"]
-    static = report.graphs and all(graph.source == "static" for graph in report.graphs)
-    return Section("Summary" + " (static check, not Core ML's plan)" * bool(static), [Table(header, rows, range(4, 9))])
-
-
-def _cause_entry(cause: Cause, several: bool, markdown: bool) -> tuple[int, str, list[str]]:
-    kind = {"not chosen": "Supported but not chosen"}.get(cause.kind, cause.kind.title())
-    inferred = cause.source == "likely" and cause.name not in (EDGE.name, UNEXPLAINED.name, OLD_FORMAT.name)
-    likely = " (likely reason)" if inferred else ""
-    lines = [f"Also: {reason}" for reason in cause.reasons[1:3]]
-    if several and cause.kind != "excluded":
-        lines.append(f"In {f'{cause.graph_count:,} graphs; most in ' * (cause.graph_count > 1)}{cause.graph}:")
-    for op in cause.costliest[: 1 if cause.kind == "normal" else 3 if markdown else 2]:
-        facts = (op.output and op.output[:100], op.type, _tensor(op), _percent(op.cost) if op.cost else None)
-        lines.append(("`{}`" if markdown else "{}").format("  ".join(filter(None, facts))))
-    if cause.route_ms:
-        before, after = map(_digits, cause.route_ms)
-        lines.append(f"Fixing it: about {before} -> {after} ms (from Core ML's estimates)")
-    elif cause.kind != "excluded" and cause.cost_share is not None:
-        lines.append(f"Cost: {_percent(cause.cost_share)} of the compute (Core ML's estimate)")
-    elif cause.kind != "excluded" and cause.flops_share is not None:
-        lines.append(f"Cost: {_percent(cause.flops_share)} of the arithmetic (a rough estimate)")
-    return cause.op_count, f"{kind}{likely}: {cause.reasons[0]}", [*lines, f"Try: {cause.fix}"] if cause.fix else lines
-
-
-def _cause_blocks(report: Report, findings: Findings, options: Options) -> list[Block]:
-    sources = {cause.source for cause in findings.causes if cause.kind == "refused"}
-    basis = {"coreml": "Core ML's reasons", "static": "static rules"}
-    said = " and ".join(text for source, text in basis.items() if source in sources)
-    markdown = options.format == "markdown"
-    entries = [_cause_entry(cause, len(report.graphs) > 1, markdown) for cause in findings.causes]
-    top = None if options.show_ops else 2 * TOP_CAUSES if markdown else TOP_CAUSES
-    heading = f"Why ops are off the ANE{f' ({said})' if said else ''}:"
-    return [Entries(heading, entries, top), Lines([f"Note: {note}" for note in findings.notes])]
-
-
-def _timing_table(timings: list[Timing]) -> Table:
-    best, rows = min((timing.median_ms for timing in timings if timing.median_ms), default=1), []
-    for timing in timings:
-        times = (timing.median_ms, timing.min_ms, timing.max_ms, timing.load_ms)
-        relative = f"{timing.median_ms / best:.2f}x" if timing.median_ms else ""
-        cells = ("" if ms is None else _digits(ms) for ms in times)
-        rows.append([timing.compute_units.upper(), *cells, relative, timing.error or ""])
-    header = ["Compute units", "Median ms", "Min ms", "Max ms", "First load ms", "Relative", "Failed because"]
-    return Table(header, rows, range(1, 6))
-
-
-def _timed_with(graph: Graph) -> str:
-    return _some([name + _dims(shape) * bool(shape) for name, shape in graph.timed_inputs.items()], 8) or "no inputs"
-
-
-def _timing_sections(report: Report, findings: Findings) -> Iterator[Section]:
-    tables: list[Block] = []
-    for graph in (graph for graph in report.graphs if graph.timings):
-        label = f"{graph.model}, the whole pipeline" if _is_stage(graph) else graph.label
-        runs = max(len(timing.runs_ms) for timing in graph.timings)
-        clock = "the wall clock" if any(timing.clock == "wall" for timing in graph.timings) else "Core ML's clock"
-        method = f"; {_count(runs, 'run')} each, by {clock}" if runs else ""
-        tables += [Lines([f"{label}, timed with {_timed_with(graph)}{method}"]), _timing_table(graph.timings)]
-    lines = []
-    for comparison in findings.comparisons:
-        if not any(comparison.timings is graph.timings for graph in report.graphs):
-            tables += [Lines([f"{comparison.label}, the sum of its partitions"]), _timing_table(comparison.timings)]
-        if comparison.fastest:
-            speedup = comparison.speedup_over_all
-            gain = f" ({speedup:.2f}x faster than ALL)" if speedup and comparison.fastest != "all" else ""
-            where = f" for {comparison.label}" if len(findings.comparisons) > 1 else ""
-            lines += [f"Fastest Config: {comparison.fastest.upper()}{gain}{where}", *comparison.verdicts]
-    if any(graph.timings and graph.method is not None for graph in report.graphs):
-        tables.append(Lines(["Only Core ML partitions are timed: the steps between them are left out."]))
-    yield Section("Compute Unit Comparison", tables)
-    yield Section("Fastest Config", [Lines(lines), Lines([f"Warning: {text}" for text in findings.warnings if tables])])
-
-
-def _power_section(report: Report, findings: Findings) -> Section:
-    blocks: list[Block] = []
-    for graph in report.graphs:
-        if power := graph.power:
-            states = (("Idle", power.idle_mw), ("Predicting", power.busy_mw))
-            rows = [[name, *(f"{mw[d]:,.0f}" if d in mw else "" for d in DEVICES[:3])] for name, mw in states if mw]
-            blocks.append(Lines([f"{graph.label}, under {power.compute_units.upper()} with {_timed_with(graph)}"]))
-            blocks.append(Table(["Whole Mac", "ANE mW", "GPU mW", "CPU mW"], rows, range(1, 4)))
-            blocks.append(Lines([findings.power[graph.label]]))
-    warnings = [] if findings.comparisons else [f"Warning: {text}" for text in findings.warnings]
-    return Section("Power Check", [*blocks, Lines(warnings)])
-
-
-def _trace_section(trace: Trace | None) -> Section:
-    if not trace:
-        return Section(None, [])
-    lines = [
-        f"Recorded with {trace.template}. Open it in Instruments: `open {shlex.quote(trace.path)}`",
-        "Look at the Neural Engine track: a gap inside a prediction is time spent off the ANE.",
-        "In call stacks, H11ANEServicesThread is the ANE, Espresso::MPSEngine the GPU, Espresso::BNNSEngine the CPU.",
-    ]
-    return Section("Trace", [Lines(lines)])
-
-
-def _machine_lines(report: Report) -> list[str]:
-    users: dict[str, list[str]] = {}
-    for model, graphs, _ in _by_model(report) or [(Model("", machine=report.machine), [], [])]:
-        machine = model.machine
-        memory = machine.memory_bytes and f"{machine.memory_bytes / 2**30:.0f} GB"
-        system = f"macOS {machine.macos}" if machine.macos else machine.system and f"{machine.system}, not a Mac"
-        flags = (
-            machine.virtual and "virtual machine",
-            machine.rosetta and "Rosetta",
-            machine.has_ane is False and "no ANE",
-        )
-        parts = (machine.chip, memory, f"{system} ({machine.build})" if machine.build else system, *flags)
-        hardware = ", ".join(part for part in parts if part) or "Machine not recorded"
-        units = next((graph.compute_units for graph in graphs if graph.compute_units), None)
-        line = "; ".join(filter(None, (hardware, units, machine.coremltools and f"coremltools {machine.coremltools}")))
-        users.setdefault(line, []).append(model.name)
-    return [line if len(users) == 1 else f"{_some(names)}: {line}" for line, names in users.items()]
-
-
-def _model_section(report: Report) -> Section:
-    lines = []
-    for model, graphs, _ in _by_model(report):
-        size = "" if model.size_bytes is None else _bytes(model.size_bytes)
-        kinds = (f"opset {graph.opset}" if graph.opset else graph.kind for graph in graphs)
-        facts = dict.fromkeys((size, *kinds, *(tool for graph in graphs for tool in graph.converter)))
-        lines.append(f"{model.name}: {_some([fact for fact in facts if fact] or ['no details'], 8)}")
-        entries = {graph.method or graph.function: graph for graph in reversed(graphs)}  # Each one's first graph.
-        for name, graph in reversed(entries.items()):
-            for title, state in (("Inputs", False), ("States", True)):
-                if found := [f"`{_signature(f)}`" for f in graph.inputs if (f.kind == "state") == state]:
-                    lines.append(f"{title}{f' of {name}' * (len(entries) > 1)}: {_some(found, 6)}")
-    return Section("Model", [Lines(lines)], "folded" if len(lines) > TOP_STEPS else "plain")
-
-
-def _command_section(report: Report) -> Section:
-    versions = {PROGRAM: report.version, "coremltools": report.machine.coremltools, "Python": report.machine.python}
-    used = ", ".join(f"{name} {version}" for name, version in versions.items() if version)
-    return Section("Command", [Lines([report.command] if report.command else [], verbatim=True), Lines([used])])
-
-
-def _sections(report: Report, options: Options) -> list[Section]:
-    """Text opens as ExecuTorch's script does and ends with the verdict. Markdown leads with the verdict."""
-    (findings, by_graph), groups = _findings(report), _by_model(report)
-    graphs = [_graph_section(graph, model, options) for model, own, _ in groups for graph in own]
-    summary = [_summary_section(report, by_graph)] if len(graphs) > 1 or report.methods else []
-    steps = [_steps_section(report, *group, full=options.show_ops) for group in groups if group[2]]
-    causes = _cause_blocks(report, findings, options)
-    measured = [_power_section(report, findings), *_timing_sections(report, findings), _trace_section(report.trace)]
-    not_done = Section("Not done", [Lines(report.errors)])
-    verdict = [f"Verdict: {findings.verdict}"] if findings.verdict else []
-    advice = Section("Recommendation", [Lines(findings.recommendation)])
-    if options.format == "text":
-        first = Section(None, [Lines([text for m, own, _ in groups if (text := _app_exclusion(m, own))])], "flush")
-        why = Section("Findings" if summary else None, causes)
-        last = Section(None, [Lines([*verdict, *_machine_lines(report)])], "flush")
-        measured += [advice] if findings.comparisons or findings.power else []
-        return [first, *summary, *steps, *graphs, why, *measured, not_done, last]
-    if len(graphs) == 1:  # Then a summary would only repeat the findings.
-        causes, graphs, summary = [*graphs[0].blocks, *causes], [], []
-    style: Literal["plain", "folded"] = "folded" if len(steps) > 2 else "plain"
-    steps = [Section(f"Steps of {section.title}", section.blocks, style) for section in steps]
-    graphs = [section._replace(style="folded") for section in graphs]
-    about = [Section("Machine", [Lines(_machine_lines(report))]), _model_section(report), *summary, *steps]
-    found = [Section("Findings", causes), *graphs, *measured, advice]
-    return [Section(None, [Lines(verdict)]), *about, not_done, *found, _command_section(report)]
-
-
-# -- Writers
-
-
-def _visible(text: str, limit: int = MAX_LINE) -> str:
-    text = _printable(_hide_paths(text))
-    return text if len(text) <= limit else text[: limit - 3] + "..."
-
-
-def _content(section: Section) -> list[Block]:
-    return [block for block in section.blocks if (block.lines if isinstance(block, Lines) else block[1])]
-
-
-def _columns(table: Table, rows: list[list[str]]) -> list[tuple[bool, list[str]]]:
-    """The header and rows by column, without the columns that are empty. True marks one of numbers."""
-    used = [index for index in range(len(table.header)) if any(row[index] for row in table.rows)]
-    return [(index in table.numbers, [row[index] for row in (table.header, *rows)]) for index in used]
-
-
-def _text_block(block: Block) -> list[str]:
-    if isinstance(block, Lines):
-        return [_visible(line, MAX_TEXT) for line in block.lines]
-    more = len(block[1]) - len(block[1][: block.top])
-    rest = [f"... and {more} more (--show_ops lists every op)"] if more else []
-    if isinstance(block, Entries):
-        lines = [block.heading]
-        for count, title, details in block.entries[: block.top]:
-            lines += [f"  {count:5d}  {_visible(title)}", *(f"{'':9}{_visible(line)}" for line in details)]
-        return lines + rest
-    columns = []
-    for number, cells in _columns(block, block.rows[: block.top]):
-        cells = [_visible(cell) for cell in cells]
-        width = min(max(map(len, cells)), 80)
-        columns.append([cell.rjust(width) if number else cell.ljust(width) for cell in cells])
-    return ["   ".join(row).rstrip() for row in zip(*columns, strict=True)] + rest
-
-
-def _write_text(sections: list[Section]) -> str:
-    paragraphs = []
-    for section in sections:
-        indent = "" if section.style == "flush" else "  "
-        texts = ["".join(f"{indent}{line}\n" for line in _text_block(block)) for block in _content(section)]
-        if texts and section.title:
-            texts[0] = f"=== {_visible(section.title)} ===\n{texts[0]}"
-        paragraphs += texts
-    text = "\n".join(paragraphs)
-    return "\n" + text if text.startswith("===") else text
-
-
-def _fence(text: str, least: int) -> str:
-    return "`" * max(least, 1 + max(map(len, re.findall("`+", text)), default=0))
-
-
-def _markdown_inline(text: str) -> str:
-    """Put each word that GitHub could take for markup, a mention or a link into a code span."""
-
-    def protect(match: re.Match[str]) -> str:
-        opening, code, word = match[1] or "", match[2], match[3]
-        content = code or word.rstrip(".,;")
-        risky = r"[`*~$\\\[\]<@#&]|(?<![^\W_])_|_(?![^\W_])|:[\w+-]+:|://|www\.|(?i:gh)-\d"
-        if word and (not re.search(risky, content) or content.strip("()") == "<0.1%"):
-            return word.replace("<", "&lt;")
-        fence, pad = _fence(content, 1), " " * ("`" in content)
-        return f"{opening}{fence}{pad}{content}{pad}{fence}{word[len(content) :] if word else ''}"
-
-    text = re.sub(r"(\(?)`([^`]+)`(?=[.,;:)]*(?:\s|$))|(\S+)", protect, _visible(text).strip())
-    return re.sub(r"^(\d+(?=[.)](?: |$))|(?=[-+>=]))", r"\1\\", text)  # Or it would open a list or a quote.
-
-
-def _details(summary: str, body: str) -> str:
-    """GitHub reads no Markdown in a summary, and makes no mention or link inside <code>."""
-    import html
-
-    return f"<details><summary><code>{html.escape(_visible(summary))}</code></summary>\n\n{body}\n\n</details>"
-
-
-def _cut(number: int, what: str) -> str:
-    return f"\n\n*Cut to fit GitHub's limit: {_count(number, what)}. `--json` has it all.*" if number > 0 else ""
-
-
-def _markdown_block(block: Block, keep: int) -> str:
-    items = block.lines if isinstance(block, Lines) else block[1]
-    rest = _cut(len(items) - keep, "more row")
-    if isinstance(block, Lines):
-        if block.verbatim:
-            text = "\n".join(_visible(line) for line in block.lines[:keep])
-            return f"{_fence(text, 3)}text\n{text}\n{_fence(text, 3)}{rest}"
-        return "\n".join("- " * (len(items) > 1) + _markdown_inline(line) for line in block.lines[:keep]) + rest
-    if isinstance(block, Entries):
-        entries = [
-            "\n  - ".join([f"- **{_count(count, 'op')}.** {_markdown_inline(title)}", *map(_markdown_inline, details)])
-            for count, title, details in block.entries[:keep]
-        ]
-        folded = entries[block.top :] if block.top else []
-        more = "\n\n" + _details(_count(len(folded), "more cause"), "\n".join(folded)) if folded else ""
-        return f"**{block.heading}**\n\n" + "\n".join(entries[: block.top]) + more + rest
-    columns = []
-    for number, cells in _columns(block, block.rows[:keep]):
-        head, *body = (_markdown_inline(_visible(cell, 600)).replace("|", "\\|") for cell in cells)
-        columns.append([head, "--:" if number else "---", *body])
-    table = "\n".join(f"| {' | '.join(row)} |" for row in zip(*columns, strict=True)) + rest
-    long = len(items) > (block.top or 2 * TOP_STEPS)
-    return _details(f"{_count(len(items), 'row')}: {', '.join(c[0] for c in columns)}", table) if long else table
-
-
-def _markdown_sections(sections: list[Section], keep: int) -> Iterator[str]:
-    """Write at most `keep` folded sections, and as many rows of each block."""
-    folded = 0
-    for section in sections:
-        blocks = _content(section)
-        folded += section.style == "folded"
-        if blocks and (section.style != "folded" or folded <= keep):
-            parts = [_markdown_block(block, keep) for block in blocks[: keep + TOP_ROWS]]
-            body = "\n\n".join(parts) + _cut(len(blocks) - len(parts), "more block")
-            if section.style == "folded":
-                yield _details(section.title or "", body)
-            else:
-                yield f"### {_markdown_inline(section.title)}\n\n{body}" if section.title else body
-    if folded > keep:
-        yield _cut(folded - keep, "more folded section").lstrip()
-
-
-def _write_markdown(title: str, sections: list[Section]) -> str:
-    """Write it all if it fits in a GitHub comment, or else ever fewer rows."""
-    heading = f"## CoreML Profile: {_markdown_inline(title)}"
-    for keep in (2000, 500, 200, 100, 50, 24, 12, 6, 3, 1):
-        text = "\n\n".join([heading, *_markdown_sections(sections, keep)]) + "\n"
-        if len(text.encode()) < GITHUB_LIMIT:
-            return text
-    return "\n\n".join([heading, *_markdown_sections(sections[:1], 1)]) + _cut(len(sections) - 1, "section") + "\n"
-
-
-def _write_json(report: Report) -> str:
-    """The records as they are, plus the findings, which are for programs and are worked out anew on reading."""
-    data = vars(report) | {"findings": _findings(report)[0]}
-    return _hide_paths(json.dumps(data, default=vars, indent=1)) + "\n"
-
-
-def _render(report: Report, options: Options) -> str:
-    if options.format == "json":
-        return _write_json(report)
-    sections = _sections(report, options)
-    if options.format == "text":
-        return _write_text(sections)
-    return _write_markdown(_some([model.name for model in report.models]) or "trace", sections)
-
-
-# ---- 9. Command line -------------------------------------------------------------------------------------------------
-
-
-def _bounded(kind: Callable[[str], float], low: float, high: float) -> Callable[[str], float]:
-    def parse(text: str) -> float:
-        with suppress(ValueError):
-            if low <= (value := kind(text.removesuffix("%"))) <= high:
-                return value
-        raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole ' * (kind is int)}number from {low} to {high:,}")
-
-    return parse
-
-
-def _shape_argument(text: str) -> tuple[str, list[int]]:
-    match = re.fullmatch(r"(.+)=[(\[]?(0*[1-9]\d{0,9}(?: *[,x] *0*[1-9]\d{0,9})*),?[)\]]?", text)
-    if not match:
-        raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=1,3,224,224")
-    return match[1], [int(size) for size in re.findall(r"\d+", match[2])]
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog=PROGRAM,
-        usage="%(prog)s MODEL... [options]",
-        description=__doc__,
-        epilog="Each flag also answers to its dashed spelling, such as --compute-units.",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    add = parser.add_argument
-    add("models", nargs="*", metavar="MODEL", help="what to analyse")
-    add("--model_path", action="append", default=[], metavar="MODEL", help="the same as MODEL")
-    add("--compute_units", choices=UNITS, type=str.lower, help="what the plan may use (default: cpu_and_ne)")
-    add("--function", metavar="NAME", help="only this function or .pte method")
-    add("--static", action="store_true", help="check the file without Core ML")
-    add("--min_ane", type=_bounded(float, 0, 100), metavar="PERCENT", help="exit 3 if fewer of the ops are on the ANE")
-    add("--timeout", type=_bounded(float, 0.1, 10**6), metavar="SECONDS", help="for each piece of work (default: 900)")
-    add("--version", action="version", version=f"{PROGRAM} {__version__}")
-    output = parser.add_argument_group("output")
-    add = output.add_mutually_exclusive_group().add_argument
-    add("--markdown", action="store_const", const="markdown", dest="format", help="the form for a GitHub issue")
-    add("--json", action="store_const", const="json", dest="format", help="the form for programs")
-    add = output.add_argument
-    add("--show_non_ane", action="store_true", help="list the op types that are off the ANE")
-    add("--show_ops", action="store_true", help="list every op, in order")
-    add("--save", metavar="FILE.json", help="also write the JSON, which can be given back as MODEL")
-    add("--extract", metavar="DIR", help="keep the extracted and compiled models")
-    add = parser.add_argument_group("measurements, on a Mac").add_argument
-    add("--benchmark", action="store_true", help="time predictions under each compute unit")
-    add("--warmup", type=_bounded(int, 0, 10**6), metavar="N", help="untimed predictions (default: 3)")
-    add("--iterations", type=_bounded(int, 1, 10**6), metavar="N", help="timed predictions (default: 10)")
-    add("--shape", type=_shape_argument, action="append", metavar="NAME=1,3,224,224", help="an input's shape")
-    add("--inputs", metavar="FILE.npz", help="input values by name (default: seeded values)")
-    add("--power", action="store_true", help="sample ANE power while predicting (needs sudo)")
-    add("--trace", metavar="OUT.trace", help="record an Instruments trace; end with `-- COMMAND...` to trace that")
-    return parser
-
-
-def _parse(argv: list[str]) -> Options:
-    split = argv.index("--") if "--" in argv else len(argv)
-    flags = [re.sub(r"^--([a-z-]+)", lambda m: "--" + m[1].replace("-", "_"), word) for word in argv[:split]]
-    parser = _parser()
-    given = {key: value for key, value in vars(parser.parse_intermixed_args(flags)).items() if value is not None}
-    given["models"] = given.get("models", []) + given.pop("model_path")
-    options = Options(**given)
-    (options.trace_command if options.trace else options.models).extend(argv[split + 1 :])
-    measuring = _measurements(options)
-    if not options.models and (not options.trace_command or options.benchmark or options.power or options.min_ane):
-        parser.error("give a MODEL, such as a .pte, .mlpackage or .mlmodelc")
-    if "" in (*options.models, options.save, options.extract, options.trace):
-        parser.error("a path is empty")
-    if options.static and measuring:
-        parser.error("--static runs no Core ML, so it can't go with --benchmark, --power or --trace")
-    if (options.shape or options.inputs) and not measuring:
-        parser.error("--shape and --inputs need --benchmark, --power or --trace; a plan is of the default shape")
-    if options.trace and not (trace := options.trace.rstrip("/")).endswith(".trace"):
-        parser.error(f"--trace needs a name that ends in .trace, such as {trace}.trace")
-    return options
-
-
-def _command_line(options: Options) -> str:
-    """The command as a report quotes it: what shaped the result, with file names in place of paths."""
-    words, defaults = [PROGRAM, *map(_file_name, options.models)], Options()
-    planning = ("compute_units", "function", "static", "min_ane", "timeout")
-    for flag in (*planning, "benchmark", "warmup", "iterations", "power"):
-        if (value := getattr(options, flag)) != getattr(defaults, flag):
-            words += [f"--{flag}"] if value is True else [f"--{flag}", str(value).removesuffix(".0")]
-    for input_name, shape in options.shape:
-        words += ["--shape", f"{input_name}={_dims(shape)[1:-1]}"]
-    for flag, path in (("--inputs", options.inputs), ("--trace", options.trace)):
-        words += [flag, _file_name(path)] if path else []
-    return shlex.join([*words, "--", _file_name(options.trace_command[0])] if options.trace_command else words)
-
-
-def _check_outputs(options: Options) -> None:
-    """Find out before the long work that an output can't be written, or would change an input."""
-    inputs = [Path(os.path.realpath(model)) for model in options.models]
-    for flag, path in (("--save", options.save), ("--trace", options.trace), ("--extract", options.extract)):
-        if not path:
-            continue
-        target = Path(os.path.realpath(path))
-        for folder in (target, *target.parents):
-            if os.access(folder, os.R_OK) and folder.is_dir() and any(map(folder.is_relative_to, inputs)):
-                _require(_kind(folder) == "folder", f"{flag} would write inside {folder.name}. Choose another path.")
-        if flag != "--extract":
-            _require(not os.path.lexists(path), f"{path} already exists, and {flag} never overwrites. Use a new name.")
-            writable = os.path.isdir(target.parent) and os.access(target.parent, os.W_OK)
-            writable |= bool(options.extract) and str(target.parent) == os.path.realpath(options.extract or "")
-            _require(writable, f"{flag} can't write {path}: its folder is missing or read-only.")
-
-
-@contextmanager
-def _on_signals(handler: Callable[[int, Any], Any] | signal.Handlers) -> Iterator[None]:
-    """Handle Ctrl-C, a closed terminal and a polite kill alike. A signal that is ignored, as by nohup, stays so."""
-    with ExitStack() as restore:
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) != signal.SIG_IGN and threading.current_thread() is threading.main_thread():
-                restore.callback(signal.signal, number, signal.signal(number, handler))
-        yield
-
-
-def _gather(options: Options) -> tuple[Run, bool]:
-    """Collect the report and clean up. Also say whether the user interrupted it."""
-    run = Run(options, ExitStack(), Report(command=_command_line(options)))
-    try:
-        with _on_signals(signal.default_int_handler):
-            _collect(run)
-        return run, False
-    except KeyboardInterrupt:
-        run.fail("Interrupted, so the report has only what had finished.")
-        return run, True
-    finally:
-        with _on_signals(signal.SIG_IGN):
-            run.cleanup.close()
-
-
-def _save(path: Path, text: str) -> None:
-    with path.open("x", encoding="utf-8") as file:
-        try:
-            file.write(text)
-            file.flush()
-        except BaseException:
-            path.unlink()
-            raise
-
-
-def _print_report(text: str) -> None:
-    """Print as UTF-8 whatever the locale, since the report is for pasting. A reader such as `head` may leave early."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")
-    try:
-        print(text, end="", flush=True)
-    except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits.
-        if error.errno != errno.EPIPE:
-            raise
-
-
-def _tell(message: str) -> None:
-    with suppress(OSError):
-        print(f"{PROGRAM}: {_printable(message)}", file=sys.stderr)
-
-
-def _deliver(run: Run) -> list[tuple[int, str]]:
-    """Save and print the report. Give the exit statuses that it calls for, each with its sentence."""
-    options, report = run.options, run.report
-    if report.models or report.trace:
-        if options.save:
-            with run.attempt(f"write {options.save}"):
-                _save(Path(options.save), _write_json(report))
-        with run.attempt("print the report"):
-            _print_report(_render(report, options))
-    remarks = [] if options.min_ane is None else list(_gate(report, options.min_ane, options.static))
-    if run.extract and not run.failures and not any(graph.extracted for graph in report.graphs):
-        remarks.append((0, "--extract had nothing to keep: nothing was embedded in a .pte or a zip, or compiled."))
-    if report.trace and options.trace and os.path.isabs(options.trace):  # The report leaves out its folder.
-        remarks.append((0, f"to see the trace, run: open {shlex.quote(options.trace)}"))
-    return [(1, failure) for failure in run.failures] + remarks
-
-
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command and return its exit status. Wrong usage, --help and --version raise SystemExit."""
     argv = list(sys.argv[1:] if argv is None else argv)
     if argv[:1] == [WORKER_FLAG]:
-        _work(Path(argv[1]))
-    options = _parse(argv)
+        Worker(Mailbox(Path(argv[1]))).serve()
     try:
-        _check_outputs(options)
-        run, interrupted = _gather(options)
-        results = _deliver(run)
+        return Command(Arguments.parse(argv)).run()
     except ComputePlanError as error:
-        _tell(str(error))
+        Outputs.tell(str(error))
         return 1
     except KeyboardInterrupt:
         return 130
-    for _, sentence in results:
-        _tell(sentence)
-    if options.format == "text" and run.report.graphs and sys.stderr.isatty():
-        _tell("to paste this into a GitHub issue, add --markdown.")
-    return 130 if interrupted else min((status for status, _ in results if status), default=0)
 
 
 if __name__ == "__main__":

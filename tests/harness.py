@@ -94,8 +94,8 @@ class Mac:
     device), replay (rows of a plan.tsv), analytics (the file's text), ane, library, latencies (ms per compute unit),
     clock, and faults: dicts with `do` (abort, kill, hang, raise, noise, empty) and, to narrow them, stage (compile,
     plan, load, predict), units, private and model; `words` is what Core ML says.
-    Settings for the commands: macos, sysctl, pmset, password, samplers, idle_mw, busy_mw, xcode, templates,
-    instruments, xctrace_status, xctrace_words, xctrace_saves_in.
+    Settings for the commands: macos, sysctl, pmset, password, samplers, idle_mw, busy_mw, power_text, xcode,
+    templates, instruments, xctrace_status, xctrace_words, xctrace_saves_in.
     """
 
     def __init__(self, tmp_path, **settings):
@@ -152,3 +152,8 @@ class Mac:
     def assert_clean(self):
         assert list(self.temp.iterdir()) == []
         assert [call for call in self.calls() if alive(call["pid"])] == []
+
+
+def idle_power(folder, text):
+    """What the command makes of this output of powermetrics."""
+    return Mac(folder, power_text=text).run(PTE / "conv.pte", "--power", "--json").json["graphs"][0]["power"]["idle_mw"]

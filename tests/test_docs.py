@@ -1,12 +1,10 @@
 """The docs against the script: samples are real output, and no flag, field or rule is left out."""
 
-import dataclasses
 import re
 
 import pytest
 
-import coreml_compute_plan as tool
-from tests.harness import ROOT, run
+from tests.harness import ROOT, SCRIPT, run
 
 PAGES = {path.name: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
 SAMPLES = re.findall(r"<!-- sample: (.*?) -->\n```text\n(.*?)\n```", "".join(PAGES.values()), re.DOTALL)
@@ -23,19 +21,26 @@ def test_a_sample_is_the_whole_output_but_the_machine_line(arguments, shown):
     assert run(*arguments.split(), cwd=ROOT).out.strip("\n").splitlines()[:-1] == shown.splitlines()
 
 
+def keys(value):
+    """The field names in some JSON, without the keys of the tables that go by name."""
+    if isinstance(value, list):
+        return {key for item in value for key in keys(item)}
+    if not isinstance(value, dict):
+        return set()
+    tables = ("estimates_ms", "switch_ms", "idle_mw", "busy_mw", "timed_inputs")
+    return set(value).union(*(keys(item) for key, item in value.items() if key not in tables))
+
+
 def test_the_reference_has_every_flag_and_field():
     flags = re.findall(r"^  (--\w+)", run("--help").out, re.MULTILINE)
-    records = (tool.Report, tool.Model, tool.Machine, tool.Graph, tool.Op, tool.Feature, tool.Timing, tool.Power)
-    fields = [
-        field.name
-        for record in (*records, tool.Method, tool.Step, tool.Findings)
-        for field in dataclasses.fields(record)
-    ]
+    report = run(ROOT / "tests/reports/schema_1_from_the_double.json", "--json").json
+    fields = keys(report | {"findings": dict.fromkeys(report["findings"])})
     assert len(flags) > 15
-    assert [name for name in flags + fields if not re.search(rf"`{name}\b", PAGES["reference.md"])] == []
+    assert len(fields) > 60
+    assert [name for name in [*flags, *fields] if not re.search(rf"`{name}\b", PAGES["reference.md"])] == []
 
 
 def test_the_causes_page_has_every_rule():
-    rules = [*tool._RULES, *(value for value in vars(tool).values() if isinstance(value, tool.Rule))]
-    names = [rule.name for rule in rules if rule is not tool.EDGE] + [f"`{op}`" for op in tool._OP_RULES]
+    names = re.findall(r'Rule\(\s*"(.+?)",', SCRIPT.read_text(encoding="utf-8"))
+    assert len(names) > 15
     assert [name for name in names if name not in PAGES["causes.md"]] == []

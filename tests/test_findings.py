@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-import coreml_compute_plan as tool
 from tests import builders, mil_text
 from tests.harness import PTE, Mac, run
 from tests.mil_text import TENSOR, analysed, recording
@@ -136,8 +135,11 @@ def test_notes_appear_only_when_they_apply(tmp_path):
         ("a a a b", "(a) x3 > b"),
     ],
 )
-def test_repeats_fold(items, folded):
-    assert " > ".join(tool._folded(items.split())) == folded
+def test_repeats_fold(items, folded, tmp_path):
+    steps = [{"kind": "kernel", "name": name} for name in items.split()]
+    report = {"schema": 1, "graphs": [], "methods": [{"model": "m", "name": "forward", "steps": steps}]}
+    (tmp_path / "saved.json").write_text(json.dumps(report))
+    assert f"forward: {folded}\n" in run(tmp_path / "saved.json").out
 
 
 def test_a_classifiers_labelling_is_not_blamed_on_fp32():

@@ -10,8 +10,8 @@ import zipfile
 
 import pytest
 from coremltools.proto import Model_pb2
+from google.protobuf.internal.encoder import _VarintBytes
 
-import coreml_compute_plan as tool
 from tests import builders, mil_text
 from tests.harness import PTE, run_process
 
@@ -53,17 +53,22 @@ def test_a_partitions_index(old, new, words, tmp_path):
 
 
 def test_an_index_past_the_limit(tmp_path):
-    index = json.dumps({"nodes": [{"children": {}, "name": "x" * tool.MAX_INDEX}]}).encode()
-    (tmp_path / "payload").write_bytes(index[::-1])
-    with pytest.raises(tool.ComputePlanError, match="over the limit"):
-        tool._read_payload(tool._whole(tmp_path / "payload"))
+    """The partition is the file's last segment, so it grows with the size that the program gives it."""
+    data = (PTE / "conv.pte").read_bytes()
+    index = json.dumps({"nodes": [{"children": {}, "name": "x" * (4 << 20)}]}).encode()
+    (segments_at,) = struct.unpack_from("<Q", data, 24)
+    size = len(data) - segments_at
+    program = data[40:segments_at].replace(struct.pack("<Q", size), struct.pack("<Q", size + len(index)))
+    (tmp_path / "m.pte").write_bytes(data[:40] + program + data[segments_at:] + index[::-1])
+    assert "over the limit" in refusal(tmp_path / "m.pte", tmp_path)
 
 
 def test_a_pte_with_too_many_entries(tmp_path):
     data = bytearray((PTE / "conv.pte").read_bytes())
-    with (PTE / "conv.pte").open("rb") as file:
-        pte = tool._Pte(file, tool._whole(PTE / "conv.pte"))
-        struct.pack_into("<I", data, pte.child(pte.program, 1), 200_000)
+    (program,) = struct.unpack_from("<I", data)
+    layout = program - struct.unpack_from("<i", data, program)[0]
+    methods_field = program + struct.unpack_from("<H", data, layout + 6)[0]
+    struct.pack_into("<I", data, methods_field + struct.unpack_from("<I", data, methods_field)[0], 200_000)
     (tmp_path / "m.pte").write_bytes(data + bytes(1 << 20))
     assert "limit of 100,000 methods" in refusal(tmp_path / "m.pte", tmp_path)
 
@@ -139,7 +144,7 @@ def test_inline_weights_are_never_read(tmp_path):
     """The last field of the last layer is a sparse gigabyte."""
 
     def field(number, body, more=0):
-        return tool._to_varint(number << 3 | 2) + tool._to_varint(len(body) + more) + body
+        return _VarintBytes(number << 3 | 2) + _VarintBytes(len(body) + more) + body
 
     size, body = 1 << 30, b""
     for number in (1, 20, 140, 1, 500):  # floatValue, weights, innerProduct, layers, neuralNetwork

@@ -6,9 +6,8 @@ import sys
 import numpy as np
 import pytest
 
-import coreml_compute_plan as tool
 from tests import builders
-from tests.harness import EXAMPLE, PTE, Mac, run
+from tests.harness import EXAMPLE, PTE, Mac, idle_power, run
 
 UNITS = ("ALL", "CPU_AND_GPU", "CPU_AND_NE", "CPU_ONLY")
 
@@ -214,11 +213,11 @@ def test_without_a_terminal_no_password_is_asked_for(tmp_path):
     assert all(call["arguments"][0] == "-n" for call in mac.calls("sudo"))
 
 
-def test_power_text_with_engines_repeats_and_a_cut():
+def test_power_text_with_engines_repeats_and_a_cut(tmp_path):
     sample = "*** Sampled system activity (x) ***\nCPU Power: {} mW\nGPU Power: 7 mW\n"
     sample += "ANE 0 Power: 100 mW\nANE 1 Power: 50 mW\n"
     text = sample.format(10) + "GPU Power: 9 mW\n" + sample.format(30) + sample.format(2000)[:49]
-    assert tool._parse_power(text) == {"CPU": 20, "GPU": 7, "ANE": 150}
+    assert idle_power(tmp_path, text) == {"CPU": 20, "GPU": 7, "ANE": 150}
 
 
 # Traces

@@ -3,14 +3,15 @@
 import os
 import shutil
 import subprocess
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-import coreml_compute_plan as tool
 from tests import builders, harness
 
-MACHINE = tool._machine()
+PROBE = harness.run(harness.EXAMPLE, "--static", "--json", env={"PATH": os.environ["PATH"]})
+MACHINE = SimpleNamespace(**PROBE.json["machine"])
 pytestmark = [pytest.mark.mac, pytest.mark.skipif(not MACHINE.macos, reason="needs a Mac")]
 # GitHub's runners are virtual machines, where a load that allows the ANE can hang.
 needs_ane = pytest.mark.skipif(MACHINE.virtual or MACHINE.has_ane is False, reason="needs a real ANE")
@@ -82,8 +83,8 @@ def test_power_shows_the_ane():
 
 @needs_ane
 def test_a_trace_is_recorded(tmp_path):
-    if not tool._has_xcode():
-        pytest.skip("needs full Xcode")
     result = run(convolutions(), "--trace", tmp_path / "out.trace")
+    if "needs full Xcode" in result.err:
+        pytest.skip("needs full Xcode")
     assert result.status == 0
     assert (tmp_path / "out.trace").is_dir()

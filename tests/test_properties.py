@@ -76,22 +76,22 @@ def test_any_changed_bytes(kind, data):
     assert_report_or_error(bytes(changed))
 
 
-@seeded
-@hypothesis.given(
-    st.lists(
-        st.builds(
-            tool.Op,
-            type=st.text(),
-            output=st.none() | st.text(),
-            device=st.sampled_from([None, *tool.DEVICES]),
-            ane_supported=st.none() | st.booleans(),
-            cost=st.none() | st.floats(0, 1),
-            shape=st.none() | st.lists(st.none() | st.integers(0, 2**64)),
-        )
-    )
+OPS = st.fixed_dictionaries(
+    {
+        "type": st.text(),
+        "output": st.none() | st.text(),
+        "device": st.sampled_from([None, "ANE", "GPU", "CPU", "unknown"]),
+        "ane_supported": st.none() | st.booleans(),
+        "cost": st.none() | st.floats(0, 1),
+        "shape": st.none() | st.lists(st.none() | st.integers(0, 2**64)),
+    }
 )
+
+
+@seeded
+@hypothesis.given(st.lists(OPS))
 def test_ops_survive_a_round_trip(ops):
-    graph = tool.Graph("m", "m", "main", "plan", ops)
-    report = tool.Report(models=[tool.Model("m")], graphs=[graph])
-    (builders.FOLDER / "saved.json").write_text(tool._write_json(report))
-    assert tool._read_report(builders.FOLDER / "saved.json") == report
+    graph = {"model": "m", "label": "m", "function": "main", "source": "plan", "ops": ops}
+    _, out, _ = main(json.dumps({"schema": 1, "graphs": [graph]}).encode(), "--json")
+    read = json.loads(out)["graphs"][0]["ops"]
+    assert [{key: back[key] for key in op} for op, back in zip(ops, read, strict=True)] == ops

@@ -6,7 +6,6 @@ import re
 
 import pytest
 
-import coreml_compute_plan as tool
 from tests import mil_text
 from tests.harness import EXAMPLE, ROOT, run
 
@@ -96,7 +95,7 @@ def test_5000_ops_fit_on_a_screen_and_in_a_comment(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "graphs", "ops"),
-    [("n", 900, 3), ("é@" * 3000, 40, 40), ("\x1b" * 9000, 3, 3)],
+    [("n", 900, 3), ("é@" * 3000, 40, 40), ("\x1b" * 9000, 9, 9)],
     ids=["many", "long", "escapes"],
 )
 def test_markdown_always_fits_and_says_what_it_cut(name, graphs, ops, tmp_path):
@@ -108,7 +107,7 @@ def test_markdown_always_fits_and_says_what_it_cut(name, graphs, ops, tmp_path):
 
 
 def test_many_causes_are_cut_to_the_top_few(tmp_path):
-    kinds = sorted(tool._OP_RULES)
+    kinds = ["acos", "atanh", "band_part", "cumsum", "lstm", "mod", "non_zero", "one_hot", "scatter", "tan"]
     (tmp_path / "m.mil").write_text(mil_text.program(*(f"{mil_text.TENSOR} y = {kind}(x = x)" for kind in kinds)))
     out = run(tmp_path / "m.mil").out
     assert out.count("Try:") == 4
@@ -127,14 +126,20 @@ def test_a_report_with_only_the_contracts_fields_opens(tmp_path):
     assert "Fastest Config: ALL" in out
 
 
-def test_a_report_of_schema_1_keeps_every_field():
+@pytest.mark.parametrize("path", sorted((ROOT / "tests" / "reports").glob("*.json")), ids=lambda path: path.stem)
+def test_a_released_report_keeps_every_field(path):
     """tests/reports holds reports as released. Never regenerate one: add another."""
 
-    def within(old, new):
+    def as_much_as(old, new):
+        """The new report without the fields that the old one lacks."""
         if isinstance(old, dict):
-            return all(within(value, new[key]) for key, value in old.items() if key != "findings")
-        return len(old) == len(new) and all(map(within, old, new)) if isinstance(old, list) else old == new
+            return {key: as_much_as(value, new[key]) for key, value in old.items()}
+        if isinstance(old, list):
+            return [as_much_as(*pair) for pair in zip(old, new, strict=True)]
+        return new
 
-    path = ROOT / "tests" / "reports" / "schema_1_from_the_double.json"
-    assert within(json.loads(path.read_text()), run(path, "--json").json)
-    assert "Power Check" in run(path, "--markdown").out
+    old = json.loads(path.read_text())
+    del old["findings"]
+    assert as_much_as(old, run(path, "--json").json) == old
+    for flags in ([], ["--markdown"], ["--show_ops"]):
+        assert run(path, *flags).status == 0

@@ -2,19 +2,19 @@
 
 import inspect
 import re
+from types import SimpleNamespace
 
 import coremltools as ct
 import pytest
 
-import coreml_compute_plan as tool
 from tests import builders, mil_text
-from tests.harness import run
+from tests.harness import SCRIPT, run
 
 
 def check(tmp_path, *statements, inputs="tensor<fp16, [1, 8, 64, 64]> x"):
     path = tmp_path / "model.mil"
     path.write_text(mil_text.program(*statements, inputs=inputs))
-    return tool._static_check(tool._read_mil(tool._whole(path))[0])[-1]
+    return SimpleNamespace(**run(path, "--json").ops[-1])
 
 
 def blob(*shape):
@@ -90,9 +90,8 @@ def test_only_what_converters_put_at_the_edge_is_normal():
 
 
 def test_the_coremltools_names_in_the_fixes_exist():
-    rules = [*tool._RULES_BY_NAME.values(), *(value for value in vars(tool).values() if isinstance(value, tool.Rule))]
-    text = " ".join(rule.fix + " " + rule.pte_fix for rule in rules)
-    names = set(re.findall(r"\bct((?:\.\w+)+)(?:\((?:\.\.\., )?(\w+)=)?", text))
+    text = SCRIPT.read_text(encoding="utf-8")
+    names = set(re.findall(r"[`=(]ct((?:\.\w+)+)(?:\((?:\.\.\., )?(\w+)=)?", text))
     assert len(names) >= 8
     for name, keyword in names:
         found = ct

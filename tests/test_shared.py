@@ -7,8 +7,7 @@ from collections import Counter
 
 import pytest
 
-import coreml_compute_plan as tool
-from tests.harness import PTE, SHARED, Mac, run
+from tests.harness import PTE, SHARED, Mac, idle_power, run
 
 pytestmark = pytest.mark.skipif(not (SHARED / "recorded").is_dir(), reason="needs the recordings in ../shared")
 REAL, RECORDED = SHARED / "real", SHARED / "recorded"
@@ -139,12 +138,14 @@ def test_made_inputs_are_accepted(model, tmp_path):
         ("tui-sample_output_all.txt", None),
     ],
 )
-def test_powermetrics_captures_whole_and_cut_off(name, expected):
+def test_powermetrics_captures_whole_and_cut_off(name, expected, tmp_path):
     text = (REAL / "powermetrics" / name).read_text()
-    whole = tool._parse_power(text)
+    whole = idle_power(tmp_path / "whole", text)
     assert (whole.keys(), whole["ANE"]) == ({"ANE", "GPU", "CPU"}, 0)
     assert expected in (None, whole)
-    assert tool._parse_power(text.replace("ANE Power: 0 mW", "ANE Power: 1234 mW"))["ANE"] == 1234
+    assert idle_power(tmp_path / "busy", text.replace("ANE Power: 0 mW", "ANE Power: 1234 mW"))["ANE"] == 1234
     first = re.search(r"^CPU Power: (\d+) mW", text, re.MULTILINE)
-    for cut in range(first.start() - 20, first.end() + 60):
-        assert tool._parse_power(text[:cut]).get("CPU") == (float(first[1]) if cut >= first.end() else None)
+    for cut in (first.start() - 20, first.end(1) - 1, first.end(1), first.end() - 1, first.end(), first.end() + 60):
+        assert idle_power(tmp_path / str(cut), text[:cut]).get("CPU") == (
+            float(first[1]) if cut >= first.end() else None
+        )

@@ -58,6 +58,9 @@ def powermetrics(arguments):
     for sampler in after(arguments, "--samplers").split(","):
         if sampler not in CONFIG.get("samplers", ["cpu_power", "gpu_power", "ane_power"]):
             fail(64, f"powermetrics: unrecognized sampler: {sampler}")
+    if "power_text" in CONFIG:
+        print(CONFIG["power_text"], end="")
+        return
     idle, busy = {"ANE": 0, "GPU": 5, "CPU": 90}, {"ANE": 1500, "GPU": 8, "CPU": 700}
     readings = CONFIG.get("busy_mw", busy) if predicting() else CONFIG.get("idle_mw", idle)
     sample = "\n".join(line for line in SAMPLE.split("\n") if "ANE" in readings or "ANE" not in line)
