@@ -4250,8 +4250,8 @@ class CauseFinder:
             reason = f"the .pte's own compile spec says {setting}, and that is what the app runs with."
             yield Rule(setting, reason, f"{fix} (export_llama: `--coreml-compute-units cpu_and_ne`).")
         placed = self.all.placed
-        if graph.asked_units in UNITS_WITHOUT_ANE:
-            setting = f"--compute_units {graph.asked_units}"
+        if graph.planned_units in UNITS_WITHOUT_ANE:
+            setting = f"--compute_units {graph.planned_units}"
             fix = "plan with `--compute_units cpu_and_ne`, and see that the app's compute units allow the ANE too."
             yield Rule(setting, f"{setting} does not allow the ANE.", fix)
         elif placed and graph.model.machine.lacks_ane:
@@ -4593,11 +4593,11 @@ class ModelVerdict:
         return " ".join(self._sentences())
 
     def _sentences(self) -> Iterator[str]:
-        yield self._placement() if self.planned else self._static_result()
         static = [graph for graph in self.graphs if not graph.is_planned]
         unplanned = [graph for graph in static if graph.ops or graph.facts.unreadable]
         if unplanned and any(graph.plan for graph in self.graphs):
             yield f"Core ML gave no plan for {Words.count(len(unplanned), 'graph')}."
+        yield self._placement() if self.planned else self._static_result()
         if self.main:
             lead = {"coreml": "Main cause", "static": "Main refusal"}.get(self.main.source, "Likely main cause")
             yield f"{lead}: {self.main.name}."

@@ -216,3 +216,11 @@ def test_ops_without_a_device_are_in_the_verdict(tmp_path):
     out = Mac(tmp_path, replay=rows).run(builders.masked(), "--markdown").out
     assert "it gives 4 more no device" in out
     assert "The plan says too little" in out
+
+
+@pytest.mark.parametrize("units", ["cpu_only", "cpu_and_ne"])
+def test_a_crashed_plan_gets_no_placement_verdict(units, tmp_path):
+    mac = Mac(tmp_path, faults=[{"do": "abort", "stage": "plan"}])
+    findings = mac.run(builders.masked(), "--compute_units", units, "--json").json["findings"]
+    assert findings["verdict"].startswith("Core ML gave no plan for 1 graph. Static check")
+    assert [(cause["name"], cause["source"]) for cause in findings["causes"]] == [("band_part op", "static")]
