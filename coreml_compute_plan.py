@@ -2542,10 +2542,16 @@ class Placement:
         elif message:
             op.reason = message
             op.reason_source = "coreml"
-            named = next((rule.name for rule in RULES if rule.message and re.search(rule.message, message)), None)
-            if named and not (named == "int32 tensors" and op.type in OP_RULES):  # An argmax is int32 by nature.
-                op.further_rules = [name for name in (op.rule, *op.further_rules) if name and name != named]
-                op.rule = named
+            guesses = [op.rule, *op.further_rules]
+            op.rule = Placement._rule_named_by(message, op.type)
+            op.further_rules = [name for name in guesses if name and name != op.rule]
+
+    @staticmethod
+    def _rule_named_by(message: str, op_type: str) -> str | None:
+        """Our own guess never stands in for a message that no rule knows."""
+        if op_type in OP_RULES:  # No change to its tensors would help, whichever of them the message is about.
+            return OP_RULES[op_type].name
+        return next((rule.name for rule in RULES if rule.message and re.search(rule.message, message)), None)
 
 
 # ---- 5. The Core ML worker -------------------------------------------------------------------------------------------

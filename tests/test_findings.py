@@ -160,3 +160,11 @@ def test_with_several_models_the_verdict_and_the_advice_name_theirs():
     assert found["verdict"].startswith("3 models; the summary has each. fp32.mlpackage: Static check")
     assert "refuses 2 of 2 ops" in found["verdict"]
     assert found["recommendation"][0].startswith("First, for fp32 compute in fp32.mlpackage: ")
+
+
+def test_our_guess_is_never_given_as_core_mls_reason(tmp_path):
+    message = "No engine for this."
+    text = recording(analysed("tensor<int32, [4]> y = non_maximum_suppression(x = x)", "bnns", message, bnns=1))
+    found = findings(tmp_path, text)
+    assert [(cause["name"], cause["source"]) for cause in found["causes"]] == [("No engine for this", "coreml")]
+    assert "int32" not in found["verdict"]
