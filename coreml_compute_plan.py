@@ -178,27 +178,34 @@ class FileName:
 
 
 class Privacy:
-    """What a report must not show, since it is meant to be posted."""
+    """A report is meant to be posted. Paths and other programs' messages pass through here, once; names never do."""
+
+    START = r"(?<![\w.~/-])(?:file://)?"  # So that `head/home/conv1` is no path.
+    HOME = re.compile(START + r"/(?:Users|home)/[^/\s\"']+")
+    FOLDERS = re.compile(START + r"/(?:(?:[^/\s\"',.:]+ ){0,2}[^/\s\"']+/)+")  # A folder's name may have spaces.
 
     @staticmethod
-    def paths(text: str) -> str:
-        if "/" not in text:
-            return text
-        for folder, alias in ((os.environ.get("TMPDIR", ""), "$TMPDIR"), (os.path.expanduser("~"), "~")):
-            if len(folder := folder.rstrip("/")) > 1:
-                text = re.sub(rf"(?<![\w.])(/private)?{re.escape(folder)}(?![\w.-])", alias, text)
-        text = re.sub(r"/(Users|home)/[^/\s\"'\\]+", "~", text)
-        temp = r"(?<![\w.])(/private)?/(var/folders/[\w+-]+/[\w+-]+(/[TC0])?|(var/)?tmp)(?![\w.-])"
-        text = re.sub(temp, "$TMPDIR", text)
-        return re.sub(r"\$TMPDIR(/[^/\s\"'\\]+)*/", ".../", text)
+    def path(path: str | Path) -> str:
+        """Only a path's last name means anything to a reader, and that of the home folder is the user's."""
+        if os.path.abspath(path) == os.path.abspath(os.path.expanduser("~")):
+            return "~"
+        return FileName.of(path)
 
-    @staticmethod
-    def message(message: str) -> str:
-        """Another program's message, on one line, with no private folder and no user name."""
-        message = Privacy.paths(" ".join(message.split()))
-        for user in {os.environ.get("USER"), os.environ.get("LOGNAME"), os.path.basename(os.path.expanduser("~"))}:
-            if user:
-                message = re.sub(rf"(?<!\w){re.escape(user)}(?!\w)", "$USER", message)
+    @classmethod
+    def message(cls, message: str) -> str:
+        """Another program's message, on one line and without folders."""
+        for folder, alias in ((os.environ.get("TMPDIR", ""), "/tmp"), (os.path.expanduser("~"), "~")):
+            if folder.strip("/"):
+                message = re.sub(rf"{cls.START}(/private)?{re.escape(folder.rstrip('/'))}(?![\w.-])", alias, message)
+        message = cls.HOME.sub("~", " ".join(message.split()))
+        return cls.FOLDERS.sub(".../", message)
+
+    @classmethod
+    def own_message(cls, message: str, typed_paths: Iterable[str]) -> str:
+        """A message of ours, which quotes paths as the user typed them."""
+        for path in sorted(typed_paths, key=len, reverse=True):
+            if os.path.dirname(path):
+                message = message.replace(path, cls.path(path))
         return message
 
 
@@ -3107,8 +3114,11 @@ class PowerMeter:
         readings = cls._parse(output)
         if readings or status == 0:
             return readings
-        advice = " Run this on a terminal, where sudo can ask for your password." if "sudo" in output else ""
-        raise ComputePlanError(f"powermetrics failed: {Privacy.message(output)[-200:].rstrip('.')}.{advice}")
+        if "sudo" in output:  # Its own words may name the user and the host.
+            raise ComputePlanError(
+                "sudo did not let powermetrics run. Run this on a terminal, as an administrator, to give your password."
+            )
+        raise ComputePlanError(f"powermetrics failed: {Privacy.message(output)[-200:].rstrip('.')}.")
 
     @staticmethod
     def _parse(text: str) -> dict[str, float]:
@@ -3203,6 +3213,11 @@ class Options:
     save: str | None = None
 
     @property
+    def paths(self) -> list[str]:
+        others = [self.extract, self.inputs, self.trace, self.save, *self.trace_command[:1]]
+        return self.models + list(filter(None, others))
+
+    @property
     def measurements(self) -> list[str]:
         flags = {"--benchmark": self.benchmark, "--power": self.power, "--trace": self.trace}
         return [flag for flag, is_given in flags.items() if is_given]
@@ -3211,8 +3226,9 @@ class Options:
 class Problems:
     """What was asked for and could not be done. Each problem is told on stderr, and makes the exit status 1."""
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: Report, typed_paths: list[str]) -> None:
         self.report = report
+        self.typed_paths = typed_paths
         self.texts: list[str] = []
 
     def add(self, text: str, subject: object = None) -> None:
@@ -3221,7 +3237,7 @@ class Problems:
             return
         self.texts.append(text)
         if subject is None:
-            self.report.errors.append(Privacy.message(text))
+            self.report.errors.append(Privacy.own_message(text, self.typed_paths))
 
     @contextmanager
     def attempt(self, what: str) -> Iterator[None]:
@@ -3325,15 +3341,16 @@ class Workspace:
             shutil.rmtree(job.copy.parent, ignore_errors=True)
             job.copy = None
 
-    def extract(self, jobs: list[Job], folder: Path) -> None:
+    def extract(self, jobs: list[Job], path: str) -> None:
         """Unpack the embedded models. Later steps add to the folder, under names that are checked here too."""
         require(jobs, "There is nothing to extract: no input holds a Core ML model.")
-        require(folder.is_dir() or not os.path.lexists(folder), f"--extract needs a folder, and {folder} is not one.")
+        folder = Path(path)
+        require(folder.is_dir() or not os.path.lexists(folder), f"--extract needs a folder, and {path} is not one.")
         folder.mkdir(parents=True, exist_ok=True)
         for existing, job in itertools.product(os.listdir(folder), jobs):
             if self._would_write(job, existing):
                 raise ComputePlanError(
-                    f"{folder / existing} already exists, and --extract never overwrites. Use another folder."
+                    f"{path} already holds {existing}, and --extract never overwrites. Use another folder."
                 )
         self.extract_folder = folder
         for number, job in enumerate(jobs, 1):
@@ -3453,7 +3470,7 @@ class Loader:
 
     def load(self, paths: list[str]) -> None:
         for number, given in enumerate(paths, 1):
-            name = FileName.of(given)
+            name = Privacy.path(given)
             with Progress(f"Reading {name}", number, len(paths)):
                 self._load(Path(given), name if os.path.exists(Path(given)) else given)
 
@@ -3469,7 +3486,7 @@ class Loader:
                 root = path.parent
                 found = Format.of(path)
             if found.read:
-                folder = "" if path.parent == root else Privacy.message(FileName.to_text(path.parent.name))
+                folder = "" if path.parent in (root, Path()) else Privacy.path(path.parent)
                 model = ModelResult(name, found.name, path.stat().st_size, self.machine)
                 self._add(found.read(path), ModelBuilder(model, is_zipped), folder)
             else:
@@ -3949,8 +3966,7 @@ class Tracer:
                 )
 
     def _record(self, command: list[str], env: dict[str, str]) -> None:
-        shown = FileName.of(self.path) if os.path.isabs(self.path) else FileName.to_text(self.path)
-        trace = Trace(shown, ", ".join(self.template[1::2]))
+        trace = Trace(Privacy.path(self.path), ", ".join(self.template[1::2]))
         try:
             with Progress("Recording the trace"):
                 Xcode.record(self.template, self.path, command, env, self.options.timeout)
@@ -3968,7 +3984,7 @@ class Collector:
         self.options = options
         self.cleanup = cleanup
         self.report = Report()
-        self.problems = Problems(self.report)
+        self.problems = Problems(self.report, options.paths)
         self.workspace = Workspace(cleanup, self.problems)
         self.jobs: list[Job] = []
         self.targets: list[Target] = []
@@ -3982,7 +3998,7 @@ class Collector:
             self.targets = InputChoice(options).targets(self.jobs)
         if options.extract and self.report.models:
             with self.problems.attempt(f"extract to {options.extract}"):
-                self.workspace.extract(self.jobs, Path(options.extract))
+                self.workspace.extract(self.jobs, options.extract)
         if machine.macos and not options.static:
             self._work_on_mac(CoreML(machine, self.workspace, options.timeout))
         self._note_idle_flags(machine)
@@ -5307,7 +5323,7 @@ class Page:
 
 
 def visible(text: str, limit: int = 2_000) -> str:
-    text = Words.printable(Privacy.paths(text))
+    text = Words.printable(text)
     if len(text) <= limit:
         return text
     return text[: limit - 3] + "..."
@@ -5495,7 +5511,7 @@ class JsonWriter:
     @classmethod
     def write(cls, findings: Findings) -> str:
         data = Schema1.flatten(findings.report) | {"findings": cls._findings(findings)}
-        return Privacy.paths(json.dumps(data, default=vars, indent=1)) + "\n"
+        return json.dumps(data, default=vars, indent=1) + "\n"
 
     @classmethod
     def _findings(cls, findings: Findings) -> dict[str, object]:
@@ -5649,7 +5665,7 @@ class Arguments:
     @staticmethod
     def quote(options: Options) -> str:
         """The command as a report quotes it: what shaped the result, with file names in place of paths."""
-        words = [PROGRAM, *map(FileName.of, options.models)]
+        words = [PROGRAM, *map(Privacy.path, options.models)]
         defaults = vars(Options())
         planning = ("compute_units", "function", "static", "min_ane", "timeout")
         for flag in (*planning, "benchmark", "warmup", "iterations", "power"):
@@ -5663,7 +5679,7 @@ class Arguments:
         paths = {"--inputs": options.inputs, "--trace": options.trace, "--": next(iter(options.trace_command), None)}
         for flag, path in paths.items():
             if path:
-                words += [flag, FileName.of(path)]
+                words += [flag, Privacy.path(path)]
         return shlex.join(words)
 
 
@@ -5786,7 +5802,7 @@ class Command:
         has_kept = any(graph.extracted for graph in report.graphs)
         if self.collector.workspace.extract_folder and not self.problems.texts and not has_kept:
             yield Remark(0, "--extract had nothing to keep: nothing was embedded in a .pte or a zip, or compiled.")
-        if report.trace and options.trace and os.path.isabs(options.trace):  # The report leaves out its folder.
+        if report.trace and options.trace and os.path.dirname(options.trace):  # The report leaves out its folder.
             yield Remark(0, f"to see the trace, run: open {shlex.quote(options.trace)}")
         if options.format == "text" and report.graphs and sys.stderr.isatty():
             yield Remark(0, "to paste this into a GitHub issue, add --markdown.")

@@ -94,8 +94,8 @@ class Mac:
     device), replay (rows of a plan.tsv), analytics (the file's text), ane, library, latencies (ms per compute unit),
     clock, and faults: dicts with `do` (abort, kill, hang, raise, noise, empty) and, to narrow them, stage (compile,
     plan, load, predict), units, private and model; `words` is what Core ML says.
-    Settings for the commands: macos, sysctl, pmset, password, samplers, idle_mw, busy_mw, power_text, xcode,
-    templates, instruments, xctrace_status, xctrace_words, xctrace_saves_in.
+    Settings for the commands: macos, sysctl, pmset, password, sudo_refusal, samplers, idle_mw, busy_mw, power_text,
+    xcode, templates, instruments, xctrace_status, xctrace_words, xctrace_saves_in.
     """
 
     def __init__(self, tmp_path, **settings):

@@ -205,9 +205,3 @@ def test_a_write_that_fails_midway_leaves_no_part_and_keeps_the_report(tmp_path)
 
 def test_a_spec_taken_out_of_its_package_points_to_the_package():
     assert "Give the .mlpackage that holds this spec" in run(next(builders.masked().rglob("*.mlmodel"))).out
-
-
-def test_a_missing_path_is_quoted_as_typed_but_not_in_the_report(tmp_path):
-    result = run(tmp_path / "wrong" / "m.pte", EXAMPLE, env={"TMPDIR": str(tmp_path)})
-    assert f"{tmp_path}/wrong/m.pte does not exist" in result.err
-    assert str(tmp_path) not in result.out

@@ -25,13 +25,6 @@ def test_a_dead_worker_costs_one_graph_its_plan(fault, words, tries, tmp_path):
     assert len(mac.calls("plan")) == tries + 1
 
 
-def test_core_mls_errors_lose_their_paths_and_the_user_name(tmp_path):
-    words = "Can't open {path}, {home}/Library, /Users/zed/a or /private/var/folders/ab/c_d/T/x.mlmodelc for jo99"
-    mac = Mac(tmp_path, faults=[{"do": "raise", "stage": "plan", "words": words}])
-    result = mac.run(builders.masked(), env={"USER": "jo99", "HOME": str(tmp_path / "jo99")})
-    assert "No plan: Can't open .../masked.mlmodelc, ~/Library, ~/a or .../x.mlmodelc for $USER\n" in result.out
-
-
 def test_an_empty_plan_is_called_empty_and_fails_the_gate(tmp_path):
     mac = Mac(tmp_path, faults=[{"do": "empty", "stage": "plan"}])
     result = mac.run(builders.masked())

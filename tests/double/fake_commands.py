@@ -29,6 +29,8 @@ def after(arguments, flag):
 
 def sudo(arguments):
     ticket = path("ticket")
+    if "sudo_refusal" in CONFIG:
+        fail(1, CONFIG["sudo_refusal"])
     if CONFIG.get("password") and not os.path.exists(ticket):
         if "-n" in arguments:
             fail(1, "sudo: a password is required")
