@@ -3211,6 +3211,7 @@ class Options:
     show_ops: bool = False
     format: str = "text"
     save: str | None = None
+    given: frozenset[str] = frozenset()  # The fields that the user set, even to their default.
 
     @property
     def paths(self) -> list[str]:
@@ -4074,7 +4075,7 @@ class Collector:
         if self.jobs:
             return
         planned_with = {graph.planned_units for graph in self.report.graphs if graph.source == "plan"}
-        if planned_with and options.compute_units not in (Options.compute_units, *planned_with):
+        if "compute_units" in options.given and planned_with and options.compute_units not in planned_with:
             self.problems.add("--compute_units can't change a plan that was taken earlier. Give the model itself.")
         if options.trace_command:
             flags.remove("--trace")
@@ -5580,7 +5581,7 @@ class Arguments:
         parser = cls._parser()
         given = {key: value for key, value in vars(parser.parse_intermixed_args(flags)).items() if value is not None}
         given["models"] = given.get("models", []) + given.pop("model_path")
-        options = Options(**given)
+        options = Options(**given, given=frozenset(given))
         if options.trace:
             options.trace_command = argv[split + 1 :]
         else:
@@ -5612,7 +5613,7 @@ class Arguments:
             epilog="Each flag also answers to its dashed spelling, such as --compute-units.",
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
-        percent = cls._number(float, 0, 100)
+        percent = cls._number(float, 0, 100, unit="%")
         seconds = cls._number(float, 0.1, 10**6)
         add = parser.add_argument
         add("models", nargs="*", metavar="MODEL", help="what to analyse")
@@ -5643,10 +5644,10 @@ class Arguments:
         return parser
 
     @staticmethod
-    def _number(kind: Callable[[str], float], low: float, high: float) -> Callable[[str], float]:
+    def _number(kind: Callable[[str], float], low: float, high: float, unit: str = "") -> Callable[[str], float]:
         def parse(text: str) -> float:
             with suppress(ValueError):
-                value = kind(text.removesuffix("%"))
+                value = kind(text.removesuffix(unit))
                 if low <= value <= high:
                     return value
             noun = "whole number" if kind is int else "number"
@@ -5834,7 +5835,7 @@ def __getattr__(name: str) -> Any:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command and return its exit status. Wrong usage, --help and --version raise SystemExit."""
     argv = list(sys.argv[1:] if argv is None else argv)
-    if argv[:1] == [WORKER_FLAG]:
+    if len(argv) == 2 and argv[0] == WORKER_FLAG:
         Worker(Mailbox(Path(argv[1]))).serve()
     try:
         return Command(Arguments.parse(argv)).run()

@@ -112,6 +112,7 @@ def test_flags_answer_to_executorchs_and_to_dashed_spellings():
         "--min_ane 101",
         "--min_ane nan",
         "--timeout 0",
+        "--timeout 5%",
         "--benchmark --iterations 0",
         "--benchmark --shape x=1,-2",
         "--shape x=1",
@@ -127,6 +128,7 @@ def test_wrong_usage_is_exit_2(flags):
 
 def test_no_model_is_exit_2_and_version_is_exit_0():
     assert run().status == 2
+    assert run("--worker").status == 2
     assert run("--version").out.startswith("coreml-compute-plan 0.")
 
 
@@ -261,6 +263,17 @@ def test_a_saved_report_renders_as_the_original_did(tmp_path):
     assert run(saved, "--json").out == saved.read_text()
     assert "  ANE:     4 / 5 ( 80.0%)" in run(saved).out
     assert "can't change a plan" in run(saved, "--compute_units", "all").err
+
+
+def test_a_saved_plan_is_not_passed_off_as_one_under_the_default_units(tmp_path):
+    Mac(tmp_path).run(builders.masked(), "--compute_units", "all", "--save", tmp_path / "saved.json")
+    assert run(tmp_path / "saved.json").status == 0
+    assert run(tmp_path / "saved.json", "--compute_units", "cpu_and_ne").status == 1
+
+
+def test_each_of_two_models_is_named_in_the_verdict(tmp_path):
+    model = shutil.copytree(builders.masked(), tmp_path / "Static")
+    assert run(model, EXAMPLE, "--json").json["findings"]["verdict"].startswith("Static: Static check")
 
 
 def test_a_saved_report_beside_a_model_compares_them(tmp_path):
