@@ -133,6 +133,18 @@ class Words:
         return separator.join(filter(None, parts))
 
     @staticmethod
+    def shorten(text: str, length: int) -> str:
+        """The start of a long text, in whole words."""
+        if len(text) <= length:
+            return text
+        return text[:length].rsplit(" ", 1)[0] + " ..."
+
+    @staticmethod
+    def tail(text: str, length: int) -> str:
+        """The end of a long text, in whole words."""
+        return Words.shorten(text[::-1], length)[::-1]
+
+    @staticmethod
     def sentence(text: str) -> str:
         return text[:1].upper() + text[1:]
 
@@ -241,9 +253,17 @@ class Op:
     dtype: str | None = None
     shape: list[int | None] | None = None
     flops: float = 0.0
-    edge: bool = False  # Put at the model's edge by the converter, and normal off the ANE.
+    edge: bool = False  # Normal off the ANE, as what converters put at a model's edge is.
     backend: str | None = None
     estimates_ms: dict[str, float] = field(default_factory=dict)
+    module: str | None = None
+    in_module: bool = False  # Otherwise it is only next to it.
+    detail: str | None = None
+    depends_on: list[str] | None = None
+    origin: str | None = None  # "constant", "shape", "input", "values", or the type of an op.
+    further_origins: dict[str, str | None] = field(default_factory=dict)  # For each of further_rules.
+    extent: int | None = None
+    needs_chip: str | None = None
 
     @property
     def is_refused(self) -> bool:
@@ -263,6 +283,13 @@ class Op:
     @property
     def core_ml_message(self) -> str | None:
         return self.reason if self.reason_source == "coreml" else None
+
+    @property
+    def place(self) -> str:
+        """As `linear in lm_head`, or by its output where the file names no module."""
+        if self.module:
+            return f"{self.type} {'in' if self.in_module else 'next to'} {self.module}"
+        return Words.join(" ", self.type, self.output and f"({Words.shorten(self.output, 100)})")
 
     @property
     def tensor(self) -> str:
@@ -294,6 +321,10 @@ class Feature:
     @property
     def is_range(self) -> bool:
         return any(low != high for low, high in self.ranges)
+
+    @property
+    def is_flexible(self) -> bool:
+        return self.is_range or len(self.enumerated) > 1
 
     @property
     def is_integer(self) -> bool:
@@ -394,6 +425,11 @@ class Machine:
     def lacks_ane(self) -> bool:
         return self.has_ane is False
 
+    def is_older_than(self, chip: str | None) -> bool:
+        """Given a generation such as "M3". A chip that is not known, or not of the M series, is not called older."""
+        found = re.search(r"\bM\d\b", self.chip or "")
+        return bool(chip and found and found[0] < chip)
+
 
 @dataclass
 class Trace:
@@ -460,6 +496,19 @@ class Graph:
         return any(feature.is_range for feature in self.facts.inputs)
 
     @property
+    def states(self) -> list[Feature]:
+        return [feature for feature in self.facts.inputs if feature.is_state]
+
+    @property
+    def can_be_bisected(self) -> bool:
+        """coremltools' bisect_model raises on a multifunction model, and keeps every state in both halves."""
+        return not (self.facts.multifunction or self.states)
+
+    @functools.cached_property
+    def is_mostly_fp16(self) -> bool:
+        return 2 * Tally(self.ops).where(lambda op: op.dtype == "fp16").count > len(self.ops)
+
+    @property
     def app_excludes_ane(self) -> bool:
         return self.facts.app_compute_units in UNITS_WITHOUT_ANE
 
@@ -477,6 +526,12 @@ class FileFacts:
     switch_ms: dict[str, float] = field(default_factory=dict)  # From analytics.mil.
     unreadable: bool = False
     defect: str | None = None
+    outputs: list[str] = field(default_factory=list)
+    weights: list[str] = field(default_factory=list)
+    export_route: str | None = None
+    multifunction: bool = False
+    compile_specs: dict[str, str] = field(default_factory=dict)
+    patterns: dict[str, str] = field(default_factory=dict)  # The details of suspects, by name.
 
 
 @dataclass(eq=False)
@@ -625,6 +680,9 @@ class Tally:
     @property
     def without_normal(self) -> Tally:
         return self.where(lambda op: not op.is_normal)
+
+    def needing(self, chip: str) -> Tally:
+        return self.without_normal.where(lambda op: op.needs_chip == chip)
 
     @functools.cached_property
     def cost(self) -> float:
@@ -900,7 +958,21 @@ class Tensor(NamedTuple):
     shape: Shape = ()
     const: bool = False
     ints: tuple[int, ...] = ()  # The value of a small integer constant, such as a kernel size.
+    storage: str = ""  # How a weight is compressed, such as "4-bit, blocks of 32".
     per_block: bool = False
+    parts: tuple[str, ...] = ()  # The names of what a compressed weight is made from.
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.startswith("fp")
+
+    @property
+    def longest_axis(self) -> int:
+        return max(filter(None, self.shape), default=0)
+
+    @property
+    def text(self) -> str:
+        return self.dtype and self.dtype + Words.dims(self.shape)
 
 
 NO_TENSOR = Tensor()
@@ -985,6 +1057,7 @@ class Package:
     inputs: list[Feature] = field(default_factory=list)  # Of the whole model: a pipeline is not fed by stage.
     default: str | None = None  # Set only in a multifunction model.
     converter: list[str] = field(default_factory=list)
+    export_route: str | None = None
     defect: str | None = None  # A missing file that Core ML needs and the static check does not.
     aborts_core_ml: bool = False  # The defect is one that Core ML does not survive.
 
@@ -994,6 +1067,50 @@ class Package:
 
     def is_default(self, function: Function) -> bool:
         return self.default in (None, function.name)
+
+
+class Compression:
+    """Tells how the op that unpacks a weight has it stored."""
+
+    @classmethod
+    def weight(cls, node: Node, tensor: Tensor) -> Tensor:
+        parts = tuple(name for arg in node.args.values() for name in (arg.name, *arg.parts[:4]))
+        if "lut" in node.args:
+            storage, per_block = cls._palette(node.args["lut"].shape, tensor.shape)
+        elif "scale" in node.args:
+            storage, per_block = cls._scaled(node, tensor.shape)
+        else:
+            inner = next((arg for arg in node.args.values() if arg.storage), NO_TENSOR)
+            storage = Words.join(", ", inner.storage, "sparse" if "sparse" in node.type else "")
+            per_block = inner.per_block
+        return tensor._replace(const=True, storage=storage, per_block=per_block, parts=parts)
+
+    @staticmethod
+    def _groups(counts: Shape, shape: Shape) -> list[int]:
+        """For each axis along which the scales or palettes vary, how many values share one."""
+        return [(size or 1) // (count or 1) for count, size in zip(counts, shape, strict=False) if count != 1]
+
+    @classmethod
+    def _palette(cls, lut: Shape, shape: Shape) -> tuple[str, bool]:
+        """From iOS 18, a table's shape is its count along each axis of the weight, its entries, and their length."""
+        entries = (*lut[:1], *lut[:-1])[-1] if lut else 1
+        name = f"{(entries or 1).bit_length() - 1}-bit palette"
+        groups = cls._groups(lut[:-2], shape)
+        if len(groups) > 1:
+            return f"{name}, blocks of {max(groups)}", True
+        if groups:
+            return f"{name}, groups of {Words.count(groups[0], 'channel')}", False
+        return name, False
+
+    @classmethod
+    def _scaled(cls, node: Node, shape: Shape) -> tuple[str, bool]:
+        data = node.args.get("data") or node.args.get("nonzero_data") or node.arg("quantized_data")
+        name = data.storage or re.sub(r"^u?int(\d+)", r"\1-bit", data.dtype)
+        scale = node.args["scale"].shape
+        groups = cls._groups(scale, shape)
+        if node.type.endswith("blockwise_shift_scale") and groups not in ([], [1]):
+            return f"{name}, blocks of {max(groups)}", True
+        return f"{name}, per {'channel' if groups else 'tensor'}", data.per_block
 
 
 class Scope(dict[str, Tensor]):
@@ -1009,20 +1126,10 @@ class Scope(dict[str, Tensor]):
     def add(self, node: Node) -> None:
         """Define an op's outputs. A compressed weight is a constant, not an op of the function."""
         if Node.is_constant(node.type):
-            per_block = self._is_per_block(node)
-            self.declare(tensor._replace(const=True, per_block=per_block) for tensor in node.outputs)
+            self.declare(Compression.weight(node, tensor) for tensor in node.outputs)
         else:
             self.function.nodes.append(node)
             self.declare(node.outputs)
-
-    @staticmethod
-    def _is_per_block(node: Node) -> bool:
-        if node.type.endswith("blockwise_shift_scale") and "scale" in node.args:
-            # Per-channel scales vary along one axis only, and there have one value per channel.
-            axes = zip(node.args["scale"].shape, node.result.shape, strict=False)
-            varying = [scales == size for scales, size in axes if scales != 1]
-            return varying not in ([], [True])
-        return "lut" not in node.type and any(arg.per_block for arg in node.args.values())
 
 
 # -- Protobuf: .mlmodel and .mlpackage
@@ -1159,6 +1266,7 @@ class Description:
             package.converter.append(f"coremltools {version}")
         if source := metadata.get(cls.METADATA + "source"):
             package.converter.append(source)
+        package.export_route = metadata.get(cls.METADATA + "source_dialect") or None
 
     @classmethod
     def inputs(cls, description: Any) -> list[Feature]:
@@ -1228,7 +1336,8 @@ class ProgramReader:
         self.scope.declare(map(self._tensor, block.inputs))
         for op in block.operations:
             if op.type == "const":
-                self.scope[op.outputs[0].name] = self._constant(op.attributes["val"])
+                name = op.outputs[0].name
+                self.scope[name] = self._constant(op.attributes["val"], name)
                 continue
             self.scope.add(Node(op.type, self._args(op), list(map(self._tensor, op.outputs))))
             for nested in op.blocks:
@@ -1251,13 +1360,13 @@ class ProgramReader:
     def _tensor(self, named: Any) -> Tensor:
         return Tensor(named.name, *self._type(named.type.SerializeToString()))
 
-    def _constant(self, value: Any) -> Tensor:
+    def _constant(self, value: Any, name: str = "") -> Tensor:
         dtype, shape = self._type(value.type.SerializeToString())
         if value.HasField("blobFileValue"):
             self.function.blobs.add(value.blobFileValue.fileName)
-        if dtype == "int32" and shape:
-            return Tensor("", dtype, shape, True, tuple(value.immediateValue.tensor.ints.values[:8]))
-        return Tensor("", dtype, shape, True)
+        if dtype == "int32":
+            return Tensor(name, dtype, shape, True, tuple(value.immediateValue.tensor.ints.values[:8]))
+        return Tensor(name, dtype, shape, True)
 
     @staticmethod
     @functools.lru_cache(maxsize=4096)
@@ -1322,7 +1431,10 @@ class SpecReader:
             for name in sorted(body.functions):
                 yield ProgramReader(Function(name, stage=stage, inputs=inputs)).read(body.functions[name])
         elif kind in cls.NETWORKS:
-            yield Function(kind=NEURAL_NETWORK, stage=stage, nodes=list(cls._layers(body)), inputs=inputs)
+            outputs = [described.name for described in spec.description.output]
+            yield Function(
+                kind=NEURAL_NETWORK, stage=stage, nodes=list(cls._layers(body)), inputs=inputs, outputs=outputs
+            )
         else:
             yield Function(kind=kind, stage=stage, inputs=inputs)
 
@@ -1347,7 +1459,7 @@ class MilReader:
 
     TYPE = r"(?:state<)?tensor<(\w+),\[([\d?,]*)\]>>?"
     DECLARED = re.compile(rf"(?<![\w<])(?:{TYPE}|(\w+) |(list|dict|tuple)<[^ =()]{{0,200}}?>)([A-Za-z_]\w*)(?![\w<])")
-    LITERAL = re.compile(rf"(?:{TYPE}|(\w+))\(\[?([\d,]{{0,80}})")
+    LITERAL = re.compile(rf"(?:{TYPE}|(\w+))\(\[?([-\d,]{{0,80}})")
     MEMBER = re.compile(r"[(,](\w+(?:<[^()]{0,200}>)?(?:\([^()]*\))?)")  # Of a tuple: a name or a literal.
     OP = re.compile(r"(?:([^=()]*)=)?(\w+)(?:<\w+>)?(?=\()")
     BREAK = re.compile(r"(;|\{(?<=[\w)\]]\{)|\}->\([^()]*\))")  # A block's brace follows a name; a dict's never does.
@@ -1464,6 +1576,8 @@ class MilReader:
         if op_type == "const":
             value = self._value(attributes.partition("val=")[2])
             self.scope[outputs[0].name] = outputs[0]._replace(const=True, ints=value.ints)
+        elif Node.is_constant(op_type):  # Before iOS 18, a compressed weight's parts are attributes.
+            self.scope.add(Node(op_type, self._args(arguments) | self._args("[" + attributes), outputs))
         elif op_type not in self.TRANSFER_OPS:
             self.scope.add(Node(op_type, self._args(arguments), outputs, self._analysis(attributes)))
 
@@ -1493,8 +1607,8 @@ class MilReader:
         if literal := self.LITERAL.match(text):
             dtype, axes, scalar, numbers = literal.groups("")
             constant = Tensor("", dtype + scalar, self._shape(axes), True)
-            if dtype == "int32" and axes:
-                return constant._replace(ints=tuple(map(int, self.NAME.findall(numbers))))
+            if constant.dtype == "int32":
+                return constant._replace(ints=tuple(map(int, re.findall(r"-?\d+", numbers))))
             return constant
         if name := self.NAME.match(text):
             return self.scope.get(name[0], NO_TENSOR)
@@ -2153,12 +2267,15 @@ class FolderSearch:
         return found.read is not None
 
 
-# ---- 4. The ANE's rules ----------------------------------------------------------------------------------------------
+# ---- 4. The static check ---------------------------------------------------------------------------------------------
 
-# Measured on an M4 with macOS 27; older chips refuse more. docs/causes.md gives each rule's source.
+# Measured on an M4 with macOS 27. docs/causes.md gives each rule's source, and each rewrite in PyTorch.
 MAX_AXIS = 65_536
+MAX_AXIS_BEFORE_M4 = 16_384  # For a height or a width.
 REFUSED_INNER_AXIS = 40_000  # 32,768 was accepted; nothing between was tried.
 COMPILE_SPECS = "CoreMLBackend.generate_compile_specs"
+
+# -- Following tensors through a function
 
 
 class Work:
@@ -2198,208 +2315,895 @@ class Work:
         return result
 
 
-class Refuses:
-    """The tests of the rules."""
+class Lineage(NamedTuple):
+    """Where a tensor comes from. A set of inputs is a bit mask, so that following it costs the same at each op."""
+
+    values: int = 0  # The inputs and states whose values it depends on.
+    shapes: int = 0  # The flexible inputs whose shape it depends on.
+    index_origin: str = ""  # For whole numbers and masks: "input", "values", or the op that made them.
+    axis_origin: str = ""  # For an oversized axis: "input", or the op that made it so long.
+
+    @classmethod
+    def merged(cls, lineages: Iterable[Lineage]) -> Lineage:
+        values = shapes = 0
+        index_origin = axis_origin = ""
+        for lineage in lineages:
+            values |= lineage.values
+            shapes |= lineage.shapes
+            axis_origin = axis_origin or lineage.axis_origin
+            if lineage.index_origin:
+                index_origin = max(index_origin, lineage.index_origin, key=cls._precedence)
+        return cls(values, shapes, index_origin, axis_origin)
 
     @staticmethod
-    def fp32(node: Node) -> bool:
-        return node.type != "cast" and any(tensor.dtype == "fp32" for tensor in node.variables)
+    def _precedence(index_origin: str) -> int:
+        """What an op such as topk has a hand in can't be made in the app, whatever else goes into it."""
+        return {"": 0, "values": 1, "input": 2}.get(index_origin, 3)
+
+    @property
+    def origin(self) -> str | None:
+        if self.values:
+            return self.index_origin or None
+        return "shape" if self.shapes else "constant"
+
+
+class Flow:
+    """How the tensors of a function hang together. Each pass is linear in the ops."""
+
+    INDEX_MAKERS = ("topk", "reduce_argmax", "reduce_argmin", "argsort", "non_zero", "non_maximum_suppression")
+    SLICE_INDICES = ("begin", "end", "size", "stride")
+
+    def __init__(self, function: Function) -> None:
+        self.function = function
+        self.makers = {tensor.name: node for node in function.nodes for tensor in node.outputs}
+        self.bits = {feature.name: 2 << place for place, feature in enumerate(function.inputs)}  # 1 is for chance.
+        self.flexible = sum(self.bits[feature.name] for feature in function.inputs if feature.is_flexible)
+
+    @functools.cached_property
+    def lineages(self) -> dict[str, Lineage]:
+        # A block's own inputs have no maker. They, and a loop's results, may depend on anything.
+        loop = Lineage(sum(self.bits.values()) | 1, index_origin="while_loop")
+        lineages = defaultdict(
+            lambda: loop, {feature.name: self._of_input(feature) for feature in self.function.inputs}
+        )
+        for node in self.function.nodes:
+            merged = Lineage.merged([lineages[tensor.name] for tensor in node.operands])
+            if node.type == "while_loop":
+                merged = loop
+            for tensor in node.outputs:
+                lineages[tensor.name] = self._of_output(node, tensor, merged)
+        return lineages
+
+    def _of_input(self, feature: Feature) -> Lineage:
+        index_origin = "input" if feature.is_integer else ""
+        axis_origin = "input" if max(feature.shape, default=0) > MAX_AXIS else ""
+        return Lineage(self.bits[feature.name], 0, index_origin, axis_origin)
+
+    def _of_output(self, node: Node, tensor: Tensor, operands: Lineage) -> Lineage:
+        values, shapes, index_origin, axis_origin = operands
+        if node.type == "shape" and (flexible := (values | shapes) & self.flexible):
+            return Lineage(shapes=flexible)
+        if node.type.startswith("random_"):
+            values |= 1
+        if tensor.is_float or not values:
+            index_origin = ""
+        elif node.type in self.INDEX_MAKERS:
+            index_origin = node.type
+        else:
+            index_origin = index_origin or "values"
+        if tensor.longest_axis <= MAX_AXIS:
+            return Lineage(values, shapes, index_origin)
+        return Lineage(values, shapes, index_origin, axis_origin or node.type)
+
+    def lineage(self, tensors: Iterable[Tensor]) -> Lineage:
+        return Lineage.merged(self.lineages[tensor.name] for tensor in tensors if not tensor.const)
+
+    def input_names(self, lineage: Lineage) -> list[str]:
+        return sorted(name for name, bit in self.bits.items() if bit & (lineage.values | lineage.shapes))
+
+    @functools.cached_property
+    def state_values(self) -> set[str]:
+        """The tensors that are written to a state, at once or after further updates."""
+        written = set()
+        for node in reversed(self.function.nodes):
+            if node.type == "write_state":
+                written.add(node.arg("data").name)
+            elif node.type in ("slice_update", "cast") and node.result.name in written:
+                written.add(node.arg("x").name)
+        return written
+
+    def data_operands(self, node: Node) -> list[Tensor]:
+        """An op's operands, less the indices of a slice inside a model or of a write to a state, which may be int32."""
+        is_inner_slice = node.type in ("slice_by_index", "slice_by_size") and len(self.function.nodes) > 1
+        if is_inner_slice or (node.type == "slice_update" and node.result.name in self.state_values):
+            return [arg for name, arg in node.args.items() if name not in self.SLICE_INDICES and not arg.const]
+        return node.operands
+
+    @functools.cached_property
+    def slice_indices(self) -> set[str]:
+        """The tensors that serve only to make the indices that data_operands leaves out."""
+        used: set[str] = set()
+        used_as_data = set(self.function.outputs)
+        indices = set()
+        for node in reversed(self.function.nodes):
+            name = node.result.name
+            is_arithmetic = not node.result.is_float and node.type not in self.INDEX_MAKERS
+            if is_arithmetic and name in used and name not in used_as_data:
+                indices.add(name)
+            else:
+                used_as_data.update(tensor.name for tensor in self.data_operands(node))
+            used.update(tensor.name for tensor in node.operands)
+        return indices
+
+    @functools.cached_property
+    def type_counts(self) -> Counter[str]:
+        return Counter(node.type for node in self.function.nodes)
+
+    @functools.cached_property
+    def conv1d_tensors(self) -> set[str]:
+        convs = (node for node in self.function.nodes if node.type in ("conv", "conv_transpose"))
+        return {tensor.name for node in convs for tensor in node.variables if len(tensor.shape) == 3}
+
+    def source(self, tensor: Tensor) -> Node | None:
+        """The op that made a tensor's values, looking through a few ops that only cut or relabel them."""
+        node = self.makers.get(tensor.name)
+        for _ in range(8):
+            if node is None or not node.type.startswith(("slice_", "cast", "reshape", "identity")):
+                break
+            node = self.makers.get(node.arg("update" if node.type == "slice_update" else "x").name)
+        return node
+
+
+class Modules:
+    """Places ops in the user's model. No file has source lines, but a weight keeps its module's path in its name."""
+
+    # The converter's own names have a number after `weight` or `bias`, or nothing before it.
+    WEIGHT_NAME = re.compile(r"(.+?)_(?:weight|bias)(?!_\d)(?:_|$)")
+
+    def __init__(self, flow: Flow) -> None:
+        self.places: dict[str, str] = {}  # By an op's first output.
+        self.owners: set[str] = set()  # The ops that are in their module, not just next to it.
+        owners = [(node, module) for node in flow.function.nodes if (module := self._own_module(node))]
+        lookups = {module for node, module in owners if node.type == "gather"}
+        for node, module in owners:
+            self.places[node.result.name] = module
+            if node.type == "gather" or module not in lookups:  # A tied head only borrows the embedding's weight.
+                self.owners.add(node.result.name)
+        self._spread(flow)
+
+    def _own_module(self, node: Node) -> str | None:
+        for tensor in node.args.values():
+            for name in (tensor.name, *tensor.parts) if tensor.const else ():
+                if found := self.WEIGHT_NAME.match(name.removeprefix("p_")):  # torch.export adds that prefix.
+                    return found[1]
+        return None
+
+    def _spread(self, flow: Flow) -> None:
+        """Give every other op the module of the nearest op that has one; of two as near, the earlier."""
+        neighbours = defaultdict(list)
+        for node in flow.function.nodes if self.places else ():
+            for tensor in node.operands:
+                if maker := flow.makers.get(tensor.name):
+                    neighbours[maker.result.name].append(node.result.name)
+                    neighbours[node.result.name].append(maker.result.name)
+        neighbours.pop("", None)  # Ops without an output have no name to tell them apart.
+        pending = deque(self.places)
+        while pending:
+            name = pending.popleft()
+            for neighbour in neighbours[name]:
+                if neighbour not in self.places:
+                    self.places[neighbour] = self.places[name]
+                    pending.append(neighbour)
+
+
+# -- Rules: what is refused, and what to do about it
+
+
+class Site:
+    """One op in its function, as a rule sees it."""
+
+    RELABELLING = ("reshape", "reshape_like", "expand_dims", "squeeze", "flatten2d", "identity")
+
+    def __init__(self, node: Node, flow: Flow) -> None:
+        self.node = node
+        self.flow = flow
+        self.type = node.type
+        self.tensors = flow.data_operands(node) + node.outputs
+
+    def of_dtype(self, dtype: str) -> list[Tensor]:
+        return [tensor for tensor in self.tensors if tensor.dtype == dtype]
+
+    def role(self, tensor: Tensor) -> str:
+        return "its output" if tensor in self.node.outputs else "its input"
+
+    @property
+    def takes_any_axis(self) -> bool:
+        """Published plans have these on the ANE far beyond its limits."""
+        return self.type in self.RELABELLING or self.type == "add"
+
+
+class Offence(NamedTuple):
+    """What a rule objects to in an op."""
+
+    detail: str
+    tensors: list[Tensor]
+    origin: str | None = None
+    extent: int | None = None  # The length that decides between fixes.
+
+
+class Fix(NamedTuple):
+    text: str
+    pte_text: str = ""  # Where ExecuTorch's way differs from coremltools'.
+    when: Callable[[Graph, Op], object] = lambda graph, op: True
+
+    @classmethod
+    def by_origin(cls, origins: str, text: str) -> Fix:
+        return cls(text, when=lambda graph, op: op.origin in origins.split())
+
+
+class Advice:
+    """A cause or a note. Its name stands in verdicts and in the JSON. The first fix that suits is given."""
+
+    def __init__(self, name: str, reason: str, *fixes: Fix | str) -> None:
+        self.name = name
+        self.reason = reason
+        self.fixes = [Fix(fix) if isinstance(fix, str) else fix for fix in fixes]
+
+    def renamed(self, name: str) -> Advice:
+        return Advice(name, self.reason, *self.fixes)
+
+    def fix(self, graph: Graph, op: Op | None = None) -> str:
+        for fix in self.fixes:
+            if fix.when(graph, op or Op("")):
+                return fix.pte_text if graph.method.is_pte and fix.pte_text else fix.text
+        return ""
+
+
+class Rule(Advice):
+    """A refusal of an op: `check` is the static check's test, and `message` matches Core ML's words for it."""
+
+    def __init__(
+        self,
+        name: str,
+        reason: str,
+        *fixes: Fix | str,
+        check: Callable[[Site], Offence | None] | None = None,
+        message: str = "",
+    ) -> None:
+        super().__init__(name, reason, *fixes)
+        self.check = check
+        self.message = message
+
+
+class Check:
+    """The static check's tests. Each gives the offence, or None."""
 
     @staticmethod
-    def large_conv(node: Node) -> bool:
+    def op_type(site: Site) -> Offence:
+        node = site.node
+        tensors = [tensor for tensor in site.tensors if "int" in tensor.dtype] or site.tensors
+        shape = node.arg("x").shape
+        axis = next(iter(node.arg("axis").ints), 0)
+        extent = shape[axis] if -len(shape) <= axis < len(shape) else None
+        detail = f"the ANE has no such op. Its output is {node.result.text}"
+        return Offence(detail, tensors, site.flow.lineage(tensors).origin, extent)
+
+    @staticmethod
+    def fp32(site: Site) -> Offence | None:
+        if site.type not in ("cast", "while_loop") and (tensors := site.of_dtype("fp32")):  # These only pass it on.
+            return Offence(f"{site.role(tensors[0])} is {tensors[0].text}, and the ANE computes in fp16", tensors)
+        return None
+
+    @staticmethod
+    def per_block(site: Site) -> Offence | None:
+        for tensor in site.node.args.values():
+            if tensor.per_block:
+                return Offence(f"its weight is {tensor.storage}, and the limit is one scale per channel", [tensor])
+        return None
+
+    @staticmethod
+    def int32(site: Site) -> Offence | None:
+        tensors = site.of_dtype("int32")
+        if not tensors:
+            return None
+        tensors = [tensor for tensor in tensors if tensor in site.node.outputs] or tensors
+        detail = f"{site.role(tensors[0])} is {tensors[0].text}, and the ANE takes no int32"
+        if site.node.result.name in site.flow.slice_indices:
+            detail = "it makes the int32 indices of a slice or a cache write"
+        return Offence(detail, tensors, site.flow.lineage(tensors).origin)
+
+    @staticmethod
+    def gather_indices(site: Site) -> Offence | None:
+        indices = site.node.arg("indices")
+        if site.type != "gather" or indices.dtype != "int16":
+            return None
+        detail = f"its indices are {indices.text}, which the ANE's gather does not take"
+        return Offence(detail, [indices], site.flow.lineage([indices]).origin)
+
+    @staticmethod
+    def long_axis(site: Site) -> Offence | None:
+        tensors = [tensor for tensor in site.tensors if tensor.longest_axis > MAX_AXIS]
+        if not tensors or site.takes_any_axis:
+            return None
+        detail = f"{site.role(tensors[0])} is {tensors[0].longest_axis:,} long, and the limit is {MAX_AXIS:,}"
+        return Offence(detail, tensors, site.flow.lineage(tensors).axis_origin or None)
+
+    @staticmethod
+    def long_matmul(site: Site) -> Offence | None:
+        if site.type == "matmul" and (length := Work.inner_axis(site.node)) >= REFUSED_INNER_AXIS:
+            return Offence(f"its inner axis is {length:,} long, and the ANE takes 32,768", site.node.operands)
+        return None
+
+    @staticmethod
+    def large_conv(site: Site) -> Offence | None:
         """Only stride 1 was measured. Strided kernels, such as a ViT's patches, are not ruled out."""
-        if node.type != "conv" or max(node.arg("strides").ints, default=1) != 1:
-            return False
-        height, width = (size or 1 for size in (1, 1, *node.arg("weight").shape[2:])[-2:])
-        return height >= 32 or (width >= 16 and (height, width) != (16, 16))
+        if site.type != "conv" or max(site.node.arg("strides").ints, default=1) != 1:
+            return None
+        weight = site.node.arg("weight")
+        kernel = [size or 1 for size in weight.shape[2:]]
+        height, width = [1, 1, *kernel][-2:]
+        if (height < 32 and width < 16) or (height, width) == (16, 16):
+            return None
+        return Offence(f"its kernel is {'x'.join(map(str, kernel))}, and the limit is 15 wide and 31 high", [weight])
 
     @staticmethod
-    def wide_pool(node: Node) -> bool:
-        width = (1, *node.arg("kernel_sizes").ints)[-1]
-        return node.type == "max_pool" and width > 8 and width not in (32, *node.arg("x").shape[-1:])
+    def wide_pool(site: Site) -> Offence | None:
+        if site.type != "max_pool":
+            return None
+        kernel = site.node.arg("kernel_sizes")
+        width = (1, *kernel.ints)[-1]
+        if width <= 8 or width in (32, *site.node.arg("x").shape[-1:]):
+            return None
+        return Offence(f"its kernel is {width} wide, and the limit is 8", [kernel])
 
 
-class Rule(NamedTuple):
-    """A cause. `name` stands in verdicts and in the JSON; `message` matches Core ML's words for it."""
-
-    name: str
-    reason: str
-    fix: str
-    pte_fix: str = ""  # Where ExecuTorch's way differs from coremltools'.
-    refuses: Callable[[Node], bool] | None = None
-    message: str = ""
-
-
-REFUSED_OPS = {
-    "acos asin": "build it from `atan` and `sqrt`, which the ANE takes, or move it out of the model.",
-    "atanh cosh sinh": "build it from `exp` and `log`, which the ANE takes.",
-    "tan": "write it as `sin(x) / cos(x)`.",
-    "mod": "write it as `x - y * floor(x / y)`.",
-    "cumsum": "multiply by a constant triangular matrix of ones.",
-    "band_part": "multiply by a constant triangular mask.",
-    "reduce_prod": "write it as `exp(sum(log(x)))` if x is positive, or multiply slices.",
-    "reduce_argmax argsort": "return the scores and rank them in the app, or use `topk`, which the ANE takes.",
-    "lstm gru rnn": "unroll the cell into `linear`, `sigmoid` and `tanh` ops, with its state as inputs and outputs.",
-    "scatter scatter_along_axis scatter_nd": "blend with a mask instead: `x * (1 - mask) + update * mask`.",
-    "crop_resize": "crop outside the model, or use `resample`, which the ANE takes.",
-    "non_zero": "keep a fixed shape and multiply by a mask.",
-    "one_hot random_normal range_1d": "compute it in the app and pass it in as an fp16 input.",
-    "sliding_windows": "use a strided `conv`, or slices and `concat`.",
+# What an op's origin says of it holds whatever its type, so these come first.
+ORIGIN_FIXES = (
+    Fix.by_origin("constant", "compute it once, outside `forward`, and store it as a buffer with `register_buffer`."),
+    Fix.by_origin(
+        "while_loop",
+        "unroll the loop for a fixed number of steps. An `nn.GRU` becomes one: write its cell with `linear`,"
+        " `sigmoid` and `tanh`, and the same weights.",
+    ),
+)
+INDEX_FIXES = (
+    *ORIGIN_FIXES,
+    Fix.by_origin("input", "build the mask, or the rows of the table, in the app, and pass that in as fp16."),
+    Fix.by_origin("values", "keep these values in floats, with no `.int()` or `.long()`, and select with a mask."),
+    Fix.by_origin(
+        " ".join(Flow.INDEX_MAKERS),
+        "leave it, as such indices can't be made in the app, or end the model there and do the rest in the app.",
+    ),
+    Fix("store what is constant as a buffer, and build masks and tables in the app, to pass in as fp16."),
+)
+ASIN = "`2 * atan(x / (1 + sqrt((1 - x) * (1 + x))))`"
+COSH = "`(exp(x) + exp(-x)) / 2`"
+# To refuse a whole op type, add it here.
+REFUSED_OPS: dict[str, tuple[Fix | str, ...]] = {
+    "asin": (f"write it as {ASIN}.",),
+    "acos": (f"write it as `pi / 2` minus {ASIN}.",),
+    "atanh": ("write it as `0.5 * log((1 + x) / (1 - x))`. In fp16, that turns an x as small as 0.0001 into 0.",),
+    "cosh": (f"write it as {COSH}, which overflows fp16 beyond 11.",),
+    "sinh": (f"write it as `tanh(x)` times {COSH}. `exp(x) - exp(-x)` has a far larger fp16 error near 0.",),
+    "tan": ("write it as `sin(x) / cos(x)`, which needs an M3. For older chips, compute it in the app.",),
+    "mod": ("write it as `x - y * floor(x / y)` on floats. fp16 is exact only for whole numbers up to 2,000.",),
+    "cumsum": (
+        Fix(
+            "multiply by a constant triangular matrix: `x @ torch.ones(n, n).triu()`, which takes 2 MB at 1,024.",
+            when=lambda graph, op: op.dtype == "fp16" and 0 < (op.extent or 0) <= 1024,
+        ),
+        Fix.by_origin("input", "take the running sum in the app, and pass in the mask or table rows that it is for."),
+        "take the running sum in the app, or move it to the start or the end of the model.",
+    ),
+    "band_part": ("select with a constant triangular mask: `torch.where(mask, x, 0.0)`.",),
+    "reduce_prod": ("multiply the slices, `math.prod(x.unbind(-1))`, if the axis is short; or else do it in the app.",),
+    "reduce_argmax argsort": ("return the scores, and rank them in the app.",),
+    "lstm gru rnn": ("unroll the cell into `linear`, `sigmoid` and `tanh`, with the same weights, for a few steps.",),
+    "scatter scatter_along_axis scatter_nd": (
+        "blend with a mask that the app builds: `x * (1 - mask) + update * mask`.",
+    ),
+    "crop_resize": ("crop in the app, and pass the crops in.",),
+    "non_zero": ("keep a fixed shape with `torch.where(keep, x, 0.0)`, and filter in the app.",),
+    "one_hot random_normal range_1d": ("compute it in the app, and pass it in as fp16.",),
+    "sliding_windows": ("stack one strided slice for each element of the window.",),
 }
 OP_RULES = {
-    op: Rule(f"{op} op", f"the ANE has no {op} op.", fix) for ops, fix in REFUSED_OPS.items() for op in ops.split()
+    op: Rule(f"{op} op", f"the ANE has no {op} op.", *ORIGIN_FIXES, *fixes, check=Check.op_type)
+    for ops, fixes in REFUSED_OPS.items()
+    for op in ops.split()
 }
-# Tried in this order after OP_RULES; the first that refuses an op names its cause.
+FINER_WEIGHTS = (
+    " Per channel, int4 loses accuracy (one small LLM's perplexity went from 58 to 95), so check it, or take int8,"
+    " at nearly twice the size, or a grouped-channel palette."
+)
+SPLIT_THE_MODEL = (
+    Fix(
+        "compress the weights, or split the model with `ct.models.utils.bisect_model`.",
+        "quantise the weights, or export the model in several parts.",
+        when=lambda graph, op: graph.can_be_bisected,
+    ),
+    "compress the weights, or export the model in several parts.",
+)
+FIXED_SHAPES = Fix(
+    "convert with fixed shapes, one function or model each, and pad in the app. That worked in every report. Failing"
+    " that, try `ct.EnumeratedShapes`, or load with the `reshapeFrequency` hint `Infrequent`.",
+    "export with fixed shapes, one method each, and pad in the app. That worked in every report. Failing that, try"
+    " `CoreMLBackend.generate_enumerated_shapes_compile_spec` with `CoreMLPartitioner(lower_full_graph=True)`.",
+    when=lambda graph, op: graph.has_range,
+)
+
+# To add any other rule, add a row. An op is judged by its type first, and then in this order, as is a message.
 RULES = (
-    Rule(
+    FP32 := Rule(
         "fp32 compute",
         "the ANE does not compute in fp32.",
-        "convert with `ct.convert(..., compute_precision=ct.precision.FLOAT16)`.",
-        f"export with `{COMPILE_SPECS}(compute_precision=ct.precision.FLOAT16)`.",
-        Refuses.fp32,
-        "fp32",
+        Fix(
+            "the rest is fp16 already, so look for a finite constant beyond fp16's range, such as -1e9 in a mask"
+            " (use -1e4), or for an `op_selector` given with `compute_precision`.",
+            "the rest is fp16 already, so look for a finite constant beyond fp16's range, such as -1e9 in a mask"
+            " (use -1e4).",
+            when=lambda graph, op: graph.is_mostly_fp16,
+        ),
+        Fix(
+            "convert with `ct.convert(..., compute_precision=ct.precision.FLOAT16)`. Values over 65,504 then overflow.",
+            f"export with `{COMPILE_SPECS}(compute_precision=ct.precision.FLOAT16)`. Values over 65,504 then overflow.",
+        ),
+        check=Check.fp32,
+        message="fp32",
     ),
     Rule(
         "per-block weights",
-        "the weight is quantised per block; the ANE takes per-channel or per-tensor scales.",
-        'quantise with `ct.optimize.coreml.OpLinearQuantizerConfig(granularity="per_channel")`, or palettise.',
-        f'set `"granularity": "per_channel"` in `{COMPILE_SPECS}(op_linear_quantizer_config=...)`'
-        " (export_llama: `--coreml-quantize c4w`).",
-        lambda node: any(tensor.per_block for tensor in node.args.values()),
-        "per-cout",
+        "the weight is compressed per block; the ANE takes that per channel or per tensor.",
+        Fix(
+            f'set `"granularity": "per_channel"` in `{COMPILE_SPECS}(op_linear_quantizer_config=...)`.{FINER_WEIGHTS}',
+            when=lambda graph, op: "per_block" in graph.facts.compile_specs.get("op_linear_quantizer_config", ""),
+        ),
+        Fix(
+            "compress the original again, with"
+            f' `ct.optimize.coreml.OpLinearQuantizerConfig(granularity="per_channel")`.{FINER_WEIGHTS}',
+            "quantise with torchao's `granularity=PerAxis(0)` in place of `PerGroup` (export_llm:"
+            f" `backend.coreml.quantize=c4w backend.coreml.ios=18`).{FINER_WEIGHTS}",
+        ),
+        check=Check.per_block,
+        message="per-cout",
     ),
-    Rule(
-        "int32 tensors",
-        "the ANE takes no int32 tensors.",
-        "do index and mask arithmetic in the app, or precompute it, and pass the result in as fp16.",
-        refuses=lambda node: any(tensor.dtype == "int32" for tensor in node.variables),
-        message=r"\bint32",
+    INT32 := Rule(
+        "int32 tensors", "the ANE takes no int32 tensors.", *INDEX_FIXES, check=Check.int32, message=r"\bint32"
     ),
-    Rule(
+    GATHER_INDICES := Rule(
         "gather indices",
         "the ANE's gather takes no int16 indices.",
-        "make the indices constant, or use `gather_along_axis` (`torch.gather`), which takes them.",
-        refuses=lambda node: node.type == "gather" and node.arg("indices").dtype == "int16",
+        *INDEX_FIXES,
+        check=Check.gather_indices,
         message="gather index",
     ),
     Rule(
         "oversized axis",
         f"an axis is longer than the ANE's limit of {MAX_AXIS:,}.",
-        "split the layer, such as a vocabulary head, into pieces of at most 16,384, and keep their outputs apart.",
-        refuses=lambda node: any((axis or 0) > MAX_AXIS for tensor in node.variables for axis in tensor.shape),
-        message="Tensor dimensions",
+        Fix.by_origin(
+            "input",
+            "feed overlapping chunks of at most 16,384 (attention then sees only its chunk), or move the front end"
+            " out, into the app or a model of its own.",
+        ),
+        Fix.by_origin(
+            "linear matmul conv",
+            "return this head as separate outputs of at most 16,384, and join them only in the app. A tied embedding"
+            " is then stored twice.",
+        ),
+        Fix.by_origin("concat", "return the pieces as separate outputs, and join them only in the app."),
+        "keep that axis to 16,384 or less: work on shorter chunks, or move this part out of the model.",
+        check=Check.long_axis,
+        message="not within supported range|Tensor dimensions",
     ),
     Rule(
         "long matmul",
         "the matmul's inner axis is too long for the ANE, which takes 32,768.",
-        "split the inner axis and add the partial products.",
-        refuses=lambda node: node.type == "matmul" and Work.inner_axis(node) >= REFUSED_INNER_AXIS,
+        "split the inner axis into pieces of 16,384, and add the products. The split itself needs an M4.",
+        check=Check.long_matmul,
+    ),
+    Rule(
+        "palettised large kernel",
+        "the ANE takes no palette on a conv with a large kernel.",
+        "leave this conv out of the palettisation, or split its kernel into pieces of at most 15 taps.",
+        message="(?i)palettized.*large kernel",
     ),
     Rule(
         "large conv kernel",
         "the conv kernel is too large for the ANE, which takes 15 wide and 31 high.",
-        "split the kernel into pieces at most 15 wide and 31 high, and add their results.",
-        refuses=Refuses.large_conv,
+        "split the kernel into pieces of at most 15 taps over shifted slices, and add the results. No retraining.",
+        check=Check.large_conv,
         message="large kernel",
     ),
     Rule(
         "wide pool kernel",
         "the max_pool kernel is wider than the ANE's limit of 8.",
-        "chain smaller pools: at stride 1, two of width 8 equal one of width 15.",
-        refuses=Refuses.wide_pool,
+        "chain smaller pools. At stride 1, widths a and b make exactly a + b - 1, so three of 5 make 13.",
+        check=Check.wide_pool,
         message="Pool kernel",
     ),
+    # Only Core ML's message names these.
     Rule(
         "slice_update op",
         "the ANE takes no standalone slice_update.",
-        "build the result with `concat`, or blend with a mask.",
+        "blend with a mask: `x * (1 - mask) + update * mask`.",
         message="standalone slice_update",
+    ),
+    FLEXIBLE_SHAPE := Rule(
+        "flexible shape",
+        "the op exists for, or works on, a shape that is not fixed.",
+        "give every input and every slice a fixed shape, with one function or model for each size, and pad in the app.",
+        message="range shape flexibility|non-constant tensor shape",
+    ),
+    Rule(
+        "padded batch or channels",
+        "the ANE pads only the height and the width.",
+        "`concat` a constant block of zeros in place of the `pad`.",
+        message=r"(?i)padding on the .* dimension",
+    ),
+    Rule(
+        "reversed slice",
+        "the ANE takes no slice with a negative step.",
+        "reverse the data in the app, or store the weights that follow in reverse order.",
+        message="(?i)negative step",
+    ),
+    NEWER_CHIP := Rule(
+        "needs a newer chip",
+        "this chip's ANE lacks something that a later one has.",
+        Fix.by_origin("constant", "compute it once, outside `forward`, and store it with `register_buffer`."),
+        "compute it in the app, or replace it with an op that this chip has. A new activation needs retraining.",
+        message="doesn't support Neuron",
+    ),
+    UNSUPPORTED_OP := Rule(
+        "unsupported op",
+        "the ANE has no such op, whatever its tensors.",
+        "move it to the start or the end of the model, or into the app, or build it from simpler ops.",
+        message="Unsupported MIL operation|MIL converter not implemented",
+    ),
+    Rule("weights too large", "the weights exceed the ANE's limit.", *SPLIT_THE_MODEL, message="Weight file size"),
+    Rule(
+        "inputs and outputs too large",
+        "the inputs, outputs and states together exceed the ANE's memory.",
+        "shrink the inputs, outputs or states, for example with a shorter context or a smaller batch.",
+        message="live io tensor memory",
+    ),
+    UNRESOLVED_INPUT := Rule(
+        "unresolved input",
+        "the ANE's compiler can't take one of the op's inputs. That is known only of int32 comparisons.",
+        "give the op fp16 inputs, or compute its result in the app.",
+        message="Unable to resolve operation input",
+    ),
+    Rule(
+        "unsupported data type",
+        "the ANE does not take a data type of this op.",
+        "keep the tensor that the message names in fp16, or move the op to the start or the end of the model.",
+        message=r"Invalid \w+ tensor format|Unsupported .*type|Output type .* is not supported|only support",
     ),
 )
 RULES_BY_NAME = {rule.name: rule for rule in (*OP_RULES.values(), *RULES)}
 
-# Causes that lie in the whole model or in Core ML's choice, not in one op.
-RANGE_SHAPE = Rule(
-    "range shape",
-    "a range shape usually keeps a model off the ANE.",
-    "list the shapes you need: `ct.convert(..., inputs=[ct.TensorType(shape=ct.EnumeratedShapes([...]))])`.",
-    "list the shapes you need: `CoreMLBackend.generate_enumerated_shapes_compile_spec`,"
-    " with `CoreMLPartitioner(lower_full_graph=True)`.",
+
+class Chip(NamedTuple):
+    """What only this generation of the ANE, and later ones, take."""
+
+    generation: int
+    needed_by: Callable[[Site], object]
+    advice: Advice
+
+    @property
+    def name(self) -> str:
+        return f"M{self.generation}"
+
+    @staticmethod
+    def has_long_side(site: Site) -> bool:
+        """The last two axes are the height and the width, but a 1-D conv's tensors have channels there."""
+        for tensor in site.tensors:
+            if MAX_AXIS_BEFORE_M4 < tensor.longest_axis <= MAX_AXIS:
+                sides = tensor.shape[-1:] if tensor.name in site.flow.conv1d_tensors else tensor.shape[-2:]
+                if max(side or 0 for side in sides) > MAX_AXIS_BEFORE_M4:
+                    return not site.takes_any_axis and not Check.long_axis(site)
+        return False
+
+
+# The newest first.
+CHIPS = (
+    Chip(
+        4,
+        Chip.has_long_side,
+        Advice(
+            "needs an M4",
+            f"older chips take a height or a width of at most {MAX_AXIS_BEFORE_M4:,}.",
+            Fix(
+                "for those, return this head as separate outputs of at most 16,384. A tied embedding is then stored"
+                " twice.",
+                when=lambda graph, op: op.type == "linear",
+            ),
+            "for those, work on shorter chunks, so that no such axis is longer.",
+        ),
+    ),
+    Chip(
+        3,
+        lambda site: site.type in ("sin", "cos"),
+        Advice(
+            "needs an M3",
+            "older chips have no `sin` or `cos`.",
+            "for those, build tables of sines in the app. An activation has to be replaced, which needs retraining.",
+        ),
+    ),
+    Chip(
+        2,
+        lambda site: site.type in ("topk", "resample"),
+        Advice(
+            "needs an M2",
+            "an M1 has no `topk` or `resample`, and `topk` has been slow on later chips too.",
+            "for those, move the op to the end of the model, or into the app.",
+        ),
+    ),
 )
-COMPILE_FAILED = Rule(
+
+# -- Causes that lie in the whole model or in Core ML's choice, and notes
+
+RANGE_SHAPE = Advice("range shape", "a range shape usually keeps a model off the ANE.", FIXED_SHAPES)
+COMPILE_FAILED = Advice(
     "ANE compile failure",
-    "the ANE compiler failed on the whole graph.",
-    "halve the model with `ct.models.utils.bisect_model` to find the part that fails; suspect states first.",
-    "export fewer layers to find the part that fails; rule out states with"
-    " `CoreMLPartitioner(take_over_mutable_buffer=False)`.",
+    "the ANE failed on the whole graph.",
+    Fix(
+        "halve the model with `ct.models.utils.bisect_model` to find the part that fails.",
+        when=lambda graph, op: graph.can_be_bisected and not graph.method.is_pte,
+    ),
+    Fix(
+        "rule out the states, by passing them as inputs and outputs. Then export fewer layers, to find what fails.",
+        when=lambda graph, op: graph.states,
+    ),
+    "export fewer layers, to find the part that fails.",
 )
-OVER_1_GB = Rule(
-    "over 1 GB",
-    "an iPhone's ANE takes models up to about 1 GB.",
-    "compress the weights, or split the model with `ct.models.utils.bisect_model`.",
-    f"quantise with `{COMPILE_SPECS}(op_linear_quantizer_config=...)`, or export the model in several parts.",
-)
-STRAY_FP32 = RULES[0]._replace(
-    fix="the rest is fp16 already, so look for what kept these ops in fp32: a constant beyond fp16's range"
-    " (use -1e4 in masks), or an `op_selector` given with `compute_precision`.",
-    pte_fix="",
-)
-PADDING = Rule("padded last axis", "the ANE pads the last axis to 64 bytes.", "put a long axis last.")
-OUTSIDE = Rule(
-    "steps outside Core ML",
-    "no plan covers them, and each one interrupts Core ML.",
-    "export with only `CoreMLPartitioner(lower_full_graph=True)` and no `skip_ops_for_coreml_delegation`;"
-    " it then names any op that has to be rewritten.",
-)
-UNEXPLAINED = Rule(
+UNEXPLAINED = Advice(
     "unexplained refusal",
     "Core ML gave no reason, and no rule fits.",
     "rewrite these ops with simpler ones, or move them to the start or the end of the model.",
 )
-OLD_FORMAT = Rule(
-    "refused layers",
-    "Core ML gives no reasons for the layers of a neural network.",
-    'convert again with `ct.convert(..., convert_to="mlprogram")`, for which it does.',
+TO_ML_PROGRAM = (
+    'convert it again as an ML program, with `ct.convert(..., convert_to="mlprogram")`, which can be checked.'
 )
-NEIGHBOUR = Rule(
+OLD_FORMAT = Advice("refused layers", "Core ML gives no reasons for the layers of a neural network.", TO_ML_PROGRAM)
+NEIGHBOUR = Advice(
     "refused neighbour",
     "switching devices around the refused ops would cost more than the ANE gains.",
     "fix the refused ops above; these should follow them.",
 )
-TOO_SMALL = Rule(
+TOO_SMALL = Advice(
     "too small for the ANE",
     "the work is too small to repay the switch to the ANE.",
     "give each prediction more work (a larger batch, or several models merged), or leave it on the CPU.",
 )
-PREFERS_GPU = Rule(
+PREFERS_GPU = Advice(
     "GPU preferred",
     "Core ML expects the GPU to be faster.",
-    "compare with `--benchmark`; to keep the GPU out, load with `compute_units=ct.ComputeUnit.CPU_AND_NE`.",
-    f"compare with `--benchmark`; to keep the GPU out, use `{COMPILE_SPECS}(compute_unit=ct.ComputeUnit.CPU_AND_NE)`.",
+    Fix(
+        "compare with `--benchmark`; to keep the GPU out, load with `compute_units=ct.ComputeUnit.CPU_AND_NE`.",
+        "compare with `--benchmark`; to keep the GPU out, use"
+        f" `{COMPILE_SPECS}(compute_unit=ct.ComputeUnit.CPU_AND_NE)`.",
+    ),
 )
-PREFERS_CPU = Rule("CPU preferred", "Core ML expects the CPU to be faster.", "check its choice with `--benchmark`.")
-EDGE = Rule("edge ops", "casts, token lookups, image scaling or labelling at the model's edge; nothing to fix.", "")
+PREFERS_CPU = Advice("CPU preferred", "Core ML expects the CPU to be faster.", "check its choice with `--benchmark`.")
+EDGE = Advice("edge ops", "casts, token lookups, slice indices, image scaling or labelling; nothing to fix.")
+OVER_1_GB = Advice("over 1 GB", "an iPhone's ANE takes models up to about 1 GB.", *SPLIT_THE_MODEL)
+PADDING = Advice(
+    "padded last axis",
+    "the ANE pads the last axis to 64 bytes, which costs memory but causes no fallback.",
+    "if memory is short, put a long axis last.",
+)
+DEFAULT_SHAPE = Advice("default shape", "the plan is of the shape shown first; other sizes may run elsewhere.")
+UNCHECKED = Advice("neural network", "no rule judges its layers.", TO_ML_PROGRAM)
+STATEFUL = Advice("states", "they are a frequent cause of failure on the ANE, which only a run on a device shows.")
+OUTSIDE = Advice(
+    "steps outside Core ML",
+    "no plan covers them, and each one interrupts Core ML.",
+    Fix(
+        "pass each buffer that the model changes as an input and an output, which needs no copy.",
+        when=lambda graph, op: all(step.name.startswith("aten::copy_") for step in graph.model.outside),
+    ),
+    "export with only `CoreMLPartitioner(lower_full_graph=True)` and no `skip_ops_for_coreml_delegation`;"
+    " it then names any op that has to be rewritten.",
+)
 
-BACKEND_DEVICES: dict[str, Device] = {"ane": "ANE", "mps_graph": "GPU"}
-BACKEND_DEVICES.update(dict.fromkeys(("bnns", "classic_cpu", "mlc", "e5_minimal_cpu"), "CPU"))
-# What converters put between token ids and their table, to wrap negative indices and narrow the type.
-INDEX_OPS = ("cast", "greater_equal", "less", "add", "select", "reshape", "squeeze", "expand_dims", "identity")
+# -- Suspects
+
+
+class Suspect(NamedTuple):
+    """A pattern that made Core ML fail for others. Each has counter-examples, so none is a refusal.
+
+    Its test gives the detail where it applies. One that needs the file is made on each op of a type while reading,
+    and saved with the graph.
+    """
+
+    advice: Advice
+    in_graph: Callable[[Graph], str | None] | None = None
+    at_op: tuple[str, Callable[[Site], str | None]] | None = None
+    is_rare: bool = False  # Reported once, so it is shown only after a failure, or on request.
+
+    def detail(self, graph: Graph) -> str | None:
+        if self.in_graph:
+            return self.in_graph(graph)
+        return graph.facts.patterns.get(self.advice.name)
+
+
+class Spot:
+    """The suspects' tests."""
+
+    LONG_KEYS = 1024  # The report gives no length, only that global attention failed and sliding windows did not.
+
+    @staticmethod
+    def state_width(graph: Graph) -> str | None:
+        for state in graph.states:
+            if state.shape and state.shape[-1] % 32:
+                return f"the state {state.name} is {state.shape[-1]:,} wide, which is no multiple of 32"
+        return None
+
+    @staticmethod
+    def concat_write(site: Site) -> str | None:
+        state = site.node.arg("input").name
+        concat = site.flow.source(site.node.arg("data"))
+        if concat is None or concat.type != "concat":
+            return None
+        for member in filter(None, map(site.flow.source, concat.operands)):
+            if member.type == "read_state" and member.arg("input").name == state:
+                return f"the state {state} is written by `concat`"
+        return None
+
+    @staticmethod
+    def many_states(graph: Graph) -> str | None:
+        return f"{len(graph.states)} states in one model" if len(graph.states) >= 3 else None
+
+    @staticmethod
+    def shared_states(graph: Graph) -> str | None:
+        return "states in a multifunction model" if graph.states and graph.facts.multifunction else None
+
+    @staticmethod
+    def range_shape(graph: Graph) -> str | None:
+        return Words.first_few([feature.signature for feature in graph.facts.inputs if feature.is_range])
+
+    @staticmethod
+    def long_stride(site: Site) -> str | None:
+        stride = max(site.node.arg("strides").ints, default=1)
+        return f"a conv_transpose has a stride of {stride}" if stride > 8 else None
+
+    @staticmethod
+    def enumerated_norm(site: Site) -> str | None:
+        is_enumerated = any(len(feature.enumerated) > 1 for feature in site.flow.function.inputs)
+        return "enumerated shapes with `layer_norm`" if is_enumerated else None
+
+    @staticmethod
+    def grouped_dilated(site: Site) -> str | None:
+        groups = max(site.node.arg("groups").ints, default=1)
+        dilation = max(site.node.arg("dilations").ints, default=1)
+        is_depthwise = site.node.arg("weight").shape[1:2] == (1,)
+        if groups > 1 and dilation > 1 and not is_depthwise:
+            return f"a conv has {groups} groups and a dilation of {dilation}"
+        return None
+
+    @staticmethod
+    def rank_5(graph: Graph) -> str | None:
+        return next((f"{op.output} is {op.tensor}" for op in graph.ops if len(op.shape or ()) == 5), None)
+
+    @staticmethod
+    def long_attention(site: Site) -> str | None:
+        keys = (0, 0, *site.node.arg("key").shape)[-2] or 0
+        if keys >= Spot.LONG_KEYS and site.flow.type_counts[site.type] > 1:
+            return f"{site.flow.type_counts[site.type]} fused attention ops, with {keys:,} keys"
+        return None
+
+
+AS_INPUTS = "pass it as an input and an output, in place of `register_buffer`."
+# To add a suspect, add a row.
+SUSPECTS = (
+    Suspect(
+        Advice(
+            "state width",
+            "such a state failed in coremltools issue 2631.",
+            Fix(
+                "pad its last axis to a multiple of 32, and slice it on reading.",
+                f"pad its last axis to a multiple of 32 and slice it on reading, or {AS_INPUTS}",
+            ),
+        ),
+        Spot.state_width,
+    ),
+    Suspect(
+        Advice(
+            "state written by concat",
+            "that has failed to load for several LLMs.",
+            "blend with a mask, `cache[:] = cache * (1 - mask) + row * mask`. The rows then form a ring.",
+        ),
+        at_op=("write_state", Spot.concat_write),
+    ),
+    Suspect(
+        Advice(
+            "many states",
+            "three or more have failed at predict time on an iPhone.",
+            "pack them into one buffer, or pass the small ones as inputs and outputs.",
+        ),
+        Spot.many_states,
+    ),
+    Suspect(
+        Advice(
+            "multifunction states",
+            "that has failed to load on an iPhone.",
+            Fix(
+                "save each function as a package of its own, which stores the weights in each.",
+                "give `CoreMLBackend.generate_multimethod_weight_sharing_strategy_compile_spec` the strategy"
+                " `DISABLED`, which stores the weights in each method.",
+            ),
+        ),
+        Spot.shared_states,
+    ),
+    Suspect(RANGE_SHAPE, Spot.range_shape),
+    Suspect(
+        Advice(
+            "conv_transpose stride",
+            "a stride of 16 failed in coremltools issue 2450, where 8 ran.",
+            "use two layers of a smaller stride, such as 4 and 4 for 16, which needs retraining.",
+        ),
+        at_op=("conv_transpose", Spot.long_stride),
+    ),
+    Suspect(
+        Advice(
+            "enumerated layer_norm",
+            "that left the ANE in coremltools issue 1909.",
+            "use fixed shapes, one function or model each, or else a range shape.",
+        ),
+        at_op=("layer_norm", Spot.enumerated_norm),
+        is_rare=True,
+    ),
+    Suspect(
+        Advice(
+            "grouped dilated conv",
+            "that crashed in ExecuTorch issue 11688.",
+            "no fix is known. To confirm it, export the model without that layer.",
+        ),
+        at_op=("conv", Spot.grouped_dilated),
+        is_rare=True,
+    ),
+    Suspect(
+        Advice("rank 5", "such tensors failed in FluidAudio pull request 679.", "reshape or split them to rank 4."),
+        Spot.rank_5,
+        is_rare=True,
+    ),
+    Suspect(
+        Advice(
+            "long fused attention",
+            "that failed in stablehlo-coreml pull request 89.",
+            "write the attention with `matmul` and `softmax`.",
+        ),
+        at_op=("scaled_dot_product_attention", Spot.long_attention),
+        is_rare=True,
+    ),
+    Suspect(
+        Advice("quantised activations", "they have failed on an iPhone.", "quantise only the weights."),
+        at_op=("quantize", lambda site: f"{site.node.result.name} is a quantised activation"),
+        is_rare=True,
+    ),
+)
+
+# -- From a function to its ops
 
 
 class Edges:
-    """Finds the ops that converters put at a model's edge: casts, token lookups, image scaling and labelling."""
+    """Finds the ops that are normal off the ANE: edge casts, token lookups, slice indices, image scaling, labelling."""
 
-    def __init__(self, function: Function) -> None:
-        self.function = function
+    # What converters put between token ids and their table, to wrap negative indices and narrow the type.
+    INDEX_OPS = ("cast", "greater_equal", "less", "add", "select", "reshape", "squeeze", "expand_dims", "identity")
+
+    def __init__(self, flow: Flow) -> None:
+        self.function = flow.function
         self.positions: set[int] = set()
         self.table_rows: dict[str, int] = {}  # For each input that feeds a lookup, the rows of its table.
         self._find_lookups()
         self._find_boundary_ops()
+        self._find_slice_indices(flow)
 
     def _find_lookups(self) -> None:
         makers: dict[str, int | None] = {feature.name: None for feature in self.function.inputs}
         for position, node in enumerate(self.function.nodes):
-            if node.type != "gather" and node.type not in INDEX_OPS:
+            if node.type != "gather" and node.type not in self.INDEX_OPS:
                 continue
             names = [tensor.name for tensor in node.operands]
             if not names or not all(name in makers for name in names):
@@ -2407,7 +3211,7 @@ class Edges:
             table = node.arg("x")
             if node.type != "gather":
                 makers[node.result.name] = position
-            elif table.const and len(table.shape) == 2 and table.dtype.startswith("fp"):
+            elif table.const and len(table.shape) == 2 and table.is_float:
                 self.positions.add(position)
                 self._walk_to_inputs(names, makers, table.shape[0] or 1)
 
@@ -2434,18 +3238,27 @@ class Edges:
             elif node.type in ("cast", "classify") and any(tensor.name in boundary for tensor in node.variables):
                 self.positions.add(position)
 
+    def _find_slice_indices(self, flow: Flow) -> None:
+        """Those that a flexible shape needs are that shape's fault."""
+        for position, node in enumerate(self.function.nodes):
+            if node.result.name in flow.slice_indices and flow.lineage(node.outputs).origin != "shape":
+                self.positions.add(position)
+
 
 class StaticCheck:
-    """Makes a function's ops, marking those that the ANE is known to refuse. No op gets a device."""
+    """Judges the ops of one function from its file alone. No op gets a device."""
 
-    @classmethod
-    def ops(cls, function: Function) -> list[Op]:
-        ops = list(map(cls._describe, function.nodes))
-        if function.kind == ML_PROGRAM:
-            for position in Edges(function).positions:
+    def __init__(self, function: Function) -> None:
+        self.function = function
+        self.flow = Flow(function)
+
+    def ops(self) -> list[Op]:
+        ops = list(map(self._describe, self.function.nodes))
+        if self.function.kind == ML_PROGRAM:
+            for position in Edges(self.flow).positions:
                 ops[position].edge = True
-            for op, node in zip(ops, function.nodes, strict=True):
-                cls._judge(op, node)
+            for op, node in zip(ops, self.function.nodes, strict=True):
+                self._judge(op, Site(node, self.flow))
         return ops
 
     @staticmethod
@@ -2457,17 +3270,82 @@ class StaticCheck:
         return op
 
     @staticmethod
-    def _judge(op: Op, node: Node) -> None:
-        op.flops = Work.flops(node)
+    def _judge(op: Op, site: Site) -> None:
+        op.flops = Work.flops(site.node)
+        op.needs_chip = next((chip.name for chip in CHIPS if chip.needed_by(site)), None)
         if op.type in OP_RULES:
             rules = [OP_RULES[op.type]]
         else:
-            rules = [rule for rule in RULES if rule.refuses and rule.refuses(node)]
+            rules = [rule for rule in RULES if rule.check and rule.check(site)]
         op.ane_supported = not rules
         if rules:
             op.reason = rules[0].reason
             op.reason_source = "rules"
             op.rule, *op.further_rules = (rule.name for rule in rules)
+
+    def explain(self, ops: list[Op]) -> None:
+        """Once it is settled which ops are off the ANE, say where each is, and what of it is refused."""
+        for op in ops:
+            op.module = op.detail = op.depends_on = op.origin = op.extent = None
+            op.in_module = False
+            if op.output and op.output in self.flow.makers and op.is_off_ane:
+                op.module = self._modules.places.get(op.output)
+                op.in_module = op.output in self._modules.owners
+                if op.is_refused and self.function.kind == ML_PROGRAM:
+                    self._explain_refusal(op, Site(self.flow.makers[op.output], self.flow))
+
+    @functools.cached_property
+    def _modules(self) -> Modules:
+        return Modules(self.flow)
+
+    def _explain_refusal(self, op: Op, site: Site) -> None:
+        offence = self._offence(op.rule, site)
+        op.further_origins = {name: self._offence(name, site).origin for name in op.further_rules}
+        op.detail = offence.detail
+        op.origin = offence.origin
+        op.extent = offence.extent
+        op.depends_on = self.flow.input_names(self.flow.lineage(offence.tensors))
+
+    def _offence(self, rule_name: str | None, site: Site) -> Offence:
+        rule = RULES_BY_NAME.get(rule_name or "")
+        if rule and rule.check and (offence := rule.check(site)):
+            return offence
+        # Only Core ML knows what it objects to.
+        return Offence(f"its output is {site.node.result.text}", site.tensors, self.flow.lineage(site.tensors).origin)
+
+    def patterns(self) -> dict[str, str]:
+        """The details of the suspects that only the file shows, by name."""
+        nodes = group_by(self.function.nodes, lambda node: node.type)
+        found = {}
+        for suspect in SUSPECTS:
+            if suspect.at_op:
+                op_type, test = suspect.at_op
+                details = (test(Site(node, self.flow)) for node in nodes.get(op_type, ()))
+                found[suspect.advice.name] = next(filter(None, details), "")
+        return {name: detail for name, detail in found.items() if detail}
+
+    def weights(self) -> list[str]:
+        """How the weights are stored, the commonest way first."""
+        constants = {arg for node in self.function.nodes for arg in node.args.values() if arg.const}
+        sizes: dict[str, float] = defaultdict(float)
+        for tensor in constants:
+            if tensor.is_float and len(tensor.shape) > 1:
+                sizes[tensor.storage or tensor.dtype] += Work.values(tensor.shape)
+        return sorted(sizes, key=lambda storage: (-sizes[storage], storage))
+
+    def outputs(self) -> list[str]:
+        tensors = {tensor.name: tensor for node in self.function.nodes for tensor in node.outputs}
+        return [Words.join(" ", name, tensors.get(name, NO_TENSOR).text) for name in self.function.outputs]
+
+
+BACKEND_DEVICES: dict[str, Device] = {
+    "ane": "ANE",
+    "mps_graph": "GPU",
+    "bnns": "CPU",
+    "classic_cpu": "CPU",
+    "mlc": "CPU",
+    "e5_minimal_cpu": "CPU",
+}
 
 
 @dataclass
@@ -2487,7 +3365,7 @@ class Placement:
     @classmethod
     def recorded(cls, function: Function) -> list[Op]:
         """The ops of an analytics.mil, with the devices, costs and messages that Core ML wrote."""
-        ops = StaticCheck.ops(function)
+        ops = StaticCheck(function).ops()
         analyses = [node.analysis for node in function.nodes if node.analysis]
         total = sum(analysis.estimates_ms.get(analysis.backend, 0) for analysis in analyses)
         # Under compute units without the ANE, "unsupported" says nothing about an op.
@@ -2550,15 +3428,32 @@ class Placement:
             op.reason = message
             op.reason_source = "coreml"
             guesses = [op.rule, *op.further_rules]
-            op.rule = Placement._rule_named_by(message, op.type)
+            op.rule = Placement._rule_named_by(message, op)
             op.further_rules = [name for name in guesses if name and name != op.rule]
 
     @staticmethod
-    def _rule_named_by(message: str, op_type: str) -> str | None:
-        """Our own guess never stands in for a message that no rule knows."""
-        if op_type in OP_RULES:  # No change to its tensors would help, whichever of them the message is about.
-            return OP_RULES[op_type].name
-        return next((rule.name for rule in RULES if rule.message and re.search(rule.message, message)), None)
+    def _rule_named_by(message: str, op: Op) -> str | None:
+        """Our own guess at an op's tensors never stands in for a message that no rule knows."""
+        rule = next((rule for rule in RULES if rule.message and re.search(rule.message, message)), None)
+        if op.type in OP_RULES and rule in (None, INT32, UNSUPPORTED_OP):  # An argmax is int32 by nature.
+            rule = OP_RULES[op.type]
+        if rule is UNRESOLVED_INPUT and op.rule == INT32.name:
+            rule = INT32
+        return rule.name if rule else None
+
+    @staticmethod
+    def settle(graph: Graph, function: Function) -> None:
+        """Bring what we say of each op into line with the plan, and with the chip that it is of."""
+        for op in graph.ops:
+            if not graph.model.machine.is_older_than(op.needs_chip):
+                continue
+            if op.ane_supported:
+                op.needs_chip = None
+            elif op.is_refused and not op.reason:
+                op.rule = NEWER_CHIP.name
+                op.reason = f"it needs an {op.needs_chip} or later."
+                op.reason_source = "rules"
+        StaticCheck(function).explain(graph.ops)
 
 
 # ---- 5. The Core ML worker -------------------------------------------------------------------------------------------
@@ -2952,6 +3847,13 @@ def child_process(
 class WorkerProcess:
     """The parent's side of one worker."""
 
+    # Core ML's words for a failed compile, load or prediction. The load often succeeds all the same, on the CPU.
+    ANE_FAILURE = re.compile(
+        r"MILCompilerForANE|ANECCompile\(.{0,1000}?\) FAILED|ANE model load has failed"
+        r"|ANEProgramProcessRequestDirect(\(\))? Failed"
+        r"|Failed to build the model execution plan.{0,1000}?error code:? -?14\b"
+    )
+
     def __init__(self, folder: Path, private_home: bool) -> None:
         self.mailbox = Mailbox(folder)
         # -u unbuffers C's stdout too, where Core ML's messages would otherwise be lost in a crash.
@@ -2984,7 +3886,8 @@ class WorkerProcess:
         has_replied = self.mailbox.reply.exists()
         if has_replied:
             reply = self.mailbox.read(self.mailbox.reply, Reply)
-            error = Privacy.message(reply.error or "")[:800]
+            error = Words.shorten(Privacy.message(reply.error or ""), 800)
+            compile_failure = compile_failure or self._ane_failure(error)
         else:
             reply = Reply()
             error = self._death(status, timeout)
@@ -2998,9 +3901,14 @@ class WorkerProcess:
         with self.mailbox.log.open(encoding="utf-8", errors="replace") as log:
             for line in filter(str.strip, log):
                 last_lines.append(line)
-                if found := re.search(r"MILCompilerForANE|ANECCompile\(\) FAILED", line):
-                    failure = Privacy.message(line[found.start() :])[:300]
-        return Privacy.message(" ".join(last_lines))[-400:], failure
+                failure = self._ane_failure(line) or failure
+        return Words.tail(Privacy.message(" ".join(last_lines)), 400), failure
+
+    @classmethod
+    def _ane_failure(cls, text: str) -> str | None:
+        if found := cls.ANE_FAILURE.search(text):
+            return Words.shorten(Privacy.message(text[found.start() :]), 300)
+        return None
 
     @staticmethod
     def _death(status: int | None, timeout: float) -> str:
@@ -3118,7 +4026,7 @@ class PowerMeter:
             raise ComputePlanError(
                 "sudo did not let powermetrics run. Run this on a terminal, as an administrator, to give your password."
             )
-        raise ComputePlanError(f"powermetrics failed: {Privacy.message(output)[-200:].rstrip('.')}.")
+        raise ComputePlanError(f"powermetrics failed: {Words.tail(Privacy.message(output), 200).rstrip('.')}.")
 
     @staticmethod
     def _parse(text: str) -> dict[str, float]:
@@ -3158,7 +4066,7 @@ class Xcode:
         """The xctrace arguments that record Core ML. Not every Xcode has the Core ML template."""
         require(cls.is_installed(), cls.NEEDED)
         status, templates = Mac.run("xcrun", "xctrace", "list", "templates", timeout=120)
-        require(status == 0, f"xctrace did not run ({Privacy.message(templates)[-200:]}). {cls.NEEDED}")
+        require(status == 0, f"xctrace did not run ({Words.tail(Privacy.message(templates), 200)}). {cls.NEEDED}")
         if "Core ML" in map(str.strip, templates.splitlines()):
             return ["--template", "Core ML"]
         listed = [line.strip() for line in Mac.probe("xcrun", "xctrace", "list", "instruments").splitlines()]
@@ -3178,7 +4086,7 @@ class Xcode:
         # After the time limit, or a Ctrl-C, xctrace needs a while to save the trace. A second Ctrl-C does not wait.
         status, output = Mac.run("xcrun", "xctrace", "record", *arguments, timeout=seconds + 300, grace=60)
         if status not in (0, cls.TIME_LIMIT_STATUS) or not os.path.exists(path):
-            words = Privacy.message(output)[-400:]
+            words = Words.tail(Privacy.message(output), 400)
             raise ComputePlanError(f"xctrace failed (status {status}), so any trace it left may be empty: {words}")
 
     @staticmethod
@@ -3420,6 +4328,7 @@ class ModelBuilder:
         require(graphs, DAMAGED)
         for graph in graphs:
             graph.facts.app_compute_units = partition.compile_specs.get("compute_units", "all").lower()
+            graph.facts.compile_specs = partition.compile_specs
         return Step("coreml", Partition.BACKEND, graphs[0])
 
     def _add_graph(self, method: MethodResult, job: Job, function: Function, part: str = "") -> Graph:
@@ -3427,18 +4336,21 @@ class ModelBuilder:
         MAX_OPS.check(self.op_count)
         if function.stage:
             part = Words.join(", ", part, f"stage {function.stage}")
-        graph = Graph(method, function.name, [], part=part or None, facts=self._facts(job.package, function))
+        check = StaticCheck(function)
+        graph = Graph(method, function.name, [], part=part or None, facts=self._facts(job.package, check))
         if function.is_recorded:
             graph.plan = Plan("recorded")
             graph.ops = Placement.recorded(function)
         else:
-            graph.ops = StaticCheck.ops(function)
+            graph.ops = check.ops()
+        check.explain(graph.ops)
         method.graphs.append(graph)
         job.functions[graph] = function
         return graph
 
     @staticmethod
-    def _facts(package: Package, function: Function) -> FileFacts:
+    def _facts(package: Package, check: StaticCheck) -> FileFacts:
+        function = check.function
         return FileFacts(
             kind=function.kind,
             opset=function.opset,
@@ -3448,6 +4360,11 @@ class ModelBuilder:
             switch_ms=function.switch_ms,
             unreadable=bool(function.unreadable),
             defect=package.defect or function.unreadable,
+            outputs=check.outputs(),
+            weights=check.weights(),
+            export_route=package.export_route,
+            multifunction=bool(package.default) and len(package.functions) > 1,
+            patterns=check.patterns(),
         )
 
 
@@ -3750,6 +4667,7 @@ class Planner:
                 planned.ops, graph.ops, Placement.recorded(recording.function), self.ane_allowed
             )
             graph.plan = Plan("plan", self.units)
+            Placement.settle(graph, function)
             graph.facts.switch_ms = recording.function.switch_ms
             stage = function.stage and f"stage{FileName.safe(function.stage)}"
             name = Words.join(".", request.name, stage, "analytics.mil")
@@ -3828,7 +4746,7 @@ class InputChoice:
             replace(feature, shape=self._follow(feature, chosen.get(feature.name), leaders)) for feature in inputs
         ]
         given = [name for name in chosen if name in self.arrays]
-        return Feed(shaped, Edges(function).table_rows, self.npz and os.path.abspath(self.npz), given)
+        return Feed(shaped, Edges(Flow(function)).table_rows, self.npz and os.path.abspath(self.npz), given)
 
     def _chosen_shape(self, feature: Feature) -> list[int] | None:
         if feature.name in self.arrays:
@@ -4160,13 +5078,15 @@ class Cause:
     """Why some ops are off the ANE. Over several graphs, the figures are those of the graph where it costs most."""
 
     kind: CauseKind
-    rule: Rule
+    advice: Advice
     reasons: list[str]
     source: CauseSource
     fix: str
     graph: Graph
     op_count: int
-    costliest: list[Op]
+    costliest: list[Op] = field(default_factory=list)
+    origin: str | None = None
+    depends_on: list[str] = field(default_factory=list)
     graph_count: int = 1
     cost_share: float | None = None
     flops_share: float | None = None
@@ -4176,14 +5096,14 @@ class Cause:
 
     @property
     def name(self) -> str:
-        return self.rule.name
+        return self.advice.name
 
     @property
     def tier(self) -> int:
         """A setting comes first, and a consequence follows the causes of it."""
         if self.kind == "excluded":
             return 0
-        return {NEIGHBOUR: 2, EDGE: 3}.get(self.rule, 1)
+        return {NEIGHBOUR: 2, EDGE: 3}.get(self.advice, 1)
 
     @classmethod
     def ranked(cls, causes: list[Cause]) -> list[Cause]:
@@ -4209,12 +5129,76 @@ class Cause:
         return next((cause for cause in cls.ranked(causes) if cause.kind != "normal"), None)
 
 
-def fix_for(rule: Rule, graph: Graph) -> str:
-    return rule.pte_fix if graph.method.is_pte and rule.pte_fix else rule.fix
+class Blame(NamedTuple):
+    """What makes ops one finding."""
+
+    advice: Advice
+    fix: str
+    origin: str | None = None
+
+
+class Refusals:
+    """Sorts the refused ops of a graph into findings. Ops with one origin are one finding."""
+
+    def __init__(self, graph: Graph, refused: Tally) -> None:
+        self.graph = graph
+        self.refused = refused
+        self.renamed = functools.cache(Advice.renamed)
+        # The int32 ops that feed a refused op, or that it feeds, go when it goes.
+        self.leaders = {self._root(op): op for op in refused.ops if self._rule(op) is OP_RULES.get(op.type, False)}
+
+    def findings(self) -> dict[Blame, Tally]:
+        return self.refused.split(self._blame)
+
+    @staticmethod
+    def _rule(op: Op) -> Rule | None:
+        return RULES_BY_NAME.get(op.rule or "")
+
+    @staticmethod
+    def _root(op: Op) -> tuple[object, ...]:
+        """Whole numbers from inputs are told apart by those inputs; others by what made them."""
+        if op.origin in ("input", "values"):
+            return op.origin, *(op.depends_on or ())
+        return (op.origin,)
+
+    def _blame(self, op: Op) -> Blame:
+        if op.origin and self._rule(op) in (INT32, GATHER_INDICES):
+            op = self.leaders.get(self._root(op), op)
+        advice = self._advice(op)
+        if advice is RANGE_SHAPE:
+            return Blame(advice, advice.fix(self.graph), "shape")
+        return Blame(advice, advice.fix(self.graph, op), op.origin if isinstance(advice, Rule) else None)
+
+    def _advice(self, op: Op) -> Advice:
+        rule = self._rule(op)
+        if op.origin == "shape" or rule is FLEXIBLE_SHAPE:
+            return RANGE_SHAPE if self.graph.has_range else FLEXIBLE_SHAPE
+        if rule is UNSUPPORTED_OP:
+            return self.renamed(rule, f"{op.type} op")
+        if rule:
+            return rule
+        if op.reason:  # A message that no rule knows is its own cause; sizes in it do not make it another.
+            return self.renamed(UNEXPLAINED, re.sub(r"\b\d+\b", "N", op.reason).rstrip("."))
+        return self._unexplained
+
+    @functools.cached_property
+    def _unexplained(self) -> Advice:
+        """The likeliest reason for a refusal that has neither a message nor a rule."""
+        graph = self.graph
+        if graph.has_range:
+            return COMPILE_FAILED if graph.compile_failure else RANGE_SHAPE
+        if graph.facts.kind == NEURAL_NETWORK:
+            return OLD_FORMAT
+        # A failed compile shows as a plan in which no op supports the ANE, for no reason of the ops' own.
+        every = Tally(graph.ops)
+        all_refused = not every.supported and every.where(lambda op: not op.reason).count > 1
+        if graph.compile_failure or all_refused:
+            return COMPILE_FAILED
+        return UNEXPLAINED
 
 
 class CauseFinder:
-    """Finds why the ops of one graph are off the ANE."""
+    """Finds why the ops of one graph are off the ANE, and what each cause costs."""
 
     SMALL_FLOPS = 2 * 512**3  # An fp16 matmul moved to an M4's ANE at this size.
     MOST_PRICED = 40  # Each price walks the whole graph.
@@ -4229,21 +5213,21 @@ class CauseFinder:
     def find(self) -> list[Cause]:
         if not self.all:
             return []
-        causes = [self._cause("excluded", rule, self.all, "setting") for rule in self._exclusions()]
+        causes = [self._cause("excluded", advice, self.all, "setting") for advice in self._exclusions()]
         refused = self.off.without_normal.refused
-        groups = sorted(refused.split(self._why_refused).items(), key=lambda group: -group[1].cost)
-        for place, (rule, ops) in enumerate(groups):
-            causes.append(self._refusal(rule, ops, is_priced=place < self.MOST_PRICED))
+        findings = sorted(Refusals(self.graph, refused).findings().items(), key=lambda finding: -finding[1].cost)
+        for place, (blame, ops) in enumerate(findings):
+            causes.append(self._refusal(blame, ops, is_priced=place < self.MOST_PRICED))
         if passed_over := self.off.without_normal.supported:
             causes.append(self._cause("not chosen", self._why_not_chosen(passed_over, refused), passed_over, "likely"))
         if self.off.normal:
             causes.append(self._cause("normal", EDGE, self.off.normal, self.guess))
         return causes
 
-    def _cause(self, kind: CauseKind, rule: Rule, ops: Tally, source: CauseSource) -> Cause:
-        cause = Cause(kind, rule, [rule.reason], source, fix_for(rule, self.graph), self.graph, ops.count, [])
+    def _cause(self, kind: CauseKind, advice: Advice, ops: Tally, source: CauseSource) -> Cause:
+        cause = Cause(kind, advice, [advice.reason], source, advice.fix(self.graph), self.graph, ops.count)
         if kind != "excluded":
-            costliest = sorted(ops.ops, key=lambda op: (-(op.cost or 0), -op.flops))[:5]
+            costliest = sorted(ops.ops, key=lambda op: (op.rule != advice.name, -(op.cost or 0), -op.flops))[:5]
             # On macOS 14.5, a plan's weights add up to less than 1.
             cause.costliest = [replace(op, cost=op.cost and op.cost / self.all.cost) for op in costliest]
         cause.cost_share = ops.cost_share(self.all)
@@ -4254,63 +5238,47 @@ class CauseFinder:
             cause.loss_ms = sum(self.pricer.own_ms.get(op, 0) for op in ops.ops)
         return cause
 
-    def _refusal(self, rule: Rule, ops: Tally, is_priced: bool) -> Cause:
-        cause = self._cause("refused", rule, ops, self.guess)
+    def _refusal(self, blame: Blame, ops: Tally, is_priced: bool) -> Cause:
+        cause = self._cause("refused", blame.advice, ops, self.guess)
+        cause.fix = blame.fix
+        cause.origin = blame.origin
+        of_origin = ops.where(lambda op: op.origin == blame.origin)
+        cause.depends_on = sorted({name for op in of_origin.ops for name in op.depends_on or ()})
         if messages := Counter(filter(None, (op.core_ml_message for op in ops.ops))):
             cause.reasons = [message for message, _ in messages.most_common()]
             cause.source = "coreml"
+        if blame.advice is RANGE_SHAPE:  # At stake is every op on a flexible axis, not just the shape's arithmetic.
+            cause.weight += self.all.where(lambda op: None in (op.shape or ())).flops
         if self.pricer and is_priced and (route := self.pricer.price(ops)):
             cause.route_ms = route
             cause.loss_ms = (cause.loss_ms or 0) + route[0] - route[1]
         return cause
 
-    def _exclusions(self) -> Iterator[Rule]:
+    def _exclusions(self) -> Iterator[Advice]:
         """The settings that rule the ANE out, whatever the ops are: the .pte's own first, then the plan's."""
         graph = self.graph
         if graph.app_excludes_ane:
             setting = f"compute_units={graph.facts.app_compute_units}"
-            fix = f"export with `{COMPILE_SPECS}(compute_unit=ct.ComputeUnit.CPU_AND_NE)`"
-            reason = f"the .pte's own compile spec says {setting}, and that is what the app runs with."
-            yield Rule(setting, reason, f"{fix} (export_llama: `--coreml-compute-units cpu_and_ne`).")
+            yield Advice(
+                setting,
+                f"the .pte's own compile spec says {setting}, and that is what the app runs with.",
+                f"export with `{COMPILE_SPECS}(compute_unit=ct.ComputeUnit.CPU_AND_NE)` (export_llm:"
+                " `backend.coreml.compute_units=cpu_and_ne`). From ExecuTorch 1.3, the app can instead load it with"
+                " `LoadOptionsBuilder::setComputeUnit`.",
+            )
         placed = self.all.placed
         if graph.planned_units in UNITS_WITHOUT_ANE:
             setting = f"--compute_units {graph.planned_units}"
             fix = "plan with `--compute_units cpu_and_ne`, and see that the app's compute units allow the ANE too."
-            yield Rule(setting, f"{setting} does not allow the ANE.", fix)
+            yield Advice(setting, f"{setting} does not allow the ANE.", fix)
         elif placed and graph.model.machine.lacks_ane:
             fix = "run this on Apple silicon, with an arm64 Python."
-            yield Rule("the hardware", "this Mac has no ANE (Intel Macs have none).", fix)
+            yield Advice("the hardware", "this Mac has no ANE (Intel Macs have none).", fix)
         elif placed and not placed.judged and not placed.on("ANE"):
             fix = "plan the model itself, with `--compute_units cpu_and_ne`."
-            yield Rule("the recording's compute units", "it was recorded without the ANE.", fix)
+            yield Advice("the recording's compute units", "it was recorded without the ANE.", fix)
 
-    def _why_refused(self, op: Op) -> Rule:
-        if rule := RULES_BY_NAME.get(op.rule or ""):
-            return STRAY_FP32 if rule is RULES[0] and self._is_mostly_fp16 else rule
-        if op.reason:  # A message that no rule knows is its own cause; sizes in it do not make it another.
-            rule = RANGE_SHAPE if self.graph.has_range else UNEXPLAINED
-            return rule._replace(name=re.sub(r"\d+", "N", op.reason).rstrip(".")[:60])
-        return self._unexplained
-
-    @functools.cached_property
-    def _is_mostly_fp16(self) -> bool:
-        return 2 * self.all.where(lambda op: op.dtype == "fp16").count > self.all.count
-
-    @functools.cached_property
-    def _unexplained(self) -> Rule:
-        """The likeliest reason for a refusal that has neither a message nor a rule."""
-        graph = self.graph
-        if graph.has_range:
-            return COMPILE_FAILED if graph.compile_failure else RANGE_SHAPE
-        if graph.facts.kind == NEURAL_NETWORK:
-            return OLD_FORMAT
-        # A failed compile shows as a plan in which no op supports the ANE, for no reason of the ops' own.
-        all_refused = not self.all.supported and self.all.where(lambda op: not op.reason).count > 1
-        if graph.compile_failure or all_refused:
-            return COMPILE_FAILED
-        return UNEXPLAINED
-
-    def _why_not_chosen(self, ops: Tally, refused: Tally) -> Rule:
+    def _why_not_chosen(self, ops: Tally, refused: Tally) -> Advice:
         """Core ML gives no reason for an op that the ANE supports, so this is an inference."""
         if self.graph.has_range:
             return RANGE_SHAPE
@@ -4325,61 +5293,98 @@ class CauseFinder:
 
 
 class Note(NamedTuple):
-    rule: Rule
-    fix: str
-    place: str
+    """A note or a suspect: what was seen and where, why it matters, and what to do."""
+
+    advice: Advice
+    graph: Graph
     detail: str
+    op: Op | None = None
+    graph_count: int = 1
+
+    @property
+    def fix(self) -> str:
+        return self.advice.fix(self.graph, self.op)
+
+    @staticmethod
+    def merged(notes: Iterable[Note]) -> list[Note]:
+        """Each is said once, of the first graph that has it."""
+        groups = group_by(notes, lambda note: (note.advice, note.fix)).values()
+        return [alike[0]._replace(graph_count=len(alike)) for alike in groups]
+
+
+class Suspicions:
+    """Picks the suspects that no plan rules out."""
+
+    def __init__(self, show_rare: bool) -> None:
+        self.show_rare = show_rare
+
+    def of(self, graph: Graph) -> Iterator[Note]:
+        has_failed = self._has_failed(graph)
+        if Tally(graph.ops).on("ANE") and not has_failed:
+            return
+        for suspect in SUSPECTS:
+            if suspect.is_rare and not (has_failed or self.show_rare):
+                continue
+            if detail := suspect.detail(graph):
+                yield Note(suspect.advice, graph, detail)
+
+    @staticmethod
+    def _has_failed(graph: Graph) -> bool:
+        if graph.compile_failure or (graph.failure and graph.failure.tried_units):
+            return True
+        own = [measurement for measurement in graph.method.measurements if graph in measurement.graphs]
+        return any(timing.error for measurement in own for timing in measurement.timings)
 
 
 class Notes:
-    """What is worth knowing of the models, though it refuses no op. Each note is said once."""
-
-    def __init__(self, report: Report, causes: list[Cause]) -> None:
-        found = [
-            Note(rule, fix_for(rule, graph), graph.label, detail)
-            for graph in report.graphs
-            for rule, detail in self._of_graph(graph)
-        ]
-        for model in report.models:
-            if model.graphs and (steps := Counter(step.name for step in model.outside)):
-                names = [f"{name} x{count}" if count > 1 else name for name, count in steps.most_common()]
-                found.append(Note(OUTSIDE, OUTSIDE.fix, model.name, Words.first_few(names, 5)))
-        groups = group_by(found, lambda note: (note.rule, note.fix))
-        given = {cause.fix for cause in causes}
-        self.texts = [self._text(notes, len(report.graphs) > 1, given) for notes in groups.values()]
-        self.fixes = [f"{Words.sentence(rule.name)}: {fix}" for rule, fix in groups]
-        defects = {g.model.name: g.facts.defect for g in report.graphs if g.facts.defect and not g.failure}
-        self.texts += [f"Incomplete file: in {model}, {defect}" for model, defect in defects.items()]
-
-    @staticmethod
-    def _text(notes: list[Note], say_where: bool, given: set[str]) -> str:
-        first = notes[0]
-        text = f"{Words.sentence(first.rule.name)}: {first.detail}"
-        if say_where:
-            text += f" (in {Words.first_few([note.place for note in notes], 1)})"
-        text += f". {Words.sentence(first.rule.reason)}"
-        if first.fix not in given:
-            text += f" Try: {first.fix}"
-        return text
+    """What is worth knowing of a model, though it refuses no op here. To add a note, yield it from one of these."""
 
     @classmethod
-    def _of_graph(cls, graph: Graph) -> Iterator[tuple[Rule, str]]:
+    def of_model(cls, model: ModelResult) -> Iterator[Note]:
+        for graph in model.graphs:
+            yield from (Note(advice, graph, detail) for advice, detail in cls._of_graph(graph))
+            yield from cls._further_refusals(graph)
+        if not model.graphs:
+            return
+        every = Tally.of(model.graphs)
+        for chip in CHIPS:
+            if ops := every.needing(chip.name):
+                types = Words.first_few([op_type for op_type, _ in ops.by_type()])
+                share = Words.percent(ops.flops_share(every) or 0)
+                graph = next(graph for graph in model.graphs if Tally(graph.ops).needing(chip.name))
+                detail = f"{Words.count(ops.count, 'op')} ({types}), {share} of the arithmetic"
+                yield Note(chip.advice, graph, detail, ops.ops[0])
+        if steps := Counter(step.name for step in model.outside):
+            names = [f"{name} x{count}" if count > 1 else name for name, count in steps.most_common()]
+            yield Note(OUTSIDE, model.graphs[0], Words.first_few(names, 5))
+
+    @classmethod
+    def _of_graph(cls, graph: Graph) -> Iterator[tuple[Advice, str]]:
         if graph.compile_failure:
             yield COMPILE_FAILED, f"Core ML printed: {graph.compile_failure.rstrip('.')}"
-        if ranged := [feature.signature for feature in graph.facts.inputs if feature.is_range]:
-            plan = "this plan" if graph.is_planned else "a plan"
-            yield RANGE_SHAPE, f"{Words.first_few(ranged)}; {plan} describes the default shape, shown first"
+        if graph.is_planned:
+            if graph.has_range:
+                yield DEFAULT_SHAPE, Spot.range_shape(graph) or ""
+        elif graph.states:
+            yield STATEFUL, Words.first_few([state.name for state in graph.states])
+        elif graph.facts.kind == NEURAL_NETWORK:
+            yield UNCHECKED, Words.count(len(graph.ops), "layer")
         size = graph.facts.size_bytes or 0
         if size > 1e9:
             yield OVER_1_GB, f"the Core ML model takes {Words.size(size)}"
-        further = {name: op for op in Tally(graph.ops).without_normal.ops for name in op.further_rules}
-        for name, op in further.items():
-            if name in RULES_BY_NAME:
-                yield RULES_BY_NAME[name], f"besides its {op.rule}, this too refuses {op.output} {op.tensor}"
         worst = max(graph.ops, key=cls._padding_bytes, default=Op(""))
         if (waste := cls._padding_bytes(worst)) >= 1e6:
             growth = f"{cls._padding_factor(worst):.3g}x its size, {Words.size(waste)} more"
             yield PADDING, f"{worst.output} {worst.tensor} takes {growth}"
+
+    @staticmethod
+    def _further_refusals(graph: Graph) -> Iterator[Note]:
+        """What the user would otherwise learn only after the first fix."""
+        further = {name: op for op in Tally(graph.ops).without_normal.ops for name in op.further_rules}
+        for name, op in further.items():
+            if name in RULES_BY_NAME:
+                detail = f"besides its {op.rule or 'refusal'}, this too refuses {op.place}, {op.tensor}"
+                yield Note(RULES_BY_NAME[name], graph, detail, replace(op, origin=op.further_origins.get(name)))
 
     @staticmethod
     def _padding_factor(op: Op) -> float:
@@ -4583,8 +5588,9 @@ class Conditions:
 class ModelVerdict:
     """The answer on one model, in a few sentences."""
 
-    def __init__(self, model: ModelResult, causes: list[Cause]) -> None:
+    def __init__(self, model: ModelResult, causes: list[Cause], suspects: list[Note]) -> None:
         self.model = model
+        self.suspects = suspects
         self.graphs = model.graphs
         self.planned = [graph for graph in self.graphs if graph.is_planned]
         self.main = Cause.main(causes)
@@ -4624,10 +5630,12 @@ class ModelVerdict:
         if self.main:
             lead = {"coreml": "Main cause", "static": "Main refusal"}.get(self.main.source, "Likely main cause")
             yield f"{lead}: {self.main.name}."
-        elif any(graph.has_range for graph in static):
-            yield "Its range shape may still keep it off the ANE."
+        elif self.suspects:
+            yield f"Main suspect: {self.suspects[0].advice.name}."
+        if chip := next((chip.name for chip in CHIPS if Tally.of(self.graphs).needing(chip.name)), None):
+            yield f"Chips before the {chip} refuse more."
         if any(graph.compile_failure for graph in self.graphs):
-            yield "The ANE compiler reported a failure."
+            yield "Core ML reported a failure of the ANE."
         if self.model.outside:
             yield f"Outside Core ML: {Words.count(len(self.model.outside), 'step')}."
 
@@ -4668,11 +5676,14 @@ class ModelVerdict:
 class Findings:
     """All that is concluded from a report, worked out once. It is never saved as a fact, only shown."""
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: Report, options: Options) -> None:
         self.report = report
         self.by_graph = {graph: Cause.ranked(CauseFinder(graph).find()) for graph in report.graphs}
         self.causes = Cause.ranked(self.causes_of(report.graphs))
-        self.models = {model: ModelVerdict(model, self.causes_of(model.graphs)) for model in report.models}
+        suspicions = Suspicions(show_rare=options.show_ops)
+        suspects = {model: [note for graph in model.graphs for note in suspicions.of(graph)] for model in report.models}
+        self.suspects = Note.merged(itertools.chain(*suspects.values()))
+        self.models = {model: ModelVerdict(model, self.causes_of(model.graphs), suspects[model]) for model in suspects}
         self.comparisons = list(filter(None, map(Comparison.of, report.methods)))
         self.power = {
             measurement: PowerJudge.verdict(measurement.power, Tally.of(measurement.graphs).placed)
@@ -4681,11 +5692,30 @@ class Findings:
         }
         measured = itertools.chain(self.power.values(), *(comparison.verdicts for comparison in self.comparisons))
         self.fell_back = any(verdict.contradicts_plan for verdict in measured)
-        self.notes = Notes(report, self.causes)
+        self.notes = Note.merged(note for model in report.models for note in Notes.of_model(model))
         self.warnings = Conditions.warnings(report)
 
     def causes_of(self, graphs: list[Graph]) -> list[Cause]:
         return [cause for graph in graphs for cause in self.by_graph[graph]]
+
+    def word(self, note: Note) -> str:
+        """A note or a suspect in a line, without a fix that a cause has given."""
+        text = note.detail
+        if len(self.models) > 1:
+            text += f" (in {note.graph.model.name})"
+        if note.graph_count > 1:
+            text += f" (the first of {note.graph_count:,} graphs)"
+        text += f". {Words.sentence(note.advice.reason)}"
+        if note.fix and all(cause.fix != note.fix for cause in self.causes):
+            text += f" Try: {note.fix}"
+        return text
+
+    @property
+    def note_texts(self) -> list[str]:
+        texts = [f"{Words.sentence(note.advice.name)}: {self.word(note)}" for note in self.notes]
+        incomplete = (graph for graph in self.report.graphs if graph.facts.defect and not graph.failure)
+        defects = {graph.model.name: graph.facts.defect for graph in incomplete}
+        return texts + [f"Incomplete file: in {model}, {defect}" for model, defect in defects.items()]
 
     @property
     def verdict(self) -> str:
@@ -4720,7 +5750,10 @@ class Findings:
             if cause.kind != "excluded":
                 break
         if not causes:
-            lines += self.notes.fixes[:1]
+            fixes = [
+                f"{Words.sentence(note.advice.name)}: {note.fix}" for note in self.suspects + self.notes if note.fix
+            ]
+            lines += fixes[:1]
         if step := self._next_step(has_advice=bool(lines)):
             lines.append(step)
         return lines
@@ -4838,15 +5871,13 @@ class Table(NamedTuple):
 
 
 class Entry(NamedTuple):
-    op_count: int
     title: str
     details: list[str]
 
 
 class Entries(NamedTuple):
-    """A heading over counted items, each with lines of its own."""
+    """Numbered items, each with lines of its own."""
 
-    heading: str
     rows: list[Entry]
     top: int | None = None
 
@@ -5012,6 +6043,77 @@ class GraphView:
         if refused.count < self.all.count:
             line += ". The rest is not ruled out; Core ML may still choose the CPU"
         return f"{line}."
+
+
+class CauseView:
+    """One cause: what it costs, where it is, where it comes from, and what to try."""
+
+    EXAMPLES = 2
+
+    def __init__(self, cause: Cause, say_where: bool) -> None:
+        self.cause = cause
+        self.say_where = say_where
+
+    def entry(self) -> Entry:
+        if self.cause.kind == "excluded":
+            return Entry(f"Excluded: {self.cause.reasons[0]}", [f"Try: {self.cause.fix}"])
+        return Entry(f"{self._name()}: {self._cost()}", list(self._details()))
+
+    def _name(self) -> str:
+        cause = self.cause
+        if cause.kind == "not chosen":
+            return f"Not chosen (likely reason), {cause.name}"
+        if cause.source == "likely" and cause.advice not in (UNEXPLAINED, OLD_FORMAT):
+            return f"Refused (likely reason), {cause.name}"
+        return f"Refused, {cause.name}"
+
+    def _cost(self) -> str:
+        cause = self.cause
+        text = Words.count(cause.op_count, "op")
+        if cause.cost_share is not None:
+            text += f", {Words.percent(cause.cost_share)} of the compute"
+        elif cause.flops_share is not None:
+            text += f", {Words.percent(cause.flops_share)} of the arithmetic"
+        if cause.graph_count > 1:
+            text += f" of {cause.graph.label}, the worst of {cause.graph_count:,} graphs"
+        elif self.say_where:
+            text += f" of {cause.graph.label}"
+        return text
+
+    def _details(self) -> Iterator[str]:
+        cause = self.cause
+        if cause.source == "coreml":
+            yield from (f"Core ML says: {message}" for message in cause.reasons[:2])
+        elif not any(op.rule for op in cause.costliest) or cause.advice is RANGE_SHAPE:
+            yield Words.sentence(cause.advice.reason)
+        distinct = group_by(cause.costliest, lambda op: op.detail).values()
+        for op, *_ in list(distinct)[: self.EXAMPLES]:
+            yield Words.join(": ", op.place, op.detail or op.tensor) + "."
+        if origin := self._origin():
+            yield origin
+        if cause.route_ms:
+            before, after = map(Words.digits, cause.route_ms)
+            yield f"Fixing it: about {before} -> {after} ms (from Core ML's estimates)"
+        yield f"Try: {cause.fix}"
+
+    def _origin(self) -> str | None:
+        cause = self.cause
+        inputs = Words.first_few(cause.depends_on)
+        if cause.origin == "constant":
+            return "It depends on no input."
+        if cause.origin == "shape":
+            flexible = [feature for feature in cause.graph.facts.inputs if feature.is_flexible]
+            culprits = [feature for feature in flexible if feature.name in cause.depends_on] or flexible
+            return f"It comes from the shape of {Words.first_few([one.signature for one in culprits]) or 'a tensor'}."
+        if cause.origin == "input":
+            return f"It comes from the input {inputs}."
+        if cause.origin == "values":
+            return f"It comes from floats that depend on {inputs}."
+        if cause.origin in Flow.INDEX_MAKERS and cause.advice in (INT32, GATHER_INDICES):
+            return f"These indices come from {cause.origin}."
+        if cause.origin and cause.origin != cause.costliest[0].type:
+            return f"It comes from a {cause.origin} op."
+        return None
 
 
 class SummaryView:
@@ -5196,7 +6298,10 @@ class AboutView:
         facts = [] if model.size_bytes is None else [Words.size(model.size_bytes)]
         facts += [f"opset {graph.facts.opset}" if graph.facts.opset else graph.facts.kind for graph in model.graphs]
         facts += [tool for graph in model.graphs for tool in graph.facts.converter]
+        facts += filter(None, (graph.facts.export_route for graph in model.graphs))
         yield f"{model.name}: {Words.first_few(list(dict.fromkeys(facts)), 8) or 'no details'}"
+        if weights := list(dict.fromkeys(storage for graph in model.graphs for storage in graph.facts.weights)):
+            yield f"Weights: {Words.first_few(weights, separator='; ')}"
         methods = [method for method in model.methods if method.graphs]
         for method in methods:
             whose = f" of {method.name}" if len(methods) > 1 else ""
@@ -5205,6 +6310,8 @@ class AboutView:
             )
             for title, group in sorted(features.items()):
                 yield f"{title}{whose}: {Words.first_few([f'`{feature.signature}`' for feature in group], 6)}"
+            if outputs := method.graphs[-1].facts.outputs:
+                yield f"Outputs{whose}: {Words.first_few([f'`{output}`' for output in outputs], 6)}"
 
     def command_section(self) -> Section:
         report = self.report
@@ -5234,7 +6341,7 @@ class Page:
         for model in self.ptes:
             yield Section(model.name, [Lines(list(self._steps(model)))])
         yield from self.graphs
-        yield Section("Findings" if self.has_summary else None, self._causes(2, "{}", TOP_CAUSES))
+        yield Section("Findings" if self.has_summary else None, self._causes(TOP_CAUSES))
         yield from MeasurementsView(self.findings).sections()
         if self.findings.comparisons or self.findings.power:
             yield Section("Recommendation", [Lines(self.findings.recommendation)])
@@ -5251,7 +6358,7 @@ class Page:
             steps = Lines(list(self._steps(model)))
             yield Section(f"Steps of {model.name}", [steps], "folded" if len(self.ptes) > 2 else "plain")
         yield Section("Not done", [Lines(self.report.errors)])
-        causes = self._causes(3, "`{}`", 2 * TOP_CAUSES)
+        causes = self._causes(2 * TOP_CAUSES)
         if len(self.graphs) == 1:
             yield Section("Findings", [*self.graphs[0].blocks, *causes])
         else:
@@ -5280,44 +6387,14 @@ class Page:
         # Without their numbers, repeated partitions fold.
         return Chain.text(["partition" if step.graph else step.name for step in steps], 2 * TOP_STEPS)
 
-    def _causes(self, examples: int, pattern: str, top: int) -> list[Block]:
-        causes = self.findings.causes
-        sources = {cause.source for cause in causes if cause.kind == "refused"}
-        basis = {"coreml": "Core ML's reasons", "static": "static rules"}
-        said = " and ".join(text for source, text in basis.items() if source in sources)
-        heading = f"Why ops are off the ANE ({said}):" if said else "Why ops are off the ANE:"
-        entries = [
-            Entry(c.op_count, self._cause_title(c), list(self._cause_lines(c, examples, pattern))) for c in causes
-        ]
-        notes = Lines([f"Note: {note}" for note in self.findings.notes.texts])
-        return [Entries(heading, entries, None if self.options.show_ops else top), notes]
-
-    @staticmethod
-    def _cause_title(cause: Cause) -> str:
-        kind = "Supported but not chosen" if cause.kind == "not chosen" else cause.kind.title()
-        if cause.source == "likely" and cause.rule not in (EDGE, UNEXPLAINED, OLD_FORMAT):
-            kind += " (likely reason)"
-        return f"{kind}: {cause.reasons[0]}"
-
-    def _cause_lines(self, cause: Cause, examples: int, pattern: str) -> Iterator[str]:
-        yield from (f"Also: {reason}" for reason in cause.reasons[1:3])
-        if cause.kind != "excluded":
-            if cause.graph_count > 1:
-                yield f"In {cause.graph_count:,} graphs; most in {cause.graph.label}:"
-            elif len(self.graphs) > 1:
-                yield f"In {cause.graph.label}:"
-            for op in cause.costliest[: 1 if cause.kind == "normal" else examples]:
-                cost = Words.percent(op.cost) if op.cost else ""
-                yield pattern.format(Words.join("  ", op.output and op.output[:100], op.type, op.tensor, cost))
-            if cause.route_ms:
-                before, after = map(Words.digits, cause.route_ms)
-                yield f"Fixing it: about {before} -> {after} ms (from Core ML's estimates)"
-            elif cause.cost_share is not None:
-                yield f"Cost: {Words.percent(cause.cost_share)} of the compute (Core ML's estimate)"
-            elif cause.flops_share is not None:
-                yield f"Cost: {Words.percent(cause.flops_share)} of the arithmetic (a rough estimate)"
-        if cause.fix:
-            yield f"Try: {cause.fix}"
+    def _causes(self, top: int) -> list[Block]:
+        findings = self.findings
+        causes = [cause for cause in findings.causes if cause.kind != "normal"]
+        entries = [CauseView(cause, say_where=len(self.graphs) > 1).entry() for cause in causes]
+        named = {cause.advice for cause in causes}
+        lines = [f"Suspect: {findings.word(note)}" for note in findings.suspects if note.advice not in named]
+        lines += [f"Note: {text}" for text in findings.note_texts]
+        return [Entries(entries, None if self.options.show_ops else top), Lines(lines)]
 
 
 # -- Writers
@@ -5359,10 +6436,9 @@ class TextWriter:
 
     @staticmethod
     def _entries(entries: Entries) -> Iterator[str]:
-        yield entries.heading
-        for entry in entries.rows[: entries.top]:
-            yield f"  {entry.op_count:5d}  {visible(entry.title)}"
-            yield from (f"{'':9}{visible(line)}" for line in entry.details)
+        for number, entry in enumerate(entries.rows[: entries.top], 1):
+            yield f"{number}. {visible(entry.title)}"
+            yield from (f"   {visible(line)}" for line in entry.details)
 
     @classmethod
     def _table(cls, table: Table) -> Iterator[str]:
@@ -5485,11 +6561,11 @@ class MarkdownWriter:
 
     def _entries(self, block: Entries) -> str:
         items = []
-        for entry in block.rows[: self.keep]:
-            title = f"- **{Words.count(entry.op_count, 'op')}.** {Markup.inline(entry.title)}"
-            items.append("\n  - ".join([title, *map(Markup.inline, entry.details)]))
+        for number, entry in enumerate(block.rows[: self.keep], 1):
+            title = f"{number}. **{Markup.inline(entry.title)}**"
+            items.append("\n    - ".join([title, *map(Markup.inline, entry.details)]))
         shown = items[: block.top]
-        text = f"**{block.heading}**\n\n" + "\n".join(shown)
+        text = "\n".join(shown)
         if more := items[len(shown) :]:
             text += "\n\n" + Markup.folded(Words.count(len(more), "more cause"), "\n".join(more))
         return text
@@ -5519,7 +6595,8 @@ class JsonWriter:
         return {
             "verdict": findings.verdict,
             "causes": list(map(cls._cause, findings.causes)),
-            "notes": findings.notes.texts,
+            "suspects": list(map(cls._suspect, findings.suspects)),
+            "notes": findings.note_texts,
             "comparisons": list(map(cls._comparison, findings.comparisons)),
             "power": {measurement.label: verdict.text for measurement, verdict in findings.power.items()},
             "warnings": findings.warnings,
@@ -5537,6 +6614,8 @@ class JsonWriter:
             "graph": cause.graph.label,
             "op_count": cause.op_count,
             "costliest": cause.costliest,
+            "origin": cause.origin,
+            "depends_on": cause.depends_on,
             "graph_count": cause.graph_count,
             "cost_share": cause.cost_share,
             "flops_share": cause.flops_share,
@@ -5544,6 +6623,10 @@ class JsonWriter:
             "loss_ms": cause.loss_ms,
             "weight": cause.weight,
         }
+
+    @staticmethod
+    def _suspect(note: Note) -> dict[str, object]:
+        return {"name": note.advice.name, "graph": note.graph.label, "detail": note.detail, "fix": note.fix}
 
     @staticmethod
     def _comparison(comparison: Comparison) -> dict[str, object]:
@@ -5758,7 +6841,7 @@ class Command:
         Outputs(self.options).check()
         self._collect()
         if self.report.models or self.report.trace:
-            self._deliver(Findings(self.report))
+            self._deliver(Findings(self.report, self.options))
         remarks = list(self._remarks())
         for remark in remarks:
             Outputs.tell(remark.text)

@@ -25,7 +25,7 @@ def test_the_example_names_its_steps_cause_and_fix():
     assert (result.status, result.err) == (0, "")
     assert "static check" in result.out.strip().splitlines()[0]
     assert "forward: partition 1 > aten::tanh.out > partition 2" in result.out
-    assert "the ANE has no cumsum op" in result.out
+    assert "cumsum next to mix" in result.out
     assert "Try: multiply by a constant triangular matrix" in result.out
 
 
@@ -66,8 +66,8 @@ def test_a_pte_reads_as_executorch_reads_it(name, tmp_path):
 def test_a_pte_that_excludes_the_ane_says_so_before_anything_else():
     out = run(PTE / "llm_int4_cpu_only.pte").out
     assert out.startswith("llm_int4_cpu_only.pte was exported with compute_units=cpu_only, so the app never runs it")
-    assert out.index("--coreml-compute-units cpu_and_ne") < out.index("--coreml-quantize c4w")
-    assert out.count("--coreml-quantize c4w") == 1  # Six partitions have this cause.
+    assert out.index("backend.coreml.compute_units=cpu_and_ne") < out.index("per_channel")
+    assert out.count("per_channel") == 1  # Six partitions have this cause.
 
 
 def test_a_pte_without_core_ml_shows_its_steps_and_fails():
@@ -183,7 +183,7 @@ def test_a_plan_opens_with_executorchs_lines(tmp_path):
     )
     assert "Route:  ANE x2 > CPU x1 > ANE x2   (2 switches)" in result.out
     assert "3   band_part   mask     fp16[1,16,16]   CPU" in result.out
-    assert f"Refused: {mil_text.REFUSAL}" in result.out
+    assert f"Core ML says: {mil_text.REFUSAL}" in result.out
     assert "Fixing it: about 0.875 -> 0.500 ms" in result.out
     assert "\nApple M4, 16 GB, macOS 27.0.1 (26A434); cpu_and_ne; coremltools " in result.out
     assert [(call["units"], call["importable"]) for call in mac.calls("plan")] == [("CPU_AND_NE", [])]

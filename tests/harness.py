@@ -19,6 +19,7 @@ ROOT = Path(__file__).resolve().parent.parent
 SCRIPT = ROOT / "coreml_compute_plan.py"
 EXAMPLE = ROOT / "examples" / "mixer.pte"
 PTE = ROOT / "tests" / "models"
+CASES = ROOT / "tests" / "cases"
 DOUBLE = ROOT / "tests" / "double"
 SHARED = ROOT.parent / "shared"  # Other people's models and recordings. The tests that read it skip without it.
 COMMANDS = ("sudo", "powermetrics", "xcode-select", "xcrun")

@@ -41,6 +41,6 @@ def test_the_reference_has_every_flag_and_field():
 
 
 def test_the_causes_page_has_every_rule():
-    names = re.findall(r'Rule\(\s*"(.+?)",', SCRIPT.read_text(encoding="utf-8"))
+    names = re.findall(r'(?:Rule|Advice)\(\s*"(.+?)",', SCRIPT.read_text(encoding="utf-8"))
     assert len(names) > 15
     assert [name for name in names if name not in PAGES["causes.md"]] == []

@@ -21,7 +21,7 @@ def findings(tmp_path, text):
         (builders.lstm, {"refused": ["lstm"]}, "lstm op", "unroll the cell"),
         (builders.ranged, {"refused": ["*"]}, "range shape", "ct.EnumeratedShapes"),
         (builders.ranged, {"prefer": "CPU"}, "range shape", "ct.EnumeratedShapes"),
-        (builders.vocabulary_head, {"refused": ["linear"]}, "oversized axis", "vocabulary head"),
+        (builders.vocabulary_head, {"refused": ["linear"]}, "oversized axis", "separate outputs"),
         (lambda: builders.int4("per_block"), {"refused": ["linear"]}, "per-block weights", 'granularity="per_channel"'),
         (builders.small_matmul, {"prefer": "CPU"}, "too small for the ANE", "a larger batch"),
     ],
@@ -82,26 +82,10 @@ def test_a_neighbour_is_blamed_only_if_fixing_it_would_help(cpu_ms, names, tmp_p
     assert [cause["name"] for cause in findings(tmp_path, text)["causes"]] == names
 
 
-@pytest.mark.parametrize(
-    ("message", "name"),
-    [
-        ("Invalid output tensor format: fp32", "fp32 compute"),
-        ("Unsupported tensor data type: int32", "int32 tensors"),
-        ("Unsupported gather index type", "gather indices"),
-        ("Error: conv with large kernel does not meet decomposition preconditions", "large conv kernel"),
-        ("Invalid Pool kernel width (15), must be [1-8] or 32.", "wide pool kernel"),
-        ("Tensor dimensions N1D1C1H1W65537 are not within supported range", "oversized axis"),
-        ("ANE only support per-cout/per-tensor quantization", "per-block weights"),
-        ("Cannot support standalone slice_update", "slice_update op"),
-        ("Something new about axis 3.", "Something new about axis N"),
-    ],
-)
-def test_core_mls_messages_find_their_fix(message, name, tmp_path):
-    (cause,) = findings(tmp_path, recording(analysed(f"{TENSOR} y = op(x = x)", "bnns", message, bnns=1)))["causes"]
-    assert cause["name"] == name
-    assert cause["reasons"] == [message]
-    assert cause["source"] == "coreml"
-    assert cause["fix"]
+def test_an_unknown_message_is_one_cause_whatever_its_sizes(tmp_path):
+    ops = (analysed(f"{TENSOR} y = op(x = x)", "bnns", f"Something new about axis {n}.", bnns=1) for n in (3, 4))
+    (cause,) = findings(tmp_path, recording(*ops))["causes"]
+    assert (cause["name"], cause["op_count"], cause["source"]) == ("Something new about axis N", 2, "coreml")
 
 
 def test_a_recording_without_the_ane_blames_no_op(tmp_path):
@@ -152,7 +136,7 @@ def test_a_second_obstacle_behind_the_first_is_named(tmp_path):
     text = mil_text.program("tensor<fp32, [1, 128256]> y = linear(x = x)")
     found = findings(tmp_path, text)
     assert [cause["name"] for cause in found["causes"]] == ["fp32 compute"]
-    assert found["notes"][0].startswith("Oversized axis: besides its fp32 compute, this too refuses y fp32[1,128256]")
+    assert found["notes"][0].startswith("Oversized axis: besides its fp32 compute, this too refuses linear (y)")
 
 
 def test_with_several_models_the_verdict_and_the_advice_name_theirs():

@@ -57,8 +57,8 @@ def test_unreadable_analytics_lose_only_the_reasons(tmp_path):
     result = Mac(tmp_path, refused=["band_part"], analytics=mil_text.analytics()[:700]).run(builders.masked())
     assert result.status == 0
     assert "ANE:     4 / 5" in result.out
-    assert "Refused (likely reason): the ANE has no band_part op." in result.out
-    assert "Core ML's reasons" not in result.out
+    assert "Refused (likely reason), band_part op" in result.out
+    assert "Core ML says" not in result.out
 
 
 def test_the_plan_wins_over_the_rules_and_the_analytics(tmp_path):

@@ -57,7 +57,8 @@ def test_a_package_agrees_with_its_compiled_twin(name):
         run(REAL / "models" / f"{name}.{s}", "--json").json["graphs"][0] for s in ("mlpackage", "mlmodelc")
     )
     assert len(package["ops"]) == 48
-    assert (package["ops"], package["inputs"]) == (compiled["ops"], compiled["inputs"])
+    for fact in ("ops", "inputs", "outputs", "weights"):
+        assert package[fact] == compiled[fact]
 
 
 def test_the_static_check_agrees_with_the_recorded_labels():
@@ -67,7 +68,7 @@ def test_the_static_check_agrees_with_the_recorded_labels():
         for row in (row for row in plan_rows(folder) if row["supported"] != "-"):
             op = graphs[row["model"] + ".mlpackage"]["ops"][int(row["index"])]
             agreed.append(op["ane_supported"] == ("ANE" in row["supported"]))
-    assert (sum(agreed), len(agreed)) == (303, 306)
+    assert (sum(agreed), len(agreed)) == (304, 306)
 
 
 @each("model", RECORDED, "*/*.mlpackage")

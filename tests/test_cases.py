@@ -1,0 +1,231 @@
+"""Models with the structure of public reports, and real architectures: each report names the real cause.
+
+tests/cases/make_reports.py builds those under reports/. Those under exports/ have no weight files. The expected
+answers are model-labelled from the reports that docs/causes.md cites; none of these models was run on a Mac.
+"""
+
+import json
+
+import pytest
+
+from tests.harness import CASES, Mac, run
+
+
+def path(name):
+    (found,) = (model for model in CASES.glob(f"*/{name}.*") if model.stem == name)
+    return found
+
+
+@pytest.fixture(params=["static", "plan"])
+def report(request, tmp_path):
+    """Each case holds without a plan, and with one that refuses just what the static check does."""
+
+    def of(name):
+        static = run(path(name), "--json")
+        if request.param == "static":
+            return static
+        rows = [
+            {"output": op["output"], "operator": op["type"], "preferred": "CPU", "weight": "-"}
+            | {"supported": "CPU,ANE" if op["ane_supported"] else "CPU"}
+            for op in static.ops
+        ]
+        return Mac(tmp_path / name, replay=rows).run(path(name), "--json")
+
+    return of
+
+
+def refusals(result):
+    return [cause for cause in result.json["findings"]["causes"] if cause["kind"] == "refused"]
+
+
+def suspects(result):
+    return {suspect["name"]: suspect for suspect in result.json["findings"]["suspects"]}
+
+
+def notes(result):
+    return " ".join(result.json["findings"]["notes"])
+
+
+# Refusals
+
+
+def test_a_large_kernel_and_a_long_input_are_found_in_their_modules(report):
+    causes = {cause["name"]: cause for cause in refusals(report("wav2vec2"))}
+    assert causes.keys() == {"large conv kernel", "oversized axis"}
+    (conv,) = causes["large conv kernel"]["costliest"]
+    assert (conv["module"], conv["in_module"]) == ("net_wav2vec2_encoder_pos_conv_embed_conv", True)
+    assert conv["detail"] == "its kernel is 128, and the limit is 15 wide and 31 high"
+    axis = causes["oversized axis"]
+    assert (axis["origin"], axis["depends_on"]) == ("input", ["x"])
+    assert axis["costliest"][0]["detail"] == "its input is 160,000 long, and the limit is 65,536"
+
+
+def test_a_mask_that_depends_on_no_input_becomes_a_buffer(report):
+    (cause,) = refusals(report("whisper_tiny"))
+    assert (cause["name"], cause["origin"], cause["op_count"]) == ("int32 tensors", "constant", 6)
+    assert [op["depends_on"] for op in cause["costliest"]] == [[]] * 5
+    assert "register_buffer" in cause["fix"]
+
+
+def test_an_llm_has_a_wide_head_and_indices_from_its_range_shape(report):
+    result = report("llm")
+    head, shape = refusals(result)
+    (linear,) = head["costliest"]
+    assert (head["name"], linear["module"], linear["in_module"]) == ("oversized axis", "emb", False)
+    assert "151,936" in linear["detail"]
+    assert "tied embedding" in head["fix"]
+    assert (shape["name"], shape["depends_on"]) == ("range shape", ["mask"])
+    assert any("cache write" in op["detail"] for op in shape["costliest"])
+    assert {op["ane_supported"] for op in result.ops if op["type"].startswith("slice_")} == {True}
+
+
+def test_a_head_that_is_joined_again_is_refused_again(report):
+    (cause,) = (cause for cause in refusals(report("llm_head_split_then_joined")) if cause["name"] == "oversized axis")
+    assert cause["origin"] == "concat"
+    assert "join them only in the app" in cause["fix"]
+
+
+def test_per_block_weights_are_described_with_what_the_fix_costs(report):
+    result = report("llm_int4_per_block")
+    assert result.json["graphs"][0]["weights"][0] == "4-bit, blocks of 32"
+    assert refusals(result)[0]["name"] == "per-block weights"
+    assert "loses accuracy" in refusals(result)[0]["fix"]
+    assert "separate outputs" in notes(result)  # The head would still be refused, and gets a head's fix.
+
+
+@pytest.mark.parametrize("name", ["cache_by_index", "cache_by_mask"])
+def test_a_state_write_is_not_refused(name, report):
+    assert refusals(report(name)) == []
+
+
+def test_a_long_waveform_is_no_vocabulary(report):
+    result = report("mobius_fused_waveform.bad")
+    (cause,) = refusals(result)
+    assert "240,000" in cause["costliest"][0]["detail"]
+    assert cause["depends_on"] == ["audio"]
+    assert "front end" in cause["fix"]
+    assert not {"vocabulary", "head"} & set(json.dumps(result.json["findings"]).split())
+
+
+def test_shape_arithmetic_is_the_range_shapes_fault(report):
+    first = refusals(report("ct2825_masked_mean.bad"))[0]
+    assert first["name"] == "range shape"
+    assert {op["type"] for op in first["costliest"]} == {"shape", "floor_div"}
+    assert "range shape" not in report("ct2825_masked_mean.fixed").out
+
+
+@pytest.mark.parametrize("variant", ["bad", "bad_scaled"])
+def test_a_palette_can_be_per_block(variant, report):
+    result = report(f"llm_block_palette.{variant}")
+    assert [cause["name"] for cause in refusals(result)] == ["per-block weights"]
+    assert result.json["graphs"][0]["weights"] == ["2-bit palette, blocks of 128"]
+
+
+@pytest.mark.parametrize("variant", ["bad_ios16", "bad_ios18"])
+def test_indices_from_topk_are_one_cheap_finding(variant, report):
+    (cause,) = refusals(report(f"rfdetr1495_topk.{variant}"))
+    assert cause["origin"] == "topk"
+    assert cause["flops_share"] < 0.01
+    assert cause["fix"].startswith("leave it")
+
+
+def test_a_scatter_takes_the_ops_that_make_its_indices_with_it(report):
+    (cause,) = refusals(report("fluidaudio679_scatter_cache.bad"))
+    assert (cause["name"], cause["op_count"], cause["depends_on"]) == ("scatter_along_axis op", 3, ["position"])
+
+
+def test_each_wide_pool_is_shown_and_a_neural_network_is_sent_to_an_ml_program():
+    out = run(path("yolov5_2526_pools.bad")).out
+    assert "9 wide" in out
+    assert "13 wide" in out
+    assert 'convert_to="mlprogram")`, which can be checked' in run(path("yolov5_2526_pools.bad_neuralnetwork")).out
+
+
+# Chips
+
+
+@pytest.mark.parametrize("variant", ["bad", "bad_short"])
+def test_sin_needs_an_m3(variant, report):
+    result = report(f"mobius61_periodic_activation.{variant}")
+    assert {op["type"]: op["needs_chip"] for op in result.ops if op["needs_chip"]} == {"sin": "M3"}
+    assert "Needs an M3: 2 ops (sin), 0.2% of the arithmetic" in notes(result)
+
+
+# Suspects
+
+
+@pytest.mark.parametrize(
+    ("name", "suspect", "words"),
+    [
+        ("ct2631_state_width.bad", "state width", "memory is 270 wide, which is no multiple of 32"),
+        ("llm_shifted_state.bad", "state written by concat", "keys is written by `concat`"),
+        ("llm_multifunction_state.bad", "multifunction states", "states in a multifunction model"),
+        ("ct2450_deconv_stride.bad_fp16", "conv_transpose stride", "stride of 16"),
+        ("ct1909_norm_enumerated.fixed_range", "range shape", "range [1..3,2048,2048]"),
+    ],
+)
+def test_a_suspect_is_named_and_refuses_nothing(name, suspect, words, report):
+    result = report(name)
+    assert list(suspects(result)) == [suspect]
+    assert words in suspects(result)[suspect]["detail"]
+    assert refusals(result) == []
+    assert run(path(name), "--static", "--min_ane", "100").status == 0
+
+
+def test_fp32_does_not_hide_the_stride(report):
+    result = report("ct2450_deconv_stride.bad")
+    assert [cause["name"] for cause in refusals(result)] == ["fp32 compute"]
+    assert list(suspects(result)) == ["conv_transpose stride"]
+
+
+def test_state_fixes_are_in_the_users_own_tool(report):
+    assert "register_buffer" in suspects(report("et19635_hybrid_states.bad"))["state width"]["fix"]
+    assert "package" in suspects(report("llm_multifunction_state.bad"))["multifunction states"]["fix"]
+
+
+def test_fixed_shapes_are_offered_first():
+    for name in ("ct1909_norm_enumerated.bad", "ct1909_norm_enumerated.fixed_range"):
+        (suspect,) = suspects(run(path(name), "--json", "--show_ops")).values()
+        assert "fixed shapes" in suspect["fix"].split(",")[0]
+
+
+@pytest.mark.parametrize("name", ["et11688_grouped_dilated.bad", "et11688_grouped_dilated.bad_pte"])
+def test_a_rare_suspect_waits_for_a_crash_or_a_request(name, tmp_path):
+    crashed = Mac(tmp_path, faults=[{"do": "abort", "stage": "plan"}]).run(path(name), "--json")
+    assert list(suspects(crashed)) == ["grouped dilated conv"]
+    assert list(suspects(run(path(name), "--json", "--show_ops"))) == ["grouped dilated conv"]
+    assert suspects(run(path(name), "--json")) == {}
+
+
+def test_a_plan_on_the_ane_clears_the_suspects_until_a_prediction_fails(tmp_path):
+    model = path("ct2631_state_width.bad")
+    planned = Mac(tmp_path / "a").run(model, "--json", "--show_ops")
+    assert (suspects(planned), notes(planned)) == ({}, "")
+    words = "ANEProgramProcessRequestDirect() Failed with status=0x1d"
+    failing = Mac(tmp_path / "b", faults=[{"do": "raise", "stage": "predict", "words": words}])
+    assert list(suspects(failing.run(model, "--json", "--power"))) == ["state width"]
+
+
+@pytest.mark.parametrize("name", ["cache_by_mask", "llm_multifunction_state.fixed", "llm"])
+def test_a_stateful_model_without_a_plan_hears_of_states(name):
+    assert run(path(name)).out.count("frequent cause") == 1
+
+
+@pytest.mark.parametrize(
+    "model",
+    [model for model in sorted(CASES.glob("reports/*.fixed*")) if not model.name.startswith("ct2825")],
+    ids=lambda model: model.stem,
+)
+def test_a_fixed_twin_draws_no_alarm(model):
+    result = run(model, "--json", "--show_ops")
+    assert refusals(result) == []
+    assert suspects(result).keys() == ({"range shape"} if model.stem.endswith("range") else set())
+    assert {op["needs_chip"] for op in result.ops} == {None}
+
+
+def test_the_maintainer_sees_what_the_model_is():
+    (graph,) = run(path("llm"), "--json").json["graphs"]
+    assert (graph["outputs"], graph["export_route"]) == (["var_163 fp16[1,1,151936]"], "TorchScript")
+    markdown = run(path("llm_int4_per_block"), "--markdown").out
+    for fact in ("4-bit, blocks of 32", "fp16[1,1,151936]", "TorchScript"):
+        assert fact in markdown
