@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 # /// script
 # requires-python = ">=3.10,<3.14"
-# dependencies = ["coremltools>=8.2", "numpy"]
+# dependencies = ["coremltools>=8.2", "numpy", "pillow"]
 # ///
 # SPDX-License-Identifier: MIT
 """Show where a Core ML model's ops run, why some are off the Neural Engine (ANE), and what to change.
@@ -45,8 +45,9 @@ import types
 import typing
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
+from contextlib import ExitStack, closing, contextmanager, redirect_stderr, suppress
 from dataclasses import dataclass, field, is_dataclass, replace
+from enum import Enum, auto
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
@@ -64,6 +65,7 @@ if sys.version_info < (3, 10):  # noqa: UP036 (the python3 that ships with macOS
 # ---- 1. Errors and words ---------------------------------------------------------------------------------------------
 
 PROGRAM = "coreml-compute-plan"
+FULL_DISK = "the disk is full. Free some space, or point TMPDIR at another disk."
 T = TypeVar("T")
 K = TypeVar("K")
 
@@ -162,9 +164,13 @@ class Words:
         return ascii(character)[1:-1]
 
     @staticmethod
+    def version(text: str | None) -> tuple[int, ...]:
+        return tuple(map(int, re.findall(r"\d+", text or "")))
+
+    @staticmethod
     def os_error(error: OSError) -> str:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            return "the disk is full. Free some space, or point TMPDIR at another disk."
+            return FULL_DISK
         return f"{error.strerror or error}."
 
 
@@ -460,6 +466,7 @@ class Graph:
     part: str | None = None  # "partition 2" of a .pte, or "stage 2" of a pipeline.
     facts: FileFacts = field(default_factory=lambda: FileFacts())
     compile_failure: str | None = None  # What Core ML printed, at a plan or a load.
+    prediction_failed: bool = False  # Through a fault of Core ML's.
     extracted: list[str] = field(default_factory=list)
 
     @property
@@ -490,6 +497,11 @@ class Graph:
     def asked_units(self) -> str | None:
         """What Core ML was asked to plan with, whether or not it managed."""
         return self.failure.tried_units if self.failure else self.planned_units
+
+    @property
+    def has_failed(self) -> bool:
+        """Core ML itself failed on it, at a plan, a load or a prediction."""
+        return bool(self.compile_failure or self.prediction_failed or (self.failure and self.failure.tried_units))
 
     @property
     def has_range(self) -> bool:
@@ -878,6 +890,12 @@ class Files(dict[str, Span]):
             if self[name].is_lfs_pointer:
                 return f"{name} {LFS_ADVICE}"
         return None
+
+    def empty(self) -> None:
+        """Give back the space of files that are the tool's own."""
+        for span in self.values():
+            if span.size:
+                os.truncate(span.path, 0)
 
     def copy_to(self, target: Path) -> None:
         """Write the model at a new path, or leave nothing there."""
@@ -2008,6 +2026,7 @@ class SavedGraph:
     compute_units: str | None = None
     no_plan: str | None = None
     compile_failure: str | None = None
+    prediction_failed: bool = False
     extracted: list[str] = field(default_factory=list)
     timings: list[Timing] = field(default_factory=list)  # These three cover a whole pipeline, on its first stage.
     timed_inputs: dict[str, list[int]] = field(default_factory=dict)
@@ -2072,6 +2091,7 @@ class Schema1:
             compute_units=graph.asked_units,
             no_plan=graph.failure.reason if graph.failure else None,
             compile_failure=graph.compile_failure,
+            prediction_failed=graph.prediction_failed,
             extracted=graph.extracted,
             timings=measurement.timings,
             timed_inputs=measurement.inputs,
@@ -2117,9 +2137,9 @@ class Schema1:
             method = self._method(saved.model, saved.function, is_named)
         else:
             method = self._method(saved.model, saved.method, is_named=True, is_pte=True)
-        graph = Graph(
-            method, saved.function, saved.ops, None, saved.part, facts, saved.compile_failure, saved.extracted
-        )
+        graph = Graph(method, saved.function, saved.ops, part=saved.part, facts=facts, extracted=saved.extracted)
+        graph.compile_failure = saved.compile_failure
+        graph.prediction_failed = saved.prediction_failed
         method.graphs.append(graph)
         if saved.source != "static":
             graph.plan = Plan(saved.source, saved.compute_units)
@@ -3525,6 +3545,7 @@ class PredictTask:
     units: str
     warmup: int
     iterations: int
+    warmup_seconds: float = 0  # The warm-up lasts at least this long.
     sustain: bool = False  # For --power: after answering, predict until stopped.
 
 
@@ -3550,7 +3571,9 @@ class Reply:
 
 
 class Mailbox:
-    """The folder through which a worker and its parent talk."""
+    """The folder through which a worker and its parent talk. A message is removed by the side that reads it."""
+
+    POLL_SECONDS = 0.005
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -3564,8 +3587,10 @@ class Mailbox:
         draft.write_text(json.dumps(message, default=vars))
         draft.replace(path)
 
-    def read(self, path: Path, kind: type[T]) -> T:
-        return Codec.decode(kind, json.loads(path.read_bytes()))
+    def take(self, path: Path, kind: type[T]) -> T:
+        message = Codec.decode(kind, json.loads(path.read_bytes()))
+        path.unlink()
+        return message
 
 
 # -- In the child
@@ -3594,26 +3619,39 @@ class Library:
         for name in self.HEAVY_IMPORTS.split():
             sys.modules.setdefault(name, None)  # type: ignore[arg-type]
         self.ct = importlib.import_module("coremltools")
-        if [int(part) for part in re.findall(r"\d+", self.ct.__version__)[:2]] < [8, 2]:
+        if Words.version(self.ct.__version__) < (8, 2):
             raise ImportError(f"coremltools {self.ct.__version__} is older than 8.2")
         importlib.import_module("coremltools.libcoremlpython")
 
     def compile(self, model: Compilation) -> str:
         if os.path.exists(model.compiled):
             return model.compiled
-        scratch = os.path.join(tempfile.mkdtemp(), Path(model.compiled).stem)
-        source = model.source
-        if model.alone:
-            source = scratch + ".mlpackage"
-            self._save_alone(model.source, model.alone, source)
-        os.rename(self.ct.models.utils.compile_model(source, destination_path=scratch + ".mlmodelc"), model.compiled)
+        with self._scratch() as folder:
+            stem = os.path.join(folder, Path(model.compiled).stem)
+            source = model.source
+            if model.alone:
+                source = stem + ".mlpackage"
+                self._save_alone(model.source, model.alone, source)
+            os.rename(self.ct.models.utils.compile_model(source, destination_path=stem + ".mlmodelc"), model.compiled)
         return model.compiled
+
+    @staticmethod
+    @contextmanager
+    def _scratch() -> Iterator[str]:
+        """A temp folder that also catches coremltools' own copies of the weights, which it keeps until exit."""
+        outer = tempfile.tempdir
+        with tempfile.TemporaryDirectory() as folder:
+            tempfile.tempdir = folder
+            try:
+                yield folder
+            finally:
+                tempfile.tempdir = outer
 
     def _save_alone(self, source: str, function: str, target: str) -> None:
         descriptor = self.ct.models.utils.MultiFunctionDescriptor()
         descriptor.add_function(source, src_function_name=function, target_function_name="main")
         descriptor.default_function_name = "main"
-        with redirect_stderr(io.StringIO()):  # Its progress bars are not Core ML's last words.
+        with self._scratch(), redirect_stderr(io.StringIO()):  # Its progress bars are not Core ML's last words.
             self.ct.models.utils.save_multifunction(descriptor, target)
 
     def has_ane(self) -> bool | None:
@@ -3746,7 +3784,10 @@ class Predictor:
         return self._elapsed_ms(start, "get_last_predict_duration_in_nano_seconds")
 
     def measure(self, task: PredictTask) -> PredictAnswer:
+        warm_at = time.monotonic() + task.warmup_seconds
         for _ in range(task.warmup):
+            self.predict()
+        while time.monotonic() < warm_at:
             self.predict()
         runs_ms = [self.predict() for _ in range(task.iterations)]
         return PredictAnswer(self.load_ms, runs_ms, self.clock)
@@ -3762,11 +3803,10 @@ class Predictor:
 
 
 class Worker:
-    """The child process."""
+    """The child process. It takes plans until it is stopped, as starting one costs more than a small plan."""
 
     def __init__(self, mailbox: Mailbox) -> None:
         self.mailbox = mailbox
-        self.library: Library | None = None
         # Core ML frees a prediction's inputs later, on a thread of its own, and crashes if it held the last reference.
         self.all_inputs: list[dict[str, object]] = []
         self.predictor: Predictor | None = None  # Kept, so that nothing native is torn down before the reply.
@@ -3774,18 +3814,23 @@ class Worker:
     def serve(self) -> typing.NoReturn:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's own handler can't run while Core ML holds the GIL.
         tempfile.tempdir = str(self.mailbox.folder)
+        library = None
         try:
-            self._answer(self.mailbox.read(self.mailbox.request, Request))
+            library = Library()
+            request = self._next_request()
+            while request.plan:
+                self._plan(library, request.plan)
+                request = self._next_request()
+            if request.predict:
+                self._predict(library, request.predict)
         except Exception as error:
-            self.mailbox.post(self.mailbox.reply, Reply(error=self._words(error), no_library=self.library is None))
+            self.mailbox.post(self.mailbox.reply, Reply(error=self._words(error), no_library=library is None))
         os._exit(0)  # Without running any destructor.
 
-    def _answer(self, request: Request) -> None:
-        self.library = Library()
-        if request.plan:
-            self._plan(self.library, request.plan)
-        if request.predict:
-            self._predict(self.library, request.predict)
+    def _next_request(self) -> Request:
+        while not self.mailbox.request.exists():
+            time.sleep(Mailbox.POLL_SECONDS)
+        return self.mailbox.take(self.mailbox.request, Request)
 
     def _plan(self, library: Library, task: PlanTask) -> None:
         has_ane = library.has_ane()
@@ -3794,13 +3839,12 @@ class Worker:
         self.mailbox.post(self.mailbox.reply, Reply(plan=answer))
 
     def _predict(self, library: Library, task: PredictTask) -> None:
-        parent = os.getppid()
         for prediction in task.predictions:
             self.all_inputs.append(InputMaker(prediction.feed).make())
             self.predictor = predictor = Predictor(library, prediction, task.units, self.all_inputs[-1])
             answer = predictor.measure(task)
         self.mailbox.post(self.mailbox.reply, Reply(predict=answer))
-        while task.sustain and os.getppid() == parent:
+        while task.sustain:
             predictor.predict()
 
     @staticmethod
@@ -3813,13 +3857,27 @@ class Worker:
 # -- In the parent
 
 
+class Fault(Enum):
+    """Whose fault a failed request is."""
+
+    CORE_ML = auto()  # It raised, crashed or was killed.
+    TIMEOUT = auto()
+    NO_LIBRARY = auto()
+    NO_START = auto()
+    FULL_DISK = auto()
+
+
 class Outcome(NamedTuple):
-    """How a request ended. After an error, the answers in the reply are empty."""
+    """How a request ended. After a fault, the answers in the reply are empty."""
 
     reply: Reply
-    error: str | None = None
-    timed_out: bool = False
+    fault: Fault | None = None
+    error: str = ""
     compile_failure: str | None = None
+
+    @property
+    def blames_core_ml(self) -> bool:
+        return self.fault in (Fault.CORE_ML, Fault.TIMEOUT)
 
 
 @contextmanager
@@ -3844,82 +3902,119 @@ def child_process(
                 process.wait(seconds)
 
 
-class WorkerProcess:
-    """The parent's side of one worker."""
+class WorkerLog:
+    """What a worker printed during one request. Core ML can flood it, so it is read a piece at a time."""
 
     # Core ML's words for a failed compile, load or prediction. The load often succeeds all the same, on the CPU.
     ANE_FAILURE = re.compile(
-        r"MILCompilerForANE|ANECCompile\(.{0,1000}?\) FAILED|ANE model load has failed"
+        r"(MILCompilerForANE|ANECCompile\(.{0,1000}?\) FAILED|ANE model load has failed"
         r"|ANEProgramProcessRequestDirect(\(\))? Failed"
-        r"|Failed to build the model execution plan.{0,1000}?error code:? -?14\b"
+        r"|Failed to build the model execution plan.{0,1000}?error code:? -?14\b).{0,1000}"
     )
+    OVERLAP = 4096  # So that a message is found whole where two pieces meet.
 
-    def __init__(self, folder: Path, private_home: bool) -> None:
+    def __init__(self, path: Path, offset: int) -> None:
+        self.ane_failure = None
+        window = b""
+        with path.open("rb") as log:
+            log.seek(offset)
+            while piece := log.read(CHUNK):
+                window = window[-self.OVERLAP :] + piece
+                self.ane_failure = self.find_ane_failure(window.decode("utf-8", "replace")) or self.ane_failure
+        lines = window[-self.OVERLAP :].decode("utf-8", "replace").strip().splitlines()
+        self.last_words = Words.tail(Privacy.message(" ".join(lines[-3:])), 400)
+
+    @classmethod
+    def find_ane_failure(cls, text: str) -> str | None:
+        if found := cls.ANE_FAILURE.search(text):
+            return Words.shorten(Privacy.message(found[0]), 300)
+        return None
+
+
+class WorkerProcess:
+    """The parent's side of one worker. The process starts at the first request."""
+
+    NO_SPACE = re.compile(r"No space left on device|Dis[ck] quota exceeded|isn.t enough space")
+
+    def __init__(self, folder: Path, home: Path | None) -> None:
         self.mailbox = Mailbox(folder)
         # -u unbuffers C's stdout too, where Core ML's messages would otherwise be lost in a crash.
         self.command = [sys.executable, "-u", os.path.abspath(__file__), WORKER_FLAG, str(folder)]
         self.variables = {}
-        if private_home:  # Then Core ML's cache, and with it analytics.mil, lands in our folder.
-            (folder / "home").mkdir()
-            self.variables = {"CFFIXED_USER_HOME": str(folder / "home"), "TMPDIR": str(folder)}
+        if home:  # Then Core ML's cache, and with it analytics.mil, lands there.
+            home.mkdir(exist_ok=True)
+            self.variables = {"CFFIXED_USER_HOME": str(home), "TMPDIR": str(folder)}
+        self.child: subprocess.Popen[bytes] | None = None
+        self.running = ExitStack()
+        self.log_offset = 0
 
-    def ask(self, request: Request, timeout: float, meanwhile: Callable[[], None] | None = None) -> Outcome:
-        """A worker that sustains its predictions is stopped when `meanwhile`, called once it has answered, returns."""
+    def _start(self) -> subprocess.Popen[bytes]:
+        with self.mailbox.log.open("ab") as log:
+            child = self.running.enter_context(child_process(self.command, log, os.environ | self.variables))
+        # If we are killed, this pipe closes. A shell watches it, since no thread of a hung worker could.
+        watch = ["/bin/sh", "-c", f"read line; kill -9 -{child.pid}"]
+        guard = subprocess.Popen(watch, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True)
+        self.running.enter_context(guard)
+        self.running.callback(guard.kill)
+        return child
+
+    @property
+    def has_ended(self) -> bool:
+        return self.child is not None and self.child.poll() is not None
+
+    def stop(self) -> None:
+        self.running.close()
+        self.child = None
+
+    def close(self) -> None:
+        self.stop()
+        shutil.rmtree(self.mailbox.folder, ignore_errors=True)
+
+    def post(self, request: Request) -> None:
+        self.mailbox.log.touch()
+        self.log_offset = self.mailbox.log.stat().st_size
         self.mailbox.post(self.mailbox.request, request)
+
+    def ask(self, request: Request, timeout: float) -> Outcome:
+        self.post(request)
+        self.child = self.child or self._start()
         deadline = time.monotonic() + timeout
-        with self.mailbox.log.open("wb") as log, child_process(self.command, log, os.environ | self.variables) as child:
-            while child.poll() is None and time.monotonic() < deadline and not self.mailbox.reply.exists():
-                time.sleep(0.01)
-            if meanwhile and self._has_succeeded():
-                meanwhile()
-                if child.poll():  # It died while it should have been predicting.
-                    self.mailbox.reply.unlink()
-            status = child.poll()
-        return self.outcome(status, timeout)
+        while not (self.mailbox.reply.exists() or self.has_ended) and time.monotonic() < deadline:
+            time.sleep(Mailbox.POLL_SECONDS)
+        return self.outcome(timeout)
 
-    def _has_succeeded(self) -> bool:
-        return self.mailbox.reply.exists() and not self.mailbox.read(self.mailbox.reply, Reply).error
-
-    def outcome(self, status: int | None, timeout: float) -> Outcome:
-        """Read what the worker left. Without a reply, a status of None means that it ran out of time."""
-        last_words, compile_failure = self._read_log()
-        has_replied = self.mailbox.reply.exists()
-        if has_replied:
-            reply = self.mailbox.read(self.mailbox.reply, Reply)
-            error = Words.shorten(Privacy.message(reply.error or ""), 800)
-            compile_failure = compile_failure or self._ane_failure(error)
+    def outcome(self, timeout: float) -> Outcome:
+        """Read what the worker has left. One that still runs without a reply is out of time."""
+        status = self.child.poll() if self.child else None
+        log = WorkerLog(self.mailbox.log, self.log_offset)
+        reply = Reply()
+        if not self.mailbox.reply.exists():
+            fault, error = self._death(status, timeout)
+        elif (reply := self.mailbox.take(self.mailbox.reply, Reply)).error:
+            fault = Fault.NO_LIBRARY if reply.no_library else Fault.CORE_ML
+            error = Words.shorten(Privacy.message(reply.error), 800)
         else:
-            reply = Reply()
-            error = self._death(status, timeout)
-        if error and last_words:
-            error += f" Its last words: {last_words}"
-        return Outcome(reply, error or None, status is None and not has_replied, compile_failure)
+            return Outcome(reply, compile_failure=log.ane_failure)
+        compile_failure = log.ane_failure or WorkerLog.find_ane_failure(error)
+        if log.last_words:
+            error += f" Its last words: {log.last_words}"
+        if self.NO_SPACE.search(error) or shutil.disk_usage(self.mailbox.folder).free < CHUNK:
+            return Outcome(reply, Fault.FULL_DISK, Words.sentence(FULL_DISK))
+        return Outcome(reply, fault, error, compile_failure)
 
-    def _read_log(self) -> tuple[str, str | None]:
-        last_lines: deque[str] = deque(maxlen=3)
-        failure = None
-        with self.mailbox.log.open(encoding="utf-8", errors="replace") as log:
-            for line in filter(str.strip, log):
-                last_lines.append(line)
-                failure = self._ane_failure(line) or failure
-        return Words.tail(Privacy.message(" ".join(last_lines)), 400), failure
-
-    @classmethod
-    def _ane_failure(cls, text: str) -> str | None:
-        if found := cls.ANE_FAILURE.search(text):
-            return Words.shorten(Privacy.message(text[found.start() :]), 300)
-        return None
-
-    @staticmethod
-    def _death(status: int | None, timeout: float) -> str:
+    def _death(self, status: int | None, timeout: float) -> tuple[Fault, str]:
+        if self.mailbox.request.exists():
+            how = f"within {timeout:g} s; raise --timeout" if status is None else f"(status {status})"
+            return Fault.NO_START, f"The Python process that was to call Core ML did not start {how}."
         if status is None:
-            return f"Core ML timed out after {timeout:g} s and was stopped; raise --timeout if the model is large."
+            advice = "raise --timeout if the model is large"
+            return Fault.TIMEOUT, f"Core ML timed out after {timeout:g} s and was stopped; {advice}."
         if status == -signal.SIGKILL:
-            return "Core ML was killed (SIGKILL), which often means that memory ran out."
+            return Fault.CORE_ML, "Core ML was killed (SIGKILL), which often means that memory ran out."
         if status < 0:
             names = {number.value: number.name for number in signal.Signals}
-            return f"Core ML crashed ({names.get(-status, -status)})."
-        return f"Core ML's process ended with status {status} and no answer."
+            return Fault.CORE_ML, f"Core ML crashed ({names.get(-status, -status)})."
+        return Fault.CORE_ML, f"Core ML's process ended with status {status} and no answer."
 
 
 # ---- 6. The Mac ------------------------------------------------------------------------------------------------------
@@ -3993,6 +4088,7 @@ class Mac:
         """Record what can skew a measurement."""
         machine.on_battery |= "'Battery Power'" in cls.probe("pmset", "-g", "batt")
         machine.low_power |= bool(re.search(r"^\s*(low)?powermode\s+1\b", cls.probe("pmset", "-g"), re.MULTILINE))
+        # Only Intel Macs print this.
         if limit := re.search(r"CPU_Speed_Limit\s*=\s*(\d+)", cls.probe("pmset", "-g", "therm")):
             machine.throttled |= int(limit[1]) < 100
 
@@ -4107,7 +4203,7 @@ class Options:
     extract: str | None = None
     timeout: float = 900
     benchmark: bool = False
-    warmup: int = 3
+    warmup: int | None = None
     iterations: int = 10
     shape: list[tuple[str, list[int]]] = field(default_factory=list)
     inputs: str | None = None
@@ -4209,10 +4305,18 @@ class Job:
 
     package: Package
     name: str  # Safe as a file name.
-    embedded: bool  # In a .pte or a zip, so --extract has something to unpack.
+    in_pte: bool = False
+    in_zip: bool = False
     functions: dict[Graph, Function] = field(default_factory=dict)
     copy: Path | None = None  # Ours, once Core ML needs one.
     private_home: bool = False  # A plan taken with one used the ANE, so predictions may have one too.
+    ane_timed_out: bool = False
+    place: tuple[int, int] = (1, 1)  # Its number, and how many jobs there are.
+
+    @property
+    def embedded(self) -> bool:
+        """Then --extract has something to unpack."""
+        return self.in_pte or self.in_zip
 
     def explain(self, error: str) -> str:
         """A defect of the file may be the cause of Core ML's error."""
@@ -4243,7 +4347,14 @@ class Workspace:
             copy = self.new_folder() / (job.name + job.package.suffix)
             job.package.files.copy_to(copy)
             job.copy = copy
+            if job.in_zip:  # What was unzipped is ours too, and is done with.
+                job.package.files.empty()
         return Compilation(str(job.copy), str(job.copy.with_suffix(".mlmodelc")))
+
+    def release_source(self, job: Job) -> None:
+        """Keep only the compiled model, if there is one."""
+        if job.copy and job.package.suffix == ".mlpackage" and job.copy.with_suffix(".mlmodelc").exists():
+            shutil.rmtree(job.copy)
 
     def release(self, job: Job) -> None:
         if job.copy:
@@ -4262,9 +4373,9 @@ class Workspace:
                     f"{path} already holds {existing}, and --extract never overwrites. Use another folder."
                 )
         self.extract_folder = folder
-        for number, job in enumerate(jobs, 1):
+        for job in jobs:
             if job.embedded:
-                with Progress(f"Extracting {job.name}", number, len(jobs)):
+                with Progress(f"Extracting {job.name}", *job.place):
                     self.keep(job.package.files, job.name + job.package.suffix, job.functions)
 
     @staticmethod
@@ -4298,7 +4409,7 @@ class ModelBuilder:
         self.op_count = 0
 
     def add_package(self, package: Package) -> None:
-        job = Job(package, FileName.safe(Path(self.model.name).stem), self.is_zipped)
+        job = Job(package, FileName.safe(Path(self.model.name).stem), in_zip=self.is_zipped)
         for function in package.functions:
             if not (function.stage and self.model.methods):  # A pipeline's stages are one method.
                 self.model.add_method(function.name, is_named=bool(package.default))
@@ -4323,7 +4434,7 @@ class ModelBuilder:
 
     def _add_partition(self, method: MethodResult, partition: Partition, part: str) -> Step:
         name = FileName.safe(f"{Path(self.model.name).stem[:30]}_{method.name[:30]}_{part}")
-        job = self.jobs.setdefault(partition.package, Job(partition.package, name, embedded=True))
+        job = self.jobs.setdefault(partition.package, Job(partition.package, name, in_pte=True))
         graphs = [self._add_graph(method, job, function, part) for function in partition.functions]
         require(graphs, DAMAGED)
         for graph in graphs:
@@ -4443,8 +4554,9 @@ class Loader:
             report.trace = report.trace or part.report.trace
             jobs += part.jobs
         names = UniqueNames("{}_{}")
-        for job in jobs:
+        for number, job in enumerate(jobs, 1):
             job.name = names.take(job.name)
+            job.place = (number, len(jobs))
         return jobs
 
     @property
@@ -4470,40 +4582,103 @@ class Loader:
 class CoreML:
     """Gives work to workers, and remembers what can't be asked of this Mac."""
 
+    # A planning worker is replaced once it has seen this much, since Core ML may keep the memory, and keeps a cache.
+    BYTES_PER_WORKER = 100_000_000
+
     def __init__(self, machine: Machine, workspace: Workspace, timeout: float) -> None:
         self.machine = machine
         self.workspace = workspace
         self.timeout = timeout
-        self.no_library: str | None = None
+        self.unreachable: str | None = None  # Why no worker can reach Core ML.
+        if not os.path.isfile(globals().get("__file__", "")):
+            self.unreachable = "A plan runs this script again, so save it to a file first, and run that file."
+        self.planners: dict[bool, WorkerProcess] = {}  # By whether it has a private home.
+        self.planned_bytes = 0
 
-    def require_safe(self, units: str, remedy: str = "") -> None:
-        if self.machine.virtual and units not in UNITS_WITHOUT_ANE:
-            refusal = "This Mac is a virtual machine, where Core ML can hang when the ANE is allowed."
-            raise ComputePlanError(Words.join(" ", refusal, remedy))
+    @property
+    def prediction_home(self) -> Path:
+        """The predictions of a model share Core ML's cache there."""
+        return self.workspace.temp / "home"
 
-    def require_library(self) -> None:
-        if self.no_library:
-            raise ComputePlanError(self.no_library)
+    def require_reachable(self) -> None:
+        if self.unreachable:
+            raise ComputePlanError(self.unreachable)
 
-    @contextmanager
-    def worker(self, private_home: bool) -> Iterator[WorkerProcess]:
-        """Its folder, which may hold gigabytes of cache, lasts only for the block."""
-        self.require_library()
-        folder = self.workspace.new_folder()
-        try:
-            yield WorkerProcess(folder, private_home)
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
-
-    def ask(self, worker: WorkerProcess, request: Request, meanwhile: Callable[[], None] | None = None) -> Outcome:
-        outcome = worker.ask(request, self.timeout, meanwhile)
-        if outcome.reply.no_library:
-            self.no_library = (
-                f"coremltools can't reach Core ML: it is too old, or lacks its native library ({outcome.error})."
-                " On Python 3.13 or lower, run `pip install -U --only-binary coremltools coremltools`."
+    def require_safe(self, units: str, job: Job | None = None) -> None:
+        if self.machine.virtual and units != "cpu_only":
+            raise ComputePlanError(
+                "This Mac is a virtual machine, where Core ML can hang unless it is kept to the CPU."
+                " Use a real Mac, or `--compute_units cpu_only`; for a gate, add `--static`."
             )
-        self.require_library()
+        if job and job.ane_timed_out and units not in UNITS_WITHOUT_ANE:
+            raise ComputePlanError("Not tried, since this model has timed out with the ANE already.")
+
+    def plan(self, job: Job, task: PlanTask, private_home: bool) -> tuple[Outcome, list[Path]]:
+        """Give the outcome, and the analytics.mil files that Core ML wrote meanwhile."""
+        worker = self._planner(private_home)
+        outcome = self._judged(worker.ask(Request(plan=task), self.timeout), job, task.units)
+        files = sorted(worker.mailbox.folder.rglob("analytics.mil"))
+        files = [
+            path.rename(self.workspace.new_folder() / path.name) for path in files
+        ]  # Or they would be found again.
+        self.planned_bytes += job.package.files.size
+        if outcome.fault or outcome.compile_failure or self.planned_bytes > self.BYTES_PER_WORKER:
+            self.stop_planners()
+        return outcome, files
+
+    def _planner(self, private_home: bool) -> WorkerProcess:
+        self.require_reachable()
+        if any(worker.has_ended for worker in self.planners.values()):
+            self.stop_planners()
+        if private_home not in self.planners:
+            folder = self.workspace.new_folder()
+            self.planners[private_home] = WorkerProcess(folder, folder / "home" if private_home else None)
+        return self.planners[private_home]
+
+    def stop_planners(self) -> None:
+        for worker in self.planners.values():
+            worker.close()
+        self.planners.clear()
+        self.planned_bytes = 0
+
+    def predictor(self, private_home: bool) -> closing[WorkerProcess]:
+        self.require_reachable()
+        self.stop_planners()  # Nothing else of ours runs during a measurement.
+        return closing(WorkerProcess(self.workspace.new_folder(), self.prediction_home if private_home else None))
+
+    def predict(self, job: Job, task: PredictTask, meanwhile: Callable[[], None] | None) -> Outcome:
+        """`meanwhile` is called while a sustained task goes on predicting."""
+        with self.predictor(job.private_home) as worker:
+            outcome = worker.ask(Request(predict=task), self.timeout)
+            if meanwhile and not outcome.fault:
+                meanwhile()
+                if worker.has_ended:
+                    outcome = worker.outcome(self.timeout)
+        if outcome.fault:  # A cache entry that is half written aborts every later load.
+            self.drop_cache()
+        return self._judged(outcome, job, task.units)
+
+    def drop_cache(self) -> None:
+        shutil.rmtree(self.prediction_home, ignore_errors=True)
+
+    def _judged(self, outcome: Outcome, job: Job, units: str) -> Outcome:
+        """Learn from a fault what not to ask again."""
+        if outcome.fault is Fault.NO_LIBRARY:
+            self.unreachable = (
+                f"coremltools can't reach Core ML: it is too old, or lacks its native library ({outcome.error})."
+                f" Run this script with `uv run`, or run `{self._pip_command()}`."
+            )
+            self.require_reachable()
+        if outcome.fault is Fault.TIMEOUT and units not in UNITS_WITHOUT_ANE:
+            job.ane_timed_out = True
+            warning = "ANECompilerService may still be at work on it, and can fill the disk; see Activity Monitor."
+            return outcome._replace(error=f"{outcome.error} {warning}")
         return outcome
+
+    def _pip_command(self) -> str:
+        if Words.version(self.machine.python) >= (3, 14):  # There, only a pre-release has the native library.
+            return "pip install --pre -U coremltools"
+        return "pip install -U --only-binary coremltools coremltools"
 
 
 class Recording(NamedTuple):
@@ -4541,7 +4716,9 @@ class PlanRequest(NamedTuple):
             if function.kind in KINDS_WITH_OPS:
                 is_covered = job.package.is_default(function) or job.package.suffix != ".mlpackage"
                 groups[None if is_covered else function.name].append(graph)
-        return [cls(job, alone, graphs) for alone, graphs in groups.items()]
+        requests = [cls(job, alone, graphs) for alone, graphs in groups.items()]
+        # The whole model comes last, as its compiled copy may be kept, and would lie beside each function's.
+        return sorted(requests, key=lambda request: request.alone is None)
 
     @property
     def name(self) -> str:
@@ -4562,30 +4739,27 @@ class Planner:
     def ane_allowed(self) -> bool:
         return self.units not in UNITS_WITHOUT_ANE and not self.machine.lacks_ane
 
-    def plan_all(self, jobs: list[Job], keep_copies: bool) -> None:
-        requests = [request for job in jobs for request in PlanRequest.of(job)]
-        if requests:
+    def plan(self, job: Job) -> None:
+        """Raises what is no fault of this model, but of the Mac."""
+        for request in PlanRequest.of(job):
             self._require_able()
-        last_requests = {request.job: request for request in requests}
-        for number, request in enumerate(requests, 1):
-            with Progress(f"Planning {request.graphs[0].label}", number, len(requests)):
+            with Progress(f"Planning {request.graphs[0].label}", *job.place):
                 self._try(request)
-            if request is last_requests[request.job] and not keep_copies:  # Chunks would pile up on the disk.
-                self.workspace.release(request.job)
 
     def _require_able(self) -> None:
-        macos = self.machine.macos or "0"
-        if [int(part) for part in macos.split(".")] < [14, 4]:  # There, coremltools 8 would wait for ever.
+        macos = self.machine.macos
+        if Words.version(macos) < (14, 4):  # There, coremltools 8 would wait for ever.
             raise ComputePlanError(f"Core ML's plan needs macOS 14.4 or later, and this is {macos}. Update macOS.")
-        self.core_ml.require_safe(self.units, "Use a real Mac, or `--compute_units cpu_and_gpu` or `cpu_only`.")
+        self.core_ml.require_safe(self.units)
+        self.core_ml.require_reachable()
 
     def _try(self, request: PlanRequest) -> None:
         try:
             self._plan(request)
         except OSError as error:
-            self._fail(request, PlanFailure(f"Could not copy it: {Words.os_error(error)}"))
+            self._fail(request, PlanFailure(f"Could not hand it to Core ML: {Words.os_error(error)}"))
         except ComputePlanError as error:
-            self.core_ml.require_library()  # That is no fault of this graph, and ends all planning.
+            self.core_ml.require_reachable()
             self._fail(request, PlanFailure(str(error)))
 
     def _fail(self, request: PlanRequest, failure: PlanFailure) -> None:
@@ -4595,36 +4769,35 @@ class Planner:
 
     def _plan(self, request: PlanRequest) -> None:
         job = request.job
+        self.core_ml.require_safe(self.units, job)
         model = self.workspace.copy_for_core_ml(job)
         if request.alone:
             compiled = self.workspace.new_folder() / f"{request.name}.mlmodelc"
             model = Compilation(model.source, str(compiled), request.alone)
-        outcome, recordings = self._take(job, Request(plan=PlanTask(model, self.units)))
+        outcome, recordings = self._take(job, PlanTask(model, self.units))
         if not job.package.is_compiled and os.path.exists(model.compiled):
             self.workspace.keep(Path(model.compiled), f"{request.name}.mlmodelc", request.graphs)
         if request.alone:
             shutil.rmtree(model.compiled, ignore_errors=True)
         for graph in request.graphs:
             graph.compile_failure = outcome.compile_failure
-        if outcome.error:
-            self._fail(request, PlanFailure(job.explain(outcome.error), self.units))
+        if outcome.fault:
+            self._fail(request, PlanFailure(job.explain(outcome.error), self.units if outcome.blames_core_ml else None))
         else:
             self._give(request, outcome.reply.plan, recordings)
 
-    def _take(self, job: Job, request: Request) -> tuple[Outcome, list[Recording]]:
+    def _take(self, job: Job, task: PlanTask) -> tuple[Outcome, list[Recording]]:
         """Plan with a private home, which yields analytics.mil. Where that answer is in doubt, ask again without."""
-        with self.core_ml.worker(private_home=True) as worker:
-            first = self.core_ml.ask(worker, request)
-            recordings = self._recordings(worker.mailbox.folder)
+        first, files = self.core_ml.plan(job, task, private_home=True)
+        recordings = self._recordings(files)
         if first.reply.plan.has_ane:  # A "no" may be the private home's doing.
             self._learn(first.reply.plan)
-        if first.timed_out or self._is_credible(first.reply.plan):
+        if first.fault in (Fault.TIMEOUT, Fault.FULL_DISK) or self._is_credible(first.reply.plan):
             job.private_home |= any(op.device == "ANE" for op in first.reply.plan.ops)
             return first, recordings
-        with self.core_ml.worker(private_home=False) as worker:
-            second = self.core_ml.ask(worker, request)
+        second, _ = self.core_ml.plan(job, task, private_home=False)
         self._learn(second.reply.plan)
-        if second.error and not first.error:
+        if second.fault and not first.fault:
             return first, recordings
         if self._placements(first.reply.plan) != self._placements(second.reply.plan):
             return second, []
@@ -4645,12 +4818,12 @@ class Planner:
     def _placements(answer: PlanAnswer) -> Counter[object]:
         return Counter((op.operator, op.output, op.device, op.ane_supported) for op in answer.ops)
 
-    def _recordings(self, home: Path) -> list[Recording]:
+    @staticmethod
+    def _recordings(files: list[Path]) -> list[Recording]:
         recordings = []
-        for path in sorted(home.rglob("analytics.mil")):
+        for path in files:
             with suppress(ComputePlanError), reading(path.name):  # Only the reasons are lost.
-                moved = path.rename(self.workspace.new_folder() / path.name)
-                recordings += [Recording(moved, function) for function in MilReader(Span.of_file(moved)).read()]
+                recordings += [Recording(path, function) for function in MilReader(Span.of_file(path)).read()]
         return recordings
 
     def _give(self, request: PlanRequest, answer: PlanAnswer, recordings: list[Recording]) -> None:
@@ -4795,55 +4968,68 @@ class InputChoice:
 
 
 class Meter:
-    """Runs predictions for --benchmark, --power and --trace."""
+    """Runs predictions for --benchmark and --power."""
+
+    WARMUP_RUNS = 3
+    WARMUP_SECONDS = 1  # From idle, the ANE needs 0.3 s of work to reach its clock, and is up to 2.8 times slower.
 
     def __init__(self, core_ml: CoreML, problems: Problems, options: Options) -> None:
         self.core_ml = core_ml
         self.problems = problems
         self.options = options
 
-    def benchmark(self, targets: list[Target]) -> None:
-        for number, (target, units) in enumerate(itertools.product(targets, UNITS), 1):
-            label = target.measurement.label
-            try:
-                with Progress(f"Timing {units.upper()}: {label}", number, len(targets) * len(UNITS)):
-                    answer = self._predict(target, units)
-                timing = Timing.of_runs(units, answer.runs_ms, answer.load_ms, answer.clock)
-            except ComputePlanError as error:
-                timing = Timing(units, error=str(error))
-                self.problems.add(f"No {units.upper()} timing for {label}: {error}", timing)
-            target.measurement.timings.append(timing)
+    def measure(self, target: Target) -> None:
+        measurement = target.measurement
+        for units in UNITS if self.options.benchmark else ():
+            with Progress(f"Timing {units.upper()}: {measurement.label}", *target.job.place):
+                measurement.timings.append(self._timing(target, units))
+        if self.options.power and self._idle_mw is not None:
+            with Progress(f"Sampling power: {measurement.label}", *target.job.place):
+                measurement.power = self._power(target, self._idle_mw)
+        Mac.note_conditions(self.core_ml.machine)
 
-    def sample_power(self, targets: list[Target]) -> None:
-        with Progress("Sampling idle power"):
-            idle_mw = PowerMeter.sample()
-        for number, target in enumerate(targets, 1):
-            with Progress(f"Sampling power: {target.measurement.label}", number, len(targets)):
-                target.measurement.power = self._power(target, idle_mw)
+    def _timing(self, target: Target, units: str) -> Timing:
+        try:
+            task = self.task([target], units)
+            if self.options.warmup is None:
+                task.warmup_seconds = self.WARMUP_SECONDS
+            answer = self._predict(target, task)
+        except ComputePlanError as error:
+            timing = Timing(units, error=str(error))
+            self.problems.add(f"No {units.upper()} timing for {target.measurement.label}: {error}", timing)
+            return timing
+        return Timing.of_runs(units, answer.runs_ms, answer.load_ms, answer.clock)
+
+    @functools.cached_property
+    def _idle_mw(self) -> dict[str, float] | None:
+        with self.problems.attempt("sample power"), Progress("Sampling idle power"):
+            return PowerMeter.sample()
+        return None
 
     def _power(self, target: Target, idle_mw: dict[str, float]) -> Power:
         power = Power(self.options.compute_units, idle_mw)
         try:
-            self._predict(target, power.compute_units, lambda: power.busy_mw.update(PowerMeter.sample()))
+            task = replace(self.task([target], power.compute_units), sustain=True)
+            self._predict(target, task, lambda: power.busy_mw.update(PowerMeter.sample()))
         except ComputePlanError as error:
             power = Power(power.compute_units, idle_mw, error=str(error))
             self.problems.add(f"No power reading for {target.measurement.label}: {error}", power)
         return power
 
-    def _predict(self, target: Target, units: str, meanwhile: Callable[[], None] | None = None) -> PredictAnswer:
-        request = self.request([target], units, sustain=bool(meanwhile))
-        with self.core_ml.worker(target.job.private_home) as worker:
-            outcome = self.core_ml.ask(worker, request, meanwhile)
+    def _predict(self, target: Target, task: PredictTask, meanwhile: Callable[[], None] | None = None) -> PredictAnswer:
+        outcome = self.core_ml.predict(target.job, task, meanwhile)
         graph = target.measurement.graphs[0]
         graph.compile_failure = graph.compile_failure or outcome.compile_failure
-        if outcome.error:
+        graph.prediction_failed |= outcome.blames_core_ml
+        if outcome.fault:
             raise ComputePlanError(target.job.explain(outcome.error))
         return outcome.reply.predict
 
-    def request(self, targets: list[Target], units: str, sustain: bool = False) -> Request:
-        self.core_ml.require_safe(units)
-        predictions = list(map(self._prediction, targets))
-        return Request(predict=PredictTask(predictions, units, self.options.warmup, self.options.iterations, sustain))
+    def task(self, targets: list[Target], units: str) -> PredictTask:
+        for target in targets:
+            self.core_ml.require_safe(units, target.job)
+        warmup = self.WARMUP_RUNS if self.options.warmup is None else self.options.warmup
+        return PredictTask(list(map(self._prediction, targets)), units, warmup, self.options.iterations)
 
     def _prediction(self, target: Target) -> Prediction:
         job, measurement, feed = target
@@ -4863,23 +5049,39 @@ class Tracer:
         self.path = path
         self.template = Xcode.trace_template()
 
-    def trace_command(self, program: str, *arguments: str) -> None:
-        found = shutil.which(program)
+    def trace(self, targets: list[Target]) -> None:
+        if self.options.trace_command:
+            self._trace_command(*self.options.trace_command)
+        elif targets:
+            self._trace_predictions(targets)
+
+    def _trace_command(self, program: str, *arguments: str) -> None:
+        found = shutil.which(self._app_executable(program) or program)
         if not found:
             raise ComputePlanError(f"--trace can't run {program}: there is no such program.")
         self._record([os.path.abspath(found), *arguments], {})
 
-    def trace_predictions(self, targets: list[Target]) -> None:
-        with self.meter.core_ml.worker(all(target.job.private_home for target in targets)) as worker:
-            request = self.meter.request(targets, self.options.compute_units)
+    @staticmethod
+    def _app_executable(bundle: str) -> str | None:
+        import plistlib
+
+        with suppress(Exception):  # Then it is no app. plistlib passes on whatever its XML parser raises.
+            info = plistlib.loads(Path(bundle, "Contents", "Info.plist").read_bytes())
+            return os.path.join(bundle, "Contents", "MacOS", info["CFBundleExecutable"])
+        return None
+
+    def _trace_predictions(self, targets: list[Target]) -> None:
+        request = Request(predict=self.meter.task(targets, self.options.compute_units))
+        with self.meter.core_ml.predictor(all(target.job.private_home for target in targets)) as worker:
             with Progress("Loading for the trace"):  # A first run keeps the ANE compile out of the trace.
                 outcome = worker.ask(request, self.options.timeout * len(targets))
-            if outcome.error:
+            if outcome.fault:
                 raise ComputePlanError(f"No trace, since the predictions failed: {outcome.error}")
-            worker.mailbox.reply.unlink()
+            worker.stop()
+            worker.post(request)
             inherited = {name: value for name, value in os.environ.items() if name == "PYTHONPATH"}
             self._record(worker.command, inherited | worker.variables)
-            if worker.outcome(None, 0).error:  # xctrace does not say how its program fared.
+            if worker.outcome(0).fault:  # xctrace does not say how its program fared.
                 raise ComputePlanError(
                     "The traced predictions did not finish, so the trace may be short. Try a longer --timeout."
                 )
@@ -4896,30 +5098,81 @@ class Tracer:
         self.report.trace = trace
 
 
+class MacWork:
+    """The work that takes a Mac. It goes one Core ML model at a time, so that only one's copies are on the disk."""
+
+    def __init__(self, options: Options, core_ml: CoreML) -> None:
+        self.options = options
+        self.core_ml = core_ml
+        self.workspace = core_ml.workspace
+        self.problems = self.workspace.problems
+        self.planner = Planner(core_ml, self.problems, options.compute_units)
+        self.meter = Meter(core_ml, self.problems, options)
+        self.writes_swift = bool(self.workspace.extract_folder) and Xcode.is_installed()
+
+    def run(self, report: Report, jobs: list[Job], targets: list[Target]) -> None:
+        """What can fail at once, or needs the user, comes before the long work."""
+        options = self.options
+        tracer = None
+        if options.trace:
+            with self.problems.attempt("find Xcode"):
+                tracer = Tracer(self.meter, report, options.trace)
+        with ExitStack() as stack:
+            stack.callback(self.core_ml.stop_planners)
+            if options.power and targets:
+                stack.enter_context(PowerMeter.authorised())
+            targets_of = group_by(targets, lambda target: target.job)
+            for job in jobs:
+                self._work_on(job, targets_of.get(job, []))
+                if not tracer or options.trace_command:  # Otherwise one trace is to cover all the models.
+                    self.workspace.release(job)
+                    self.core_ml.drop_cache()
+        if tracer:
+            with self.problems.attempt("record the trace"):
+                tracer.trace(targets)
+
+    def _work_on(self, job: Job, targets: list[Target]) -> None:
+        with self.problems.attempt("plan"):
+            self.planner.plan(job)
+        if self.writes_swift and not job.package.is_compiled:
+            with self.problems.attempt("write the Swift interface"):
+                self._write_swift(job)
+        self.workspace.release_source(job)
+        if (self.options.benchmark or self.options.power) and not self.core_ml.unreachable:
+            for target in targets:
+                with self.problems.attempt("measure"):
+                    self.meter.measure(target)
+
+    def _write_swift(self, job: Job) -> None:
+        """It is an extra of --extract, so a failure costs only the file."""
+        source = self.workspace.copy_for_core_ml(job).source
+        if swift := Xcode.generate_swift(source, self.workspace.new_folder(), self.options.timeout):
+            self.workspace.keep(swift, f"{job.name}.swift", job.functions)
+
+
 class Collector:
     """Fills a report: read, extract, plan, time, sample, trace. An interruption keeps what had finished."""
 
     def __init__(self, options: Options, cleanup: ExitStack) -> None:
         self.options = options
-        self.cleanup = cleanup
         self.report = Report()
         self.problems = Problems(self.report, options.paths)
         self.workspace = Workspace(cleanup, self.problems)
         self.jobs: list[Job] = []
-        self.targets: list[Target] = []
 
     def collect(self) -> None:
         """A wrong option raises before any long work."""
         options = self.options
         machine = self.report.machine = Mac.machine()
         self._read(machine)
+        targets = []
         if options.measurements and self.jobs:
-            self.targets = InputChoice(options).targets(self.jobs)
+            targets = InputChoice(options).targets(self.jobs)
         if options.extract and self.report.models:
             with self.problems.attempt(f"extract to {options.extract}"):
                 self.workspace.extract(self.jobs, options.extract)
         if machine.macos and not options.static:
-            self._work_on_mac(CoreML(machine, self.workspace, options.timeout))
+            MacWork(options, CoreML(machine, self.workspace, options.timeout)).run(self.report, self.jobs, targets)
         self._note_idle_flags(machine)
         for graph in self.report.graphs:
             if graph.facts.unreadable and not graph.is_planned:
@@ -4927,8 +5180,10 @@ class Collector:
 
     def _read(self, machine: Machine) -> None:
         loader = Loader(machine, self.workspace, self.problems)
-        loader.load(self.options.models)
-        self.jobs = loader.merge_into(self.report)
+        try:
+            loader.load(self.options.models)
+        finally:  # An interruption keeps the inputs that were read.
+            self.jobs = loader.merge_into(self.report)
         for model in loader.fresh_models:
             if not model.graphs:
                 self.problems.add(f"{model.name} has no Core ML partition. Export it with `CoreMLPartitioner`.", model)
@@ -4946,42 +5201,6 @@ class Collector:
         for job in self.jobs:
             job.functions = {graph: function for graph, function in job.functions.items() if graph in kept}
         self.jobs = [job for job in self.jobs if job.functions]
-
-    def _work_on_mac(self, core_ml: CoreML) -> None:
-        """What can fail at once, or needs the user, comes before the long work."""
-        options = self.options
-        meter = Meter(core_ml, self.problems, options)
-        tracer = None
-        if options.trace:
-            with self.problems.attempt("find Xcode"):
-                tracer = Tracer(meter, self.report, options.trace)
-        if options.power and self.targets:
-            self.cleanup.enter_context(PowerMeter.authorised())
-        with self.problems.attempt("plan"):
-            keep_copies = bool(options.extract or options.measurements)
-            Planner(core_ml, self.problems, options.compute_units).plan_all(self.jobs, keep_copies)
-        if self.workspace.extract_folder and Xcode.is_installed():
-            for job in self.jobs:
-                self._write_swift(job)
-        for is_wanted, measure in ((options.benchmark, meter.benchmark), (options.power, meter.sample_power)):
-            if is_wanted and self.targets and not core_ml.no_library:
-                with self.problems.attempt("measure"):
-                    measure(self.targets)
-                Mac.note_conditions(core_ml.machine)
-        with self.problems.attempt("record the trace"):
-            if tracer and options.trace_command:
-                tracer.trace_command(*options.trace_command)
-            elif tracer and self.targets:
-                tracer.trace_predictions(self.targets)
-
-    def _write_swift(self, job: Job) -> None:
-        """Add the model's Swift interface to --extract. It is an extra, so a failure costs only the file."""
-        if job.package.is_compiled:
-            return
-        with self.problems.attempt("write the Swift interface"):
-            source = self.workspace.copy_for_core_ml(job).source
-            if swift := Xcode.generate_swift(source, self.workspace.new_folder(), self.options.timeout):
-                self.workspace.keep(swift, f"{job.name}.swift", job.functions)
 
     def _note_idle_flags(self, machine: Machine) -> None:
         """Say so where a flag could have no effect."""
@@ -5319,7 +5538,7 @@ class Suspicions:
         self.show_rare = show_rare
 
     def of(self, graph: Graph) -> Iterator[Note]:
-        has_failed = self._has_failed(graph)
+        has_failed = graph.has_failed
         if Tally(graph.ops).on("ANE") and not has_failed:
             return
         for suspect in SUSPECTS:
@@ -5327,13 +5546,6 @@ class Suspicions:
                 continue
             if detail := suspect.detail(graph):
                 yield Note(suspect.advice, graph, detail)
-
-    @staticmethod
-    def _has_failed(graph: Graph) -> bool:
-        if graph.compile_failure or (graph.failure and graph.failure.tried_units):
-            return True
-        own = [measurement for measurement in graph.method.measurements if graph in measurement.graphs]
-        return any(timing.error for measurement in own for timing in measurement.timings)
 
 
 class Notes:
@@ -5402,12 +5614,23 @@ class Notes:
 # -- Measurements
 
 
+class Sign(Enum):
+    """What a measurement says of the ANE."""
+
+    NOTHING = auto()
+    ANE_WORKS = auto()
+    POWER_DOUBT = auto()  # Some Macs read 0 mW from a busy ANE, so power alone proves no fallback.
+    FALLBACK = auto()
+
+
 class Verdict(NamedTuple):
     text: str
-    contradicts_plan: bool = False
+    sign: Sign = Sign.NOTHING
 
 
 class PowerJudge:
+    """Judges a power reading, in the light of the plan and of the timings."""
+
     ACTIVE_MW = 20  # An idle ANE reads 0 mW, and a busy one hundreds.
 
     @classmethod
@@ -5416,7 +5639,8 @@ class PowerJudge:
         return power.busy_mw.get("ANE", 0) - idle > max(cls.ACTIVE_MW, idle / 2)
 
     @classmethod
-    def verdict(cls, power: Power, planned: Tally) -> Verdict:
+    def verdict(cls, power: Power, planned: Tally, timed: Sign | None) -> Verdict:
+        """`timed` is what the timings say, if there are any."""
         idle = power.idle_mw.get("ANE")
         busy = power.busy_mw.get("ANE")
         if power.error or idle is None or busy is None:
@@ -5424,16 +5648,27 @@ class PowerJudge:
         if power.compute_units in UNITS_WITHOUT_ANE:
             return Verdict(f"Nothing to judge: --compute_units {power.compute_units} does not allow the ANE.")
         if cls.ane_rose(power):
-            return Verdict(f"ANE active: it drew {busy - idle:,.0f} mW more while predicting.")
+            return Verdict(f"ANE active: it drew {busy - idle:,.0f} mW more while predicting.", Sign.ANE_WORKS)
         if not power.busy_mw.get("CPU") or power.busy_mw == power.idle_mw:
             return Verdict("Unavailable: the power counters did not move, so a reading of 0 proves nothing.")
         if idle > cls.ACTIVE_MW:
             return Verdict("Unavailable: another program was using the ANE already.")
-        if planned.on("ANE"):
-            return Verdict("Silent fallback: the ANE stayed idle while predicting, although the plan says ANE.", True)
-        if planned.judged:
+        return cls._of_idle_ane(planned, timed)
+
+    @staticmethod
+    def _of_idle_ane(planned: Tally, timed: Sign | None) -> Verdict:
+        if timed is Sign.ANE_WORKS:
+            return Verdict(
+                "Overruled: the ANE read idle, as a busy one does on some Macs, but the times show it at work."
+            )
+        if planned.judged and not planned.on("ANE"):
             return Verdict("ANE idle: the model fell back to the CPU or the GPU, as the plan forecast.")
-        return Verdict("Silent fallback: the ANE stayed idle while predicting.")
+        if timed is Sign.FALLBACK:
+            return Verdict("Silent fallback: the ANE stayed idle while predicting, and the times agree.", Sign.FALLBACK)
+        doubt = (
+            "Suspect a silent fallback: the ANE read idle while predicting, though some Macs read 0 mW from a busy one."
+        )
+        return Verdict(doubt if timed else f"{doubt} Check with --benchmark.", Sign.POWER_DOUBT)
 
 
 class Comparison:
@@ -5466,6 +5701,10 @@ class Comparison:
     @property
     def is_sum(self) -> bool:
         return len(self.parts) > 1
+
+    @property
+    def sign(self) -> Sign:
+        return next((verdict.sign for verdict in self.verdicts if verdict.sign is not Sign.NOTHING), Sign.NOTHING)
 
     def _summed(self, units: str) -> Timing:
         timings = [timing for part in self.parts for timing in part.timings if timing.compute_units == units]
@@ -5514,7 +5753,7 @@ class Comparison:
         gain = self.gain("cpu_and_ne", "cpu_only")
         least_gain = 1 if on_ane else 1.5  # Unless the plan uses the ANE, only a wide gap shows it at work.
         if gain > least_gain and not self.method.model.machine.lacks_ane:
-            yield Verdict(f"The ANE is working: CPU_AND_NE is {gain:.2f}x faster than CPU_ONLY.")
+            yield Verdict(f"The ANE is working: CPU_AND_NE is {gain:.2f}x faster than CPU_ONLY.", Sign.ANE_WORKS)
         # A few cheap ops on the ANE would not show in the time, so they are no ground for suspicion.
         share = on_ane.cost_share(self.planned) or on_ane.count / max(self.planned.count, 1)
         if share < 0.3 or not self.are_alike("cpu_and_ne", "cpu_only"):
@@ -5524,7 +5763,7 @@ class Comparison:
             yield Verdict("The ANE draws power, but is no faster than the CPU here.")
             return
         suspicion = "Suspect a silent fallback: the plan says ANE, but CPU_AND_NE runs like CPU_ONLY."
-        yield Verdict(suspicion if powers else f"{suspicion} Check with --power.", contradicts_plan=True)
+        yield Verdict(suspicion if powers else f"{suspicion} Check with --power.", Sign.FALLBACK)
 
     def _verdicts_on_all(self) -> Iterator[str]:
         if gain := self.gain("cpu_and_gpu", "all"):
@@ -5685,15 +5924,36 @@ class Findings:
         self.suspects = Note.merged(itertools.chain(*suspects.values()))
         self.models = {model: ModelVerdict(model, self.causes_of(model.graphs), suspects[model]) for model in suspects}
         self.comparisons = list(filter(None, map(Comparison.of, report.methods)))
-        self.power = {
-            measurement: PowerJudge.verdict(measurement.power, Tally.of(measurement.graphs).placed)
-            for measurement in report.measurements
-            if measurement.power
-        }
-        measured = itertools.chain(self.power.values(), *(comparison.verdicts for comparison in self.comparisons))
-        self.fell_back = any(verdict.contradicts_plan for verdict in measured)
+        self.power: dict[Measurement, Verdict] = {}
+        self.signs: dict[Sign, list[MethodResult]] = defaultdict(list)
+        self._judge_measurements()
         self.notes = Note.merged(note for model in report.models for note in Notes.of_model(model))
         self.warnings = Conditions.warnings(report)
+
+    def _judge_measurements(self) -> None:
+        """One sign for each method, from all its evidence: the times' if they give one, or else the power's."""
+        timed = {comparison.method: comparison.sign for comparison in self.comparisons}
+        for method in self.report.methods:
+            signs = {timed.get(method)}
+            for measurement in method.measurements:
+                if measurement.power:
+                    planned = Tally.of(measurement.graphs).placed
+                    self.power[measurement] = PowerJudge.verdict(measurement.power, planned, timed.get(method))
+                    signs.add(self.power[measurement].sign)
+            if sign := next((sign for sign in (Sign.FALLBACK, Sign.POWER_DOUBT) if sign in signs), None):
+                self.signs[sign].append(method)
+
+    @property
+    def measured_verdict(self) -> str:
+        wording = {
+            Sign.FALLBACK: "The measurements point to a silent fallback{}.",
+            Sign.POWER_DOUBT: "Power alone suggests a silent fallback{}, which is not proven.",
+        }
+        sentences = []
+        for sign, methods in self.signs.items():
+            where = f" in {Words.first_few([method.label for method in methods])}"
+            sentences.append(wording[sign].format(where if len(self.report.methods) > 1 else ""))
+        return " ".join(sentences)
 
     def causes_of(self, graphs: list[Graph]) -> list[Cause]:
         return [cause for graph in graphs for cause in self.by_graph[graph]]
@@ -5724,9 +5984,7 @@ class Findings:
         if len(models) > 2:  # One line can't hold them all, so it names the model with the costliest cause.
             worst = self.causes[0].graph.model if self.causes else models[0]
             text = f"{len(models)} models; the summary has each. {self._model_verdict(worst)}"
-        if self.fell_back:
-            text += " The measurements point to a silent fallback."
-        return text
+        return Words.join(" ", text, self.measured_verdict)
 
     def _model_verdict(self, model: ModelResult) -> str:
         verdict = self.models[model]
@@ -5740,7 +5998,9 @@ class Findings:
         causes = [cause for cause in self.causes if cause.kind != "normal"]
         if lines:  # Once the compute units are timed, that setting replaces the advice on them.
             causes = [cause for cause in causes if cause.kind != "excluded"]
-        if self.fell_back:
+        if Sign.POWER_DOUBT in self.signs and not self.comparisons:
+            lines.append("Check the suspected fallback with `--benchmark`.")
+        elif self.signs:
             lines.append(
                 "Look for `ANECCompile() FAILED` in the app's log, and record `--trace` to see what runs instead."
             )
@@ -5776,6 +6036,8 @@ class Findings:
             return None  # Each error has its own remedy.
         if not all(graph.is_planned for graph in graphs):
             return "For the real placement, get Core ML's plan: that takes a Mac with Apple silicon, and no --static."
+        if any(graph.planned_units == "all" and not Tally(graph.ops).placed for graph in graphs):
+            return "A plan under `all` is often empty. Try `--compute_units cpu_and_ne`."
         if any(2 * Tally(graph.ops).placed.count < len(graph.ops) for graph in graphs):
             return "The plan says too little. Add `--benchmark` to measure, or `--static` to see what the ANE refuses."
         if has_advice or self.comparisons or not graphs:
@@ -6251,8 +6513,10 @@ class MeasurementsView:
             [
                 f"Recorded with {trace.template}. Open it in Instruments: `open {shlex.quote(trace.path)}`",
                 "Look at the Neural Engine track: a gap inside a prediction is time spent off the ANE.",
-                "In call stacks, H11ANEServicesThread is the ANE, Espresso::MPSEngine the GPU,"
-                " Espresso::BNNSEngine the CPU.",
+                "In an ML program's call stacks, E5RT::Ops::BnnsCpuInferenceOperation is the CPU, and"
+                " E5RT::Ops::MpsGraphInferenceOperation the GPU.",
+                "In a neural network's, Espresso::BNNSEngine is the CPU, Espresso::MPSEngine the GPU, and"
+                " H11ANEServicesThread the ANE.",
             ]
         )
 
@@ -6718,7 +6982,12 @@ class Arguments:
         add("--extract", metavar="DIR", help="keep the extracted and compiled models")
         add = parser.add_argument_group("measurements, on a Mac").add_argument
         add("--benchmark", action="store_true", help="time predictions under each compute unit")
-        add("--warmup", type=cls._number(int, 0, 10**6), metavar="N", help="untimed predictions (default: 3)")
+        add(
+            "--warmup",
+            type=cls._number(int, 0, 10**6),
+            metavar="N",
+            help="untimed predictions (default: 3, and a second of them)",
+        )
         add("--iterations", type=cls._number(int, 1, 10**6), metavar="N", help="timed predictions (default: 10)")
         add("--shape", type=cls._shape, action="append", metavar="NAME=1,3,224,224", help="an input's shape")
         add("--inputs", metavar="FILE.npz", help="input values by name (default: seeded values)")

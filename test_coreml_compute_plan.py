@@ -12,7 +12,7 @@ import sys
 import pytest
 
 from tests import builders, mil_text
-from tests.harness import EXAMPLE, PTE, ROOT, STOP_SIGNALS, Mac, run, run_process, snapshot
+from tests.harness import BENCHMARK, EXAMPLE, PTE, ROOT, STOP_SIGNALS, Mac, run, run_process, snapshot
 
 EXPECTED = json.loads((PTE / "expected.json").read_text())
 MASKED = {"refused": ["band_part"], "analytics": mil_text.analytics()}
@@ -216,7 +216,7 @@ def test_extract_on_a_mac_keeps_the_compiled_model_its_analytics_and_swift(tmp_p
 @pytest.mark.parametrize("number", STOP_SIGNALS, ids=lambda number: number.name)
 def test_an_interruption_prints_what_had_finished_and_leaves_nothing(number, tmp_path):
     mac = Mac(tmp_path, faults=[{"do": "hang", "stage": "load", "units": "CPU_AND_GPU"}])
-    process = mac.start(builders.masked(), "--benchmark", "--json")
+    process = mac.start(builders.masked(), *BENCHMARK, "--json")
     mac.wait_for("hang")
     process.send_signal(number)
     out, err = process.communicate(timeout=60)
@@ -257,7 +257,7 @@ def test_a_terminal_sees_progress_a_hint_and_one_password_prompt(tmp_path):
 def test_a_saved_report_renders_as_the_original_did(tmp_path):
     mac = Mac(tmp_path, **MASKED)
     saved = tmp_path / "saved.json"
-    original = mac.run(builders.masked(), "--benchmark", "--power", "--markdown", "--save", saved)
+    original = mac.run(builders.masked(), *BENCHMARK, "--power", "--markdown", "--save", saved)
     assert "### Compute Unit Comparison" in original.out
     assert run(saved, "--markdown").out == original.out
     assert run(saved, "--json").out == saved.read_text()

@@ -154,6 +154,18 @@ def multifunction():
     return FOLDER / "multifunction.mlpackage"
 
 
+@functools.cache
+def heavy(functions):
+    """A package of 8 MB, whose functions share that weight."""
+    convert(lambda x: mb.linear(x=x, weight=weight(2048, 2048)), spec(1, 2048)).save(f"{FOLDER}/part.mlpackage")
+    descriptor = ct.utils.MultiFunctionDescriptor()
+    for number in range(functions):
+        descriptor.add_function(f"{FOLDER}/part.mlpackage", "main", f"f{number}")
+    descriptor.default_function_name = "f0"
+    ct.utils.save_multifunction(descriptor, f"{FOLDER}/heavy{functions}.mlpackage")
+    return FOLDER / f"heavy{functions}.mlpackage"
+
+
 def network_spec(width=4, source="x", result="y"):
     builder = neural_network.NeuralNetworkBuilder(
         [(source, datatypes.Array(width))], [(result, datatypes.Array(width))]

@@ -25,6 +25,7 @@ SHARED = ROOT.parent / "shared"  # Other people's models and recordings. The tes
 COMMANDS = ("sudo", "powermetrics", "xcode-select", "xcrun")
 SYSCTL = {"machdep.cpu.brand_string": "Apple M4", "hw.memsize": str(16 << 30), "kern.hv_vmm_present": "0"}
 PMSET = {"batt": "Now drawing from 'AC Power'", "-g": " lowpowermode         0", "therm": "Note: No thermal warning"}
+BENCHMARK = ("--benchmark", "--warmup", "2")  # By default, each timing warms up for a second.
 NOT_A_MAC = {"PATH": os.devnull}  # Then sw_vers does not answer, even on a Mac.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -92,8 +93,9 @@ class Mac:
     """A fake Mac. Nothing that it reports is a result of Core ML's.
 
     Settings for Core ML: refused (op types, or "*"), prefer (a device), weight, placed (constant types that get a
-    device), replay (rows of a plan.tsv), analytics (the file's text), ane, library, latencies (ms per compute unit),
-    clock, and faults: dicts with `do` (abort, kill, hang, raise, noise, empty) and, to narrow them, stage (compile,
+    device), replay (rows of a plan.tsv), analytics (the file's text, in which {model} is the model's name), ane,
+    library, broken_python, latencies (ms per compute unit), ramp (the ANE starts slow), clock, and faults: dicts with
+    `do` (abort, kill, hang, raise, noise, flood, empty) and, to narrow them, stage (compile,
     plan, load, predict), units, private and model; `words` is what Core ML says.
     Settings for the commands: macos, sysctl, pmset, password, sudo_refusal, samplers, idle_mw, busy_mw, power_text,
     xcode, templates, instruments, xctrace_status, xctrace_words, xctrace_saves_in.

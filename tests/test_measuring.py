@@ -1,5 +1,6 @@
 """--benchmark, --power and --trace, through the double. Every figure here is scripted."""
 
+import plistlib
 import signal
 import sys
 
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests import builders
-from tests.harness import EXAMPLE, PTE, Mac, idle_power, run
+from tests.harness import BENCHMARK, EXAMPLE, PTE, Mac, idle_power, run
 
 UNITS = ("ALL", "CPU_AND_GPU", "CPU_AND_NE", "CPU_ONLY")
 
@@ -46,7 +47,7 @@ def test_the_median_is_the_true_one_and_leaves_out_the_warm_up(iterations, media
     ],
 )
 def test_each_verdict_and_the_setting_to_use(medians, fastest, verdicts, setting, tmp_path):
-    out = Mac(tmp_path, latencies=latencies(*medians)).run(builders.masked(), "--benchmark").out
+    out = Mac(tmp_path, latencies=latencies(*medians)).run(builders.masked(), *BENCHMARK).out
     every = (
         "The ANE is working",
         "CPU_AND_GPU beats ALL",
@@ -65,7 +66,7 @@ def test_no_verdict_from_noise_and_a_warning_for_each_condition(tmp_path):
     mac = Mac(
         tmp_path, latencies=latencies(6, 5, 5.5, 7, spread=0.5), pmset=pmset, sysctl={"sysctl.proc_translated": "1"}
     )
-    findings = mac.run(builders.masked(), "--benchmark", "--json").json["findings"]
+    findings = mac.run(builders.masked(), *BENCHMARK, "--json").json["findings"]
     assert findings["comparisons"][0]["verdicts"] == ["CPU_AND_GPU's lead over ALL is within the runs' own spread."]
     assert findings["comparisons"][0]["recommendation"].startswith("Use ALL")
     for words, warning in zip(
@@ -80,7 +81,7 @@ def test_a_unit_that_aborts_is_killed_or_hangs_is_only_a_row(tmp_path):
         {"do": "kill", "stage": "predict", "units": "CPU_AND_GPU"},
         {"do": "hang", "stage": "predict", "units": "CPU_AND_NE"},
     ]
-    result = Mac(tmp_path, faults=faults).run(builders.masked(), "--benchmark", "--timeout", 3, "--json")
+    result = Mac(tmp_path, faults=faults).run(builders.masked(), *BENCHMARK, "--timeout", 3, "--json")
     *failed, whole = result.json["graphs"][0]["timings"]
     for timing, words in zip(failed, ("SIGABRT", "killed", "timed out"), strict=True):
         assert timing["median_ms"] is None
@@ -88,23 +89,23 @@ def test_a_unit_that_aborts_is_killed_or_hangs_is_only_a_row(tmp_path):
     assert (result.status, whole["median_ms"], whole["error"], len(whole["runs_ms"])) == (1, 1, None, 10)
 
 
-def test_a_virtual_machine_is_never_asked_to_load_for_the_ane(tmp_path):
+def test_a_virtual_machine_is_kept_to_the_cpu(tmp_path):
     mac = Mac(tmp_path, sysctl={"kern.hv_vmm_present": "1"}, clock=False)
-    out = mac.run(builders.masked(), "--benchmark", "--compute_units", "cpu_only").out
-    assert [(call["units"], call["home"]) for call in mac.calls("load")] == [("CPU_AND_GPU", None), ("CPU_ONLY", None)]
+    out = mac.run(builders.masked(), *BENCHMARK, "--compute_units", "cpu_only").out
+    assert [(call["units"], call["home"]) for call in mac.calls("load")] == [("CPU_ONLY", None)]
     assert "Warning: This is a virtual machine" in out
     assert "by the wall clock" in out
 
 
 def test_a_pte_is_timed_by_partition_and_summed(tmp_path):
-    out = Mac(tmp_path, latencies=latencies(4, 6, 2, 9, spread=0)).run(EXAMPLE, "--benchmark", "--markdown").out
+    out = Mac(tmp_path, latencies=latencies(4, 6, 2, 9, spread=0)).run(EXAMPLE, *BENCHMARK, "--markdown").out
     assert "| CPU_ONLY | 18.0 | 18.0 | 18.0 | 500 | 4.50x |" in out.split("the sum of its partitions")[1]
     assert "the steps between them are left out" in out
     assert out.count("Use CPU_AND_NE. ExecuTorch: `CoreMLBackend.generate_compile_specs(compute_unit=") == 1
 
 
 def test_a_pipeline_is_timed_whole(tmp_path):
-    graphs = Mac(tmp_path).run(builders.two_stages(), "--benchmark", "--json").json["graphs"]
+    graphs = Mac(tmp_path).run(builders.two_stages(), *BENCHMARK, "--json").json["graphs"]
     assert [(len(graph["timings"]), graph["timed_inputs"]) for graph in graphs] == [(4, {"x": [4]}), (0, {})]
 
 
@@ -152,7 +153,7 @@ def test_given_inputs_are_converted_and_the_rest_are_made(tmp_path):
 @pytest.mark.parametrize("shape", ["x=65,16", "x=4", "y=4,16"])
 def test_a_wrong_shape_lists_what_the_model_takes_before_any_work(shape, tmp_path):
     mac = Mac(tmp_path)
-    result = mac.run(builders.ranged(), "--benchmark", "--shape", shape)
+    result = mac.run(builders.ranged(), *BENCHMARK, "--shape", shape)
     assert (result.status, mac.calls("compile")) == (1, [])
     assert f"--shape {shape} fits no input. The model takes: x fp16[4,16] (range [1..64,16])." in result.err
 
@@ -187,10 +188,7 @@ def test_enumerated_shapes_that_do_not_pair_are_refused():
     ("settings", "verdict"),
     [
         ({"samplers": ["cpu_power", "gpu_power"]}, "ANE active: it drew 1,500 mW more"),
-        (
-            {"busy_mw": {"ANE": 0, "GPU": 5, "CPU": 4000}},
-            "Silent fallback: the ANE stayed idle while predicting, although",
-        ),
+        ({"busy_mw": {"ANE": 0, "GPU": 5, "CPU": 4000}}, "Suspect a silent fallback: the ANE read idle"),
         ({key: {"ANE": 0, "GPU": 9, "CPU": 0} for key in ("idle_mw", "busy_mw")}, "Unavailable: the power counters"),
         ({key: {"GPU": 9, "CPU": 50} for key in ("idle_mw", "busy_mw")}, "Unavailable: powermetrics gave no ANE"),
         ({"faults": [{"do": "abort", "stage": "predict"}]}, "Unavailable: Core ML crashed"),
@@ -200,7 +198,7 @@ def test_power_verdicts(settings, verdict, tmp_path):
     mac = Mac(tmp_path, **settings)
     out = mac.run(builders.masked(), "--power", "--markdown").out
     assert verdict in out.split("### Power Check")[1]
-    assert ("silent fallback" in out.splitlines()[2]) == verdict.startswith("Silent")
+    assert ("silent fallback" in out.splitlines()[2]) == verdict.startswith("Suspect")
     assert all("-n" in call["arguments"] for call in mac.calls("powermetrics"))
 
 
@@ -235,7 +233,7 @@ def test_a_trace_of_the_predictions(tmp_path):
     assert len(mac.calls("predict")) == 2
     assert len({call["home"] for call in mac.calls("load")}) == 1  # The untraced load warms the traced one's cache.
     assert recorded(mac)[2:4] == ["--template", "Core ML"]
-    for words in ("open out.trace", "Neural Engine track", "H11ANEServicesThread", "MPSEngine", "BNNSEngine"):
+    for words in ("open out.trace", "Neural Engine track", "BnnsCpuInferenceOperation", "MPSEngine"):
         assert words in result.out
     again = mac.run(builders.masked(), "--trace", "out.trace", cwd=tmp_path)
     assert again.status == 1
@@ -289,7 +287,7 @@ def test_ctrl_c_lets_xctrace_save_and_reports_the_trace(tmp_path):
 
 
 def test_an_active_ane_clears_the_suspicion_of_a_fallback(tmp_path):
-    out = Mac(tmp_path).run(builders.masked(), "--benchmark", "--power").out
+    out = Mac(tmp_path).run(builders.masked(), *BENCHMARK, "--power").out
     assert "ANE active" in out
     assert "no faster than the CPU" in out
     assert "fallback" not in out
@@ -308,7 +306,7 @@ def test_power_keeps_what_core_ml_printed_at_load(tmp_path):
 
 def test_a_plan_without_the_ane_is_not_contradicted_by_a_small_gap(tmp_path):
     mac = Mac(tmp_path, refused=["*"], latencies=latencies(5, 2, 8, 10), busy_mw={"ANE": 0, "GPU": 5, "CPU": 4000})
-    out = mac.run(builders.fp32(), "--benchmark", "--power").out
+    out = mac.run(builders.fp32(), *BENCHMARK, "--power").out
     assert "CPU_AND_GPU beats ALL by 2.50x.\n" in out
     assert "ANE idle" in out
     assert "The ANE is working" not in out
@@ -316,5 +314,60 @@ def test_a_plan_without_the_ane_is_not_contradicted_by_a_small_gap(tmp_path):
 
 def test_timings_replace_the_advice_on_a_ptes_compute_units(tmp_path):
     mac = Mac(tmp_path, latencies=latencies(1, 5, 3, 20))
-    advice = mac.run(PTE / "conv_fp32_gpu.pte", "--benchmark", "--json").json["findings"]["recommendation"]
+    advice = mac.run(PTE / "conv_fp32_gpu.pte", *BENCHMARK, "--json").json["findings"]["recommendation"]
     assert advice == ["Use ALL. ExecuTorch: `CoreMLBackend.generate_compile_specs(compute_unit=ct.ComputeUnit.ALL)`."]
+
+
+IDLE_ANE = {"ANE": 0, "GPU": 5, "CPU": 4000}
+
+
+def test_the_warm_up_outlasts_the_anes_ramp_unless_it_is_counted(tmp_path):
+    mac = Mac(tmp_path, ramp=True, latencies=latencies(2, 4, 2, 9, spread=0))
+    timings = mac.run(builders.masked(), "--benchmark", "--json").json["graphs"][0]["timings"]
+    assert [timing["median_ms"] for timing in timings] == [2, 4, 2, 9]
+    counted = mac.run(builders.masked(), "--benchmark", "--warmup", 0, "--iterations", 1, "--json")
+    assert counted.json["graphs"][0]["timings"][0]["median_ms"] == 5.6
+
+
+def test_a_clear_gain_in_time_overrules_an_idle_power_reading(tmp_path):
+    mac = Mac(tmp_path, latencies=latencies(3, 6, 3, 9), busy_mw=IDLE_ANE)
+    out = mac.run(builders.masked(), *BENCHMARK, "--power").out
+    assert "The ANE is working: CPU_AND_NE is 3.00x faster" in out
+    assert "Overruled" in out
+    assert "fallback" not in out
+
+
+def test_power_alone_is_a_suspicion_and_with_the_times_a_verdict(tmp_path):
+    mac = Mac(tmp_path, busy_mw=IDLE_ANE)
+    alone = mac.run(builders.masked(), "--power", "--json").json["findings"]
+    assert "not proven" in alone["verdict"]
+    assert "--benchmark" in alone["recommendation"][0]
+    both = mac.run(builders.masked(), *BENCHMARK, "--power", "--json").json["findings"]
+    assert both["verdict"].endswith("The measurements point to a silent fallback.")
+
+
+def test_the_predictions_of_a_model_share_one_cache_which_goes_when_it_is_done(tmp_path):
+    mac = Mac(tmp_path)
+    assert mac.run(builders.masked(), builders.heavy(1), builders.narrow(), *BENCHMARK, "--power").status == 0
+    assert (len(mac.calls("plan")), len(mac.calls("load"))) == (3, 15)
+    for_the_ane = [call["units"] for call in mac.calls("specialise") if call["units"] in ("ALL", "CPU_AND_NE")]
+    assert for_the_ane == ["CPU_AND_NE", "ALL", "CPU_AND_NE"] * 3  # The plan and two timings; power reuses one.
+    assert mac.calls("compiled")[2]["temp_bytes"] < 1e6  # Nothing of the 8 MB model is left.
+    assert mac.calls("compiled")[2]["cache_entries"] == 0
+
+
+def test_after_a_plan_times_out_the_ane_is_left_alone(tmp_path):
+    mac = Mac(tmp_path, faults=[{"do": "hang", "stage": "plan"}])
+    result = mac.run(builders.masked(), *BENCHMARK, "--power", "--trace", tmp_path / "t.trace", "--timeout", 2)
+    assert [call["units"] for call in mac.calls("load")] == ["CPU_AND_GPU", "CPU_ONLY"]
+    assert "ANECompilerService may still be at work" in result.out
+
+
+def test_an_app_bundle_is_traced_through_its_executable(tmp_path):
+    contents = tmp_path / "My.app" / "Contents"
+    (contents / "MacOS").mkdir(parents=True)
+    (contents / "Info.plist").write_bytes(plistlib.dumps({"CFBundleExecutable": "Main"}))
+    (contents / "MacOS" / "Main").write_text("#!/bin/sh\ntouch ran\n")
+    (contents / "MacOS" / "Main").chmod(0o755)
+    assert Mac(tmp_path).run("--trace", "out.trace", "--", "My.app", cwd=tmp_path).status == 0
+    assert (tmp_path / "ran").exists()

@@ -88,7 +88,7 @@ def test_a_failed_ane_compile_is_named_though_core_ml_only_prints_it(tmp_path):
     ("settings", "words"),
     [
         ({"macos": "14.3.1"}, "needs macOS 14.4"),
-        ({"library": False}, "Python 3.13 or lower"),
+        ({"library": False}, "`uv run`"),
         ({"sysctl": {"kern.hv_vmm_present": "1"}}, "is a virtual machine"),
     ],
 )

@@ -36,8 +36,8 @@ jobs:
       - run: pip install -r requirements.txt "${{ matrix.coremltools }}"
       - run: pytest -q -n auto
 
-  # These runners are virtual machines with no ANE, and a load that allows it can hang there.
-  # The tests and the script both detect that, and keep to the CPU and the GPU.
+  # These runners are virtual machines with no ANE, and a load that allows more than the CPU can hang there.
+  # The tests and the script both detect that, and keep to the CPU.
   core-ml:
     runs-on: macos-15
     timeout-minutes: 30

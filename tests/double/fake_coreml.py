@@ -5,6 +5,7 @@ placements come from the settings. It shares no code with the script, so that it
 """
 
 import ctypes
+import hashlib
 import os
 import re
 import shutil
@@ -45,15 +46,39 @@ def misbehave(stage, path, units=None):
         if fault["do"] == "noise":  # Into C's buffer, with no newline, as Core ML does.
             ctypes.CDLL(None).printf(words.replace("%", "%%").encode())
             continue
+        if fault["do"] == "flood":  # One line of 300 MB.
+            for _ in range(300):
+                os.write(2, b"x" * 1_000_000)
+            os.write(2, words.encode())
+            continue
         os.write(2, words.encode())
-        if fault["do"] == "hang":  # Deaf to Ctrl-C, like a call that holds the GIL.
+        if fault["do"] == "hang":  # Deaf to Ctrl-C, and holding the GIL, as the native calls do.
             signal.signal(signal.SIGINT, signal.SIG_IGN)
             log("hang")
-            time.sleep(120)
+            ctypes.PyDLL(None).sleep(120)
         elif fault["do"] == "empty":
             return True
         os.kill(os.getpid(), {"abort": signal.SIGABRT, "kill": signal.SIGKILL}[fault["do"]])
     return False
+
+
+def cache_entry(path, units):
+    """Core ML's cache goes by the compiled model's path and the compute units. Only a private one is acted out."""
+    key = hashlib.sha256(f"{path} {units}".encode()).hexdigest()
+    home = os.environ.get("CFFIXED_USER_HOME")
+    return home and Path(home, "Library/Caches/python/com.apple.e5rt.e5bundlecache/26A434", key, "H16G.bundle")
+
+
+def specialise(path, units):
+    """The slow step of a load or a plan, which a cache hit skips."""
+    entry = cache_entry(path, units)
+    if entry and not entry.exists():
+        entry.mkdir(parents=True)
+        log("specialise", units=units, entry=str(entry))
+
+
+def temp_bytes():
+    return sum(file.stat().st_size for file in Path(fake_state.path("temp")).rglob("*") if file.is_file())
 
 
 class _MLCPUComputeDeviceProxy:
@@ -247,6 +272,8 @@ class ModelProxy:
         if not path.endswith(".mlmodelc"):
             raise RuntimeError("Unable to load model: it is not compiled.")
         misbehave("load", path, units)
+        specialise(path, units)
+        self.busy_since = None
         description = read_description(Path(path))
         functions = {described.name: described for described in description.functions}
         if function and function not in functions:
@@ -268,6 +295,7 @@ class ModelProxy:
         if not self.predictions:
             log("predict", units=self.units, inputs=inputs)
         self.predictions += 1
+        self.busy_since = self.busy_since or time.monotonic()
         if self.predictions == 1:
             Path(fake_state.path("busy")).write_text(str(os.getpid()))
         time.sleep(0.001)
@@ -281,7 +309,10 @@ class ModelProxy:
 
     def get_last_predict_duration_in_nano_seconds(self):
         times = CONFIG.get("latencies", {}).get(self.units, [1.0])
-        return round(times[(self.predictions - 1) % len(times)] * 1e6) if CONFIG.get("clock", True) else None
+        ms = times[(self.predictions - 1) % len(times)]
+        if CONFIG.get("ramp") and "ANE" in UNITS[self.units] and time.monotonic() - self.busy_since < 0.3:
+            ms *= 2.8
+        return round(ms * 1e6) if CONFIG.get("clock", True) else None
 
     @staticmethod
     def compileModel(path):
@@ -294,6 +325,10 @@ class ModelProxy:
         compiled = Path(tempfile.mkdtemp(".mlmodelc", source.stem + "_"))
         shutil.copyfile(spec_file, compiled / "spec.pb")
         (compiled / "coremldata.bin").write_bytes(coremldata(read_spec(spec_file)))
+        for weights in source.glob("Data/*/weights"):
+            shutil.copytree(weights, compiled / "weights")
+        entries = list(Path(fake_state.path("temp")).rglob("H16G.bundle"))
+        log("compiled", temp_bytes=temp_bytes(), cache_entries=len(entries))
         return str(compiled)
 
     @staticmethod
@@ -306,10 +341,10 @@ class ModelProxy:
         if not Path(path, "coremldata.bin").exists():
             os.abort()
         empty = misbehave("plan", path, units)
+        specialise(path, units)
         if home and "analytics" in CONFIG:
-            cache = Path(home, "Library/Caches/python/com.apple.e5rt.e5bundlecache/26A434/1F/2E.bundle/H16G.bundle")
-            cache.mkdir(parents=True)
-            (cache / "analytics.mil").write_text(CONFIG["analytics"])
+            text = CONFIG["analytics"].replace("{model}", Path(path).stem)
+            (cache_entry(path, units) / "analytics.mil").write_text(text)
         return MLComputePlan(_MLComputePlanProxy(Path(path), units, empty))
 
     @staticmethod

@@ -27,6 +27,8 @@ def work(arguments, log, environment, folder):
     os.dup2(output, 1)
     os.dup2(output, 2)
     fake_state.load()
+    if fake_state.CONFIG.get("broken_python"):
+        sys.exit("Fatal Python error: init_fs_encoding")
     coremltools.models.utils._macos_version.cache_clear()
     if not fake_state.CONFIG.get("library", True):
         sys.modules["coremltools.libcoremlpython"] = None

@@ -123,6 +123,7 @@ SETS = {
             [coreml(compute_unit=ct.ComputeUnit.CPU_AND_GPU, compute_precision=ct.precision.FLOAT32)],
         ),
         "three_partitions": lambda: lower(ep(Chain(torch.sigmoid, torch.tanh), 4, 16), [coreml([SIGMOID, TANH])]),
+        "twelve_partitions": lambda: lower(ep(Chain(*[torch.tanh] * 11), 4, 16), [coreml([TANH])]),
         "coreml_and_xnnpack": lambda: lower(ep(Chain(torch.sigmoid), 4, 16), [coreml([SIGMOID]), XnnpackPartitioner()]),
         "xnnpack_only": lambda: lower(ep(Chain(torch.relu), 4, 16), [XnnpackPartitioner()]),
         "no_delegate": lambda: lower(ep(Chain(torch.relu), 4, 16), []),
