@@ -54,7 +54,7 @@ from typing import IO, TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 if TYPE_CHECKING:
     from zipfile import ZipFile, ZipInfo
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["ComputePlanError", "analyze_one", "main"]  # With ExecuTorch's _device_name and _COMPUTE_UNIT_CHOICES.
 
 if sys.version_info < (3, 10):  # noqa: UP036 (the python3 that ships with macOS is 3.9)
@@ -270,6 +270,8 @@ class Op:
     further_origins: dict[str, str | None] = field(default_factory=dict)  # For each of further_rules.
     extent: int | None = None
     needs_chip: str | None = None
+    forecast: Literal["ANE", "CPU"] | None = None
+    forecast_cost: dict[str, float] = field(default_factory=dict)  # By device, in switches. It is no time.
 
     @property
     def is_refused(self) -> bool:
@@ -378,6 +380,7 @@ class Timing:
     load_ms: float | None = None
     runs_ms: list[float] = field(default_factory=list)
     clock: str | None = None
+    loads_ms: list[float] = field(default_factory=list)  # Only Xcode loads a model more than once.
 
     @classmethod
     def of_runs(cls, units: str, runs_ms: list[float], load_ms: float | None, clock: str) -> Timing:
@@ -390,6 +393,10 @@ class Timing:
         if len(ordered) < 3:  # Too few runs to show a spread, so a wide one is assumed.
             spread = max(spread, ordered[-1] / 4)
         return cls(units, median(ordered), ordered[0], ordered[-1], None, spread, load_ms, runs_ms, clock)
+
+    @property
+    def is_xcodes(self) -> bool:
+        return self.clock == "xcode"
 
     @property
     def ms(self) -> float:
@@ -426,6 +433,8 @@ class Machine:
     throttled: bool = False
     python: str | None = None
     coremltools: str | None = None
+    device: str | None = None  # These two are from Xcode's report.
+    os: str | None = None
 
     @property
     def lacks_ane(self) -> bool:
@@ -433,7 +442,7 @@ class Machine:
 
     def is_older_than(self, chip: str | None) -> bool:
         """Given a generation such as "M3". A chip that is not known, or not of the M series, is not called older."""
-        found = re.search(r"\bM\d\b", self.chip or "")
+        found = re.search(r"\bM\d\b", self.chip or self.device or "")
         return bool(chip and found and found[0] < chip)
 
 
@@ -624,6 +633,24 @@ class ModelResult:
 
 
 @dataclass
+class Snapshot:
+    """As much of a report as it takes to compare another with it."""
+
+    name: str
+    version: str = __version__
+    basis: str = ""  # Shares and switches compare only between results of one source, chip and compute units.
+    machine: str = ""  # Times compare only on one machine.
+    causes: dict[str, str] = field(default_factory=dict)  # The type of each one's costliest op, by name.
+    refusals: list[str] = field(default_factory=list)  # The causes that a plan and the static check both see.
+    present: list[str] = field(default_factory=list)  # The causes, and what lies hidden behind them.
+    suspects: list[str] = field(default_factory=list)
+    share: float | None = None
+    switches: int | None = None
+    size_bytes: int | None = None
+    times_ms: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass
 class Report:
     version: str = __version__
     command: str = ""
@@ -631,6 +658,7 @@ class Report:
     models: list[ModelResult] = field(default_factory=list)
     trace: Trace | None = None
     errors: list[str] = field(default_factory=list)
+    baseline: Snapshot | None = None
 
     @property
     def methods(self) -> list[MethodResult]:
@@ -692,6 +720,23 @@ class Tally:
     @property
     def without_normal(self) -> Tally:
         return self.where(lambda op: not op.is_normal)
+
+    @property
+    def flexible(self) -> Tally:
+        return self.where(lambda op: None in (op.shape or ()))
+
+    def forecast_on(self, device: Device) -> Tally:
+        return self.where(lambda op: op.forecast == device)
+
+    @property
+    def stretches(self) -> list[str]:
+        """The runs of ops on one device, planned or else forecast, as `ANE x9`."""
+        devices = filter(None, (op.device or op.forecast for op in self.ops))
+        return [f"{device} x{len(list(run))}" for device, run in itertools.groupby(devices)]
+
+    @property
+    def switches(self) -> int:
+        return max(len(self.stretches) - 1, 0)
 
     def needing(self, chip: str) -> Tally:
         return self.without_normal.where(lambda op: op.needs_chip == chip)
@@ -1596,7 +1641,9 @@ class MilReader:
             self.scope[outputs[0].name] = outputs[0]._replace(const=True, ints=value.ints)
         elif Node.is_constant(op_type):  # Before iOS 18, a compressed weight's parts are attributes.
             self.scope.add(Node(op_type, self._args(arguments) | self._args("[" + attributes), outputs))
-        elif op_type not in self.TRANSFER_OPS:
+        elif op_type in self.TRANSFER_OPS:
+            self.scope.setdefault(outputs[0].name, self._args(arguments).get("input", NO_TENSOR))
+        else:
             self.scope.add(Node(op_type, self._args(arguments), outputs, self._analysis(attributes)))
 
     def _declared(self, text: str) -> list[Tensor]:
@@ -1957,6 +2004,111 @@ class PteReader(FlatBuffer):
         return Partition(self.package(payload), function, specs)
 
 
+# -- Xcode's performance report: .mlperf
+
+
+@dataclass
+class PlannedOp:
+    """What a plan says of one op."""
+
+    operator: str
+    output: str | None = None
+    device: Device | None = None
+    ane_supported: bool | None = None
+    cost: float | None = None
+
+
+@dataclass
+class PlannedFunction:
+    stage: str
+    name: str
+    ops: list[PlannedOp]
+
+    @property
+    def is_placed(self) -> bool:
+        return any(op.device for op in self.ops)
+
+
+class XcodeReport(NamedTuple):
+    """What may be shown of the report. Its serial number, device id, device name and paths are never read."""
+
+    model_name: str
+    size_bytes: int | None
+    machine: Machine
+    units: str
+    functions: list[PlannedFunction]
+    timing: Timing | None
+
+
+class XcodeReader:
+    """Reads report.json. The layout is that of one real report, of an ML program."""
+
+    FORMAT = "mlperf"
+    UNITS = ("cpu_only", "cpu_and_gpu", "all", "cpu_and_ne")  # In the order of MLComputeUnits.
+    DEVICES: typing.ClassVar[dict[str, Device]] = {"neuralEngine": "ANE", "gpu": "GPU", "cpu": "CPU"}
+
+    @classmethod
+    def read(cls, data: Any) -> XcodeReport:
+        results = data["deviceResults"]
+        if "program" not in results["modelStructure"]:
+            raise ComputePlanError("is Xcode's report of a model that is no ML program, which this release can't read.")
+        sources = results["modelStructure"]["program"]["_0"]["functions"]
+        functions = [PlannedFunction("", name, list(cls._ops(source["block"]))) for name, source in sources.items()]
+        require(functions, DAMAGED)
+        MAX_OPS.check(sum(op.device is not None for function in functions for op in function.ops))
+        metadata = data.get("modelMetadata", {})
+        units = cls.UNITS[Codec.decode(int, data["computeUnit"])]
+        return XcodeReport(
+            posixpath.basename(metadata.get("fileName", "")) or "model",
+            Codec.decode(int, metadata.get("size", 0)) or None,
+            cls._machine(data.get("deviceInfo", {}), results),
+            units,
+            [function for function in functions if function.is_placed] or functions[:1],
+            cls._timing(results, units),
+        )
+
+    @classmethod
+    def _machine(cls, info: Any, results: Any) -> Machine:
+        shown = {"device": info.get("modelName"), "os": info.get("osNameAndVersionWithoutBuildNumber")}
+        machine = Codec.decode(Machine, shown)
+        if devices := results.get("availableComputeDevices"):
+            machine.has_ane = "ANE" in map(cls._device, devices)
+        return machine
+
+    @classmethod
+    def _device(cls, device: Any) -> Device:
+        (kind,) = device["deviceType"]
+        return cls.DEVICES.get(kind, "unknown")
+
+    @classmethod
+    def _ops(cls, block: Any, depth: int = 0) -> Iterator[PlannedOp]:
+        MAX_DEPTH.check(depth)
+        for operation in block["operations"]:
+            fields = {
+                "operator": operation["operatorName"],
+                "output": next((output["name"] for output in operation["outputs"]), None),
+                "cost": (operation.get("cost") or {}).get("weight"),
+            }
+            op = Codec.decode(PlannedOp, fields)
+            if usage := operation.get("deviceUsage"):
+                op.device = cls._device(usage["preferred"])
+                op.ane_supported = "ANE" in map(cls._device, usage["supported"])
+            yield op
+            for nested in operation.get("blocks", ()):
+                yield from cls._ops(nested, depth + 1)
+
+    @staticmethod
+    def _timing(results: Any, units: str) -> Timing | None:
+        def ms(work: str) -> list[float]:
+            return [1e3 * seconds for seconds in Codec.decode(list[float], results.get(work, {}).get("samples", []))]
+
+        if not ms("predict"):
+            return None
+        timing = Timing.of_runs(units, ms("predict"), next(iter(ms("load")), None), "xcode")
+        timing.loads_ms = ms("load")
+        return timing
+
+
 # -- Saved reports
 
 
@@ -2056,6 +2208,7 @@ class SavedReport:
     methods: list[SavedMethod] = field(default_factory=list)
     trace: Trace | None = None
     errors: list[str] = field(default_factory=list)
+    baseline: Snapshot | None = None
 
 
 class Schema1:
@@ -2066,7 +2219,9 @@ class Schema1:
     @classmethod
     def flatten(cls, report: Report) -> dict[str, object]:
         places: dict[Graph | None, int] = {graph: place for place, graph in enumerate(report.graphs)}
-        saved = SavedReport(report.version, report.command, report.machine, trace=report.trace, errors=report.errors)
+        saved = SavedReport(
+            report.version, report.command, report.machine, [], [], report.trace, report.errors, report.baseline
+        )
         saved.models = [
             SavedModel(model.name, model.format, model.size_bytes, model.machine) for model in report.models
         ]
@@ -2100,8 +2255,7 @@ class Schema1:
         return vars(saved) | vars(graph.facts)
 
     @classmethod
-    def read(cls, span: Span) -> Report:
-        data = json.loads(span.text())
+    def read(cls, data: Any) -> Report:
         require("schema" in data, f"is JSON, but not a report saved by {PROGRAM}.")
         require(data["schema"] <= cls.NUMBER, f"is a report of a newer schema ({data['schema']}). Upgrade this tool.")
         return cls()._build(Codec.decode(SavedReport, data), data["graphs"])
@@ -2120,7 +2274,7 @@ class Schema1:
                 require(graph is None or graph.model is method.model, DAMAGED)
                 method.steps.append(Step(step.kind, step.name, graph))
         models = list(self.models.values())
-        return Report(saved.version, saved.command, saved.machine, models, saved.trace, saved.errors)
+        return Report(saved.version, saved.command, saved.machine, models, saved.trace, saved.errors, saved.baseline)
 
     def _method(self, model_name: str, name: str, is_named: bool, is_pte: bool = False) -> MethodResult:
         model = self.models.setdefault(model_name, ModelResult(model_name))
@@ -2153,6 +2307,15 @@ class Schema1:
 
 
 # -- What a path holds
+
+
+Content = Package | Pte | XcodeReport | Report
+
+
+def read_json(path: Path) -> XcodeReport | Report:
+    """The order of Xcode's keys varies, so its report is told from ours only once it is parsed."""
+    data = json.loads(Span.of_file(path).text())
+    return XcodeReader.read(data) if "deviceResults" in data else Schema1.read(data)
 
 
 class Glance:
@@ -2189,7 +2352,7 @@ class Format(NamedTuple):
 
     name: str
     matches: Callable[[Glance], object]
-    read: Callable[[Path], Package | Pte | Report] | None = None
+    read: Callable[[Path], Content] | None = None
     refusal: str = ""
     is_model: bool = False  # In a folder, what is not a model is read only where no model is.
 
@@ -2211,9 +2374,7 @@ FOREIGN = "is {} file, not a Core ML model. Convert it with coremltools or expor
 MODEL_SUFFIXES = (".pte", ".mlpackage", ".mlmodelc", ".mlmodel")
 FOLDER = Format("folder", lambda glance: glance.is_folder)
 ZIP = Format("zip", Glance.starting(rb"PK(\x03\x04|\x05\x06)"))
-SAVED_REPORT = Format(
-    "report", lambda glance: glance.text.startswith("{"), lambda path: Schema1.read(Span.of_file(path))
-)
+SAVED_REPORT = Format("report", lambda glance: glance.text.startswith("{"), read_json)
 
 # To add an input format, add a row. The first that matches decides.
 FORMATS = (
@@ -2283,7 +2444,8 @@ class FolderSearch:
     @staticmethod
     def _is_our_text(path: Path, found: Format) -> bool:
         if found is SAVED_REPORT:
-            return '"schema"' in Glance(path).text[:512]
+            is_in_mlperf = path.name == "report.json" and path.parent.suffix == ".mlperf"
+            return is_in_mlperf or bool(re.search(r'"(schema"|deviceResult|deviceInfo")', Glance(path).text))
         return found.read is not None
 
 
@@ -2383,8 +2545,9 @@ class Flow:
     def lineages(self) -> dict[str, Lineage]:
         # A block's own inputs have no maker. They, and a loop's results, may depend on anything.
         loop = Lineage(sum(self.bits.values()) | 1, index_origin="while_loop")
+        unknown = loop if self.type_counts["while_loop"] else loop._replace(index_origin="")
         lineages = defaultdict(
-            lambda: loop, {feature.name: self._of_input(feature) for feature in self.function.inputs}
+            lambda: unknown, {feature.name: self._of_input(feature) for feature in self.function.inputs}
         )
         for node in self.function.nodes:
             merged = Lineage.merged([lineages[tensor.name] for tensor in node.operands])
@@ -2962,6 +3125,16 @@ CHIPS = (
 
 # -- Causes that lie in the whole model or in Core ML's choice, and notes
 
+APP_EXCLUSIONS = {
+    units: Advice(
+        f"compute_units={units}",
+        f"the .pte's own compile spec says compute_units={units}, and that is what the app runs with.",
+        f"export with `{COMPILE_SPECS}(compute_unit=ct.ComputeUnit.CPU_AND_NE)` (export_llm:"
+        " `backend.coreml.compute_units=cpu_and_ne`). From ExecuTorch 1.3, the app can instead load it with"
+        " `LoadOptionsBuilder::setComputeUnit`.",
+    )
+    for units in UNITS_WITHOUT_ANE
+}
 RANGE_SHAPE = Advice("range shape", "a range shape usually keeps a model off the ANE.", FIXED_SHAPES)
 COMPILE_FAILED = Advice(
     "ANE compile failure",
@@ -2985,6 +3158,11 @@ TO_ML_PROGRAM = (
     'convert it again as an ML program, with `ct.convert(..., convert_to="mlprogram")`, which can be checked.'
 )
 OLD_FORMAT = Advice("refused layers", "Core ML gives no reasons for the layers of a neural network.", TO_ML_PROGRAM)
+NEEDS_MODEL = Advice(
+    "reason not recorded",
+    "Xcode's report has no shapes and no reasons.",
+    "give the model itself as MODEL, and this report as `--plan`.",
+)
 NEIGHBOUR = Advice(
     "refused neighbour",
     "switching devices around the refused ops would cost more than the ANE gains.",
@@ -3203,6 +3381,177 @@ SUSPECTS = (
     ),
 )
 
+# -- Routes, and our forecast of them
+
+
+class Route:
+    """Finds the cheapest route as Core ML does, given each op's possible backends and its time on them."""
+
+    SWITCH_MS = 0.125  # Every recorded launch and switch. Used only where analytics.mil does not give its own.
+
+    def __init__(self, choices: Iterable[dict[str, float]], switch_ms: dict[str, float]) -> None:
+        self.switch_ms = switch_ms
+        move_ms = functools.cache(self._move_ms)
+        prices = {"": 0.0}  # Of the cheapest way so far, by the backend that it ends on.
+        self.steps: list[dict[str, str]] = []  # For each op and backend, the backend before it on that way.
+        for times in choices:
+            step = {}
+            reached = {}
+            for backend, ms in times.items():
+                price, step[backend] = min([(so_far + move_ms(at, backend), at) for at, so_far in prices.items()])
+                reached[backend] = price + ms
+            self.steps.append(step)
+            prices = reached
+        if "ane" in prices:
+            prices["ane"] += move_ms("ane", "bnns")
+        self.last = min(prices, key=prices.__getitem__)
+        self.price = prices[self.last]
+
+    def _move_ms(self, source: str, target: str) -> float:
+        if source == target:
+            return 0
+        launch = self.switch_ms.get(f"Launch_{target}_ms", self.SWITCH_MS if target == "ane" else 0)
+        if not source:
+            return launch
+        return launch + self.switch_ms.get(f"Src_{source}_Dest_{target}_ms", self.SWITCH_MS)
+
+    def backends(self) -> list[str]:
+        backends = [self.last]
+        for step in reversed(self.steps):
+            backends.append(step[backends[-1]])
+        return backends[-2::-1]
+
+
+class Roofline:
+    """Our estimate of what Core ML thinks an op costs on an M4. docs/forecast.md says how it was fitted."""
+
+    # Each is (ANE, CPU), in GB/s or GFLOP/s.
+    BYTES = (73.014, 60.845)
+    BYTES_BY_TYPE: typing.ClassVar = {
+        "relu": (100, 100),
+        "add": (53.9, 21.83),
+        "mul": (53.9, 21.83),
+        "transpose": (68.8, 87.4),
+        "concat": (200, 23.0),
+        "upsample_bilinear": (198, 1.312),
+        "gather": (73.014, 23.05),
+    }
+    WIDE_ARITHMETIC = (53.9, 63.4)  # add and mul on 4-byte types.
+    FLOPS = (16_152, 754.49)
+    LINEAR = (580.43, 22.544)
+    THIN_CONV = (436.8, 31.37)  # Under 12 flops a byte.
+    OTHER_CONV = (7_161, 388.06)
+    WIDTHS: typing.ClassVar = {"fp32": 4, "int32": 4, "bool": 1, "int8": 1, "uint8": 1}  # Others take 2 bytes.
+    FITTED_TYPES = ("linear", "conv", "conv_transpose")  # Core ML's own rates for these are not public.
+
+    @classmethod
+    def cost(cls, node: Node, flops: float) -> dict[str, float]:
+        """In switches, so that nobody takes it for a time."""
+        tensors = (*node.args.values(), node.result)
+        size = sum(Work.values(tensor.shape) * cls.WIDTHS.get(tensor.dtype, 2) for tensor in tensors)
+        bounds = cls._bounds(node, size, flops)
+        ane, cpu = (max(work / rates[device] for work, rates in bounds) / 1e6 / Route.SWITCH_MS for device in (0, 1))
+        return {"ANE": ane, "CPU": cpu}
+
+    @classmethod
+    def _bounds(cls, node: Node, size: float, flops: float) -> list[tuple[float, tuple[float, float]]]:
+        """Amounts of work with their rates. The slowest decides."""
+        if node.type == "linear":
+            return [(flops, cls.LINEAR)]
+        if node.type in cls.FITTED_TYPES:
+            return [(flops, cls._conv_rates(node, flops / size))]
+        if node.type in ("add", "mul") and cls.WIDTHS.get(node.result.dtype) == 4:
+            return [(size, cls.WIDE_ARITHMETIC)]
+        if node.type == "matmul":
+            return [(size, cls.BYTES), (flops, cls.FLOPS)]
+        if node.type.endswith("_pool"):
+            return [(size, cls.BYTES), (flops * Work.values(map(abs, node.arg("kernel_sizes").ints)), cls.FLOPS)]
+        return [(size, cls.BYTES_BY_TYPE.get(node.type, cls.BYTES))]
+
+    @classmethod
+    def _conv_rates(cls, node: Node, flops_per_byte: float) -> tuple[float, float]:
+        if flops_per_byte < 12:
+            return cls.THIN_CONV
+        channels = min(Work.values(tensor.shape[1:2]) for tensor in (node.arg("x"), node.result))
+        if channels >= 32 and Work.values(node.arg("weight").shape[2:]) > 1:
+            return cls.FLOPS
+        return cls.OTHER_CONV
+
+
+class Forecast:
+    """Where we expect Core ML to put the ops of a static result, on an M4 under cpu_and_ne. It is never Core ML's."""
+
+    DOUBT = 8  # How far off the fitted rates can be, either way.
+
+    def __init__(self, graph: Graph) -> None:
+        self.all = Tally(graph.ops)
+
+    @staticmethod
+    def obstacle(graph: Graph) -> str | None:
+        """Why a program can have no forecast."""
+        if any(op.type == "while_loop" for op in graph.ops):
+            return "a loop runs an unknown number of times"
+        if any(feature.is_flexible for feature in graph.facts.inputs) or Tally(graph.ops).flexible:
+            return "a flexible shape leaves the sizes open"
+        return None
+
+    @classmethod
+    def make(cls, graph: Graph, function: Function) -> None:
+        if function.kind != ML_PROGRAM or cls.obstacle(graph):
+            return
+        for op, node in zip(graph.ops, function.nodes, strict=True):
+            op.forecast_cost = Roofline.cost(node, op.flops)
+        for op, backend in zip(graph.ops, cls(graph).route().backends(), strict=True):
+            op.forecast = "ANE" if backend == "ane" else "CPU"
+
+    @classmethod
+    def of(cls, graph: Graph) -> Forecast | None:
+        has_costs = all(op.forecast and op.forecast_cost.keys() == {"ANE", "CPU"} for op in graph.ops)
+        return cls(graph) if graph.ops and has_costs else None
+
+    def route(self, mended: Iterable[Op] = (), scale: float = 1) -> Route:
+        """The route if some refused ops were mended, or if the fitted rates were off by a factor."""
+        allowed = set(mended)
+
+        def choices(op: Op) -> dict[str, float]:
+            unit = Route.SWITCH_MS * (scale if op.type in Roofline.FITTED_TYPES else 1)
+            if op.is_refused and op not in allowed:
+                return {"bnns": op.forecast_cost["CPU"] * unit}
+            return {"bnns": op.forecast_cost["CPU"] * unit, "ane": op.forecast_cost["ANE"] * unit}
+
+        return Route(map(choices, self.all.ops), {})
+
+    def moved(self, route: Route) -> Tally:
+        """The ops that another route puts on the other device."""
+        pairs = zip(self.all.ops, route.backends(), strict=True)
+        return Tally(op for op, backend in pairs if (backend == "ane") != (op.forecast == "ANE"))
+
+    @functools.cached_property
+    def price(self) -> float:
+        return self.route().price
+
+    @functools.cached_property
+    def _mended(self) -> Route:
+        return self.route(self.all.without_normal.ops)
+
+    @functools.cached_property
+    def is_close_call(self) -> bool:
+        routes = (self.route(scale=scale) for scale in (self.DOUBT, 1 / self.DOUBT))
+        return any(2 * self.moved(route).flops > self.all.flops for route in routes)
+
+    @property
+    def is_too_small(self) -> bool:
+        return not self.all.forecast_on("ANE") and "ane" not in self._mended.backends()
+
+    def gain(self, ops: Tally) -> tuple[float, Tally]:
+        """What mending some ops would save, now or as the last fix of all, and which ops it would move now."""
+        alone = self.route(ops.ops)
+        saving = self.price - alone.price
+        if others := set(self.all.without_normal.refused.ops).difference(ops.ops):
+            saving = max(saving, self.route(others).price - self._mended.price)
+        return saving, self.moved(alone)
+
+
 # -- From a function to its ops
 
 
@@ -3368,17 +3717,6 @@ BACKEND_DEVICES: dict[str, Device] = {
 }
 
 
-@dataclass
-class PlannedOp:
-    """What a plan says of one op."""
-
-    operator: str
-    output: str | None = None
-    device: Device | None = None
-    ane_supported: bool | None = None
-    cost: float | None = None
-
-
 class Placement:
     """Lets Core ML's word on each op overrule the static check's, which remains only as a likely reason."""
 
@@ -3441,6 +3779,8 @@ class Placement:
     @staticmethod
     def _overrule(op: Op, supported: bool | None, message: str | None) -> None:
         op.ane_supported = supported
+        op.forecast = None
+        op.forecast_cost = {}
         if not op.is_refused:
             op.reason = op.reason_source = op.rule = None
             op.further_rules = []
@@ -3499,17 +3839,6 @@ class Compilation:
 class PlanTask:
     model: Compilation
     units: str
-
-
-@dataclass
-class PlannedFunction:
-    stage: str
-    name: str
-    ops: list[PlannedOp]
-
-    @property
-    def is_placed(self) -> bool:
-        return any(op.device for op in self.ops)
 
 
 @dataclass
@@ -4210,7 +4539,11 @@ class Options:
     power: bool = False
     trace: str | None = None
     trace_command: list[str] = field(default_factory=list)
+    plan: str | None = None
+    baseline: str | None = None
     min_ane: float | None = None
+    min_ane_compute: float | None = None
+    no_regression: bool = False
     show_non_ane: bool = False
     show_ops: bool = False
     format: str = "text"
@@ -4219,8 +4552,24 @@ class Options:
 
     @property
     def paths(self) -> list[str]:
-        others = [self.extract, self.inputs, self.trace, self.save, *self.trace_command[:1]]
+        others = [self.plan, self.baseline, self.extract, self.inputs, self.trace, self.save, *self.trace_command[:1]]
         return self.models + list(filter(None, others))
+
+    def for_baseline(self, path: str) -> Options:
+        """An earlier model is planned and timed as the new one is, and nothing else is done with it."""
+        options = Options(
+            [path], self.compute_units, self.function, self.static or bool(self.plan), timeout=self.timeout
+        )
+        if self.benchmark and Format.of(Path(path)) is not SAVED_REPORT:
+            return replace(
+                options,
+                benchmark=True,
+                warmup=self.warmup,
+                iterations=self.iterations,
+                shape=self.shape,
+                inputs=self.inputs,
+            )
+        return options
 
     @property
     def measurements(self) -> list[str]:
@@ -4432,6 +4781,20 @@ class ModelBuilder:
                     steps[call] = self._add_partition(method, call, f"partition {len(steps) + 1}")
                 method.steps.append(steps[call])
 
+    def add_xcode_report(self, report: XcodeReport) -> None:
+        model = self.model
+        model.name = f"{report.model_name}.mlperf"
+        model.format = XcodeReader.FORMAT
+        model.size_bytes = report.size_bytes
+        model.machine = report.machine
+        ane_allowed = report.units not in UNITS_WITHOUT_ANE and not report.machine.lacks_ane
+        for function in report.functions:
+            method = model.add_method(function.name, is_named=len(report.functions) > 1)
+            ops = Placement.planned(function.ops, [], [], ane_allowed)
+            method.graphs.append(Graph(method, function.name, ops, Plan("recorded", report.units)))
+        if report.timing:
+            model.methods[0].measurements.append(Measurement(model.graphs[:1], [report.timing]))
+
     def _add_partition(self, method: MethodResult, partition: Partition, part: str) -> Step:
         name = FileName.safe(f"{Path(self.model.name).stem[:30]}_{method.name[:30]}_{part}")
         job = self.jobs.setdefault(partition.package, Job(partition.package, name, in_pte=True))
@@ -4454,6 +4817,7 @@ class ModelBuilder:
             graph.ops = Placement.recorded(function)
         else:
             graph.ops = check.ops()
+            Forecast.make(graph, function)
         check.explain(graph.ops)
         method.graphs.append(graph)
         job.functions[graph] = function
@@ -4496,12 +4860,17 @@ class Loader:
         self.workspace = workspace
         self.problems = problems
         self.inputs: list[Input] = []
+        self.aliases: dict[str, str] = {}  # What to call a path whose own name may be private.
 
     def load(self, paths: list[str]) -> None:
         for number, given in enumerate(paths, 1):
             name = Privacy.path(given)
             with Progress(f"Reading {name}", number, len(paths)):
+                known = len(self.inputs)
                 self._load(Path(given), name if os.path.exists(Path(given)) else given)
+            for model in (model for part in self.inputs[known:] for model in part.report.models):
+                if model.format == XcodeReader.FORMAT:  # The file may be named after its owner's device.
+                    self.aliases[given] = "report.mlperf"
 
     def _load(self, path: Path, name: str, is_zipped: bool = False, root: Path | None = None) -> None:
         inner_paths = []
@@ -4529,12 +4898,15 @@ class Loader:
             archive.unpack(folder)
         return folder
 
-    def _add(self, content: Package | Pte | Report, builder: ModelBuilder, folder: str) -> None:
+    def _add(self, content: Content, builder: ModelBuilder, folder: str) -> None:
         if isinstance(content, Report):
             self.inputs.append(Input(content, [], builder.model.name, is_saved=True))
             return
         if isinstance(content, Pte):
             builder.add_pte(content)
+        elif isinstance(content, XcodeReport):
+            builder.add_xcode_report(content)
+            folder = content.machine.device or ""
         else:
             builder.add_package(content)
         self.inputs.append(Input(Report(models=[builder.model]), list(builder.jobs.values()), folder))
@@ -4547,6 +4919,7 @@ class Loader:
             report.version = saved.version
             report.command = saved.command
             report.machine = saved.machine
+            report.baseline = saved.baseline
         jobs = []
         for part in self.inputs:
             report.models += part.report.models
@@ -4857,6 +5230,57 @@ class Planner:
         return max(offered, key=lambda planned: planned.is_placed, default=PlannedFunction("", "", []))
 
 
+class PlanJoiner:
+    """For --plan: gives a plan that was recorded elsewhere to the graph that it is of."""
+
+    LEAST_LIKENESS = 0.9  # No document promises that a plan has just the file's ops.
+
+    def __init__(self, jobs: list[Job]) -> None:
+        require(jobs, "--plan needs the model itself as MODEL, for its shapes and names.")
+        self.jobs = {graph: job for job in jobs for graph in job.functions}
+
+    def join(self, plans: list[Graph]) -> None:
+        matches = [(plan, graph) for plan in plans if (graph := self._match(plan))]
+        require(matches, "The plan given by --plan is of another model, or another export: its ops are not this one's.")
+        for plan, graph in matches:
+            self._give(plan, graph)
+
+    def _match(self, plan: Graph) -> Graph | None:
+        ranks = {graph: self._rank(plan, graph) for graph in self.jobs}
+        best = [graph for graph, rank in ranks.items() if rank == max(ranks.values())]
+        likeness, *_ = ranks[best[0]]
+        if likeness < self.LEAST_LIKENESS:
+            return None
+        if len(best) > 1:
+            labels = Words.first_few([graph.label for graph in best], separator="; ")
+            raise ComputePlanError(
+                f"The plan fits several graphs ({labels}). Add --function, or record a file as --extract names it."
+            )
+        return best[0]
+
+    def _rank(self, plan: Graph, graph: Graph) -> tuple[float, bool, bool]:
+        """By the share of ops that agree; between twins, by the name of the file and then of the function."""
+        ours = {(op.type, op.output): op for op in graph.ops}
+        theirs = {(op.type, op.output): op for op in plan.ops if not Node.is_constant(op.type)}
+        agreeing = sum(key in ours and self._have_one_shape(op, ours[key]) for key, op in theirs.items())
+        is_its_file = plan.model.name.split(".")[0] == self.jobs[graph].name
+        return agreeing / max(len(ours), len(theirs), 1), is_its_file, plan.function == graph.function
+
+    @staticmethod
+    def _have_one_shape(first: Op, second: Op) -> bool:
+        are_known = all(op.shape is not None and None not in op.shape for op in (first, second))
+        return first.shape == second.shape or not are_known
+
+    def _give(self, plan: Graph, graph: Graph) -> None:
+        rows = [PlannedOp(op.operator or op.type, op.output, op.device, op.ane_supported, op.cost) for op in plan.ops]
+        graph.ops = Placement.planned(rows, graph.ops, plan.ops, ane_allowed=True)
+        graph.plan = Plan("recorded", plan.planned_units)
+        graph.facts.switch_ms = plan.facts.switch_ms
+        graph.model.machine = plan.model.machine
+        graph.method.measurements += [Measurement([graph], measured.timings) for measured in plan.method.measurements]
+        Placement.settle(graph, self.jobs[graph].functions[graph])
+
+
 # -- Time, sample and trace
 
 
@@ -5159,6 +5583,7 @@ class Collector:
         self.problems = Problems(self.report, options.paths)
         self.workspace = Workspace(cleanup, self.problems)
         self.jobs: list[Job] = []
+        self.aliases: dict[str, str] = {}
 
     def collect(self) -> None:
         """A wrong option raises before any long work."""
@@ -5171,7 +5596,10 @@ class Collector:
         if options.extract and self.report.models:
             with self.problems.attempt(f"extract to {options.extract}"):
                 self.workspace.extract(self.jobs, options.extract)
-        if machine.macos and not options.static:
+        if options.plan and self.report.models:
+            with self.problems.attempt("use --plan"):
+                self._join_plan(options.plan, machine)
+        elif machine.macos and not options.static:
             MacWork(options, CoreML(machine, self.workspace, options.timeout)).run(self.report, self.jobs, targets)
         self._note_idle_flags(machine)
         for graph in self.report.graphs:
@@ -5184,11 +5612,21 @@ class Collector:
             loader.load(self.options.models)
         finally:  # An interruption keeps the inputs that were read.
             self.jobs = loader.merge_into(self.report)
+            self.aliases |= loader.aliases
         for model in loader.fresh_models:
             if not model.graphs:
                 self.problems.add(f"{model.name} has no Core ML partition. Export it with `CoreMLPartitioner`.", model)
         if self.options.function and loader.inputs:
             self._select(self.options.function)
+
+    def _join_plan(self, path: str, machine: Machine) -> None:
+        loader = Loader(machine, self.workspace, self.problems)
+        loader.load([path])
+        self.aliases |= loader.aliases
+        recorded = [graph for part in loader.inputs for graph in part.report.graphs if graph.is_planned]
+        if loader.inputs:
+            require(recorded, "--plan needs Xcode's performance report or an analytics.mil, and this has no plan.")
+            PlanJoiner(self.jobs).join(recorded)
 
     def _select(self, name: str) -> None:
         """Keep only that function or method in each model that has one. Other models stay whole."""
@@ -5224,48 +5662,18 @@ class Collector:
 
 # ---- 8. Findings -----------------------------------------------------------------------------------------------------
 
-# -- Routes
-
-
-class Route:
-    """The order of devices in a graph, and its price."""
-
-    SWITCH_MS = 0.125  # Every recorded launch and switch. Used only where analytics.mil does not give its own.
-
-    def __init__(self, switch_ms: dict[str, float]) -> None:
-        self.switch_ms = switch_ms
-        self.move_ms = functools.cache(self._move_ms)
-
-    def _move_ms(self, source: str, target: str) -> float:
-        if source == target:
-            return 0
-        launch = self.switch_ms.get(f"Launch_{target}_ms", self.SWITCH_MS if target == "ane" else 0)
-        if not source:
-            return launch
-        return launch + self.switch_ms.get(f"Src_{source}_Dest_{target}_ms", self.SWITCH_MS)
-
-    def cheapest(self, choices: Iterable[dict[str, float]]) -> float:
-        """Price the cheapest route as Core ML does, given each op's possible backends and its time on them."""
-        best = {"": 0.0}
-        for times in choices:
-            best = {to: ms + self._arrival(best, to) for to, ms in times.items()}
-        if "ane" in best:
-            best["ane"] += self.move_ms("ane", "bnns")
-        return min(best.values())
-
-    def _arrival(self, best: dict[str, float], target: str) -> float:
-        return min([so_far + self.move_ms(at, target) for at, so_far in best.items()])
+# -- Causes
 
 
 class Pricer:
     """Prices moving some ops of a plan to the ANE, by Core ML's own estimates."""
 
     def __init__(self, graph: Graph, own_ms: dict[Op, float]) -> None:
-        self.route = Route(graph.facts.switch_ms)
+        self.switch_ms = graph.facts.switch_ms
         self.own_ms = own_ms
-        self.chosen = self.route.cheapest({op.backend or "": ms} for op, ms in own_ms.items())
+        self.chosen = Route(({op.backend or "": ms} for op, ms in own_ms.items()), self.switch_ms).price
         # Our model of the route can beat Core ML's choice a little by itself, which is no gain from a fix.
-        self.to_beat = min(self.chosen, self.route.cheapest(op.estimates_ms for op in own_ms)) * (1 - 1e-9)
+        self.to_beat = min(self.chosen, Route((op.estimates_ms for op in own_ms), self.switch_ms).price) * (1 - 1e-9)
 
     @classmethod
     def of(cls, graph: Graph) -> Pricer | None:
@@ -5280,13 +5688,11 @@ class Pricer:
         choices = {op: op.estimates_ms for op in self.own_ms}
         for op in choices.keys() & moved.ops:
             choices[op] = op.estimates_ms | {"ane": self.own_ms[op]}
-        fixed = self.route.cheapest(choices.values())
+        fixed = Route(choices.values(), self.switch_ms).price
         if fixed < self.to_beat and Words.digits(fixed) != Words.digits(self.chosen):
             return self.chosen, fixed
         return None
 
-
-# -- Causes
 
 CauseKind = Literal["excluded", "refused", "not chosen", "normal"]
 CauseSource = Literal["coreml", "likely", "static", "setting"]
@@ -5311,7 +5717,10 @@ class Cause:
     flops_share: float | None = None
     route_ms: tuple[float, float] | None = None  # As chosen, and if these ops could run on the ANE.
     loss_ms: float | None = None  # The ops' own time plus that saving.
-    weight: float = 0.0  # Ranks the causes where there are no times.
+    forecast_gain: float | None = None  # What fixing it saves by our forecast. It only ranks, and is never shown.
+    forecast_moved: int | None = None  # How many ops would then join the ANE.
+    weight: float = 0.0  # Ranks the causes where there is neither.
+    is_negligible: bool = False
 
     @property
     def name(self) -> str:
@@ -5328,10 +5737,12 @@ class Cause:
     def ranked(cls, causes: list[Cause]) -> list[Cause]:
         """Merge the causes that repeat, and put the costliest first."""
         is_timed = all(cause.loss_ms is not None for cause in causes)
+        is_forecast = all(cause.forecast_gain is not None for cause in causes if cause.tier == 1)
 
         def order(cause: Cause) -> tuple[float, ...]:
-            loss = cause.loss_ms if is_timed else cause.weight
-            return -(loss or 0), -(cause.flops_share or 0), -cause.op_count
+            loss = cause.loss_ms if is_timed else 0
+            gain = cause.forecast_gain if is_forecast else 0
+            return -(loss or 0), -(gain or 0), -cause.weight, -(cause.flops_share or 0), -cause.op_count
 
         merged = []
         for alike in group_by(sorted(causes, key=order), lambda cause: (cause.kind, cause.name, cause.fix)).values():
@@ -5340,6 +5751,9 @@ class Cause:
             whole.weight = sum(cause.weight for cause in alike)
             if is_timed:
                 whole.loss_ms = sum(cause.loss_ms or 0 for cause in alike)
+            if is_forecast:
+                whole.forecast_gain = sum(cause.forecast_gain or 0 for cause in alike)
+            whole.is_negligible = all(cause.is_negligible for cause in alike)
             merged.append(whole)
         return sorted(merged, key=lambda cause: (cause.tier, order(cause)))
 
@@ -5408,6 +5822,8 @@ class Refusals:
             return COMPILE_FAILED if graph.compile_failure else RANGE_SHAPE
         if graph.facts.kind == NEURAL_NETWORK:
             return OLD_FORMAT
+        if graph.model.format == XcodeReader.FORMAT:
+            return NEEDS_MODEL
         # A failed compile shows as a plan in which no op supports the ANE, for no reason of the ops' own.
         every = Tally(graph.ops)
         all_refused = not every.supported and every.where(lambda op: not op.reason).count > 1
@@ -5420,10 +5836,12 @@ class CauseFinder:
     """Finds why the ops of one graph are off the ANE, and what each cause costs."""
 
     SMALL_FLOPS = 2 * 512**3  # An fp16 matmul moved to an M4's ANE at this size.
-    MOST_PRICED = 40  # Each price walks the whole graph.
+    MOST_PRICED = 12  # Each price walks the whole graph.
+    NEGLIGIBLE = 0.01  # Of the graph's work, and of its route's price.
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, forecast: Forecast | None) -> None:
         self.graph = graph
+        self.forecast = forecast
         self.all = Tally(graph.ops)
         self.off = self.all.judged.off_ane
         self.pricer = Pricer.of(graph)
@@ -5434,7 +5852,7 @@ class CauseFinder:
             return []
         causes = [self._cause("excluded", advice, self.all, "setting") for advice in self._exclusions()]
         refused = self.off.without_normal.refused
-        findings = sorted(Refusals(self.graph, refused).findings().items(), key=lambda finding: -finding[1].cost)
+        findings = sorted(Refusals(self.graph, refused).findings().items(), key=self._size)
         for place, (blame, ops) in enumerate(findings):
             causes.append(self._refusal(blame, ops, is_priced=place < self.MOST_PRICED))
         if passed_over := self.off.without_normal.supported:
@@ -5442,6 +5860,11 @@ class CauseFinder:
         if self.off.normal:
             causes.append(self._cause("normal", EDGE, self.off.normal, self.guess))
         return causes
+
+    @staticmethod
+    def _size(finding: tuple[Blame, Tally]) -> tuple[float, float]:
+        _, ops = finding
+        return -ops.cost, -ops.flops
 
     def _cause(self, kind: CauseKind, advice: Advice, ops: Tally, source: CauseSource) -> Cause:
         cause = Cause(kind, advice, [advice.reason], source, advice.fix(self.graph), self.graph, ops.count)
@@ -5467,24 +5890,31 @@ class CauseFinder:
             cause.reasons = [message for message, _ in messages.most_common()]
             cause.source = "coreml"
         if blame.advice is RANGE_SHAPE:  # At stake is every op on a flexible axis, not just the shape's arithmetic.
-            cause.weight += self.all.where(lambda op: None in (op.shape or ())).flops
-        if self.pricer and is_priced and (route := self.pricer.price(ops)):
-            cause.route_ms = route
-            cause.loss_ms = (cause.loss_ms or 0) + route[0] - route[1]
+            cause.weight += self.all.flexible.flops
+        if self.forecast:
+            cause.forecast_gain = 0
+        if is_priced:
+            self._price(cause, ops)
         return cause
+
+    def _price(self, cause: Cause, ops: Tally) -> None:
+        """A cheap op can cost much by splitting the route, so only a priced cause is called negligible."""
+        if self.pricer:
+            cause.route_ms = self.pricer.price(ops)
+            chosen, fixed = cause.route_ms or (0, 0)
+            cause.loss_ms = (cause.loss_ms or 0) + chosen - fixed
+            cause.is_negligible = cause.loss_ms < self.NEGLIGIBLE * self.pricer.chosen
+        elif self.forecast:
+            cause.forecast_gain, moved = self.forecast.gain(ops)
+            cause.forecast_moved = moved.forecast_on("CPU").count
+            is_cheap = (cause.flops_share or 0) < self.NEGLIGIBLE
+            cause.is_negligible = is_cheap and cause.forecast_gain < self.NEGLIGIBLE * self.forecast.price
 
     def _exclusions(self) -> Iterator[Advice]:
         """The settings that rule the ANE out, whatever the ops are: the .pte's own first, then the plan's."""
         graph = self.graph
-        if graph.app_excludes_ane:
-            setting = f"compute_units={graph.facts.app_compute_units}"
-            yield Advice(
-                setting,
-                f"the .pte's own compile spec says {setting}, and that is what the app runs with.",
-                f"export with `{COMPILE_SPECS}(compute_unit=ct.ComputeUnit.CPU_AND_NE)` (export_llm:"
-                " `backend.coreml.compute_units=cpu_and_ne`). From ExecuTorch 1.3, the app can instead load it with"
-                " `LoadOptionsBuilder::setComputeUnit`.",
-            )
+        if graph.facts.app_compute_units in APP_EXCLUSIONS:
+            yield APP_EXCLUSIONS[graph.facts.app_compute_units]
         placed = self.all.placed
         if graph.planned_units in UNITS_WITHOUT_ANE:
             setting = f"--compute_units {graph.planned_units}"
@@ -5552,10 +5982,12 @@ class Notes:
     """What is worth knowing of a model, though it refuses no op here. To add a note, yield it from one of these."""
 
     @classmethod
-    def of_model(cls, model: ModelResult) -> Iterator[Note]:
+    def of_model(cls, model: ModelResult, forecasts: dict[Graph, Forecast]) -> Iterator[Note]:
         for graph in model.graphs:
             yield from (Note(advice, graph, detail) for advice, detail in cls._of_graph(graph))
             yield from cls._further_refusals(graph)
+            if graph in forecasts and forecasts[graph].is_too_small:
+                yield Note(TOO_SMALL, graph, "our forecast keeps it on the CPU even with nothing refused")
         if not model.graphs:
             return
         every = Tally.of(model.graphs)
@@ -5696,7 +6128,8 @@ class Comparison:
         if method.is_pte:  # A partition counts as often as it is called.
             measured = {measurement.graphs[0]: measurement for measurement in parts}
             parts = [measured.get(step.graph, Measurement([step.graph])) for step in method.steps if step.graph]
-        return cls(method, parts) if any(part.timings for part in parts) else None
+        is_ours = any(not timing.is_xcodes for part in parts for timing in part.timings)  # Xcode times one setting.
+        return cls(method, parts) if is_ours else None
 
     @property
     def is_sum(self) -> bool:
@@ -5799,7 +6232,7 @@ class Conditions:
         measured = [measurement for measurement in report.measurements if measurement.timings or measurement.power]
         machines = [measurement.graphs[0].model.machine for measurement in measured]
         warnings = list(dict.fromkeys(text for machine in machines for text in cls._of_machine(machine)))
-        timings = [timing for measurement in measured for timing in measurement.timings]
+        timings = [timing for measurement in measured for timing in measurement.timings if not timing.is_xcodes]
         if noisy := sorted({timing.compute_units.upper() for timing in timings if cls._is_uneven(timing)}):
             remedy = "Close other programs, or raise --warmup and --iterations."
             warnings.append(f"The runs under {', '.join(noisy)} were noisy, which can hide a difference. {remedy}")
@@ -5864,7 +6297,7 @@ class ModelVerdict:
         static = [graph for graph in self.graphs if not graph.is_planned]
         unplanned = [graph for graph in static if graph.ops or graph.facts.unreadable]
         if unplanned and any(graph.plan for graph in self.graphs):
-            yield f"Core ML gave no plan for {Words.count(len(unplanned), 'graph')}."
+            yield f"There is no plan for {Words.count(len(unplanned), 'graph')}."
         yield self._placement() if self.planned else self._static_result()
         if self.main:
             lead = {"coreml": "Main cause", "static": "Main refusal"}.get(self.main.source, "Likely main cause")
@@ -5917,7 +6350,8 @@ class Findings:
 
     def __init__(self, report: Report, options: Options) -> None:
         self.report = report
-        self.by_graph = {graph: Cause.ranked(CauseFinder(graph).find()) for graph in report.graphs}
+        self.forecasts = {graph: forecast for graph in report.graphs if (forecast := Forecast.of(graph))}
+        self.by_graph = {graph: CauseFinder(graph, self.forecasts.get(graph)).find() for graph in report.graphs}
         self.causes = Cause.ranked(self.causes_of(report.graphs))
         suspicions = Suspicions(show_rare=options.show_ops)
         suspects = {model: [note for graph in model.graphs for note in suspicions.of(graph)] for model in report.models}
@@ -5927,8 +6361,14 @@ class Findings:
         self.power: dict[Measurement, Verdict] = {}
         self.signs: dict[Sign, list[MethodResult]] = defaultdict(list)
         self._judge_measurements()
-        self.notes = Note.merged(note for model in report.models for note in Notes.of_model(model))
+        self.notes = Note.merged(note for model in report.models for note in Notes.of_model(model, self.forecasts))
         self.warnings = Conditions.warnings(report)
+
+    @functools.cached_property
+    def changes(self) -> Changes | None:
+        if self.report.baseline is None:
+            return None
+        return Changes(self.report.baseline, Snapshots(self).take())
 
     def _judge_measurements(self) -> None:
         """One sign for each method, from all its evidence: the times' if they give one, or else the power's."""
@@ -6055,36 +6495,209 @@ class Remark(NamedTuple):
     text: str
 
 
+class AneShare:
+    """How much of some graphs is on the ANE: by a plan, or as far as the static check does not rule it out."""
+
+    @staticmethod
+    def ops(graph: Graph) -> Tally:
+        if graph.app_excludes_ane:
+            return Tally([])
+        if graph.is_planned:
+            return Tally(graph.ops).on("ANE")
+        return Tally(graph.ops).supported
+
+    @classmethod
+    def of(cls, graphs: list[Graph]) -> float | None:
+        """The share of the compute, without normal edge ops. Graphs weigh as their arithmetic: costs are per graph."""
+        on_ane = total = 0.0
+        for graph in graphs:
+            work = Tally(graph.ops).without_normal
+            share = cls.ops(graph).cost_share(work) if work.cost else cls.ops(graph).flops_share(work)
+            if share is not None:
+                on_ane += share * (work.flops or 1)
+                total += work.flops or 1
+        return on_ane / total if total else None
+
+
+class Snapshots:
+    """Takes the snapshot of a report."""
+
+    def __init__(self, findings: Findings) -> None:
+        self.findings = findings
+        self.report = findings.report
+        self.graphs = [graph for graph in self.report.graphs if graph.ops]
+
+    def take(self) -> Snapshot:
+        causes = [cause for cause in self.findings.causes if cause.kind != "normal"]
+        refused = Tally.of(self.graphs).without_normal.refused
+        suspects = [note.advice.name for note in self.findings.suspects]
+        rules = [name for op in refused.ops for name in (op.rule, *op.further_rules) if name]
+        sizes = [model.size_bytes for model in self.report.models]
+        return Snapshot(
+            Words.first_few([model.name for model in self.report.models]),
+            self.report.version,
+            basis=" and ".join(sorted(set(map(self._basis, self.graphs)))),
+            machine=" and ".join(sorted({self._machine(model.machine) for model in self.report.models})),
+            causes={cause.name: self._op_type(cause) for cause in reversed(causes)},
+            refusals=[cause.name for cause in causes if self._is_seen_statically(cause)],
+            present=sorted({*(cause.name for cause in causes), *rules, *suspects}),
+            suspects=suspects,
+            share=AneShare.of(self.graphs),
+            switches=self._switches(),
+            size_bytes=sum(filter(None, sizes)) if all(sizes) else None,
+            times_ms=dict(self._times()),
+        )
+
+    @staticmethod
+    def _op_type(cause: Cause) -> str:
+        return cause.costliest[0].type if cause.costliest else ""
+
+    @staticmethod
+    def _is_seen_statically(cause: Cause) -> bool:
+        if cause.kind == "excluded":
+            return cause.advice is APP_EXCLUSIONS.get(cause.graph.facts.app_compute_units or "")
+        return cause.origin == "shape" or (isinstance(cause.advice, Rule) and cause.advice.check is not None)
+
+    @staticmethod
+    def _machine(machine: Machine) -> str:
+        return machine.chip or machine.device or "an unnamed machine"
+
+    def _basis(self, graph: Graph) -> str:
+        if not graph.is_planned:
+            return STATIC_BASIS
+        return Words.join(" under ", f"a plan on {self._machine(graph.model.machine)}", graph.planned_units)
+
+    def _switches(self) -> int | None:
+        tallies = [Tally(graph.ops) for graph in self.graphs]
+        if tallies and all(tally.stretches for tally in tallies):
+            return sum(tally.switches for tally in tallies)
+        return None
+
+    def _times(self) -> Iterator[tuple[str, float]]:
+        compared = {comparison.method: comparison.timings for comparison in self.findings.comparisons}
+        for method in self.report.methods:
+            recorded = [timing for measurement in method.measurements for timing in measurement.timings]
+            inputs = [shape for measurement in method.measurements[:1] for shape in measurement.inputs.values()]
+            for timing in compared.get(method, recorded):
+                if timing.ms:  # A time at another shape is another time.
+                    shapes = "".join(map(Words.dims, inputs))
+                    yield Words.join(" ", method.shown_name, shapes, timing.compute_units.upper()), timing.ms
+
+
+STATIC_BASIS = "a static check"
+
+
+class Changes:
+    """What changed since a baseline. Results of different sources or machines are compared on what they share."""
+
+    TOLERANCE = 0.0005  # A share that is smaller by less does not show in a report.
+
+    def __init__(self, before: Snapshot, after: Snapshot) -> None:
+        self.before = before
+        self.after = after
+        self.is_like_for_like = before.basis == after.basis
+        old, new = (list(one.causes) if self.is_like_for_like else one.refusals for one in (before, after))
+        self.fixed = sorted({name for name in old if name not in after.present})
+        self.new = sorted({name for name in new if name not in before.present})
+        self.remaining = sorted({name for name in new if name in before.present})
+
+    @property
+    def shares(self) -> tuple[float, float] | None:
+        if self.is_like_for_like and self.before.share is not None and self.after.share is not None:
+            return self.before.share, self.after.share
+        return None
+
+    def lines(self) -> list[str]:
+        groups = {"Fixed": self.fixed, "New": self.new, "Remaining": list(map(self._with_move, self.remaining))}
+        groups["Suspects gone"] = [name for name in self.before.suspects if name not in self.after.present]
+        lines = [f"{title}:  {'; '.join(names)}" for title, names in groups.items() if names]
+        return [*(lines or ["No cause before, and none now."]), *self._figures(), *self._caveats()]
+
+    def _with_move(self, name: str) -> str:
+        old = self.before.causes.get(name)
+        new = self.after.causes.get(name)
+        if old and new and old != new:
+            return f"{name}, now in the {new}"
+        return name
+
+    def _figures(self) -> Iterator[str]:
+        before = self.before
+        after = self.after
+        is_static = after.basis == STATIC_BASIS
+        if self.shares:
+            what = "Arithmetic not refused" if is_static else "Compute on the ANE"
+            yield f"{what}:  {' -> '.join(map(Words.percent, self.shares))}"
+        if self.is_like_for_like and before.switches is not None and after.switches is not None:
+            what = "Switches in our forecast" if is_static else "Switches"
+            yield f"{what}:  {before.switches:,} -> {after.switches:,}"
+        if before.size_bytes and after.size_bytes:
+            yield f"Size:  {Words.size(before.size_bytes)} -> {Words.size(after.size_bytes)}"
+        for name, ms in after.times_ms.items():
+            if name in before.times_ms and before.machine == after.machine:
+                yield f"Time of {name}:  {Words.digits(before.times_ms[name])} -> {Words.digits(ms)} ms"
+
+    def _caveats(self) -> Iterator[str]:
+        if not self.is_like_for_like:
+            yield (
+                f"The baseline is {self.before.basis or 'empty'} and this is {self.after.basis or 'empty'},"
+                " so only the size, and the refusals that both can show, are compared."
+            )
+        if self.before.version != self.after.version:
+            yield f"The baseline was judged by the rules of version {self.before.version}."
+
+    def gate(self) -> Remark:
+        if self.before.share is None or self.after.share is None:
+            return Remark(1, "--no_regression can't judge: the ops of one of the two models could not be judged.")
+        faults = [f"a new cause, {name}" for name in self.new]
+        if self.shares and self.after.share < self.before.share - self.TOLERANCE:
+            faults.append(f"a smaller share for the ANE, {' -> '.join(map(Words.percent, self.shares))}")
+        if faults:
+            return Remark(3, f"--no_regression not met: {'; '.join(faults)}.")
+        return Remark(0, Words.join(" ", "--no_regression met.", *self._caveats()))
+
+
 class Gate:
-    """Judges one model for --min_ane."""
+    """Judges one model for --min_ane and --min_ane_compute. Neither suspects nor our forecast count."""
 
     def __init__(self, model: ModelResult, accepts_static: bool) -> None:
         self.model = model
         self.accepts_static = accepts_static
+        is_planned = all(graph.is_planned for graph in model.graphs if graph.ops)
+        self.state = "on the ANE" if is_planned else "not ruled out for the ANE"
+        self.work = "compute" if is_planned else "arithmetic"
 
     def min_ane(self, minimum: float) -> Remark:
         model = self.model
         if reason := self._obstacle():
             return Remark(1, f"--min_ane can't judge {model.name}: {reason}")
         every = Tally.of(model.graphs)
-        on_ane = sum(self._on_ane(graph).count for graph in model.graphs)
+        on_ane = sum(AneShare.ops(graph).count for graph in model.graphs)
         total = every.count + len(model.outside)
-        state = "on the ANE" if all(graph.is_planned for graph in model.graphs) else "not ruled out for the ANE"
-        share = f"{on_ane:,} of {Words.count(total, 'op')} ({Words.percent(on_ane / total)}) {state}"
+        share = f"{on_ane:,} of {Words.count(total, 'op')} ({Words.percent(on_ane / total)}) {self.state}"
         if every.normal:
             share += f", counting {Words.count(every.normal.count, 'normal edge op')} as off it"
-        if 100 * on_ane >= minimum * total - 1e-9:
-            return Remark(0, f"--min_ane {minimum:g} met: {model.name} has {share}.")
-        return Remark(3, f"--min_ane {minimum:g} not met: {model.name} has {share}.")
+        remark = self._judge("--min_ane", minimum, on_ane / total, share)
+        compute = AneShare.of(model.graphs)
+        if remark.status == 0 and compute is not None and compute < 0.5:
+            caveat = f"But that is only {Words.percent(compute)} of its {self.work}; see --min_ane_compute."
+            return Remark(0, f"{remark.text} {caveat}")
+        return remark
 
-    @staticmethod
-    def _on_ane(graph: Graph) -> Tally:
-        """Ops on the ANE in a plan; ops not ruled out in a static check."""
-        if graph.app_excludes_ane:
-            return Tally([])
-        if graph.is_planned:
-            return Tally(graph.ops).on("ANE")
-        return Tally(graph.ops).supported
+    def min_ane_compute(self, minimum: float) -> Remark:
+        share = AneShare.of(self.model.graphs)
+        reason = self._obstacle()
+        if reason or share is None:
+            reason = reason or "its ops have no cost to count."
+            return Remark(1, f"--min_ane_compute can't judge {self.model.name}: {reason}")
+        text = f"{Words.percent(share)} of its {self.work} {self.state}"
+        if self.model.outside:
+            text += f", not counting {Words.count(len(self.model.outside), 'step')} outside Core ML"
+        return self._judge("--min_ane_compute", minimum, share, text)
+
+    def _judge(self, flag: str, minimum: float, share: float, text: str) -> Remark:
+        if 100 * share >= minimum - 1e-9:
+            return Remark(0, f"{flag} {minimum:g} met: {self.model.name} has {text}.")
+        return Remark(3, f"{flag} {minimum:g} not met: {self.model.name} has {text}.")
 
     def _obstacle(self) -> str | None:
         """Why there is nothing to judge the model by."""
@@ -6325,7 +6938,7 @@ class CauseView:
         cause = self.cause
         if cause.kind == "not chosen":
             return f"Not chosen (likely reason), {cause.name}"
-        if cause.source == "likely" and cause.advice not in (UNEXPLAINED, OLD_FORMAT):
+        if cause.source == "likely" and cause.advice not in (UNEXPLAINED, OLD_FORMAT, NEEDS_MODEL):
             return f"Refused (likely reason), {cause.name}"
         return f"Refused, {cause.name}"
 
@@ -6864,6 +7477,8 @@ class JsonWriter:
             "comparisons": list(map(cls._comparison, findings.comparisons)),
             "power": {measurement.label: verdict.text for measurement, verdict in findings.power.items()},
             "warnings": findings.warnings,
+            "close_calls": [graph.label for graph, forecast in findings.forecasts.items() if forecast.is_close_call],
+            "changes": findings.changes and cls._changes(findings.changes),
             "recommendation": findings.recommendation,
         }
 
@@ -6886,7 +7501,13 @@ class JsonWriter:
             "route_ms": cause.route_ms,
             "loss_ms": cause.loss_ms,
             "weight": cause.weight,
+            "negligible": cause.is_negligible,
+            "forecast_moved": cause.forecast_moved,
         }
+
+    @staticmethod
+    def _changes(changes: Changes) -> dict[str, object]:
+        return {"fixed": changes.fixed, "new": changes.new, "remaining": changes.remaining, "lines": changes.lines()}
 
     @staticmethod
     def _suspect(note: Note) -> dict[str, object]:
@@ -6923,10 +7544,10 @@ class Arguments:
     @classmethod
     def parse(cls, argv: list[str]) -> Options:
         split = argv.index("--") if "--" in argv else len(argv)
-        # Not argparse's aliases, with which an abbreviation that worked could turn ambiguous.
-        flags = [re.sub(r"^--([a-z-]+)", lambda flag: "--" + flag[1].replace("-", "_"), word) for word in argv[:split]]
+        flags = [re.sub(r"^--([a-z_-]+)", cls._spelling, word) for word in argv[:split]]
         parser = cls._parser()
-        given = {key: value for key, value in vars(parser.parse_intermixed_args(flags)).items() if value is not None}
+        parsed = vars(parser.parse_intermixed_args(flags))
+        given = {key: value for key, value in parsed.items() if value is not None and value is not False}
         given["models"] = given.get("models", []) + given.pop("model_path")
         options = Options(**given, given=frozenset(given))
         if options.trace:
@@ -6938,14 +7559,28 @@ class Arguments:
         return options
 
     @staticmethod
+    def _spelling(flag: re.Match[str]) -> str:
+        """Take dashes for underscores, and keep the abbreviations that later flags have made ambiguous."""
+        name = flag[1].replace("-", "_")
+        for released, shortest in (("min_ane", "mi"), ("power", "p"), ("benchmark", "b")):
+            if name.startswith(shortest) and released.startswith(name):
+                return f"--{released}"
+        return f"--{name}"
+
+    @staticmethod
     def _complaints(options: Options) -> Iterator[str]:
-        needs_model = options.benchmark or options.power or options.min_ane or not options.trace_command
+        about_models = {"benchmark", "power", "plan", "baseline", "min_ane", "min_ane_compute"}
+        needs_model = options.given & about_models or not options.trace_command
         if needs_model and not options.models:
             yield "give a MODEL, such as a .pte, .mlpackage or .mlmodelc"
-        if "" in (*options.models, options.save, options.extract, options.trace):
+        if "" in (*options.models, options.save, options.extract, options.trace, options.plan, options.baseline):
             yield "a path is empty"
         if options.static and options.measurements:
             yield "--static runs no Core ML, so it can't go with --benchmark, --power or --trace"
+        if options.plan and (options.measurements or options.given & {"static", "compute_units"}):
+            yield "--plan is the plan, so it can't go with --static, --compute_units, --benchmark, --power or --trace"
+        if options.no_regression and not options.baseline:
+            yield "--no_regression needs --baseline"
         if (options.shape or options.inputs) and not options.measurements:
             yield "--shape and --inputs need --benchmark, --power or --trace; a plan is of the default shape"
         if options.trace and not options.trace.rstrip("/").endswith(".trace"):
@@ -6968,9 +7603,14 @@ class Arguments:
         add("--compute_units", choices=UNITS, type=str.lower, help="what the plan may use (default: cpu_and_ne)")
         add("--function", metavar="NAME", help="only this function or .pte method")
         add("--static", action="store_true", help="check the file without Core ML")
-        add("--min_ane", type=percent, metavar="PERCENT", help="exit 3 if fewer of the ops are on the ANE")
+        add("--plan", metavar="FILE", help="take the plan from Xcode's performance report, or an analytics.mil")
+        add("--baseline", metavar="BEFORE", help="say what changed since a saved report or an earlier model")
         add("--timeout", type=seconds, metavar="SECONDS", help="for each piece of work (default: 900)")
         add("--version", action="version", version=f"{PROGRAM} {__version__}")
+        add = parser.add_argument_group("gates, which exit 3 if not met").add_argument
+        add("--min_ane", type=percent, metavar="PERCENT", help="at least this share of the ops is on the ANE")
+        add("--min_ane_compute", type=percent, metavar="PERCENT", help="at least this share of the compute is")
+        add("--no_regression", action="store_true", help="no new cause and no smaller share since --baseline")
         output = parser.add_argument_group("output")
         add = output.add_mutually_exclusive_group().add_argument
         add("--markdown", action="store_const", const="markdown", dest="format", help="the form for a GitHub issue")
@@ -7016,11 +7656,12 @@ class Arguments:
         return match[1], list(map(int, re.findall(r"\d+", match[2])))
 
     @staticmethod
-    def quote(options: Options) -> str:
+    def quote(options: Options, aliases: dict[str, str]) -> str:
         """The command as a report quotes it: what shaped the result, with file names in place of paths."""
-        words = [PROGRAM, *map(Privacy.path, options.models)]
+        names = {path: aliases.get(path) or Privacy.path(path) for path in options.paths}
+        words = [PROGRAM, *map(names.__getitem__, options.models)]
         defaults = vars(Options())
-        planning = ("compute_units", "function", "static", "min_ane", "timeout")
+        planning = ("compute_units", "function", "static", "min_ane", "min_ane_compute", "no_regression", "timeout")
         for flag in (*planning, "benchmark", "warmup", "iterations", "power"):
             value = vars(options)[flag]
             if value is True:
@@ -7029,10 +7670,11 @@ class Arguments:
                 words += [f"--{flag}", str(value).removesuffix(".0")]
         for name, shape in options.shape:
             words += ["--shape", f"{name}={Words.dims(shape)[1:-1]}"]
-        paths = {"--inputs": options.inputs, "--trace": options.trace, "--": next(iter(options.trace_command), None)}
+        paths = {"--plan": options.plan, "--baseline": options.baseline, "--inputs": options.inputs}
+        paths |= {"--trace": options.trace, "--": next(iter(options.trace_command), None)}
         for flag, path in paths.items():
             if path:
-                words += [flag, Privacy.path(path)]
+                words += [flag, names[path]]
         return shlex.join(words)
 
 
@@ -7052,7 +7694,7 @@ class Outputs:
             self._require_outside_models("--extract", self.options.extract)
 
     def _require_outside_models(self, flag: str, path: str) -> None:
-        inputs = list(map(os.path.realpath, self.options.models))
+        inputs = list(map(os.path.realpath, filter(None, (*self.options.models, self.options.baseline))))
         target = Path(os.path.realpath(path))
         for folder in (target, *target.parents):
             if os.access(folder, os.R_OK) and folder.is_dir() and any(map(folder.is_relative_to, inputs)):
@@ -7102,16 +7744,17 @@ class Command:
         self.cleanup = ExitStack()
         self.collector = Collector(options, self.cleanup)
         self.report = self.collector.report
-        self.report.command = Arguments.quote(options)
         self.problems = self.collector.problems
         self.was_interrupted = False
 
     def run(self) -> int:
         Outputs(self.options).check()
         self._collect()
+        self.report.command = self.report.command or Arguments.quote(self.options, self.collector.aliases)
+        findings = Findings(self.report, self.options)
         if self.report.models or self.report.trace:
-            self._deliver(Findings(self.report, self.options))
-        remarks = list(self._remarks())
+            self._deliver(findings)
+        remarks = list(self._remarks(findings))
         for remark in remarks:
             Outputs.tell(remark.text)
         if self.was_interrupted:
@@ -7122,12 +7765,28 @@ class Command:
         try:
             with self._on_stop_signals(signal.default_int_handler):
                 self.collector.collect()
+                if self.options.baseline and self.report.models:
+                    self._collect_baseline(self.options.baseline)
         except KeyboardInterrupt:
             self.problems.add("Interrupted, so the report has only what had finished.")
             self.was_interrupted = True
         finally:
             with self._on_stop_signals(signal.SIG_IGN):
                 self.cleanup.close()
+
+    def _collect_baseline(self, path: str) -> None:
+        self.report.baseline = None
+        with self.problems.attempt("read --baseline"):
+            with reading(f"--baseline {path}"):
+                options = self.options.for_baseline(path)
+            earlier = Collector(options, self.cleanup)
+            earlier.collect()
+            self.collector.aliases |= earlier.aliases
+            for text in earlier.problems.texts:
+                self.problems.add(f"In --baseline: {text}")
+            if earlier.report.models:
+                name = earlier.aliases.get(path) or Privacy.path(path)
+                self.report.baseline = replace(Snapshots(Findings(earlier.report, options)).take(), name=name)
 
     @staticmethod
     @contextmanager
@@ -7146,12 +7805,17 @@ class Command:
         with self.problems.attempt("print the report"):
             Outputs.show(render(findings, self.options))
 
-    def _remarks(self) -> Iterator[Remark]:
+    def _remarks(self, findings: Findings) -> Iterator[Remark]:
         options = self.options
         report = self.report
         yield from (Remark(1, text) for text in self.problems.texts)
-        if options.min_ane is not None:
-            yield from (Gate(model, options.static).min_ane(options.min_ane) for model in report.models)
+        for gate in (Gate(model, options.static) for model in report.models):
+            if options.min_ane is not None:
+                yield gate.min_ane(options.min_ane)
+            if options.min_ane_compute is not None:
+                yield gate.min_ane_compute(options.min_ane_compute)
+        if options.no_regression and findings.changes and report.models:
+            yield findings.changes.gate()
         has_kept = any(graph.extracted for graph in report.graphs)
         if self.collector.workspace.extract_folder and not self.problems.texts and not has_kept:
             yield Remark(0, "--extract had nothing to keep: nothing was embedded in a .pte or a zip, or compiled.")

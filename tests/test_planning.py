@@ -215,5 +215,5 @@ def test_ops_without_a_device_are_in_the_verdict(tmp_path):
 def test_a_crashed_plan_gets_no_placement_verdict(units, tmp_path):
     mac = Mac(tmp_path, faults=[{"do": "abort", "stage": "plan"}])
     findings = mac.run(builders.masked(), "--compute_units", units, "--json").json["findings"]
-    assert findings["verdict"].startswith("Core ML gave no plan for 1 graph. Static check")
+    assert findings["verdict"].startswith("There is no plan for 1 graph. Static check")
     assert [(cause["name"], cause["source"]) for cause in findings["causes"]] == [("band_part op", "static")]
