@@ -6,16 +6,16 @@
 # SPDX-License-Identifier: MIT
 """Show where a Core ML model's ops run, why some are off the Neural Engine (ANE), and what to change.
 
-    python coreml_compute_plan.py model.pte                 the report
-    python coreml_compute_plan.py model.pte --markdown      the same, to paste into a GitHub issue
-    python coreml_compute_plan.py model.pte --benchmark     with timings under each compute unit
-    python coreml_compute_plan.py before.json after.pte     a saved report beside a new one
+    python coreml_compute_plan.py model.pte                     the report
+    python coreml_compute_plan.py model.pte --markdown          the same, to paste into a GitHub issue
+    python coreml_compute_plan.py model.pte --benchmark         with timings under each compute unit
+    python coreml_compute_plan.py new.pte --baseline old.pte    what a change did
 
-MODEL is a .pte, .mlpackage, .mlmodelc or .mlmodel, a folder or .zip that holds some, an analytics.mil,
-or a saved --json report. On a Mac (macOS 14.4 or later) the placement is Core ML's own, from MLComputePlan.
-Elsewhere, or with --static, the file is only checked for ops that the ANE is known to refuse.
+MODEL is a .pte, .mlpackage, .mlmodelc or .mlmodel, a folder or .zip that holds some, an analytics.mil, Xcode's
+performance report, or a saved --json report. On a Mac (macOS 14.4 or later) the placement is Core ML's own.
+Elsewhere, or with --static, the file is checked for what the ANE is known to refuse, and we forecast the rest.
 
-Exit status: 0 done, 1 something could not be done, 2 usage, 3 --min_ane not met, 130 interrupted.
+Exit status: 0 done, 1 something could not be done, 2 usage, 3 a gate not met, 130 interrupted.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from __future__ import annotations
 import argparse
 import errno
 import functools
+import gc
 import importlib
 import importlib.util
 import io
@@ -235,6 +236,7 @@ class Privacy:
 Device = Literal["ANE", "GPU", "CPU", "unknown"]
 Source = Literal["plan", "recorded", "static"]
 DEVICES: tuple[Device, ...] = typing.get_args(Device)
+FORECASTS: tuple[Device, ...] = ("ANE", "CPU")
 UNITS = ("all", "cpu_and_gpu", "cpu_and_ne", "cpu_only")  # In upper case, the members of ct.ComputeUnit.
 UNITS_WITHOUT_ANE = ("cpu_and_gpu", "cpu_only")
 ML_PROGRAM = "mlProgram"
@@ -484,7 +486,12 @@ class Graph:
 
     @property
     def label(self) -> str:
-        return Words.join(": ", self.model.name, Words.join(", ", self.method.shown_name, self.part))
+        return Words.join(": ", self.model.name, self.short_label)
+
+    @property
+    def short_label(self) -> str:
+        """Enough to tell it from the other graphs of its model."""
+        return Words.join(", ", self.method.shown_name, self.part)
 
     @property
     def is_planned(self) -> bool:
@@ -628,6 +635,10 @@ class ModelResult:
         return [step for method in self.methods for step in method.outside]
 
     @property
+    def is_core_ai(self) -> bool:
+        return not self.graphs and any(step.name == "CoreAIBackend" for step in self.outside)
+
+    @property
     def measurements(self) -> list[Measurement]:
         return [measurement for method in self.methods for measurement in method.measurements]
 
@@ -714,6 +725,11 @@ class Tally:
         return self.where(lambda op: op.is_off_ane)
 
     @property
+    def elsewhere(self) -> Tally:
+        """Off the ANE, or forecast to be."""
+        return self.where(lambda op: op.is_off_ane or op.forecast == "CPU")
+
+    @property
     def normal(self) -> Tally:
         return self.where(lambda op: op.is_normal)
 
@@ -786,13 +802,15 @@ class Limit(NamedTuple):
 
 
 MAX_DEPTH = Limit(32, "levels of nesting")
+MAX_ZIPS = Limit(3, "zips inside each other")
 MAX_FILES = Limit(100_000, "files")
 MAX_PTE_ENTRIES = Limit(100_000, "methods, steps and segments")
 MAX_INDEX = Limit(4 << 20, "bytes of index")  # A zip's directory, a partition's index, a manifest.
-MAX_TEXT = Limit(256 << 20, "bytes of text")
-MAX_SPEC = Limit(256 << 20, "bytes of ops")  # A protobuf without its weights.
-MAX_OPS = Limit(1_000_000, "ops")
-MAX_STATEMENTS = Limit(4_000_000, "ops and constants")
+MAX_MIL = Limit(40 << 20, "bytes of text")
+MAX_JSON = Limit(256 << 20, "bytes of text")  # Lower, it would refuse reports that were saved.
+MAX_SPEC = Limit(40 << 20, "bytes of ops")  # A protobuf without its weights.
+MAX_OPS = Limit(100_000, "ops")
+MAX_STATEMENTS = Limit(400_000, "ops and constants")
 MAX_UNPACKED = Limit(64 << 30, "bytes unpacked")
 
 
@@ -844,15 +862,15 @@ class Span(NamedTuple):
     def is_lfs_pointer(self) -> bool:
         return self.head(len(LFS_POINTER)) == LFS_POINTER
 
-    def head_text(self, size: int) -> str:
-        data = self.head(size)
+    @staticmethod
+    def decode(data: bytes) -> str:
         return data.decode(json.detect_encoding(data), "replace")
 
-    def text(self, limit: Limit = MAX_TEXT) -> str:
+    def text(self, limit: Limit = MAX_JSON) -> str:
         limit.check(self.size)
         if self.is_lfs_pointer:
             raise ComputePlanError(LFS_ADVICE)
-        return self.head_text(self.size)
+        return self.decode(self.head(self.size))
 
     def copy_to(self, target: Path) -> None:
         buffer = memoryview(bytearray(CHUNK))
@@ -881,9 +899,9 @@ class Walk:
             MAX_FILES.check(next(self.counter))
             if path.name.startswith("._") or path.name in (".DS_Store", "__MACOSX"):
                 continue
-            if path.is_file():
+            if os.path.isfile(path):
                 yield path
-            elif path.is_dir() and path.resolve() not in above:  # A symlink may lead back up.
+            elif os.path.isdir(path) and path.resolve() not in above:  # A symlink may lead back up.
                 yield path
                 if self.descend(path):
                     yield from self._visit(path, (*above, path.resolve()))
@@ -912,7 +930,7 @@ class Files(dict[str, Span]):
     @staticmethod
     def checked_path(name: str) -> str:
         """Give back a relative path that a file names, unless it could lead out of the model."""
-        if name.startswith("/") or ".." in re.split(r"[/\\]", name) or "\0" in name:
+        if re.match(r"[/\\]|[A-Za-z]:", name) or ".." in re.split(r"[/\\]", name) or "\0" in name:
             raise ComputePlanError(f"names a path outside itself ({name[:80]!r}), so it was not read.")
         MAX_DEPTH.check(name.count("/"))
         return posixpath.normpath(name)
@@ -967,31 +985,58 @@ class Zip(io.FileIO):
     ENCRYPTED = 0x1  # Bits of a member's flags.
     UTF8_NAME = 0x800
     SYMLINK = 0xA  # The top four bits of its attributes.
+    MODEL_NAME = re.compile(
+        r"(?i)\.(b?pte|mlmodel|mlmodelc|mlpackage|mlperf|mil|zip)(/|$)|(^|/)(coremldata\.bin|report\.json)$"
+    )
 
     def read(self, size: int | None = -1, /) -> bytes:
         """zipfile reads a whole directory in one call, so refusing large reads bounds its memory and time."""
         MAX_INDEX.check(size or 0)
         return super().read(size)
 
+    def names_a_model(self) -> bool:
+        """So that a data set need not be unpacked to find that it is none."""
+        with self._open() as archive:
+            return any(map(self.MODEL_NAME.search, archive.namelist()))
+
     def unpack(self, target: Path) -> None:
+        with self._open() as archive:
+            self._check_contents(archive.infolist())
+            self._check_room(archive.infolist(), target)
+            for member in archive.infolist():
+                self._unpack_member(archive, member, target)
+
+    @contextmanager
+    def _open(self) -> Iterator[ZipFile]:
         import zipfile
         import zlib
 
         try:
             with zipfile.ZipFile(self) as archive:
-                self._check(archive.infolist(), target)
-                for member in archive.infolist():
-                    self._unpack_member(archive, member, target)
+                yield archive
         except NotImplementedError:
             raise ComputePlanError("uses a compression that Python can't read. Unzip it first.") from None
         except (zipfile.BadZipFile, zlib.error, EOFError) as error:
             raise ComputePlanError(DAMAGED) from error
 
-    def _check(self, members: list[ZipInfo], target: Path) -> None:
-        if any(member.filename.endswith("data.pkl") for member in members):
+    def _is_symlink(self, member: ZipInfo) -> bool:
+        return member.external_attr >> 28 == self.SYMLINK
+
+    def _check_contents(self, members: list[ZipInfo]) -> None:
+        parts = [member for member in members if self.MODEL_NAME.search(member.filename) and not member.is_dir()]
+        if not parts and any(posixpath.basename(member.filename) == "data.pkl" for member in members):
             raise ComputePlanError(FOREIGN.format("a PyTorch"))
+        links = [member.filename for member in parts if self._is_symlink(member)]
+        has_linked_part = any(self.MODEL_NAME.search(posixpath.dirname(link)) for link in links)
+        if has_linked_part or 0 < len(links) == len(parts):
+            raise ComputePlanError(
+                "holds symlinks in place of a model's files. Zip the files themselves, with `zip -r` and no `-y`."
+            )
         if any(member.flag_bits & self.ENCRYPTED for member in members):
             raise ComputePlanError("is encrypted. Unzip it first.")
+
+    @staticmethod
+    def _check_room(members: list[ZipInfo], target: Path) -> None:
         size = sum(member.file_size for member in members)
         MAX_UNPACKED.check(size)
         if size > shutil.disk_usage(target).free:
@@ -1005,7 +1050,7 @@ class Zip(io.FileIO):
         path.parent.mkdir(parents=True, exist_ok=True)
         if member.is_dir():
             path.mkdir(exist_ok=True)
-        elif member.external_attr >> 28 != self.SYMLINK:
+        elif not self._is_symlink(member):
             with archive.open(member) as source, path.open("wb") as copy:
                 shutil.copyfileobj(source, copy, CHUNK)
 
@@ -1238,6 +1283,7 @@ class Protobuf:
 
     def __init__(self, file: IO[bytes]) -> None:
         self.file = file
+        self.field_count = 0  # In the large messages, where nearly every field is an op or a constant.
 
     @classmethod
     def read(cls, span: Span, message_name: str) -> Any:
@@ -1267,6 +1313,8 @@ class Protobuf:
             require(number, DAMAGED)
             kept += self._encode(tag)
             if wire_type == self.BYTES:
+                self.field_count += 1
+                MAX_STATEMENTS.check(self.field_count)
                 body = self._body(end, descriptor, number, depth)
                 kept += self._encode(len(body)) + body
                 MAX_SPEC.check(len(kept))
@@ -1395,7 +1443,8 @@ class ProgramReader:
 
     def _read_block(self, block: Any, depth: int) -> None:
         MAX_DEPTH.check(depth)
-        MAX_STATEMENTS.check(len(block.operations))
+        # Counted first, since reading them is what takes time and memory.
+        MAX_OPS.check(len(self.function.nodes) + sum(not Node.is_constant(op.type) for op in block.operations))
         self.scope.declare(map(self._tensor, block.inputs))
         for op in block.operations:
             if op.type == "const":
@@ -1505,6 +1554,7 @@ class SpecReader:
     def _layers(cls, network: Any, depth: int = 0) -> Iterator[Node]:
         MAX_DEPTH.check(depth)
         nested = {"branch": ("ifBranch", "elseBranch"), "loop": ("conditionNetwork", "bodyNetwork")}
+        MAX_OPS.check(len(network.layers))
         for layer in network.layers:
             kind = layer.WhichOneof("layer") or "unknown"
             sizes = [size for tensor in layer.outputTensor[:1] for size in tensor.dimValue]
@@ -1528,12 +1578,16 @@ class MilReader:
     BREAK = re.compile(r"(;|\{(?<=[\w)\]]\{)|\}->\([^()]*\))")  # A block's brace follows a name; a dict's never does.
     KEY = re.compile(r"[,(\[](\w+)=")
     NAME = re.compile(r"\w+")
+    NO_OP = re.compile(r"->|=\s*(?:const|tensor_buffer_to|tensor_to_tensor_buffer)")
     TRANSFER_OPS = ("tensor_buffer_to_tensor", "tensor_to_tensor_buffer")  # Inserted by Core ML; in no plan.
     TRANSFER_SUFFIX = "_4D454D5F4F5054"  # On the name that a transfer op displaced.
 
     def __init__(self, span: Span) -> None:
         self.strings: list[str] = []
-        self.text = self._flatten(span.text())
+        text = span.text(MAX_MIL)
+        MAX_STATEMENTS.check(text.count(";"))  # Counted first, since reading them is what takes time and memory.
+        MAX_OPS.check(text.count(";") - len(self.NO_OP.findall(text)))
+        self.text = self._flatten(text)
         self.functions: list[Function] = []
         self.scope = Scope(Function())
         self.depth = 0
@@ -1549,7 +1603,6 @@ class MilReader:
         text = self.text
         require(all(text.count(left) == text.count(right) for left, right in ("()", "[]", "{}")), DAMAGED)
         require(text.startswith("program") and text.endswith("}"), DAMAGED)
-        MAX_STATEMENTS.check(text.count(";"))
         parts = self.BREAK.split(text)
         for statement, end in zip(parts[::2], parts[1::2], strict=False):
             self._read_statement(statement, end)
@@ -1903,6 +1956,9 @@ class PayloadReader:
 class PteReader(FlatBuffer):
     """Reads a .pte. The inner classes give the slots of the tables in ExecuTorch's schema/program.fbs."""
 
+    class BundledProgram:  # From another schema: a .pte with its test cases.
+        PROGRAM = 2
+
     class Program:
         PLANS, INLINE_DATA, SEGMENTS, NAMED_DATA = 1, 3, 4, 7
 
@@ -1955,9 +2011,15 @@ class PteReader(FlatBuffer):
         self.package = functools.cache(PayloadReader.read)  # Methods that share weights share a payload.
 
     @classmethod
-    def read(cls, span: Span) -> Pte:
-        with span.path.open("rb") as file:
-            return cls(file, span)._program()
+    def read(cls, path: Path) -> Pte:
+        with path.open("rb") as file:
+            return cls(file, Span.of_file(path))._program()
+
+    @classmethod
+    def read_bundled(cls, path: Path) -> Pte:
+        with path.open("rb") as file:
+            bundle = FlatBuffer(file, Span.of_file(path))
+            return cls(file, bundle.data(bundle.root, cls.BundledProgram.PROGRAM))._program()
 
     def _program(self) -> Pte:
         plans = self.tables(self.root, self.Program.PLANS)
@@ -2323,28 +2385,37 @@ class Glance:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.suffix = path.suffix.lower()
         self.is_folder = path.is_dir()
         self.names: set[str] = set()
         self.head = b""
-        self.text = ""
         if self.is_folder:
             self.names = set(os.listdir(path))
-            return
-        require(path.exists(), "does not exist. Check the path.")
-        require(path.is_file(), "is not a regular file. Save it to disk first.")
-        self.head = Span.of_file(path).head(4096)
-        self.text = Span.of_file(path).head_text(4096).lstrip()
+        else:
+            require(path.exists(), "does not exist. Check the path.")
+            require(path.is_file(), "is not a regular file. Save it to disk first.")
+            self.head = Span.of_file(path).head(4096)
+        self.text = Span.decode(self.head).lstrip()
 
     def is_package(self) -> bool:
-        return "Manifest.json" in self.names or (self.path.suffix.lower() == ".mlpackage" and "Data" in self.names)
+        if self.suffix == ".mlpackage" and self.names & {"Manifest.json", "Data"}:
+            return True
+        manifest = self.path / "Manifest.json"  # Other things have one too.
+        if not os.path.isfile(manifest):
+            return False
+        return "itemInfoEntries" in Span.decode(Span.of_file(manifest).head(MAX_INDEX.most))
 
     def is_compiled(self) -> bool:
         folders = (self.path, self.path / "model0") if self.is_folder else ()
-        return any((folder / mark).exists() for folder in folders for mark in CompiledReader.MARKS)
+        return any(os.path.exists(folder / mark) for folder in folders for mark in CompiledReader.MARKS)
 
     @staticmethod
     def starting(pattern: bytes) -> Callable[[Glance], object]:
         return lambda glance: not glance.is_folder and re.match(pattern, glance.head, re.DOTALL)
+
+    @staticmethod
+    def saying(pattern: str) -> Callable[[Glance], object]:
+        return lambda glance: re.match(pattern, glance.text)
 
 
 class Format(NamedTuple):
@@ -2357,8 +2428,8 @@ class Format(NamedTuple):
     is_model: bool = False  # In a folder, what is not a model is read only where no model is.
 
     @classmethod
-    def refused(cls, signature: bytes, refusal: str) -> Format:
-        return cls("refused", Glance.starting(signature), refusal=refusal)
+    def refused(cls, matches: Callable[[Glance], object], refusal: str) -> Format:
+        return cls("refused", matches, refusal=refusal)
 
     @staticmethod
     def of(path: Path) -> Format:
@@ -2371,65 +2442,66 @@ class Format(NamedTuple):
 
 
 FOREIGN = "is {} file, not a Core ML model. Convert it with coremltools or export it with ExecuTorch first."
+CORE_AI = "is for Apple's Core AI, not Core ML, so it has no compute plan. Profile it with Xcode's Core AI instrument."
+CORE_AI_SUFFIXES = (".aimodel", ".aimodelc")
 MODEL_SUFFIXES = (".pte", ".mlpackage", ".mlmodelc", ".mlmodel")
-FOLDER = Format("folder", lambda glance: glance.is_folder)
-ZIP = Format("zip", Glance.starting(rb"PK(\x03\x04|\x05\x06)"))
-SAVED_REPORT = Format("report", lambda glance: glance.text.startswith("{"), read_json)
 
 # To add an input format, add a row. The first that matches decides.
 FORMATS = (
+    Format.refused(lambda glance: glance.suffix in CORE_AI_SUFFIXES, CORE_AI),
     Format("mlpackage", Glance.is_package, lambda path: SpecReader.read_package(Files.of(path)), is_model=True),
     Format("mlmodelc", Glance.is_compiled, lambda path: CompiledReader.read(Files.of(path)), is_model=True),
-    FOLDER,
-    Format.refused(rb"\Z", "is empty. Download or export it again."),
-    Format("pte", Glance.starting(rb"....ET\d\d"), lambda path: PteReader.read(Span.of_file(path)), is_model=True),
-    ZIP,
-    Format.refused(re.escape(LFS_POINTER), LFS_ADVICE),
-    Format.refused(rb"GGUF", FOREIGN.format("a GGUF")),
-    Format.refused(rb"\x80[\x02-\x05]", FOREIGN.format("a PyTorch or pickle")),
-    Format.refused(rb'....\0\0\0\0\{"', FOREIGN.format("a safetensors")),
-    Format.refused(rb"....TFL3", FOREIGN.format("a TensorFlow Lite")),
-    Format.refused(rb"\x08.(\x12(\0|.[A-Za-z][\w .+-]{2,}))?[\x1a\x22\x28\x32\x3a]", FOREIGN.format("an ONNX")),
-    Format(
+    FOLDER := Format("folder", lambda glance: glance.is_folder),
+    Format.refused(Glance.starting(rb"\Z"), "is empty. Download or export it again."),
+    Format("pte", Glance.starting(rb"....ET\d\d"), PteReader.read, is_model=True),
+    Format("pte", Glance.starting(rb"....BP08"), PteReader.read_bundled, is_model=True),
+    ZIP := Format("zip", Glance.starting(rb"PK(\x03\x04|\x05\x06)")),
+    Format.refused(Glance.starting(re.escape(LFS_POINTER)), LFS_ADVICE),
+    Format.refused(Glance.starting(rb"....FT01"), "is a .ptd, which holds only tensors. Give the .pte beside it."),
+    Format.refused(
+        Glance.starting(rb".{257}ustar|\x1f\x8b|BZh|\xfd7zXZ|\x28\xb5\x2f\xfd"),
+        "is a tar archive or a compressed file. Unpack it, as with `tar xf`, and give what it holds.",
+    ),
+    Format.refused(Glance.starting(rb"GGUF"), FOREIGN.format("a GGUF")),
+    Format.refused(Glance.starting(rb"\x80[\x02-\x05]"), FOREIGN.format("a PyTorch or pickle")),
+    Format.refused(Glance.starting(rb'....\0\0\0\0\{"'), FOREIGN.format("a safetensors")),
+    Format.refused(Glance.starting(rb"....TFL3"), FOREIGN.format("a TensorFlow Lite")),
+    Format.refused(
+        Glance.starting(rb"\x08.(\x12(\0|.[A-Za-z][\w .+-]{2,}))?[\x1a\x22\x28\x32\x3a]"), FOREIGN.format("an ONNX")
+    ),
+    MLMODEL := Format(
         "mlmodel",
         Glance.starting(rb"\x08[\x01-\x7f][\x12\x50\x80-\xff]"),
         lambda path: SpecReader.read_model(Files.of(path)),
         is_model=True,
     ),
-    Format("mil", lambda glance: glance.text.startswith("program"), lambda path: MilReader.read_text(Files.of(path))),
-    SAVED_REPORT,
-    Format(
-        "html",
-        lambda glance: glance.text.lower().startswith(("<!doctype", "<html")),
-        refusal="is a web page. Download the raw file instead.",
+    Format("mil", Glance.saying(r"program\s*\("), lambda path: MilReader.read_text(Files.of(path))),
+    SAVED_REPORT := Format("report", Glance.saying(r"\{"), read_json),
+    Format.refused(
+        Glance.saying(r"## CoreML Profile|=== .* ===\r?\n"),
+        "is this tool's Markdown or text, which is for reading. Give the model, or a report kept with --save.",
     ),
-    Format(
-        "unknown",
+    Format.refused(Glance.saying(r"(?i)<!doctype|<html"), "is a web page. Download the raw file instead."),
+    Format.refused(
         lambda glance: True,
-        refusal="is not a Core ML model, or is damaged."
-        f" Give a {', '.join(MODEL_SUFFIXES)}, analytics.mil or saved report.",
+        f"is not a Core ML model, or is damaged. Give a {', '.join(MODEL_SUFFIXES)}, analytics.mil or saved report.",
     ),
 )
 
 
 class FolderSearch:
-    """Finds the models below a folder; failing that, its reports and MIL texts, as in a zip attached to an issue."""
+    """Finds the models below a folder, each once; failing that, its reports and MIL texts, as attached to an issue."""
 
-    @classmethod
-    def find(cls, folder: Path) -> list[Path]:
-        models = []
-        texts = []
-        for path in Walk(folder, cls._is_searched):
-            found = cls._format(path)
-            if found is FOLDER:
-                continue
-            # What only its suffix calls a model is kept too, so that the user hears what is wrong with it.
-            if path.suffix.lower() in MODEL_SUFFIXES or (found and found.is_model):
-                models.append(path)
-            elif found and cls._is_our_text(path, found):
-                texts.append(path)
-        require(models or texts, f"holds no model. Give a {', '.join(MODEL_SUFFIXES)}, or a folder with some.")
-        return models or texts
+    NOT_THE_OWNERS = ("site-packages", "node_modules", "__pycache__")
+    ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
+
+    def __init__(self, folder: Path) -> None:
+        self.formats = {path: self._format(path) for path in Walk(folder, self._is_searched)}
+
+    def find(self) -> list[Path]:
+        models = self._once(list(filter(self._is_model, self.formats)))
+        chosen = set(models or filter(self._is_second_best, self.formats))
+        return [path for path in self.formats if path in chosen or self._is_zipped_model(path)]
 
     @staticmethod
     def _format(path: Path) -> Format | None:
@@ -2437,16 +2509,60 @@ class FolderSearch:
             return Format.of(path)
         return None
 
-    @classmethod
-    def _is_searched(cls, folder: Path) -> bool:
-        return not folder.name.startswith(".") and cls._format(folder) is FOLDER
+    def _is_searched(self, folder: Path) -> bool:
+        if folder.name.startswith(".") or folder.name in self.NOT_THE_OWNERS:
+            return False
+        is_environment = any(os.path.exists(folder / mark) for mark in self.ENVIRONMENT_MARKS)
+        return self._format(folder) is FOLDER and not is_environment
+
+    def _is_model(self, path: Path) -> bool:
+        found = self.formats[path]
+        if found is FOLDER:
+            return False
+        if path.suffix.lower() in MODEL_SUFFIXES:  # Even if it is none, so that the user hears what is wrong with it.
+            return True
+        if found is MLMODEL:  # Its few opening bytes could as well be those of a raw tensor.
+            return self._reads(path)
+        return bool(found and found.is_model)
 
     @staticmethod
-    def _is_our_text(path: Path, found: Format) -> bool:
+    def _reads(path: Path) -> bool:
+        with suppress(ComputePlanError), reading(path.name):
+            return bool(SpecReader.read_model(Files.of(path)))
+        return False
+
+    def _is_zipped_model(self, path: Path) -> bool:
+        if self.formats[path] is not ZIP or path.suffix.lower() != ".zip":
+            return False
+        unzipped = path.with_suffix("")
+        if unzipped in self.formats and self._is_model(unzipped):
+            return False
+        with suppress(ComputePlanError), reading(path.name), Zip(path) as archive:
+            return archive.names_a_model()
+        return unzipped.suffix.lower() in MODEL_SUFFIXES  # It is damaged, which matters only if it is a model's.
+
+    def _is_second_best(self, path: Path) -> bool:
+        found = self.formats[path]
+        if found is None:
+            return path.suffix.lower() in CORE_AI_SUFFIXES
         if found is SAVED_REPORT:
             is_in_mlperf = path.name == "report.json" and path.parent.suffix == ".mlperf"
             return is_in_mlperf or bool(re.search(r'"(schema"|deviceResult|deviceInfo")', Glance(path).text))
-        return found.read is not None
+        return found.read is not None and not found.is_model
+
+    @staticmethod
+    def _once(models: list[Path]) -> list[Path]:
+        """A Hugging Face cache has each file under a hash, and again under its name in each snapshot."""
+        seen: set[Path] = set()
+        kept = []
+        for model in sorted(models, key=lambda path: path.suffix.lower() not in MODEL_SUFFIXES):
+            files = {model.resolve()}
+            with suppress(ComputePlanError, OSError):  # Reading it will say what is wrong.
+                files = {span.path.resolve() for span in Files.of(model).values() if span.size} or files
+            if not files <= seen:
+                kept.append(model)
+            seen |= files
+        return kept
 
 
 # ---- 4. The static check ---------------------------------------------------------------------------------------------
@@ -2464,7 +2580,8 @@ class Work:
     """How much an op has to do."""
 
     @staticmethod
-    def values(shape: Iterable[int | None]) -> float:
+    @functools.lru_cache(maxsize=4096)
+    def values(shape: Shape) -> float:
         return min(math.prod((axis or 1 for axis in shape), start=1.0), 1e18)
 
     @staticmethod
@@ -2855,7 +2972,7 @@ INDEX_FIXES = (
     Fix.by_origin("values", "keep these values in floats, with no `.int()` or `.long()`, and select with a mask."),
     Fix.by_origin(
         " ".join(Flow.INDEX_MAKERS),
-        "leave it, as such indices can't be made in the app, or end the model there and do the rest in the app.",
+        "leave it, as the app can't make such indices; or move that op to the model's end, to save the switches.",
     ),
     Fix("store what is constant as a buffer, and build masks and tables in the app, to pass in as fp16."),
 )
@@ -3171,6 +3288,10 @@ NEIGHBOUR = Advice(
 TOO_SMALL = Advice(
     "too small for the ANE",
     "the work is too small to repay the switch to the ANE.",
+    Fix(
+        "bring the steps between the partitions into Core ML, so that they merge.",
+        when=lambda graph, op: graph.method.outside and len(graph.method.graphs) > 1,
+    ),
     "give each prediction more work (a larger batch, or several models merged), or leave it on the CPU.",
 )
 PREFERS_GPU = Advice(
@@ -3182,7 +3303,14 @@ PREFERS_GPU = Advice(
         f" `{COMPILE_SPECS}(compute_unit=ct.ComputeUnit.CPU_AND_NE)`.",
     ),
 )
-PREFERS_CPU = Advice("CPU preferred", "Core ML expects the CPU to be faster.", "check its choice with `--benchmark`.")
+PREFERS_CPU = Advice(
+    "CPU preferred",
+    "Core ML expects the CPU to be faster.",
+    Fix(
+        "check its choice by timing each of the compute units there.", when=lambda graph, op: graph.source == "recorded"
+    ),
+    "check its choice with `--benchmark`.",
+)
 EDGE = Advice("edge ops", "casts, token lookups, slice indices, image scaling or labelling; nothing to fix.")
 OVER_1_GB = Advice("over 1 GB", "an iPhone's ANE takes models up to about 1 GB.", *SPLIT_THE_MODEL)
 PADDING = Advice(
@@ -3398,8 +3526,12 @@ class Route:
             step = {}
             reached = {}
             for backend, ms in times.items():
-                price, step[backend] = min([(so_far + move_ms(at, backend), at) for at, so_far in prices.items()])
-                reached[backend] = price + ms
+                reached[backend] = math.inf
+                for before, so_far in prices.items():
+                    price = so_far + move_ms(before, backend) + ms
+                    if price < reached[backend]:
+                        reached[backend] = price
+                        step[backend] = before
             self.steps.append(step)
             prices = reached
         if "ane" in prices:
@@ -3425,6 +3557,7 @@ class Route:
 class Roofline:
     """Our estimate of what Core ML thinks an op costs on an M4. docs/forecast.md says how it was fitted."""
 
+    SWITCH_NS = Route.SWITCH_MS * 1e6
     # Each is (ANE, CPU), in GB/s or GFLOP/s.
     BYTES = (73.014, 60.845)
     BYTES_BY_TYPE: typing.ClassVar = {
@@ -3449,9 +3582,11 @@ class Roofline:
         """In switches, so that nobody takes it for a time."""
         tensors = (*node.args.values(), node.result)
         size = sum(Work.values(tensor.shape) * cls.WIDTHS.get(tensor.dtype, 2) for tensor in tensors)
-        bounds = cls._bounds(node, size, flops)
-        ane, cpu = (max(work / rates[device] for work, rates in bounds) / 1e6 / Route.SWITCH_MS for device in (0, 1))
-        return {"ANE": ane, "CPU": cpu}
+        ane = cpu = 0.0
+        for work, (ane_rate, cpu_rate) in cls._bounds(node, size, flops):
+            ane = max(ane, work / ane_rate)
+            cpu = max(cpu, work / cpu_rate)
+        return {"ANE": ane / cls.SWITCH_NS, "CPU": cpu / cls.SWITCH_NS}
 
     @classmethod
     def _bounds(cls, node: Node, size: float, flops: float) -> list[tuple[float, tuple[float, float]]]:
@@ -3465,7 +3600,7 @@ class Roofline:
         if node.type == "matmul":
             return [(size, cls.BYTES), (flops, cls.FLOPS)]
         if node.type.endswith("_pool"):
-            return [(size, cls.BYTES), (flops * Work.values(map(abs, node.arg("kernel_sizes").ints)), cls.FLOPS)]
+            return [(size, cls.BYTES), (flops * abs(Work.values(node.arg("kernel_sizes").ints)), cls.FLOPS)]
         return [(size, cls.BYTES_BY_TYPE.get(node.type, cls.BYTES))]
 
     @classmethod
@@ -3481,6 +3616,7 @@ class Roofline:
 class Forecast:
     """Where we expect Core ML to put the ops of a static result, on an M4 under cpu_and_ne. It is never Core ML's."""
 
+    TIE = 1 - 1e-6  # An op that costs the same on both, as a relu does, stays on the ANE.
     DOUBT = 8  # How far off the fitted rates can be, either way.
 
     def __init__(self, graph: Graph) -> None:
@@ -3506,7 +3642,7 @@ class Forecast:
 
     @classmethod
     def of(cls, graph: Graph) -> Forecast | None:
-        has_costs = all(op.forecast and op.forecast_cost.keys() == {"ANE", "CPU"} for op in graph.ops)
+        has_costs = all(op.forecast and op.forecast_cost.keys() == set(FORECASTS) for op in graph.ops)
         return cls(graph) if graph.ops and has_costs else None
 
     def route(self, mended: Iterable[Op] = (), scale: float = 1) -> Route:
@@ -3517,7 +3653,7 @@ class Forecast:
             unit = Route.SWITCH_MS * (scale if op.type in Roofline.FITTED_TYPES else 1)
             if op.is_refused and op not in allowed:
                 return {"bnns": op.forecast_cost["CPU"] * unit}
-            return {"bnns": op.forecast_cost["CPU"] * unit, "ane": op.forecast_cost["ANE"] * unit}
+            return {"bnns": op.forecast_cost["CPU"] * unit, "ane": op.forecast_cost["ANE"] * unit * self.TIE}
 
         return Route(map(choices, self.all.ops), {})
 
@@ -3545,9 +3681,10 @@ class Forecast:
 
     def gain(self, ops: Tally) -> tuple[float, Tally]:
         """What mending some ops would save, now or as the last fix of all, and which ops it would move now."""
-        alone = self.route(ops.ops)
+        others = set(self.all.without_normal.refused.ops).difference(ops.ops)
+        alone = self.route(ops.ops) if others else self._mended
         saving = self.price - alone.price
-        if others := set(self.all.without_normal.refused.ops).difference(ops.ops):
+        if others:
             saving = max(saving, self.route(others).price - self._mended.price)
         return saving, self.moved(alone)
 
@@ -4614,7 +4751,7 @@ class Progress:
         self.cleanup = ExitStack()
 
     def __enter__(self) -> None:
-        if sys.stderr.isatty():
+        if sys.stderr and sys.stderr.isatty():
             self._tick()
             self.cleanup.callback(self._show, "")
             self.cleanup.enter_context(repeating(1, self._tick))
@@ -4852,6 +4989,28 @@ class Input(NamedTuple):
     is_saved: bool = False
 
 
+class Place(NamedTuple):
+    """A path to read, and how it was reached."""
+
+    path: Path
+    name: str  # For its model.
+    shown: str  # For an error: as the user typed it, or by the way there from what the user typed.
+    folder: str  # What tells its model from one of the same name.
+    zips: int = 0  # How many zips it lies in.
+
+    @classmethod
+    def given(cls, typed: str) -> Place:
+        path = Path(typed)
+        name = Privacy.path(typed)
+        folder = Privacy.path(path.parent) if path.parent.name else ""
+        return cls(path, name, name if os.path.exists(path) else typed, folder)
+
+    def inner(self, path: Path) -> Place:
+        way = FileName.to_text(path.relative_to(self.path).as_posix())
+        folder = posixpath.basename(posixpath.dirname(way))
+        return Place(path, FileName.of(path), f"{self.shown}/{way}", folder, self.zips)
+
+
 class Loader:
     """Reads each MODEL: a model, a saved report, or each one in a folder or a zip."""
 
@@ -4863,40 +5022,40 @@ class Loader:
         self.aliases: dict[str, str] = {}  # What to call a path whose own name may be private.
 
     def load(self, paths: list[str]) -> None:
-        for number, given in enumerate(paths, 1):
-            name = Privacy.path(given)
-            with Progress(f"Reading {name}", number, len(paths)):
-                known = len(self.inputs)
-                self._load(Path(given), name if os.path.exists(Path(given)) else given)
-            for model in (model for part in self.inputs[known:] for model in part.report.models):
-                if model.format == XcodeReader.FORMAT:  # The file may be named after its owner's device.
-                    self.aliases[given] = "report.mlperf"
+        for number, typed in enumerate(paths, 1):
+            place = Place.given(typed)
+            input_count = len(self.inputs)
+            problem_count = len(self.problems.texts)
+            with Progress(f"Reading {place.name}", number, len(paths)):
+                self._load(place)
+            models = [model for part in self.inputs[input_count:] for model in part.report.models]
+            if any(model.format == XcodeReader.FORMAT for model in models):  # It may be named after a device.
+                self.aliases[typed] = "report.mlperf"
+            if len(self.inputs) == input_count and len(self.problems.texts) == problem_count:
+                suffixes = ", ".join(MODEL_SUFFIXES)
+                self.problems.add(f"{place.shown} holds no model. Give a {suffixes}, or a folder with some.")
 
-    def _load(self, path: Path, name: str, is_zipped: bool = False, root: Path | None = None) -> None:
-        inner_paths = []
-        with self.problems.attempt(f"read {name}"), reading(name):
-            found = Format.of(path)
+    def _load(self, place: Place) -> None:
+        inner_places = []
+        with self.problems.attempt(f"read {place.shown}"), reading(place.shown):
+            found = Format.of(place.path)
             if found is ZIP:
-                require(root is None, "is a zip or a PyTorch file, not a model. Give it by itself.")
-                path = self._unzip(path)
-                name = re.sub(r"(?i)\.zip$", "", name)
-                is_zipped = True
-                root = path.parent
-                found = Format.of(path)
+                place = self._unzip(place)
+                found = Format.of(place.path)
             if found.read:
-                folder = "" if path.parent in (root, Path()) else Privacy.path(path.parent)
-                model = ModelResult(name, found.name, path.stat().st_size, self.machine)
-                self._add(found.read(path), ModelBuilder(model, is_zipped), folder)
+                model = ModelResult(place.name, found.name, place.path.stat().st_size, self.machine)
+                self._add(found.read(place.path), ModelBuilder(model, is_zipped=place.zips > 0), place.folder)
             else:
-                inner_paths = FolderSearch.find(path)
-        for inner in inner_paths:
-            self._load(inner, FileName.of(inner), is_zipped, path)
+                inner_places = list(map(place.inner, FolderSearch(place.path).find()))
+        for inner in inner_places:
+            self._load(inner)
 
-    def _unzip(self, path: Path) -> Path:
+    def _unzip(self, place: Place) -> Place:
+        MAX_ZIPS.check(place.zips + 1)
         folder = self.workspace.new_folder()
-        with Zip(path) as archive:
+        with Zip(place.path) as archive:
             archive.unpack(folder)
-        return folder
+        return place._replace(path=folder, name=re.sub(r"(?i)\.zip$", "", place.name), zips=place.zips + 1)
 
     def _add(self, content: Content, builder: ModelBuilder, folder: str) -> None:
         if isinstance(content, Report):
@@ -5614,7 +5773,9 @@ class Collector:
             self.jobs = loader.merge_into(self.report)
             self.aliases |= loader.aliases
         for model in loader.fresh_models:
-            if not model.graphs:
+            if model.is_core_ai:
+                self.problems.add(f"{model.name} {CORE_AI}", model)
+            elif not model.graphs:
                 self.problems.add(f"{model.name} has no Core ML partition. Export it with `CoreMLPartitioner`.", model)
         if self.options.function and loader.inputs:
             self._select(self.options.function)
@@ -6040,7 +6201,7 @@ class Notes:
     @classmethod
     def _padding_bytes(cls, op: Op) -> float:
         factor = cls._padding_factor(op)
-        return 2 * Work.values(op.shape or ()) * (factor - 1) if factor > 1 else 0
+        return 2 * Work.values(tuple(op.shape or ())) * (factor - 1) if factor > 1 else 0
 
 
 # -- Measurements
@@ -6280,11 +6441,13 @@ class ModelVerdict:
         shown = "plan" if excluded[0].is_planned else "static check"
         return (
             f"{self.model.name} was exported with compute_units={excluded[0].facts.app_compute_units},"
-            f" so the app never runs {which} on the ANE, whatever the {shown} below says."
+            f" so the app never runs {which} on the ANE, whatever the {shown} says."
         )
 
     @property
     def text(self) -> str:
+        if self.model.is_core_ai:
+            return f"{self.model.name} {CORE_AI}"
         if not self.graphs:
             return f"{self.model.name} has no Core ML partition, so none of it runs in Core ML."
         if self.app_exclusion:
@@ -6299,7 +6462,9 @@ class ModelVerdict:
         if unplanned and any(graph.plan for graph in self.graphs):
             yield f"There is no plan for {Words.count(len(unplanned), 'graph')}."
         yield self._placement() if self.planned else self._static_result()
-        if self.main:
+        if self.main and self.main.is_negligible:
+            yield f"The cause, {self.main.name}, is negligible."
+        elif self.main:
             lead = {"coreml": "Main cause", "static": "Main refusal"}.get(self.main.source, "Likely main cause")
             yield f"{lead}: {self.main.name}."
         elif self.suspects:
@@ -6312,7 +6477,7 @@ class ModelVerdict:
             yield f"Outside Core ML: {Words.count(len(self.model.outside), 'step')}."
 
     @staticmethod
-    def _set_normal_aside(ops: Tally) -> tuple[Tally, str]:
+    def without_normal(ops: Tally) -> tuple[Tally, str]:
         if ops.normal and ops.without_normal:
             return ops.without_normal, f", not counting {Words.count(ops.normal.count, 'normal edge op')}"
         return ops, ""
@@ -6321,7 +6486,7 @@ class ModelVerdict:
         every = Tally.of(self.planned)
         if not every.placed:
             return "Core ML's plan is empty, so it says nothing about where the ops run."
-        ops, aside = self._set_normal_aside(every.placed)
+        ops, aside = self.without_normal(every.placed)
         text = f"Core ML puts {ops.on('ANE').count:,} of {Words.count(ops.count, 'op')} on the ANE"
         if len(self.planned) == 1 and ops.cost:
             text += f" ({Words.percent(ops.on('ANE').cost / ops.cost)} of the estimated compute)"
@@ -6329,18 +6494,24 @@ class ModelVerdict:
             aside += f"; it gives {unplaced:,} more no device"
         return f"{text}{aside}."
 
+    @property
+    def refused_count(self) -> str | None:
+        """Of the graphs that have only the static check."""
+        judged = Tally.of(graph for graph in self.graphs if not graph.is_planned).judged
+        if not judged:
+            return None
+        ops, aside = self.without_normal(judged)
+        if not ops.refused:
+            return f"none of {Words.count(ops.count, 'op')}{aside}"
+        share = Words.percent(ops.refused.flops_share(ops) or 0)
+        return f"{ops.refused.count:,} of {Words.count(ops.count, 'op')} ({share} of the arithmetic){aside}"
+
     def _static_result(self) -> str:
-        every = Tally.of(self.graphs)
-        if every.judged:
-            ops, aside = self._set_normal_aside(every.judged)
-            refused = f"none of {Words.count(ops.count, 'op')}"
-            if ops.refused:
-                share = Words.percent(ops.refused.flops_share(ops) or 0)
-                refused = f"{ops.refused.count:,} of {Words.count(ops.count, 'op')} ({share} of the arithmetic)"
-            return f"Static check, not Core ML's plan: the ANE refuses {refused}{aside}."
+        if self.refused_count:
+            return f"Static check, not Core ML's plan: the ANE refuses {self.refused_count}."
         if any(graph.facts.unreadable for graph in self.graphs):
             return "Its ops could not be read."
-        if every:
+        if Tally.of(self.graphs):
             return "Static check only, which has no rules for neural-network layers."
         return "No ops to place."
 
@@ -6401,10 +6572,10 @@ class Findings:
     def word(self, note: Note) -> str:
         """A note or a suspect in a line, without a fix that a cause has given."""
         text = note.detail
-        if len(self.models) > 1:
-            text += f" (in {note.graph.model.name})"
-        if note.graph_count > 1:
-            text += f" (the first of {note.graph_count:,} graphs)"
+        model = f"in {note.graph.model.name}" if len(self.models) > 1 else ""
+        others = f"and in {Words.count(note.graph_count - 1, 'more graph')}" if note.graph_count > 1 else ""
+        if model or others:
+            text += f" ({Words.join(', ', model, others)})"
         text += f". {Words.sentence(note.advice.reason)}"
         if note.fix and all(cause.fix != note.fix for cause in self.causes):
             text += f" Try: {note.fix}"
@@ -6433,57 +6604,79 @@ class Findings:
         return f"{model.name}: {verdict.text}"
 
     @property
-    def recommendation(self) -> list[str]:
-        lines = self._settings()
-        causes = [cause for cause in self.causes if cause.kind != "normal"]
-        if lines:  # Once the compute units are timed, that setting replaces the advice on them.
-            causes = [cause for cause in causes if cause.kind != "excluded"]
-        if Sign.POWER_DOUBT in self.signs and not self.comparisons:
-            lines.append("Check the suspected fallback with `--benchmark`.")
-        elif self.signs:
+    def next_steps(self) -> list[str]:
+        return NextSteps(self).beside_the_causes()
+
+
+class NextSteps:
+    """What to do after reading the report."""
+
+    def __init__(self, findings: Findings) -> None:
+        self.findings = findings
+        self.report = findings.report
+        self.graphs = [graph for graph in self.report.graphs if graph.ops]
+        self.settings = self._settings()
+
+    def beside_the_causes(self) -> list[str]:
+        """For a report that shows each fix with its cause, and says at its top if it is no plan."""
+        return [*self.settings, *self._after_fallback(), *self._next_run()]
+
+    def with_the_first_fix(self) -> list[str]:
+        lines = [*self.settings, *self._after_fallback()]
+        for fix in self._fixes():
+            lines.append(f"{'Then' if lines else 'First'}, for {fix}")
+        lines += self._next_run()
+        if any(graph.plan is None for graph in self.graphs) and not self.report.errors:
             lines.append(
-                "Look for `ANECCompile() FAILED` in the app's log, and record `--trace` to see what runs instead."
+                "For the real placement, get Core ML's plan: that takes a Mac with Apple silicon, and no --static."
             )
-        for cause in causes[:2]:
-            where = f" in {cause.graph.label}" if len(self.models) > 1 else ""
-            lines.append(f"{'Then' if lines else 'First'}, for {cause.name}{where}: {cause.fix}")
-            if cause.kind != "excluded":
-                break
-        if not causes:
-            fixes = [
-                f"{Words.sentence(note.advice.name)}: {note.fix}" for note in self.suspects + self.notes if note.fix
-            ]
-            lines += fixes[:1]
-        if step := self._next_step(has_advice=bool(lines)):
-            lines.append(step)
         return lines
 
     def _settings(self) -> list[str]:
-        groups = group_by(self.comparisons, lambda comparison: comparison.recommendation)
+        groups = group_by(self.findings.comparisons, lambda comparison: comparison.recommendation)
         settings = {text: [one.method.label for one in group] for text, group in groups.items() if text}
         if len(settings) == 1:
             return list(settings)
         return [f"{Words.first_few(labels)}: {text}" for text, labels in settings.items()]
 
-    def _next_step(self, has_advice: bool) -> str | None:
-        """What to run next, where the report is not the last word."""
-        report = self.report
-        graphs = [graph for graph in report.graphs if graph.ops]
-        failed = [graph for graph in graphs if graph.failure]
-        if any(graph.asked_units in ("all", "cpu_and_ne") and not graph.facts.defect for graph in failed):
-            return "Core ML failed to plan. If `--compute_units cpu_only` works, suspect the ANE's or GPU's compiler."
-        if report.machine.macos and (report.errors or failed):
-            return None  # Each error has its own remedy.
-        if not all(graph.is_planned for graph in graphs):
-            return "For the real placement, get Core ML's plan: that takes a Mac with Apple silicon, and no --static."
-        if any(graph.planned_units == "all" and not Tally(graph.ops).placed for graph in graphs):
-            return "A plan under `all` is often empty. Try `--compute_units cpu_and_ne`."
-        if any(2 * Tally(graph.ops).placed.count < len(graph.ops) for graph in graphs):
-            return "The plan says too little. Add `--benchmark` to measure, or `--static` to see what the ANE refuses."
-        if has_advice or self.comparisons or not graphs:
-            return None
+    def _after_fallback(self) -> Iterator[str]:
+        if Sign.POWER_DOUBT in self.findings.signs and not self.findings.comparisons:
+            yield "Check the suspected fallback with `--benchmark`."
+        elif self.findings.signs:
+            yield "Look for `ANECCompile() FAILED` in the app's log, and record `--trace` to see what runs instead."
+
+    def _fixes(self) -> list[str]:
+        """The first fix; and the second too, if the first is only a setting."""
+        causes = [cause for cause in self.findings.causes if cause.kind != "normal"]
+        if self.settings:  # Once the compute units are timed, that setting replaces the advice on them.
+            causes = [cause for cause in causes if cause.kind != "excluded"]
+        if not causes:
+            notes = self.findings.suspects + self.findings.notes
+            return [f"{note.advice.name}: {note.fix}" for note in notes if note.fix][:1]
+        fixes = []
+        for cause in causes[: 2 if causes[0].kind == "excluded" else 1]:
+            where = f" in {cause.graph.label}" if len(self.report.models) > 1 else ""
+            fixes.append(f"{cause.name}{where}: {cause.fix}")
+        return fixes
+
+    def _next_run(self) -> Iterator[str]:
+        """What to run next, where Core ML was asked and its answer is not the last word."""
+        failed = [graph for graph in self.graphs if graph.failure and not graph.facts.defect]
+        unplaced = [graph for graph in self.graphs if 2 * Tally(graph.ops).placed.count < len(graph.ops)]
+        if any(graph.asked_units in ("all", "cpu_and_ne") for graph in failed):
+            yield "Core ML failed to plan. If `--compute_units cpu_only` works, suspect the ANE's or GPU's compiler."
+        elif self.report.errors or {graph.source for graph in self.graphs} != {"plan"}:
+            return  # Each error has its own remedy.
+        elif any(graph.planned_units == "all" for graph in unplaced):
+            yield "A plan under `all` is often empty. Try `--compute_units cpu_and_ne`."
+        elif unplaced:
+            yield "The plan says too little. Add `--benchmark` to measure, or `--static` to see what the ANE refuses."
+        elif not (self._fixes() or self.findings.comparisons or self.findings.signs):
+            yield self._after_clean_plan()
+
+    def _after_clean_plan(self) -> str:
         step = "Nothing to change in the plan. If the model is still slow, add `--benchmark`"
-        if any(graph.facts.app_compute_units == "all" and graph.planned_units != "all" for graph in graphs):
+        if any(graph.facts.app_compute_units == "all" and graph.planned_units != "all" for graph in self.graphs):
             step += ", and `--compute_units all` to plan as the app runs"
         return f"{step}."
 
@@ -6720,7 +6913,11 @@ class Gate:
 
 # ---- 9. Rendering ----------------------------------------------------------------------------------------------------
 
-TOP_ROWS, TOP_CAUSES, TOP_STEPS = 8, 4, 12  # What the default report shows, so that it fits on a screen.
+# What the default report shows, so that it fits on a screen.
+TOP_ROWS = 8
+TOP_CAUSES = 4
+TOP_METHODS = 4
+TOP_STEPS = 12
 
 # -- What a page is made of
 
@@ -6736,7 +6933,7 @@ class Table(NamedTuple):
     header: list[str]
     rows: list[list[str]]
     numbers: Sequence[int] = ()  # The columns that are aligned to the right.
-    top: int | None = None  # Text shows only so many rows; Markdown folds a longer table away.
+    top: int | None = None  # Text shows only so many rows; Markdown folds a much longer table away.
 
     def columns(self, limit: int | None) -> Iterator[tuple[bool, list[str]]]:
         """Each column that is not empty: whether it has numbers, and its header and first cells."""
@@ -6811,113 +7008,222 @@ class Chain:
 
 
 class GraphView:
-    """The section of one graph."""
+    """What is shown of one graph by itself."""
 
     def __init__(self, graph: Graph, options: Options) -> None:
         self.graph = graph
         self.options = options
-        self.all = Tally(graph.ops)
 
-    def section(self) -> Section:
-        blocks = list(self._plan() if self.graph.is_planned else self._static())
-        if self.graph.extracted:
-            blocks.append(Lines([f"Kept by --extract: {', '.join(self.graph.extracted)}"]))
-        if self.options.show_ops:
-            header = ["No.", "Op", "Output", "Tensor", "Device", "Cost", "Refused because"]
-            blocks.append(Table(header, list(itertools.starmap(self._op_row, enumerate(self.graph.ops, 1))), (0, 5)))
-        return Section(self.graph.label, blocks)
+    def device_lines(self) -> Iterator[Lines]:
+        """For a plan, these are byte for byte the lines of ExecuTorch's script of the same name."""
+        every = Tally(self.graph.ops)
+        if not self.graph.is_planned:
+            yield from self._type_list("Refused op types:", every.refused)
+            return
+        placed = every.placed
+        lines = []
+        for device in DEVICES:
+            if count := placed.on(device).count:
+                lines.append(f"{device}: {count:5d} / {placed.count} ({100.0 * count / placed.count:5.1f}%)")
+        yield Lines(lines or ["(no dispatched operations found)"], verbatim=True)
+        yield from self._type_list("Non-ANE op types:", placed.off_ane)
 
-    def _op_row(self, number: int, op: Op) -> list[str]:
-        cost = "" if op.cost is None else Words.percent(op.cost)
-        device = op.device or ("-" if self.graph.is_planned else "")
-        reason = op.reason or ""
-        if self.graph.is_planned and op.reason_source == "rules":
-            reason = f"Likely: {reason}"
-        return [str(number), op.type, op.output or "", op.tensor, device, cost, reason]
-
-    def _type_list(self, heading: str, ops: Tally) -> Iterator[Block]:
+    def _type_list(self, heading: str, ops: Tally) -> Iterator[Lines]:
         if self.options.show_non_ane and ops:
             counts = Counter(op.operator or op.type for op in ops.ops).most_common()
             yield Lines([heading, *(f"  {count:5d}  {name}" for name, count in counts)], verbatim=True)
 
-    def _plan(self) -> Iterator[Block]:
-        """The device lines and the type list are byte for byte those of ExecuTorch's script of the same name."""
-        placed = self.all.placed
-        counts = {device: placed.on(device).count for device in DEVICES}
-        lines = [
-            f"{device}: {count:5d} / {placed.count} ({100.0 * count / placed.count:5.1f}%)"
-            for device, count in counts.items()
-            if count
-        ]
-        yield Lines(lines or ["(no dispatched operations found)"], verbatim=True)
-        yield from self._type_list("Non-ANE op types:", placed.off_ane)
-        devices = DEVICES if counts["unknown"] else DEVICES[:3]
-        rows = []
-        for name, ops in placed.by_type():
-            cost = Words.percent(ops.cost / placed.cost) if placed.cost else ""
-            rows.append([name, *(str(ops.on(device).count or ".") for device in devices), cost])
-        yield Table(["Op type", *devices, "Cost"], rows, range(1, 6), TOP_ROWS)
-        yield Lines(list(self._plan_lines(placed)))
+    def op_table(self) -> Table:
+        header = ["No.", "Op", "Output", "Tensor", "Device", "Forecast", "Cost", "Needs", "Module", "Refused because"]
+        ops = self.graph.ops if self.options.show_ops else []
+        return Table(header, list(itertools.starmap(self._op_row, enumerate(ops, 1))), (0, 6))
 
-    def _plan_lines(self, placed: Tally) -> Iterator[str]:
-        if placed.cost:
-            yield f"Estimated compute (without switches):  {self._compute_shares(placed)}"
-        rest = placed.without_normal
-        if placed.normal and rest:
-            compute = f"; compute {self._compute_shares(rest)}" if rest.cost else ""
-            on_ane = f"{rest.on('ANE').count} of {Words.count(rest.count, 'op')} on the ANE"
-            yield f"Without the normal edge ops:  {on_ane}{compute}"
-        if placed:
-            route = [f"{device} x{len(list(run))}" for device, run in itertools.groupby(op.device for op in placed.ops)]
-            yield f"Route:  {Chain.text(route, TOP_ROWS)}   ({Words.count(len(route) - 1, 'switch')})"
-        if unplaced := self.all.count - placed.count:
-            yield f"Not counted: {Words.count(unplaced, 'op')} with no device in the plan."
-        if self.graph.source == "recorded":
-            yield "Recorded by Core ML elsewhere, and read from its analytics.mil."
+    def _op_row(self, number: int, op: Op) -> list[str]:
+        cost = "" if op.cost is None else Words.percent(op.cost)
+        device = op.device or ("-" if self.graph.is_planned else "")
+        reason = op.core_ml_message or op.detail or op.reason
+        if self.graph.is_planned and op.reason_source == "rules":
+            reason = f"Likely: {reason}"
+        cells = [op.output, op.tensor, device, op.forecast, cost, op.needs_chip, op.module, reason]
+        return [str(number), op.type, *(cell or "" for cell in cells)]
+
+
+class ModelView:
+    """Where the ops of one model run. To add a line to a report, yield it from `lines` or from what that calls."""
+
+    def __init__(self, model: ModelResult, findings: Findings, options: Options) -> None:
+        self.model = model
+        self.findings = findings
+        self.options = options
+        self.planned = [graph for graph in model.graphs if graph.is_planned]
+        self.static = [graph for graph in model.graphs if not graph.is_planned]
+
+    def lines(self, with_counts: bool) -> Lines:
+        """The counts are left out where a verdict or a summary gives them."""
+        counts = self._counts() if with_counts else ()
+        return Lines([*counts, *self._obstacles(), *self._routes(), *self._steps(), *self._extracted()])
+
+    def _counts(self) -> Iterator[str]:
+        verdict = self.findings.models[self.model]
+        if self.planned:
+            yield from self._planned_counts()
+        elif any(graph.facts.kind in KINDS_WITH_OPS for graph in self.static):
+            remedy = "" if self.model.machine.macos else " For that, run this on a Mac."
+            yield f"Static check, not Core ML's plan.{remedy}"
+        if verdict.refused_count:
+            which = f" in the {Words.count(len(self.static), 'graph')} without a plan" if self.planned else ""
+            yield f"Refused by the ANE{which}:  {verdict.refused_count}"
+        if verdict.app_exclusion:
+            yield verdict.app_exclusion
+        if not self.model.graphs:
+            yield verdict.text
+
+    def _planned_counts(self) -> Iterator[str]:
+        every = Tally.of(self.planned)
+        ops, aside = ModelVerdict.without_normal(every.placed)
+        if len(self.model.graphs) > 1 and ops:
+            yield f"On the ANE:  {ops.on('ANE').count:,} of {Words.count(ops.count, 'op')}{aside}"
+        elif ops.cost:
+            shares = {device: ops.on(device).cost_share(ops) for device in DEVICES}
+            listed = ", ".join(f"{device} {Words.percent(share)}" for device, share in shares.items() if share)
+            yield f"Estimated compute:  {listed}{aside}"
+        if unplaced := every.count - every.placed.count:
+            yield f"Not counted:  {Words.count(unplaced, 'op')} with no device in the plan"
+
+    def _obstacles(self) -> Iterator[str]:
+        """What keeps a graph from having a plan or a check, each said once."""
+        for text, graphs in group_by(self.model.graphs, self._obstacle).items():
+            if text and len(graphs) < len(self.model.graphs):
+                yield f"{text} (in {Words.first_few([graph.short_label for graph in graphs], separator='; ')})"
+            elif text:
+                yield text
 
     @staticmethod
-    def _compute_shares(ops: Tally) -> str:
-        shares = {device: ops.on(device).cost_share(ops) for device in DEVICES}
-        return ", ".join(f"{device} {Words.percent(share)}" for device, share in shares.items() if share)
-
-    def _static(self) -> Iterator[Block]:
-        kind = self.graph.facts.kind
-        if kind not in KINDS_WITH_OPS:
-            yield Lines([f"This is a {kind} model: it has no ops to place, so there is no plan and no static check."])
-            return
-        yield Lines(list(self._static_lines()))
-        yield from self._type_list("Refused op types:", self.all.refused)
-        if kind == NEURAL_NETWORK:
-            rows = [[name, str(layers.count)] for name, layers in self.all.by_type()]
-            yield Table(["Layer type", "Count"], rows, (1,), 3 * TOP_ROWS)
-
-    def _static_lines(self) -> Iterator[str]:
-        graph = self.graph
-        if graph.model.machine.macos:
-            yield "Static check of the file, not Core ML's plan."
-        else:
-            yield "Static check of the file; run this on a Mac for Core ML's real plan."
+    def _obstacle(graph: Graph) -> str | None:
+        if graph.source == "recorded":
+            return "This plan is Core ML's, recorded elsewhere."
         if graph.failure:
-            yield f"No plan: {graph.failure.reason}"
-        if graph.facts.unreadable:
-            yield f"Its ops could not be read: {graph.facts.defect}"
-        elif graph.facts.kind == NEURAL_NETWORK:
-            layers = Words.count(self.all.count, "layer")
-            yield f"A neural network of {layers}. The static check has no rules for layers."
-        else:
-            yield self._refused_line()
+            return f"No plan: {graph.failure.reason}"
+        if graph.facts.kind not in KINDS_WITH_OPS:
+            return f"A {graph.facts.kind} model has no ops to place, so there is no plan and no static check."
+        if graph.facts.unreadable and not graph.is_planned:
+            return f"Its ops could not be read: {graph.facts.defect}"
+        return None
 
-    def _refused_line(self) -> str:
-        refused = self.all.refused
-        line = f"Refused by the ANE: {refused.count or 'none'} of {Words.count(self.all.count, 'op')}"
-        if refused:
-            arithmetic = Words.percent(refused.flops_share(self.all) or 0)
-            line += f" ({Words.percent(refused.count / self.all.count)}), an estimated {arithmetic} of the arithmetic"
-        if normal := self.all.normal.count:
-            line += f"; {normal} of them {'is' if normal == 1 else 'are'} normal at the model's edge"
-        if refused.count < self.all.count:
-            line += ". The rest is not ruled out; Core ML may still choose the CPU"
-        return f"{line}."
+    def _routes(self) -> Iterator[str]:
+        methods = [method for method in self.model.methods if Tally.of(method.graphs)]
+        groups = group_by(methods, self._route)
+        groups.pop("", None)
+        for route, alike in list(groups.items())[: None if self.options.show_ops else TOP_METHODS]:
+            yield route if alike == methods else f"{route} (in {Words.first_few([method.name for method in alike])})"
+
+    def _route(self, method: MethodResult) -> str:
+        graphs = [graph for graph in method.graphs if graph.ops]
+        if all(graph.is_planned for graph in graphs):
+            switches = sum(Tally(graph.ops).switches for graph in graphs)
+            aside = f"  ({Words.count(switches, 'switch')})" if switches else ""
+            return Words.join("", self._chain(method) and f"Route:  {self._chain(method)}", aside)
+        if all(graph in self.findings.forecasts for graph in graphs):
+            is_close = any(self.findings.forecasts[graph].is_close_call for graph in graphs)
+            return f"Our forecast for an M4:  {self._chain(method)}{'  (a close call)' if is_close else ''}"
+        obstacles = (Forecast.obstacle(graph) for graph in graphs if not graph.is_planned)
+        if obstacle := next(filter(None, obstacles), None):
+            return f"No forecast, since {obstacle}."
+        return ""
+
+    @staticmethod
+    def _chain(method: MethodResult) -> str:
+        stretches = []
+        for step in method.steps or [Step("coreml", "", graph) for graph in method.graphs]:
+            stretches += Tally(step.graph.ops).stretches if step.graph else ["outside"]
+        return Chain.text(stretches, TOP_ROWS)
+
+    def _steps(self) -> Iterator[str]:
+        """A method that is one partition and nothing else reads like a package."""
+        methods = [method for method in self.model.methods if len(method.steps) > 1 or method.outside]
+        for chain, alike in group_by(methods, self._step_chain).items():
+            yield f"Steps of {Words.first_few([method.name for method in alike])}:  {chain}"
+
+    def _step_chain(self, method: MethodResult) -> str:
+        if self.options.show_ops or len(method.steps) <= TOP_STEPS:
+            return Chain.text([(step.graph and step.graph.part) or step.name for step in method.steps])
+        # Without their numbers, repeated partitions fold.
+        return Chain.text(["partition" if step.graph else step.name for step in method.steps], 2 * TOP_STEPS)
+
+    def _extracted(self) -> Iterator[str]:
+        if names := list(dict.fromkeys(name for graph in self.model.graphs for name in graph.extracted)):
+            yield f"Kept by --extract:  {Words.first_few(names, 4)}"
+
+
+class TypeTable:
+    """The op types of a whole model by device."""
+
+    HEAVY = 0.05
+
+    def __init__(self, model: ModelResult) -> None:
+        planned = [graph for graph in model.graphs if graph.is_planned]
+        self.ops = Tally.of(planned).placed or Tally.of(graph for graph in model.graphs if not graph.is_planned)
+        self.has_costs = bool(self.ops.cost) and len(planned) == 1  # Each graph's costs are shares of that graph.
+
+    def table(self, top: int | None) -> Table:
+        columns = self._columns()
+        groups = sorted(self.ops.by_type(), key=lambda group: self._rank(group[1]))
+        rows = []
+        for name, ops in groups:
+            share = self._share(ops)
+            counts = (str(pick(ops).count or ".") for pick in columns.values())
+            rows.append([name, *counts, "" if share is None else Words.percent(share)])
+        header = ["Op type", *columns, "Cost" if self.has_costs else "Arithmetic"]
+        return Table(header, rows, range(1, len(header)), top)
+
+    def _columns(self) -> dict[str, Callable[[Tally], Tally]]:
+        if self.ops.placed:
+            devices = DEVICES if self.ops.on("unknown") else DEVICES[:3]
+            return {device: functools.partial(Tally.on, device=device) for device in devices}
+        columns: dict[str, Callable[[Tally], Tally]] = {"Count": lambda ops: ops}
+        if all(op.forecast for op in self.ops.ops):
+            columns = {
+                f"Forecast {device}": functools.partial(Tally.forecast_on, device=device) for device in FORECASTS
+            }
+        if self.ops.without_normal.refused:
+            columns["Refused"] = lambda ops: ops.without_normal.refused
+        return columns
+
+    def _rank(self, ops: Tally) -> tuple[bool, ...]:
+        """The heavy types come first, then the refused, then whatever else is off the ANE."""
+        is_heavy = (self._share(ops) or 0) >= self.HEAVY
+        return not is_heavy, not (is_heavy or ops.without_normal.refused), not (is_heavy or ops.elsewhere)
+
+    def _share(self, ops: Tally) -> float | None:
+        return ops.cost_share(self.ops) if self.has_costs else ops.flops_share(self.ops)
+
+
+class SummaryView:
+    """A row for each of several models."""
+
+    def __init__(self, findings: Findings) -> None:
+        self.findings = findings
+
+    def section(self) -> Section:
+        report = self.findings.report
+        title = "Summary"
+        if {graph.source for graph in report.graphs} == {"static"}:
+            title += " (static check, not Core ML's plan)"
+        header = ["Model", "Source", "Ops", "On ANE", "ANE compute", "Refused", "Outside", "Main cause"]
+        return Section(title, [Table(header, list(map(self._row, report.models)), range(2, 7))])
+
+    def _row(self, model: ModelResult) -> list[str]:
+        ops = Tally.of(model.graphs).without_normal
+        on_ane = compute = ""
+        if ops.placed and all(graph.is_planned for graph in model.graphs):  # Part of a model would mislead.
+            share = AneShare.of(model.graphs)
+            on_ane = str(ops.on("ANE").count)
+            compute = "" if share is None else Words.percent(share)
+        sources = " + ".join(sorted({graph.source for graph in model.graphs}))
+        refused = str(ops.refused.count) if ops.judged else ""
+        main = self.findings.models[model].main
+        outside = str(len(model.outside) or "")
+        return [model.name, sources, str(ops.count), on_ane, compute, refused, outside, main.name if main else ""]
 
 
 class CauseView:
@@ -6925,13 +7231,14 @@ class CauseView:
 
     EXAMPLES = 2
 
-    def __init__(self, cause: Cause, say_where: bool) -> None:
+    def __init__(self, cause: Cause, findings: Findings) -> None:
         self.cause = cause
-        self.say_where = say_where
+        self.report = findings.report
 
     def entry(self) -> Entry:
         if self.cause.kind == "excluded":
-            return Entry(f"Excluded: {self.cause.reasons[0]}", [f"Try: {self.cause.fix}"])
+            whose = f" (in {self.cause.graph.model.name})" if len(self.report.models) > 1 else ""
+            return Entry(f"Excluded{whose}: {self.cause.reasons[0]}", [f"Try: {self.cause.fix}"])
         return Entry(f"{self._name()}: {self._cost()}", list(self._details()))
 
     def _name(self) -> str:
@@ -6945,15 +7252,17 @@ class CauseView:
     def _cost(self) -> str:
         cause = self.cause
         text = Words.count(cause.op_count, "op")
+        if cause.graph_count > 1:
+            text += f" in {cause.graph_count:,} graphs"
         if cause.cost_share is not None:
             text += f", {Words.percent(cause.cost_share)} of the compute"
         elif cause.flops_share is not None:
             text += f", {Words.percent(cause.flops_share)} of the arithmetic"
-        if cause.graph_count > 1:
-            text += f" of {cause.graph.label}, the worst of {cause.graph_count:,} graphs"
-        elif self.say_where:
+        if len(self.report.models) > 1:
             text += f" of {cause.graph.label}"
-        return text
+        elif len(self.report.graphs) > 1:
+            text += f" of {cause.graph.short_label}"
+        return f"{text} (negligible)" if cause.is_negligible else text
 
     def _details(self) -> Iterator[str]:
         cause = self.cause
@@ -6969,6 +7278,8 @@ class CauseView:
         if cause.route_ms:
             before, after = map(Words.digits, cause.route_ms)
             yield f"Fixing it: about {before} -> {after} ms (from Core ML's estimates)"
+        if (cause.forecast_moved or 0) > cause.op_count and not cause.is_negligible:
+            yield f"Fixing it: by our forecast, {cause.forecast_moved:,} ops would move to the ANE."
         yield f"Try: {cause.fix}"
 
     def _origin(self) -> str | None:
@@ -6981,59 +7292,16 @@ class CauseView:
             culprits = [feature for feature in flexible if feature.name in cause.depends_on] or flexible
             return f"It comes from the shape of {Words.first_few([one.signature for one in culprits]) or 'a tensor'}."
         if cause.origin == "input":
-            return f"It comes from the input {inputs}."
+            return f"It comes from the {'input' if len(cause.depends_on) == 1 else 'inputs'} {inputs}."
         if cause.origin == "values":
             return f"It comes from floats that depend on {inputs}."
         if cause.origin in Flow.INDEX_MAKERS and cause.advice in (INT32, GATHER_INDICES):
-            return f"These indices come from {cause.origin}."
+            is_cheap = max(cause.cost_share or 0, cause.flops_share or 0) < CauseFinder.NEGLIGIBLE
+            aside = ", and the ops themselves cost next to nothing" if is_cheap else ""
+            return f"These indices come from {cause.origin}{aside}."
         if cause.origin and cause.origin != cause.costliest[0].type:
             return f"It comes from a {cause.origin} op."
         return None
-
-
-class SummaryView:
-    """A row per graph, under totals for each method and model that has several."""
-
-    HEADER = ("Model", "Method", "Graph", "Source", "Ops", "On ANE", "ANE compute", "Refused", "Outside", "Main cause")
-
-    def __init__(self, findings: Findings) -> None:
-        self.findings = findings
-
-    def section(self) -> Section:
-        report = self.findings.report
-        rows = [row for model in report.models for row in self._model_rows(model)]
-        if len(report.models) > 2:
-            outside = [step for model in report.models for step in model.outside]
-            rows.append(["total", "", "", *self._figures(report.graphs, outside)])
-        title = "Summary"
-        if {graph.source for graph in report.graphs} == {"static"}:
-            title += " (static check, not Core ML's plan)"
-        return Section(title, [Table(list(self.HEADER), rows, range(4, 9))])
-
-    def _model_rows(self, model: ModelResult) -> Iterator[list[str]]:
-        methods = [method for method in model.methods if method.steps or method.graphs]
-        if len(methods) > 1:
-            yield [model.name, "total", "", *self._figures(model.graphs, model.outside)]
-        for method in methods:
-            outside = method.outside
-            if len(method.graphs) != 1:
-                yield [model.name, method.shown_name, "total", *self._figures(method.graphs, outside)]
-                outside = []
-            for graph in method.graphs:
-                yield [model.name, method.shown_name, graph.part or "", *self._figures([graph], outside)]
-
-    def _figures(self, graphs: list[Graph], outside: list[Step]) -> list[str]:
-        every = Tally.of(graphs)
-        placed = every.placed
-        on_ane = compute = ""
-        if placed and all(graph.is_planned for graph in graphs):  # A total over only some graphs would mislead.
-            on_ane = f"{placed.on('ANE').count} ({Words.percent(placed.on('ANE').count / placed.count)})"
-        if placed.cost and len(graphs) == 1:
-            compute = Words.percent(placed.on("ANE").cost / placed.cost)
-        sources = " + ".join(sorted({graph.source for graph in graphs}))
-        refused = str(every.refused.count) if every.judged else ""
-        main = Cause.main(self.findings.causes_of(graphs))
-        return [sources, str(every.count), on_ane, compute, refused, str(len(outside) or ""), main.name if main else ""]
 
 
 class MeasurementsView:
@@ -7047,6 +7315,7 @@ class MeasurementsView:
         warnings = Lines([f"Warning: {text}" for text in self.findings.warnings])
         if not self.findings.comparisons:
             yield Section("Power Check", [*self._power(), warnings])
+            yield Section("Xcode's times", list(self._timings()))
         else:
             yield Section("Power Check", list(self._power()))
             yield Section("Compute Unit Comparison", list(self._timings()))
@@ -7089,6 +7358,12 @@ class MeasurementsView:
     def _caption(self, measurement: Measurement) -> str:
         method = measurement.graphs[0].method
         label = f"{method.label}, the whole pipeline" if method.is_pipeline else measurement.label
+        first = measurement.timings[0]
+        if first.is_xcodes:
+            from statistics import median
+
+            loads = first.loads_ms and f"; the median load took {Words.digits(median(first.loads_ms))} ms"
+            return f"{label}, timed by Xcode in {Words.count(len(first.runs_ms), 'run')}{loads or ''}"
         caption = f"{label}, timed with {self._inputs(measurement)}"
         if runs := max(len(timing.runs_ms) for timing in measurement.timings):
             by_wall = any(timing.clock == "wall" for timing in measurement.timings)
@@ -7135,7 +7410,7 @@ class MeasurementsView:
 
 
 class AboutView:
-    """The machine, the models and the command."""
+    """The models, the machine and the command."""
 
     def __init__(self, report: Report) -> None:
         self.report = report
@@ -7144,19 +7419,20 @@ class AboutView:
         models = self.report.models or [ModelResult("", machine=self.report.machine)]
         users = group_by(models, self._machine_line)
         if len(users) == 1:
-            return list(users)
-        return [f"{Words.first_few([model.name for model in group])}: {line}" for line, group in users.items()]
+            return [f"Machine: {line}" for line in users]
+        return [
+            f"Machine of {Words.first_few([model.name for model in group])}: {line}" for line, group in users.items()
+        ]
 
     def _machine_line(self, model: ModelResult) -> str:
         machine = model.machine
         units = next(filter(None, (graph.asked_units for graph in model.graphs)), None)
-        hardware = ", ".join(self._hardware(machine)) or "Machine not recorded"
+        hardware = ", ".join(self._hardware(machine)) or "not recorded"
         return Words.join("; ", hardware, units, machine.coremltools and f"coremltools {machine.coremltools}")
 
     @staticmethod
     def _hardware(machine: Machine) -> Iterator[str]:
-        if machine.chip:
-            yield machine.chip
+        yield from filter(None, (machine.device, machine.os, machine.chip))
         if machine.memory_bytes:
             yield f"{machine.memory_bytes / 2**30:.0f} GB"
         if machine.macos:
@@ -7166,108 +7442,148 @@ class AboutView:
         flags = {"virtual machine": machine.virtual, "Rosetta": machine.rosetta, "no ANE": machine.lacks_ane}
         yield from (flag for flag, holds in flags.items() if holds)
 
-    def model_section(self) -> Section:
-        lines = [line for model in self.report.models for line in self._model_lines(model)]
-        return Section("Model", [Lines(lines)], "folded" if len(lines) > TOP_STEPS else "plain")
+    def model_lines(self) -> Iterator[str]:
+        for model in self.report.models:
+            if facts := list(dict.fromkeys(filter(None, self._facts(model)))):
+                title = "Model" if len(self.report.models) == 1 else model.name
+                yield f"{title}: {Words.first_few(facts, 10, '; ')}"
 
     @staticmethod
-    def _model_lines(model: ModelResult) -> Iterator[str]:
-        facts = [] if model.size_bytes is None else [Words.size(model.size_bytes)]
-        facts += [f"opset {graph.facts.opset}" if graph.facts.opset else graph.facts.kind for graph in model.graphs]
-        facts += [tool for graph in model.graphs for tool in graph.facts.converter]
-        facts += filter(None, (graph.facts.export_route for graph in model.graphs))
-        yield f"{model.name}: {Words.first_few(list(dict.fromkeys(facts)), 8) or 'no details'}"
-        if weights := list(dict.fromkeys(storage for graph in model.graphs for storage in graph.facts.weights)):
-            yield f"Weights: {Words.first_few(weights, separator='; ')}"
-        methods = [method for method in model.methods if method.graphs]
-        for method in methods:
-            whose = f" of {method.name}" if len(methods) > 1 else ""
-            features = group_by(
-                method.graphs[0].facts.inputs, lambda feature: "States" if feature.is_state else "Inputs"
-            )
-            for title, group in sorted(features.items()):
-                yield f"{title}{whose}: {Words.first_few([f'`{feature.signature}`' for feature in group], 6)}"
-            if outputs := method.graphs[-1].facts.outputs:
-                yield f"Outputs{whose}: {Words.first_few([f'`{output}`' for output in outputs], 6)}"
+    def _facts(model: ModelResult) -> Iterator[str | None]:
+        if model.size_bytes is not None:
+            yield Words.size(model.size_bytes)
+        every = [graph.facts for graph in model.graphs]
+        if weights := list(dict.fromkeys(storage for facts in every for storage in facts.weights)):
+            yield f"weights {Words.first_few(weights, separator=' + ')}"
+        for facts in every:
+            yield facts.opset and f"opset {facts.opset}"
+            yield Words.join(", ", *facts.converter, facts.export_route)
+            yield facts.app_compute_units and f"compute_units={facts.app_compute_units}"
 
-    def command_section(self) -> Section:
+    def interface_lines(self, limit: int, pattern: str) -> Iterator[str]:
+        """The inputs, states and outputs of each method, at most `limit` of each, written into a pattern."""
+        methods = [method for method in self.report.methods if method.graphs]
+        for method in methods:
+            whose = f" of {method.label}" if len(methods) > 1 else ""
+            first = method.graphs[0]
+            groups = {
+                "Inputs": [feature.signature for feature in first.facts.inputs if not feature.is_state],
+                "States": [feature.signature for graph in method.graphs for feature in graph.states],
+                "Outputs": method.graphs[-1].facts.outputs,
+            }
+            for title, texts in groups.items():
+                if texts:
+                    yield f"{title}{whose}: {Words.first_few(list(map(pattern.format, texts)), limit)}"
+
+    def command_blocks(self) -> list[Block]:
         report = self.report
         versions = {PROGRAM: report.version, "coremltools": report.machine.coremltools, "Python": report.machine.python}
         used = ", ".join(f"{name} {version}" for name, version in versions.items() if version)
-        return Section("Command", [Lines(report.command.splitlines(), verbatim=True), Lines([used])])
+        return [Lines([report.command] if report.command else [], verbatim=True), Lines([used])]
 
 
 class Page:
-    """The order of the sections. Text opens as ExecuTorch's script does, and Markdown with the verdict."""
+    """The order of the sections: what changed, the answer, the causes, the measurements, the machine."""
 
     def __init__(self, findings: Findings, options: Options) -> None:
         self.findings = findings
         self.report = findings.report
         self.options = options
         self.about = AboutView(self.report)
-        self.graphs = [GraphView(graph, options).section() for graph in self.report.graphs]
-        self.ptes = [model for model in self.report.models if any(method.is_pte for method in model.methods)]
-        self.has_summary = len(self.graphs) > 1 or bool(self.ptes)
-        self.verdict = [f"Verdict: {findings.verdict}"] if findings.verdict else []
+        self.graphs = [GraphView(graph, options) for graph in self.report.graphs]
+        self.models = [ModelView(model, findings, options) for model in self.report.models]
 
     def text_sections(self) -> Iterator[Section]:
-        exclusions = [verdict.app_exclusion for verdict in self.findings.models.values() if verdict.app_exclusion]
-        yield Section(None, [Lines(exclusions)], "flush")
-        if self.has_summary:
-            yield SummaryView(self.findings).section()
-        for model in self.ptes:
-            yield Section(model.name, [Lines(list(self._steps(model)))])
-        yield from self.graphs
-        yield Section("Findings" if self.has_summary else None, self._causes(TOP_CAUSES))
+        yield self._changes()
+        if len(self.models) == 1:
+            yield from self._text_of_one(self.models[0])
+        elif self.models:
+            yield from self._several()
+            yield Section("Findings", self._causes(TOP_CAUSES))
+            yield from self._graph_sections()
         yield from MeasurementsView(self.findings).sections()
-        if self.findings.comparisons or self.findings.power:
-            yield Section("Recommendation", [Lines(self.findings.recommendation)])
         yield Section("Not done", [Lines(self.report.errors)])
-        yield Section(None, [Lines([*self.verdict, *self.about.machine_lines()])], "flush")
+        verdict = [f"Verdict: {self.findings.measured_verdict}"] if self.findings.signs else []
+        steps = [f"Next: {step}" for step in self.findings.next_steps]
+        yield Section(None, [Lines(verdict + steps), Lines(list(self._text_footer()))], "flush")
+
+    def _text_of_one(self, view: ModelView) -> Iterator[Section]:
+        """A plan of one graph opens as ExecuTorch's script does."""
+        answer = [view.lines(with_counts=True), self._type_table(view), *self._causes(TOP_CAUSES)]
+        if len(self.graphs) != 1:
+            yield Section(view.model.name, answer)
+            yield from self._graph_sections()
+            return
+        (only,) = self.graphs
+        if only.graph.is_planned:
+            yield Section(only.graph.label, [*only.device_lines(), *answer, only.op_table()])
+        else:
+            yield Section(view.model.name, [*answer, *only.device_lines(), only.op_table()])
+
+    def _text_footer(self) -> Iterator[str]:
+        if len(self.models) == 1:
+            yield from self.about.model_lines()
+        if len([method for method in self.report.methods if method.graphs]) == 1:
+            yield from self.about.interface_lines(3, "{}")
+        yield from self.about.machine_lines()
 
     def markdown_sections(self) -> Iterator[Section]:
-        yield Section(None, [Lines(self.verdict)])
-        yield Section("Machine", [Lines(self.about.machine_lines())])
-        yield self.about.model_section()
-        if self.has_summary and len(self.graphs) != 1:
-            yield SummaryView(self.findings).section()
-        for model in self.ptes:
-            steps = Lines(list(self._steps(model)))
-            yield Section(f"Steps of {model.name}", [steps], "folded" if len(self.ptes) > 2 else "plain")
+        yield self._changes()
+        yield Section(None, [Lines([f"Verdict: {self.findings.verdict}"] if self.findings.verdict else [])])
+        is_one = len(self.models) == 1
+        facts = [*self.models[0].lines(with_counts=False).rows, *self.about.model_lines()] if is_one else []
+        yield Section(None, [Lines([*facts, *self.about.machine_lines()])])
         yield Section("Not done", [Lines(self.report.errors)])
-        causes = self._causes(2 * TOP_CAUSES)
-        if len(self.graphs) == 1:
-            yield Section("Findings", [*self.graphs[0].blocks, *causes])
-        else:
-            yield Section("Findings", causes)
-            yield from (section._replace(style="folded") for section in self.graphs)
+        yield Section("Findings", self._causes(2 * TOP_CAUSES))
+        yield Section("Next", [Lines(self.findings.next_steps)])
+        if is_one:
+            yield from self._markdown_placement(self.models[0])
+        elif self.models:
+            summary, *models = self._several()
+            yield summary
+            yield from (section._replace(style="folded") for section in models)
+        yield from self._markdown_graphs()
         yield from MeasurementsView(self.findings).sections()
-        yield Section("Recommendation", [Lines(self.findings.recommendation)])
-        yield self.about.command_section()
+        details = [*([] if is_one else self.about.model_lines()), *self.about.interface_lines(6, "`{}`")]
+        yield Section("Inputs, outputs and command", [Lines(details), *self.about.command_blocks()], "folded")
 
-    def _steps(self, model: ModelResult) -> Iterator[str]:
-        for method in model.methods:
-            if method.steps:
-                yield f"{method.name}: {self._step_chain(method.steps)}"
-        outside = Counter[str](step.kind for step in model.outside)
-        for kind, where in (("kernel", "in ExecuTorch's own CPU kernels"), ("delegate", "in another backend")):
-            if count := outside[kind]:
-                yield f"{Words.count(count, 'step')} {'runs' if count == 1 else 'run'} outside Core ML, {where}."
-        if units := sorted(set(filter(None, (graph.facts.app_compute_units for graph in model.graphs)))):
-            yield f"The app runs with the file's own compile spec: compute_units={', '.join(units)}."
-        if not model.graphs:
-            yield "There is no Core ML partition to analyse."
+    def _markdown_placement(self, view: ModelView) -> Iterator[Section]:
+        device_lines = list(self.graphs[0].device_lines()) if len(self.graphs) == 1 else []
+        yield Section("Op types", [*device_lines, self._type_table(view)])
 
-    def _step_chain(self, steps: list[Step]) -> str:
-        if self.options.show_ops or len(steps) <= TOP_STEPS:
-            return Chain.text([(step.graph and step.graph.part) or step.name for step in steps])
-        # Without their numbers, repeated partitions fold.
-        return Chain.text(["partition" if step.graph else step.name for step in steps], 2 * TOP_STEPS)
+    def _markdown_graphs(self) -> Iterator[Section]:
+        """The device lines of all the graphs fold into one block, and each table of ops by itself."""
+        lines = []
+        for view in self.graphs if len(self.graphs) > 1 else ():
+            if rows := [f"  {row}" for block in view.device_lines() for row in block.rows]:
+                lines += [f"=== {view.graph.label} ===", *rows]
+        yield Section("Each graph", [Lines(lines, verbatim=True)], "folded")
+        for view in self.graphs:
+            yield Section(f"Every op of {view.graph.label}", [view.op_table()], "folded")
+
+    def _changes(self) -> Section:
+        changes = self.findings.changes
+        if changes is None:
+            return Section(None, [])
+        return Section(f"Changes since {changes.before.name}, in {changes.after.basis}", [Lines(changes.lines())])
+
+    def _several(self) -> Iterator[Section]:
+        yield SummaryView(self.findings).section()
+        for view in self.models:
+            tables = [self._type_table(view)] if self.options.show_ops else []
+            yield Section(view.model.name, [view.lines(with_counts=False), *tables])
+
+    def _graph_sections(self) -> Iterator[Section]:
+        for view in self.graphs:
+            yield Section(view.graph.label, [*view.device_lines(), view.op_table()])
+
+    def _type_table(self, view: ModelView) -> Table:
+        return TypeTable(view.model).table(None if self.options.show_ops else TOP_ROWS)
 
     def _causes(self, top: int) -> list[Block]:
         findings = self.findings
         causes = [cause for cause in findings.causes if cause.kind != "normal"]
-        entries = [CauseView(cause, say_where=len(self.graphs) > 1).entry() for cause in causes]
+        entries = [CauseView(cause, findings).entry() for cause in causes]
         named = {cause.advice for cause in causes}
         lines = [f"Suspect: {findings.word(note)}" for note in findings.suspects if note.advice not in named]
         lines += [f"Note: {text}" for text in findings.note_texts]
@@ -7278,7 +7594,7 @@ class Page:
 
 
 def visible(text: str, limit: int = 2_000) -> str:
-    text = Words.printable(text)
+    text = Words.printable(text[: limit + 1])
     if len(text) <= limit:
         return text
     return text[: limit - 3] + "..."
@@ -7305,7 +7621,7 @@ class TextWriter:
     @classmethod
     def _block(cls, block: Block) -> Iterator[str]:
         if isinstance(block, Lines):
-            yield from (visible(line, MAX_TEXT.most) for line in block.rows)
+            yield from (visible(line, MAX_JSON.most) for line in block.rows)
             return
         yield from cls._table(block) if isinstance(block, Table) else cls._entries(block)
         if block.top and len(block.rows) > block.top:
@@ -7453,7 +7769,7 @@ class MarkdownWriter:
             title, *cells = (Markup.inline(visible(text, 600)).replace("|", "\\|") for text in texts)
             columns.append([title, "--:" if has_numbers else "---", *cells])
         text = "\n".join(f"| {' | '.join(row)} |" for row in zip(*columns, strict=True)) + rest
-        if len(table.rows) <= (table.top or 2 * TOP_STEPS):
+        if table.top is None or len(table.rows) <= 2 * table.top:
             return text
         titles = ", ".join(column[0] for column in columns)
         return Markup.folded(f"{Words.count(len(table.rows), 'row')}: {titles}", text)
@@ -7465,7 +7781,9 @@ class JsonWriter:
     @classmethod
     def write(cls, findings: Findings) -> str:
         data = Schema1.flatten(findings.report) | {"findings": cls._findings(findings)}
-        return json.dumps(data, default=vars, indent=1) + "\n"
+        text = io.StringIO()  # dumps would hold every piece of the text at once, at several times its size.
+        json.dump(data, text, default=vars, indent=1)
+        return text.getvalue() + "\n"
 
     @classmethod
     def _findings(cls, findings: Findings) -> dict[str, object]:
@@ -7479,7 +7797,7 @@ class JsonWriter:
             "warnings": findings.warnings,
             "close_calls": [graph.label for graph, forecast in findings.forecasts.items() if forecast.is_close_call],
             "changes": findings.changes and cls._changes(findings.changes),
-            "recommendation": findings.recommendation,
+            "recommendation": NextSteps(findings).with_the_first_fix(),
         }
 
     @staticmethod
@@ -7732,8 +8050,13 @@ class Outputs:
 
     @staticmethod
     def tell(message: str) -> None:
-        with suppress(OSError):
+        try:
             print(f"{PROGRAM}: {Words.printable(message)}", file=sys.stderr)
+        except OSError:
+            sys.stderr = io.StringIO()  # Or Python's flush at exit would fail too, and change the exit status.
+
+
+STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")  # Windows lacks the last.
 
 
 class Command:
@@ -7793,7 +8116,8 @@ class Command:
     def _on_stop_signals(handler: Callable[[int, Any], Any] | signal.Handlers) -> Iterator[None]:
         """Handle Ctrl-C, a closed terminal and a polite kill alike. A signal that is ignored, as by nohup, stays so."""
         with ExitStack() as restore:
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            numbers = [getattr(signal, name) for name in STOP_SIGNALS if hasattr(signal, name)]
+            for number in numbers:
                 if signal.getsignal(number) != signal.SIG_IGN and threading.current_thread() is threading.main_thread():
                     restore.callback(signal.signal, number, signal.signal(number, handler))
             yield
@@ -7853,6 +8177,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
     if len(argv) == 2 and argv[0] == WORKER_FLAG:
         Worker(Mailbox(Path(argv[1]))).serve()
+    sys.stderr = sys.stderr or io.StringIO()  # If it is closed, print would write its lines into the report.
     try:
         return Command(Arguments.parse(argv)).run()
     except ComputePlanError as error:
@@ -7863,4 +8188,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    gc.set_threshold(100_000)  # A large model is millions of small objects that stay, and scanning them is slow.
     sys.exit(main())

@@ -23,8 +23,8 @@ MASKED = {"refused": ["band_part"], "analytics": mil_text.analytics()}
 def test_the_example_names_its_steps_cause_and_fix():
     result = run_process(EXAMPLE)
     assert (result.status, result.err) == (0, "")
-    assert "static check" in result.out.strip().splitlines()[0]
-    assert "forward: partition 1 > aten::tanh.out > partition 2" in result.out
+    assert result.out.startswith("\n=== mixer.pte ===\n  Static check, not Core ML's plan.")
+    assert "forward:  partition 1 > aten::tanh.out > partition 2" in result.out
     assert "cumsum next to mix" in result.out
     assert "Try: multiply by a constant triangular matrix" in result.out
 
@@ -33,8 +33,8 @@ def test_a_static_result_says_so_first_and_places_nothing(tmp_path):
     mac = Mac(tmp_path)
     for runner, flags in ((run, []), (mac.run, ["--static"])):
         out = runner(builders.masked(), *flags).out
-        assert out.startswith("\n=== masked.mlpackage ===\n  Static check of the file")
-        assert "Refused by the ANE: 1 of 5 ops (20.0%), an estimated 1.5% of the arithmetic" in out
+        assert out.startswith("\n=== masked.mlpackage ===\n  Static check, not Core ML's plan.")
+        assert "Refused by the ANE:  1 of 5 ops (1.5% of the arithmetic)" in out
         assert "  ANE: " not in out
         assert {op["device"] for op in runner(builders.masked(), "--json", *flags).ops} == {None}
     assert not mac.calls("compile")
@@ -63,9 +63,9 @@ def test_a_pte_reads_as_executorch_reads_it(name, tmp_path):
     assert result.status == (0 if result.json["graphs"] else 1)
 
 
-def test_a_pte_that_excludes_the_ane_says_so_before_anything_else():
+def test_a_pte_that_excludes_the_ane_says_so_with_the_answer():
     out = run(PTE / "llm_int4_cpu_only.pte").out
-    assert out.startswith("llm_int4_cpu_only.pte was exported with compute_units=cpu_only, so the app never runs it")
+    assert out.splitlines()[4].startswith("  llm_int4_cpu_only.pte was exported with compute_units=cpu_only, so the")
     assert out.index("backend.coreml.compute_units=cpu_and_ne") < out.index("per_channel")
     assert out.count("per_channel") == 1  # Six partitions have this cause.
 
@@ -73,14 +73,14 @@ def test_a_pte_that_excludes_the_ane_says_so_before_anything_else():
 def test_a_pte_without_core_ml_shows_its_steps_and_fails():
     result = run(PTE / "xnnpack_only.pte")
     assert result.status == 1
-    assert "forward: XnnpackBackend" in result.out
+    assert "forward:  XnnpackBackend" in result.out
     assert "has no Core ML partition" in result.err
 
 
 def test_models_that_are_not_programs():
-    assert "glmRegressor model: it has no ops to place" in run(builders.regressor()).out
+    assert "glmRegressor model has no ops to place" in run(builders.regressor()).out
     out = run(builders.network()).out
-    assert "has no rules for layers" in out
+    assert "No rule judges its layers" in out
     assert "innerProduct" in out
     graphs = run(builders.two_stages(), "--json").json["graphs"]
     assert [graph["label"] for graph in graphs] == [f"two_stages.mlmodel: stage {n}" for n in (1, 2)]
@@ -118,6 +118,9 @@ def test_flags_answer_to_executorchs_and_to_dashed_spellings():
         "--shape x=1",
         "--benchmark --static",
         "--trace out.txt",
+        "--no_regression",
+        "--plan p.mlperf --static",
+        "--plan p.mlperf --benchmark",
         "--compute_units npu",
     ],
 )
@@ -181,11 +184,11 @@ def test_a_plan_opens_with_executorchs_lines(tmp_path):
         "\n  Non-ANE op types:\n"
         "        1  ios18.band_part\n\n"
     )
-    assert "Route:  ANE x2 > CPU x1 > ANE x2   (2 switches)" in result.out
+    assert "Route:  ANE x2 > CPU x1 > ANE x2  (2 switches)" in result.out
     assert "3   band_part   mask     fp16[1,16,16]   CPU" in result.out
     assert f"Core ML says: {mil_text.REFUSAL}" in result.out
     assert "Fixing it: about 0.875 -> 0.500 ms" in result.out
-    assert "\nApple M4, 16 GB, macOS 27.0.1 (26A434); cpu_and_ne; coremltools " in result.out
+    assert "\nMachine: Apple M4, 16 GB, macOS 27.0.1 (26A434); cpu_and_ne; coremltools " in result.out
     assert [(call["units"], call["importable"]) for call in mac.calls("plan")] == [("CPU_AND_NE", [])]
     assert snapshot(builders.masked()) == before
 

@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 
 from tests import builders, mil_text
-from tests.harness import SCRIPT, Mac
+from tests.harness import PTE, SCRIPT, Mac
 
 PEER = "executorch.examples.apple.coreml.scripts"
 OURS = [sys.executable, str(SCRIPT)]
@@ -66,7 +66,10 @@ def main() -> None:
             row(f"Copy {model.name}", {"`cp`": ["cp", path, "x"], "ours, `--extract`": [*OURS, path, "--extract", "x"]})
         flags = ["--model_path", str(builders.masked())]
         peer = [sys.executable, "-m", f"{PEER}.coreml_compute_plan", *flags]
-        row("Plan, through the double", {"ours": [*OURS, *flags], "ExecuTorch": peer}, Mac(scratch).env)
+        mac = Mac(scratch).env
+        row("Plan, through the double", {"ours": [*OURS, *flags], "ExecuTorch": peer}, mac)
+        partitions = {"1 partition": PTE / "conv.pte", "12 partitions": PTE / "twelve_partitions.pte"}
+        row("Plan a `.pte`, through the double", {name: [*OURS, str(pte)] for name, pte in partitions.items()}, mac)
         packages, texts = {}, {}
         for count in (5_000, 50_000):
             packages[f"{count:,} ops"] = [*OURS, str(mil_text.long_package(scratch / f"{count}.mlpackage", count))]

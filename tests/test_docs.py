@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.harness import ROOT, SCRIPT, run
+from tests.harness import CASES, ROOT, SCRIPT, run
 
 PAGES = {path.name: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
 SAMPLES = re.findall(r"<!-- sample: (.*?) -->\n```text\n(.*?)\n```", "".join(PAGES.values()), re.DOTALL)
@@ -21,22 +21,32 @@ def test_a_sample_is_the_whole_output_but_the_machine_line(arguments, shown):
     assert run(*arguments.split(), cwd=ROOT).out.strip("\n").splitlines()[:-1] == shown.splitlines()
 
 
+def test_the_readme_shows_the_real_opening_of_the_markdown():
+    arguments, quoted = re.search(r"<!-- opening: (.*?) -->\n(.*?)\n<!-- end", PAGES["README.md"], re.DOTALL).groups()
+    shown = [line[2:] for line in quoted.splitlines()]
+    lines = [line for line in run(*arguments.split(), cwd=ROOT).out.splitlines() if not line.startswith("- Machine")]
+    assert len(shown) > 10
+    assert lines[: len(shown)] == shown
+
+
 def keys(value):
     """The field names in some JSON, without the keys of the tables that go by name."""
     if isinstance(value, list):
         return {key for item in value for key in keys(item)}
     if not isinstance(value, dict):
         return set()
-    tables = ("estimates_ms", "switch_ms", "idle_mw", "busy_mw", "timed_inputs")
+    tables = ("estimates_ms", "switch_ms", "idle_mw", "busy_mw", "timed_inputs", "forecast_cost", "further_origins")
     return set(value).union(*(keys(item) for key, item in value.items() if key not in tables))
 
 
 def test_the_reference_has_every_flag_and_field():
     flags = re.findall(r"^  (--\w+)", run("--help").out, re.MULTILINE)
-    report = run(ROOT / "tests/reports/schema_1_from_the_double.json", "--json").json
-    fields = keys(report | {"findings": dict.fromkeys(report["findings"])})
+    saved = ROOT / "tests/reports/schema_1_from_the_double.json"
+    report = run(saved, CASES / "exports/llm.mlpackage", "--baseline", saved, "--json").json
+    report["findings"]["power"] = report["baseline"] = None
+    fields = keys(report)
     assert len(flags) > 15
-    assert len(fields) > 60
+    assert len(fields) > 100
     assert [name for name in [*flags, *fields] if not re.search(rf"`{name}\b", PAGES["reference.md"])] == []
 
 

@@ -3,13 +3,15 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
+import tarfile
 import zipfile
 
 import pytest
 
 from tests import builders, mil_text
-from tests.harness import EXAMPLE, PTE, Mac, command, run, run_process, snapshot
+from tests.harness import CASES, EXAMPLE, PTE, Mac, command, run, run_process, snapshot
 
 APPLE_DOUBLE = b"\0\5\26\7\0\2\0\0Mac OS X"
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n"
@@ -105,7 +107,9 @@ RESAVES = {
 
 @pytest.mark.parametrize("resave", RESAVES)
 def test_text_as_an_editor_saves_it(resave, tmp_path):
-    report = json.dumps(run(builders.small_matmul(), "--json").json | {"findings": None}, indent=1)
+    saved = run(builders.small_matmul(), "--json").json | {"findings": None}
+    del saved["graphs"][0]["outputs"]  # An editor would leave the brackets inside these strings alone.
+    report = json.dumps(saved, indent=1)
     for text in (mil_text.long_mil(10), mil_text.analytics(), report.replace(", not", " not")):
         (tmp_path / "file").write_text(text)
         expected = run(tmp_path / "file", "--show_ops")
@@ -130,6 +134,11 @@ def test_a_reader_that_leaves_early(tmp_path):
     assert (process.stderr.read(), process.wait()) == (b"", 0)
 
 
+def tar(path, mode):
+    with tarfile.open(path, mode) as archive:
+        archive.add(EXAMPLE, "m.pte")
+
+
 def pytorch_zip(path):
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr("archive/data.pkl", b"\x80\x02}")
@@ -146,6 +155,11 @@ def pytorch_zip(path):
         (b"\x80\x02\x8a\x0al\xfc", "PyTorch"),
         (pytorch_zip, "PyTorch"),
         (b"<!DOCTYPE html><html>", "web page"),
+        ((CASES / "files/constants.ptd").read_bytes(), "only tensors. Give the .pte beside it"),
+        (lambda path: tar(path, "w"), "tar archive"),
+        (lambda path: tar(path, "w:gz"), "tar archive"),
+        (lambda path: path.write_text(run(EXAMPLE, "--markdown").out), "this tool's Markdown"),
+        (lambda path: path.write_text(run(EXAMPLE).out), "this tool's Markdown or text"),
         (b"hello", "is not a Core ML model"),
         (b'{"a": 1}', "not a report"),
         (b'{"schema": 2, "graphs": 5}', "newer schema"),
@@ -168,6 +182,7 @@ def test_a_wrong_file_gets_one_sentence(content, words, tmp_path):
     assert (result.status, result.out, result.err.count("\n")) == (1, "", 1)
     assert result.err.startswith("coreml-compute-plan: model.bin ")
     assert words in result.err
+    assert ("damaged" in result.err) == (words in ("damaged", "cut off", "is not a Core ML model"))
 
 
 @pytest.mark.parametrize(("name", "status"), [("model.mlmodel", 1), ("Manifest.json", 1), ("weight.bin", 0)])
@@ -205,3 +220,35 @@ def test_a_write_that_fails_midway_leaves_no_part_and_keeps_the_report(tmp_path)
 
 def test_a_spec_taken_out_of_its_package_points_to_the_package():
     assert "Give the .mlpackage that holds this spec" in run(next(builders.masked().rglob("*.mlmodel"))).out
+
+
+def test_a_bundled_program_gives_the_report_of_its_pte(tmp_path):
+    data = (CASES / "files/bundled.bpte").read_bytes()
+    (tmp_path / "inner.pte").write_bytes(data[data.index(b"ET12") - 4 :])
+    assert run(CASES / "files/bundled.bpte", "--json").ops == run(tmp_path / "inner.pte", "--json").ops != []
+
+
+def test_core_ai_is_named_for_what_it_is(tmp_path):
+    (tmp_path / "in" / "m.aimodel").mkdir(parents=True)
+    data = (PTE / "xnnpack_only.pte").read_bytes()
+    (tmp_path / "m.pte").write_bytes(data.replace(b"\x0e\0\0\0XnnpackBackend", b"\x0d\0\0\0CoreAIBackend\0"))
+    for name in ("in/m.aimodel", "in", "m.pte"):
+        result = run(tmp_path / name)
+        assert result.status == 1
+        assert "Xcode's Core AI instrument" in result.err
+
+
+def test_without_what_windows_lacks(monkeypatch, tmp_path):
+    for module, name in ((signal, "SIGHUP"), (signal, "SIGKILL"), (os, "killpg"), (os, "setsid"), (os, "fork")):
+        monkeypatch.delattr(module, name)
+    result = run(EXAMPLE, builders.masked(), "--extract", tmp_path, "--save", tmp_path / "r.json", "--markdown")
+    assert (result.status, result.err) == (0, "")
+    assert "cumsum" in result.out
+
+
+@pytest.mark.parametrize("redirection", ["2>&-", "2</dev/null"])
+def test_a_closed_stderr_does_not_cost_the_report(redirection):
+    arguments = command(EXAMPLE, "--static", "--min_ane", "100", "--json")
+    done = subprocess.run(["/bin/sh", "-c", f'"$@" {redirection}', "sh", *arguments], stdout=subprocess.PIPE)
+    assert done.returncode == 3
+    assert json.loads(done.stdout)["graphs"]

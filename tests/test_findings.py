@@ -27,9 +27,9 @@ def findings(tmp_path, text):
     ],
 )
 def test_a_public_complaint_gets_its_cause_and_fix(model, settings, cause, fix, tmp_path):
-    out = Mac(tmp_path, **settings).run(model()).out
-    assert f"Likely main cause: {cause}." in out
-    assert out.count(fix) == 1
+    mac = Mac(tmp_path, **settings)
+    assert f"Likely main cause: {cause}." in mac.run(model(), "--json").json["findings"]["verdict"]
+    assert mac.run(model()).out.count(fix) == 1
     if model is not builders.small_matmul:  # Only Core ML can say what it does not choose.
         static = run(model()).out
         assert cause in static.lower()
@@ -94,17 +94,19 @@ def test_a_recording_without_the_ane_blames_no_op(tmp_path):
 
 
 def test_normal_edge_ops_stay_out_of_the_verdict(tmp_path):
-    out = Mac(tmp_path, refused=["cast"]).run(PTE / "conv.pte").out
+    mac = Mac(tmp_path, refused=["cast"])
+    out = mac.run(PTE / "conv.pte").out
     assert "  ANE:     4 / 6 ( 66.7%)" in out
-    assert "Without the normal edge ops:  4 of 4 ops on the ANE; compute ANE 100.0%" in out
-    assert "Verdict: Core ML puts 4 of 4 ops on the ANE (100.0% of the estimated compute), not counting 2 normal" in out
+    assert "Estimated compute:  ANE 100.0%, not counting 2 normal edge ops" in out
     assert "Try:" not in out
+    verdict = mac.run(PTE / "conv.pte", "--json").json["findings"]["verdict"]
+    assert verdict.startswith("Core ML puts 4 of 4 ops on the ANE (100.0% of the estimated compute), not counting 2")
 
 
 def test_notes_appear_only_when_they_apply(tmp_path):
     assert "column fp16[1,512,128,1] takes 32x its size, 4.06 MB more" in run(builders.narrow()).out
     report = run(builders.masked(), "--json").json
-    assert report["findings"]["notes"] == []
+    assert "1 GB" not in json.dumps(report)
     report["graphs"][0]["size_bytes"] = 1_200_000_000
     (tmp_path / "big.json").write_text(json.dumps(report))
     assert "Over 1 GB: the Core ML model takes 1.20 GB" in run(tmp_path / "big.json").out
@@ -123,13 +125,12 @@ def test_repeats_fold(items, folded, tmp_path):
     steps = [{"kind": "kernel", "name": name} for name in items.split()]
     report = {"schema": 1, "graphs": [], "methods": [{"model": "m", "name": "forward", "steps": steps}]}
     (tmp_path / "saved.json").write_text(json.dumps(report))
-    assert f"forward: {folded}\n" in run(tmp_path / "saved.json").out
+    assert f"forward:  {folded}\n" in run(tmp_path / "saved.json").out
 
 
 def test_a_classifiers_labelling_is_not_blamed_on_fp32():
     out = run(builders.classifier()).out
-    assert "1 of them is normal at the model's edge" in out
-    assert "Verdict: Static check, not Core ML's plan: the ANE refuses none of" in out
+    assert "none of 4 ops, not counting 1 normal edge op" in out
 
 
 def test_a_second_obstacle_behind_the_first_is_named(tmp_path):

@@ -9,7 +9,7 @@ import sys
 import zipfile
 
 import pytest
-from coremltools.proto import Model_pb2
+from coremltools.proto import MIL_pb2, Model_pb2
 from google.protobuf.internal.encoder import _VarintBytes
 
 from tests import builders, mil_text
@@ -89,7 +89,13 @@ def test_weights_that_lie_outside(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "words"), [("../../x", "path outside"), ("/x", "path outside"), ("a/" * 40 + "x", "levels of nesting")]
+    ("name", "words"),
+    [
+        ("../../x", "path outside"),
+        ("/x", "path outside"),
+        ("C:x", "path outside"),
+        ("a/" * 40 + "x", "levels of nesting"),
+    ],
 )
 def test_names_in_a_zip(name, words, tmp_path):
     with zipfile.ZipFile(tmp_path / "m.zip", "w") as archive:
@@ -102,7 +108,7 @@ def test_a_symlink_in_a_zip_is_not_followed(tmp_path):
     link.external_attr = 0o120777 << 16
     with zipfile.ZipFile(tmp_path / "m.zip", "w") as archive:
         archive.writestr(link, str(builders.network()))
-    assert "holds no model" in refusal(tmp_path / "m.zip", tmp_path)
+    assert "holds symlinks" in refusal(tmp_path / "m.zip", tmp_path)
 
 
 def test_a_zip_that_unpacks_too_far(tmp_path):
@@ -154,3 +160,26 @@ def test_inline_weights_are_never_read(tmp_path):
     assert [op["type"] for op in run_process(tmp_path / "m.mlmodel", "--json", preexec_fn=capped).ops] == [
         "innerProduct"
     ]
+
+
+def test_a_model_past_the_op_limit_is_refused_before_it_is_read(tmp_path):
+    """Its first op is one that the reader would stop at, with another message."""
+    spec = Model_pb2.Model(specificationVersion=9)
+    function = spec.mlProgram.functions["main"]
+    function.opset = "CoreML8"
+    operations = function.block_specializations["CoreML8"].operations
+    operations.add(type="const")
+    operations.extend([MIL_pb2.Operation(type="relu")] * 100_001)
+    (tmp_path / "m.mlmodel").write_bytes(spec.SerializeToString())
+    (tmp_path / "m.mil").write_text(mil_text.program("= =", *["fp16 y = relu(x = x)"] * 100_001))
+    for name in ("m.mlmodel", "m.mil"):
+        assert "limit of 100,000 ops" in refusal(tmp_path / name, tmp_path)
+
+
+def test_zips_inside_each_other(tmp_path):
+    data = b""
+    for _ in range(5):
+        with zipfile.ZipFile(tmp_path / "m.zip", "w") as archive:
+            archive.writestr("m.zip", data)
+        data = (tmp_path / "m.zip").read_bytes()
+    assert "limit of 3 zips" in refusal(tmp_path / "m.zip", tmp_path)

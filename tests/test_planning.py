@@ -31,7 +31,7 @@ def test_an_empty_plan_is_called_empty_and_fails_the_gate(tmp_path):
     assert result.out.startswith("\n=== masked.mlpackage ===\n  (no dispatched operations found)\n")
     assert result.status == 0
     assert "%" not in result.out
-    assert "Not counted: 5 ops" in result.out
+    assert "Not counted:  5 ops" in result.out
     gated = mac.run(builders.masked(), "--min_ane", "0")
     assert gated.status == 1
     assert "is empty" in gated.err
@@ -96,7 +96,7 @@ def test_a_mac_that_cannot_plan_says_why_and_prints_the_static_check(settings, w
     mac = Mac(tmp_path, **settings)
     result = mac.run(EXAMPLE)
     assert (result.status, result.err.count(words), result.out.count(words)) == (1, 1, 1)
-    assert "Static check of the file, not Core ML's plan." in result.out
+    assert "Static check, not Core ML's plan.\n" in result.out
     assert not mac.calls("plan")
 
 
@@ -157,7 +157,7 @@ def test_weights_that_are_an_lfs_pointer_are_named_when_the_plan_fails(tmp_path)
     next(model.rglob("weight.bin")).write_text("version https://git-lfs.github.com/spec/v1\n")
     result = Mac(tmp_path, faults=[{"do": "raise", "stage": "compile", "words": "Bad header."}]).run(model)
     assert "weight.bin is a Git LFS pointer" in result.err
-    assert "Refused by the ANE: 1 of 5" in result.out
+    assert "Refused by the ANE:  1 of 5" in result.out
 
 
 def test_core_ml_gets_a_clean_copy_of_a_messy_package(tmp_path):
@@ -200,7 +200,7 @@ def test_an_error_without_words_is_still_an_error(tmp_path):
 
 def test_a_plan_in_which_nothing_supports_the_ane_points_to_its_compiler(tmp_path):
     out = Mac(tmp_path, refused=["*"]).run(builders.classifier()).out
-    assert "Likely main cause: ANE compile failure" in out
+    assert "1. Refused (likely reason), ANE compile failure" in out
 
 
 def test_ops_without_a_device_are_in_the_verdict(tmp_path):

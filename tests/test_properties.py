@@ -10,8 +10,8 @@ import shutil
 import pytest
 
 import coreml_compute_plan as tool
-from tests import builders, mil_text
-from tests.harness import PTE, ROOT
+from tests import builders, mil_text, xcode
+from tests.harness import CASES, PTE, ROOT
 
 hypothesis = pytest.importorskip("hypothesis")
 st = hypothesis.strategies
@@ -34,6 +34,10 @@ SAMPLES = {
     "analytics": lambda: mil_text.analytics().encode(),
     "report": REPORT.read_bytes,
     "zip": zipped,
+    "bundled": (CASES / "files" / "bundled.bpte").read_bytes,
+    "xcode": lambda: xcode.text(xcode.rows([{"type": "add", "output": "y"}])).encode(),
+    "weights": lambda: next((CASES / "reports/llm_block_palette.bad_scaled.mlpackage").rglob("*.mlmodel")).read_bytes(),
+    "states": (CASES / "exports" / "cache_by_index.pte").read_bytes,
 }
 
 

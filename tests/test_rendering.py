@@ -7,7 +7,7 @@ import re
 import pytest
 
 from tests import mil_text
-from tests.harness import EXAMPLE, ROOT, run
+from tests.harness import EXAMPLE, PTE, ROOT, Mac, run
 
 HOSTILE = [
     "a|b",
@@ -67,8 +67,11 @@ def test_names_stay_text(name, tmp_path):
 def test_markdown_leads_with_the_verdict_and_ends_with_the_command():
     out = run(EXAMPLE, "--markdown", "--static").out
     assert out.startswith("## CoreML Profile: mixer.pte\n\nVerdict: Static check, not Core ML's plan")
-    titles = [title.split()[0] for title in re.findall(r"^### (.*)", out, re.MULTILINE)]
-    assert titles == ["Machine", "Model", "Summary", "Steps", "Findings", "Recommendation", "Command"]
+    assert re.findall(r"^### (.*)", out, re.MULTILINE) == ["Findings", "Op types"]
+    first_screen = "\n".join(out.splitlines()[:20])
+    for fact in ("Our forecast", "Machine:", "cumsum next to mix", "Try: multiply"):
+        assert fact in first_screen
+    assert out.count("triangular") == 1
     for fact in (
         "opset ios18",
         "torch==",
@@ -85,12 +88,12 @@ def test_5000_ops_fit_on_a_screen_and_in_a_comment(tmp_path):
     path.write_text(mil_text.long_analytics(5000))
     out = run(path).out
     assert len(out.splitlines()) < 40
-    assert "Route:  (ANE x9 > CPU x1) x500   (999 switches)" in out
+    assert "Route:  (ANE x9 > CPU x1) x500  (999 switches)" in out
     assert "Cut to fit" not in run(path, "--markdown").out
     markdown = run(path, "--markdown", "--show_ops").out
     assert len(markdown) < 65_536
     assert "Cut to fit GitHub's limit: 4,500 more rows" in markdown
-    assert "<details><summary><code>5,000 rows" in markdown
+    assert "<details><summary><code>Every op of analytics.mil" in markdown
 
 
 @pytest.mark.parametrize(
@@ -110,9 +113,9 @@ def test_many_causes_are_cut_to_the_top_few(tmp_path):
     kinds = ["acos", "atanh", "band_part", "cumsum", "lstm", "mod", "non_zero", "one_hot", "scatter", "tan"]
     (tmp_path / "m.mil").write_text(mil_text.program(*(f"{mil_text.TENSOR} y = {kind}(x = x)" for kind in kinds)))
     out = run(tmp_path / "m.mil").out
-    assert out.count("Try:") == 4
+    assert out.count("   Try:") == 4
     assert f"... and {len(kinds) - 4} more" in out
-    assert run(tmp_path / "m.mil", "--markdown").out.count("Try:") == len(kinds)
+    assert run(tmp_path / "m.mil", "--markdown").out.count("    - Try:") == len(kinds)
 
 
 def test_a_report_with_only_the_contracts_fields_opens(tmp_path):
@@ -143,3 +146,21 @@ def test_a_released_report_keeps_every_field(path):
     assert as_much_as(old, run(path, "--json").json) == old
     for flags in ([], ["--markdown"], ["--show_ops"]):
         assert run(path, *flags).status == 0
+
+
+def test_twelve_partitions_fit_on_a_screen_with_one_table(tmp_path):
+    model = PTE / "twelve_partitions.pte"
+    mac = Mac(tmp_path, refused=["cast"])
+    static, planned = run(model).out, mac.run(model).out
+    assert len(static.splitlines()) <= 40
+    assert len(planned.splitlines()) <= 70
+    assert (static.count("Op type"), planned.count("Op type")) == (1, 1)
+    assert planned.count("===\n  ANE:     1 / 3 ( 33.3%)\n  CPU:     2 / 3 ( 66.7%)\n") == 12
+    assert mac.run(model, "--markdown").out.count("<details>") == 2
+
+
+def test_a_pte_of_one_partition_reads_like_a_package():
+    out = run(PTE / "conv.pte").out
+    assert out.lower().count("static check") == 1
+    assert len(re.findall(r" of \d+ ops", out)) == 1
+    assert "partition" not in out

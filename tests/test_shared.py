@@ -7,6 +7,7 @@ from collections import Counter
 
 import pytest
 
+from tests import xcode
 from tests.harness import PTE, SHARED, Mac, idle_power, run
 
 pytestmark = pytest.mark.skipif(not (SHARED / "recorded").is_dir(), reason="needs the recordings in ../shared")
@@ -106,8 +107,8 @@ def test_recorded_routes_are_priced_as_the_study_found():
     assert "about 0.415 -> 0.283 ms" in run(RECORDED / "in_context/acos.analytics.mil").out
     assert "about 0.658 -> 0.283 ms" in run(RECORDED / "in_context/band_part.analytics.mil").out
     out = run(RECORDED / "in_context/embedding.analytics.mil").out
-    assert "CPU 95.9%" in out
-    assert "Verdict: Core ML puts 4 of 4 ops on the ANE (100.0% of the estimated compute), not counting 7 normal" in out
+    assert re.search(r"gather +\. +\. +1 +95\.9%", out)
+    assert "Estimated compute:  ANE 100.0%, not counting 7 normal edge ops" in out
 
 
 def loadable(model):
@@ -150,3 +151,29 @@ def test_powermetrics_captures_whole_and_cut_off(name, expected, tmp_path):
         assert idle_power(tmp_path / str(cut), text[:cut]).get("CPU") == (
             float(first[1]) if cut >= first.end() else None
         )
+
+
+def test_the_forecast_places_the_recorded_ops():
+    folder = RECORDED / "in_context"
+    graphs = {graph["model"]: graph for graph in run(*folder.glob("*.mlpackage"), "--json").json["graphs"]}
+    placed = [row for row in plan_rows(folder) if row["preferred"] != "-"]
+    ops = [graphs[row["model"] + ".mlpackage"]["ops"][int(row["index"])] for row in placed]
+    assert (sum(op["forecast"] == row["preferred"] for op, row in zip(ops, placed, strict=True)), len(ops)) == (90, 95)
+
+
+def test_a_real_report_of_xcodes_is_read():
+    result = run(REAL / "xcode_ipad_m2_report.json", "--json")
+    assert [(op["type"], op["device"], op["ane_supported"]) for op in result.ops] == [("add", "CPU", True)]
+    assert result.json["models"][0]["machine"]["device"] == "iPad Air 11-inch (M2)"
+    assert "REDACTED" not in result.out
+
+
+@each("model", RECORDED, "in_context/*.mlpackage")
+def test_a_recorded_plan_in_xcodes_form_gives_its_devices_alone_and_joined(model, tmp_path):
+    rows = plan_rows(model.parent, model.stem)
+    bundle = xcode.write(tmp_path, rows)
+    plans = [[bundle], [model, "--plan", bundle]]
+    if model.with_suffix(".analytics.mil").exists():
+        plans.append([model, "--plan", model.with_suffix(".analytics.mil")])
+    for arguments in plans:
+        assert [op["device"] or "-" for op in run(*arguments, "--json").ops] == [row["preferred"] for row in rows]

@@ -1,0 +1,78 @@
+"""Our forecast of a static result: what it says, what it ranks, and that it is never taken for Core ML's."""
+
+import re
+
+import pytest
+
+from tests import builders, mil_text
+from tests.harness import CASES, PTE, Mac, run
+
+BIG = "tensor<fp16, [1, 256, 64, 64]>"
+
+
+def convs(tmp_path, *kinds, tensor=BIG, channels=256):
+    """A chain of ops, in which each `conv` is 3x3."""
+    weight = f"tensor<fp16, [{channels}, {channels}, 3, 3]>([1])"
+    statements = []
+    for number, kind in enumerate(kinds):
+        arguments = f"weight = {weight}, " if kind == "conv" else ""
+        statements.append(f"{tensor} t{number + 1} = {kind}({arguments}x = t{number})")
+    (tmp_path / "m.mil").write_text(mil_text.program(*statements, inputs=f"{tensor} t0", result=f"t{len(kinds)}"))
+    return tmp_path / "m.mil"
+
+
+def test_it_is_labelled_as_ours_sets_no_device_and_prints_no_time(tmp_path):
+    model = convs(tmp_path, "conv", "acos", "conv")
+    out = run(model).out
+    assert "  Our forecast for an M4:  ANE x1 > CPU x1 > ANE x1\n" in out
+    assert re.search(r"\n  conv +2 +\. ", out)
+    assert not re.search(r"\bms\b", out)
+    assert [(op["forecast"], op["device"]) for op in run(model, "--json").ops] == [
+        ("ANE", None),
+        ("CPU", None),
+        ("ANE", None),
+    ]
+
+
+def test_a_cheap_op_in_mid_model_outranks_a_harmless_one_at_the_start(tmp_path):
+    causes = run(convs(tmp_path, "tan", "tan", "conv", "acos", "conv"), "--json").json["findings"]["causes"]
+    assert [cause["name"] for cause in causes] == ["acos op", "tan op"]
+
+
+def test_a_cause_that_costs_nothing_is_called_negligible():
+    result = run(CASES / "exports/whisper_tiny.mlpackage", "--json")
+    assert [cause["negligible"] for cause in result.json["findings"]["causes"] if cause["kind"] == "refused"] == [True]
+    assert "negligible" in result.json["findings"]["verdict"]
+
+
+def test_one_op_that_holds_a_small_model_on_the_cpu(tmp_path):
+    model = convs(tmp_path, "conv", "conv", "acos", "conv", "conv", tensor="tensor<fp16, [1, 64, 32, 32]>", channels=64)
+    out = run(model).out
+    assert "CPU x5  (a close call)" in out
+    assert "by our forecast, 5 ops would move to the ANE" in out
+    assert "Too small" not in out
+
+
+def test_a_model_that_is_too_small_is_told_so_and_passes_the_gates():
+    result = run(builders.small_matmul(), "--static", "--min_ane", 100, "--min_ane_compute", 100)
+    assert "Too small for the ANE: our forecast" in result.out
+    assert result.status == 0
+
+
+@pytest.mark.parametrize(
+    ("model", "why"),
+    [
+        (builders.ranged, "a flexible shape"),
+        (lambda: PTE / "enumerated_shapes.pte", "a flexible shape"),
+        (builders.loop, "a loop"),
+    ],
+)
+def test_there_is_none_where_it_would_mean_nothing(model, why):
+    assert f"No forecast, since {why}" in run(model()).out
+    assert {op["forecast"] for op in run(model(), "--json").ops} == {None}
+
+
+def test_a_plan_has_no_forecast(tmp_path):
+    mac = Mac(tmp_path)
+    assert {op["forecast"] for op in mac.run(builders.masked(), "--json").ops} == {None}
+    assert "forecast" not in mac.run(builders.masked()).out

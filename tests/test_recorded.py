@@ -1,0 +1,96 @@
+"""Plans that were recorded elsewhere: Xcode's performance report as MODEL, and --plan."""
+
+import json
+import shutil
+
+import pytest
+
+from tests import builders, mil_text, xcode
+from tests.harness import CASES, EXAMPLE, PTE, Mac, run
+
+
+@pytest.fixture
+def bundle(tmp_path):
+    return xcode.write(tmp_path, xcode.rows(run(builders.masked(), "--json").ops, refused=["band_part"]))
+
+
+@pytest.mark.parametrize("form", ["folder", "file", "zip"])
+def test_xcodes_report_gives_its_placement_times_and_device(form, bundle):
+    path = bundle / "report.json" if form == "file" else bundle
+    if form == "zip":
+        path = shutil.make_archive(bundle, "zip", bundle.parent, bundle.name)
+    result = run(path, "--json")
+    (graph,) = result.json["graphs"]
+    assert (result.status, graph["source"], graph["compute_units"]) == (0, "recorded", "cpu_and_ne")
+    assert [(op["device"], op["cost"]) for op in graph["ops"]] == [
+        (d, 0.2) for d in ("ANE", "ANE", "CPU", "ANE", "ANE")
+    ]
+    assert [(timing["median_ms"], timing["load_ms"]) for timing in graph["timings"]] == [(2, 400)]
+    out = run(path).out
+    assert "Machine: iPhone 15 Pro, iOS 18.1; cpu_and_ne" in out
+    assert "the median load took 20.0 ms" in out
+    assert "this report as `--plan`" in out
+    assert "Fastest" not in out
+
+
+@pytest.mark.parametrize("form", [[], ["--markdown"], ["--json"]])
+def test_nothing_private_reaches_any_output(form, bundle):
+    model = builders.masked()
+    for arguments in ([bundle], [bundle, bundle], [model, "--plan", bundle], [model, "--baseline", bundle]):
+        result = run(*arguments, *form)
+        assert result.status == 0
+        for private in ("Owner77", "SERIAL77", "DEVICE77"):
+            assert private not in result.out + result.err
+
+
+def test_a_report_of_a_neural_network_is_not_guessed_at(tmp_path):
+    report = json.loads(xcode.text([]))
+    report["deviceResults"]["modelStructure"] = {"neuralNetwork": {}}
+    (tmp_path / "report.json").write_text(json.dumps(report))
+    assert "no ML program" in run(tmp_path / "report.json").err
+
+
+def test_plan_brings_the_modules_and_fixes_and_runs_no_core_ml(tmp_path):
+    model = CASES / "exports/llm.mlpackage"
+    plan = xcode.rows([op for op in run(model, "--json").ops if op["output"]])
+    plan[-1] |= {"preferred": "CPU", "supported": "CPU"}
+    mac = Mac(tmp_path)
+    report = mac.run(model, "--plan", xcode.write(tmp_path, plan), "--json").json
+    (cause,) = report["findings"]["causes"]
+    assert (cause["name"], cause["source"], cause["costliest"][0]["module"]) == ("oversized axis", "likely", "emb")
+    assert report["models"][0]["machine"]["device"] == "iPhone 15 Pro"
+    assert report["graphs"][0]["timings"][0]["median_ms"] == 2
+    assert mac.calls() == []
+
+
+def test_plan_takes_an_analytics_mil_with_its_reasons_and_prices(tmp_path):
+    (tmp_path / "analytics.mil").write_text(mil_text.analytics())
+    result = run(builders.masked(), "--plan", tmp_path / "analytics.mil", "--min_ane", 80)
+    assert result.status == 0
+    assert f"Core ML says: {mil_text.REFUSAL}" in result.out
+    assert "0.875 -> 0.500 ms" in result.out
+
+
+def test_a_pte_gets_the_plan_on_the_partition_that_it_matches(tmp_path):
+    second = run(EXAMPLE, "--json").json["graphs"][1]["ops"]
+    graphs = run(EXAMPLE, "--plan", xcode.write(tmp_path, xcode.rows(second)), "--json").json["graphs"]
+    assert [graph["source"] for graph in graphs] == ["static", "recorded"]
+
+
+def test_twin_graphs_are_told_apart_by_the_extracted_name_or_not_at_all(tmp_path):
+    model = PTE / "two_methods_separate.pte"
+    plan = xcode.rows(run(model, "--json").json["graphs"][0]["ops"])
+    assert "fits several graphs" in run(model, "--plan", xcode.write(tmp_path, plan)).err
+    named = xcode.write(tmp_path, plan, "two_methods_separate_prefill_partition_1")
+    graphs = run(model, "--plan", named, "--json").json["graphs"]
+    assert [graph["method"] for graph in graphs if graph["source"] == "recorded"] == ["prefill"]
+
+
+def test_a_plan_of_another_model_is_refused(bundle, tmp_path):
+    (tmp_path / "wider.mil").write_text(mil_text.analytics().replace("[1, 16, 16]", "[1, 32, 16]"))
+    for model, plan in ((builders.fp32(), bundle), (builders.masked(), tmp_path / "wider.mil")):
+        result = run(model, "--plan", plan, "--json")
+        assert result.status == 1
+        assert "is of another model" in result.err
+        assert result.json["graphs"][0]["source"] == "static"
+    assert "has no plan" in run(builders.masked(), "--plan", builders.masked()).err
