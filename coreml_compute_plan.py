@@ -200,19 +200,27 @@ class Privacy:
     """A report is meant to be posted. Paths and other programs' messages pass through here, once; names never do."""
 
     START = r"(?<![\w.~/-])(?:file://)?"  # So that `head/home/conv1` is no path.
-    HOME = re.compile(START + r"/(?:Users|home)/[^/\s\"']+")
+    HOME = re.compile(START + r"/(?:Users|home)/[^/\s\"']+(?:(?: [^/\s\"',.:]+){1,2}(?=/|$))?")
+    XCODE_REPORT = "report.mlperf"
     FOLDERS = re.compile(START + r"/(?:(?:[^/\s\"',.:]+ ){0,2}[^/\s\"']+/)+")  # A folder's name may have spaces.
 
     @staticmethod
     def path(path: str | Path) -> str:
         """Only a path's last name means anything to a reader, and that of the home folder is the user's."""
-        if os.path.abspath(path) == os.path.abspath(os.path.expanduser("~")):
+        absolute = os.path.abspath(path)
+        if absolute == os.path.abspath(os.path.expanduser("~")) or Privacy.HOME.fullmatch(absolute):
             return "~"
-        return FileName.of(path)
+        return Privacy.without_device_name(FileName.of(path))
+
+    @staticmethod
+    def without_device_name(path: str) -> str:
+        """Xcode's report may be named after its owner's device."""
+        return re.sub(r"[^/]*\.mlperf\b", Privacy.XCODE_REPORT, path)
 
     @classmethod
-    def message(cls, message: str) -> str:
-        """Another program's message, on one line and without folders."""
+    def message(cls, message: str, given_paths: Iterable[str] = ()) -> str:
+        """Another program's message, on one line and without folders. A known path is found whatever is in it."""
+        message = cls.own_message(message, given_paths)
         for folder, alias in ((os.environ.get("TMPDIR", ""), "/tmp"), (os.path.expanduser("~"), "~")):
             if folder.strip("/"):
                 message = re.sub(rf"{cls.START}(/private)?{re.escape(folder.rstrip('/'))}(?![\w.-])", alias, message)
@@ -223,7 +231,7 @@ class Privacy:
     def own_message(cls, message: str, typed_paths: Iterable[str]) -> str:
         """A message of ours, which quotes paths as the user typed them."""
         for path in sorted(typed_paths, key=len, reverse=True):
-            if os.path.dirname(path):
+            if os.path.dirname(path.rstrip("/")):
                 message = message.replace(path, cls.path(path))
         return message
 
@@ -394,7 +402,16 @@ class Timing:
         spread = ordered[-1 - tenth] - ordered[tenth]
         if len(ordered) < 3:  # Too few runs to show a spread, so a wide one is assumed.
             spread = max(spread, ordered[-1] / 4)
-        return cls(units, median(ordered), ordered[0], ordered[-1], None, spread, load_ms, runs_ms, clock)
+        return cls(
+            units,
+            median(ordered),
+            ordered[0],
+            ordered[-1],
+            spread_ms=spread,
+            load_ms=load_ms,
+            runs_ms=runs_ms,
+            clock=clock,
+        )
 
     @property
     def is_xcodes(self) -> bool:
@@ -439,12 +456,16 @@ class Machine:
     os: str | None = None
 
     @property
+    def name(self) -> str | None:
+        return self.chip or self.device
+
+    @property
     def lacks_ane(self) -> bool:
         return self.has_ane is False
 
     def is_older_than(self, chip: str | None) -> bool:
         """Given a generation such as "M3". A chip that is not known, or not of the M series, is not called older."""
-        found = re.search(r"\bM\d\b", self.chip or self.device or "")
+        found = re.search(r"\bM\d\b", self.name or "")
         return bool(chip and found and found[0] < chip)
 
 
@@ -643,22 +664,48 @@ class ModelResult:
         return [measurement for method in self.methods for measurement in method.measurements]
 
 
+@dataclass(frozen=True)
+class Basis:
+    """What a result rests on. Shares and switches compare only between results of one basis."""
+
+    is_plan: bool = False
+    chip: str | None = None
+    compute_units: str | None = None
+
+    @classmethod
+    def of(cls, graph: Graph) -> Basis:
+        if graph.is_planned:
+            return cls(True, graph.model.machine.name, graph.planned_units)
+        return cls()
+
+    def __str__(self) -> str:
+        if self.is_plan:
+            return Words.join(" under ", f"a plan on {self.chip or 'an unnamed machine'}", self.compute_units)
+        return "a static check"
+
+
 @dataclass
 class Snapshot:
     """As much of a report as it takes to compare another with it."""
 
     name: str
     version: str = __version__
-    basis: str = ""  # Shares and switches compare only between results of one source, chip and compute units.
-    machine: str = ""  # Times compare only on one machine.
+    bases: list[Basis] = field(default_factory=list)
+    chips: list[str | None] = field(default_factory=list)  # Times compare only on one chip.
+    sees_causes: bool = False  # An empty plan does not, nor one without the ANE, nor Xcode's report alone.
     causes: dict[str, str] = field(default_factory=dict)  # The type of each one's costliest op, by name.
     refusals: list[str] = field(default_factory=list)  # The causes that a plan and the static check both see.
     present: list[str] = field(default_factory=list)  # The causes, and what lies hidden behind them.
     suspects: list[str] = field(default_factory=list)
     share: float | None = None
     switches: int | None = None
+    outside_steps: int = 0
     size_bytes: int | None = None
     times_ms: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def basis_text(self) -> str:
+        return " and ".join(map(str, self.bases)) or "a model with no ops"
 
 
 @dataclass
@@ -979,82 +1026,6 @@ class Files(dict[str, Span]):
             undo.pop_all()
 
 
-class Zip(io.FileIO):
-    """A zip file. Not for extractall, which silently renames the paths that we refuse."""
-
-    ENCRYPTED = 0x1  # Bits of a member's flags.
-    UTF8_NAME = 0x800
-    SYMLINK = 0xA  # The top four bits of its attributes.
-    MODEL_NAME = re.compile(
-        r"(?i)\.(b?pte|mlmodel|mlmodelc|mlpackage|mlperf|mil|zip)(/|$)|(^|/)(coremldata\.bin|report\.json)$"
-    )
-
-    def read(self, size: int | None = -1, /) -> bytes:
-        """zipfile reads a whole directory in one call, so refusing large reads bounds its memory and time."""
-        MAX_INDEX.check(size or 0)
-        return super().read(size)
-
-    def names_a_model(self) -> bool:
-        """So that a data set need not be unpacked to find that it is none."""
-        with self._open() as archive:
-            return any(map(self.MODEL_NAME.search, archive.namelist()))
-
-    def unpack(self, target: Path) -> None:
-        with self._open() as archive:
-            self._check_contents(archive.infolist())
-            self._check_room(archive.infolist(), target)
-            for member in archive.infolist():
-                self._unpack_member(archive, member, target)
-
-    @contextmanager
-    def _open(self) -> Iterator[ZipFile]:
-        import zipfile
-        import zlib
-
-        try:
-            with zipfile.ZipFile(self) as archive:
-                yield archive
-        except NotImplementedError:
-            raise ComputePlanError("uses a compression that Python can't read. Unzip it first.") from None
-        except (zipfile.BadZipFile, zlib.error, EOFError) as error:
-            raise ComputePlanError(DAMAGED) from error
-
-    def _is_symlink(self, member: ZipInfo) -> bool:
-        return member.external_attr >> 28 == self.SYMLINK
-
-    def _check_contents(self, members: list[ZipInfo]) -> None:
-        parts = [member for member in members if self.MODEL_NAME.search(member.filename) and not member.is_dir()]
-        if not parts and any(posixpath.basename(member.filename) == "data.pkl" for member in members):
-            raise ComputePlanError(FOREIGN.format("a PyTorch"))
-        links = [member.filename for member in parts if self._is_symlink(member)]
-        has_linked_part = any(self.MODEL_NAME.search(posixpath.dirname(link)) for link in links)
-        if has_linked_part or 0 < len(links) == len(parts):
-            raise ComputePlanError(
-                "holds symlinks in place of a model's files. Zip the files themselves, with `zip -r` and no `-y`."
-            )
-        if any(member.flag_bits & self.ENCRYPTED for member in members):
-            raise ComputePlanError("is encrypted. Unzip it first.")
-
-    @staticmethod
-    def _check_room(members: list[ZipInfo], target: Path) -> None:
-        size = sum(member.file_size for member in members)
-        MAX_UNPACKED.check(size)
-        if size > shutil.disk_usage(target).free:
-            raise OSError(errno.ENOSPC, "full")
-
-    def _unpack_member(self, archive: ZipFile, member: ZipInfo, target: Path) -> None:
-        name = member.filename
-        if not member.flag_bits & self.UTF8_NAME:  # Finder writes UTF-8 names without the flag that says so.
-            name = name.encode("cp437", "replace").decode("utf-8", "replace")
-        path = target / FileName.to_native(Files.checked_path(name))
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if member.is_dir():
-            path.mkdir(exist_ok=True)
-        elif not self._is_symlink(member):
-            with archive.open(member) as source, path.open("wb") as copy:
-                shutil.copyfileobj(source, copy, CHUNK)
-
-
 # -- A Core ML model as its file has it: Package > Function > Node > Tensor
 
 Shape = tuple[int | None, ...]  # None is a flexible axis.
@@ -1201,7 +1172,7 @@ class Compression:
     @classmethod
     def _palette(cls, lut: Shape, shape: Shape) -> tuple[str, bool]:
         """From iOS 18, a table's shape is its count along each axis of the weight, its entries, and their length."""
-        entries = (*lut[:1], *lut[:-1])[-1] if lut else 1
+        entries = lut[-2] if len(lut) > 1 else next(iter(lut), 1)
         name = f"{(entries or 1).bit_length() - 1}-bit palette"
         groups = cls._groups(lut[:-2], shape)
         if len(groups) > 1:
@@ -2282,7 +2253,12 @@ class Schema1:
     def flatten(cls, report: Report) -> dict[str, object]:
         places: dict[Graph | None, int] = {graph: place for place, graph in enumerate(report.graphs)}
         saved = SavedReport(
-            report.version, report.command, report.machine, [], [], report.trace, report.errors, report.baseline
+            report.version,
+            report.command,
+            report.machine,
+            trace=report.trace,
+            errors=report.errors,
+            baseline=report.baseline,
         )
         saved.models = [
             SavedModel(model.name, model.format, model.size_bytes, model.machine) for model in report.models
@@ -2425,17 +2401,27 @@ class Format(NamedTuple):
     matches: Callable[[Glance], object]
     read: Callable[[Path], Content] | None = None
     refusal: str = ""
-    is_model: bool = False  # In a folder, what is not a model is read only where no model is.
+    suffix: str = ""  # Only a model has one. In a folder, the rest is read only where no model is.
 
     @classmethod
     def refused(cls, matches: Callable[[Glance], object], refusal: str) -> Format:
         return cls("refused", matches, refusal=refusal)
 
     @staticmethod
+    def is_suggested_by(name: str) -> bool:
+        """Whether a path in a zip looks like that of an input, or of a part of one."""
+        suffixes = {posixpath.splitext(part)[1] for part in name.lower().split("/")}
+        has_suffix = not suffixes.isdisjoint({*MODEL_SUFFIXES, ".mlperf", ".mil", ".zip"})
+        return has_suffix or posixpath.basename(name) in (*CompiledReader.MARKS, "report.json")
+
+    @staticmethod
     def of(path: Path) -> Format:
         """Tell a format from the content, or raise with what the file is instead."""
         glance = Glance(path)
-        found = next(format for format in FORMATS if format.matches(glance))
+        found = next((format for format in FORMATS if format.matches(glance)), None)
+        if found is None:
+            wanted = f"{', '.join(MODEL_SUFFIXES)}, analytics.mil or saved report"
+            raise ComputePlanError(f"is not a Core ML model, or is damaged. Give a {wanted}.")
         if found.refusal:
             raise ComputePlanError(found.refusal)
         return found
@@ -2444,17 +2430,16 @@ class Format(NamedTuple):
 FOREIGN = "is {} file, not a Core ML model. Convert it with coremltools or export it with ExecuTorch first."
 CORE_AI = "is for Apple's Core AI, not Core ML, so it has no compute plan. Profile it with Xcode's Core AI instrument."
 CORE_AI_SUFFIXES = (".aimodel", ".aimodelc")
-MODEL_SUFFIXES = (".pte", ".mlpackage", ".mlmodelc", ".mlmodel")
 
 # To add an input format, add a row. The first that matches decides.
 FORMATS = (
     Format.refused(lambda glance: glance.suffix in CORE_AI_SUFFIXES, CORE_AI),
-    Format("mlpackage", Glance.is_package, lambda path: SpecReader.read_package(Files.of(path)), is_model=True),
-    Format("mlmodelc", Glance.is_compiled, lambda path: CompiledReader.read(Files.of(path)), is_model=True),
+    Format("mlpackage", Glance.is_package, lambda path: SpecReader.read_package(Files.of(path)), suffix=".mlpackage"),
+    Format("mlmodelc", Glance.is_compiled, lambda path: CompiledReader.read(Files.of(path)), suffix=".mlmodelc"),
     FOLDER := Format("folder", lambda glance: glance.is_folder),
     Format.refused(Glance.starting(rb"\Z"), "is empty. Download or export it again."),
-    Format("pte", Glance.starting(rb"....ET\d\d"), PteReader.read, is_model=True),
-    Format("pte", Glance.starting(rb"....BP08"), PteReader.read_bundled, is_model=True),
+    Format("pte", Glance.starting(rb"....ET\d\d"), PteReader.read, suffix=".pte"),
+    Format("pte", Glance.starting(rb"....BP08"), PteReader.read_bundled, suffix=".bpte"),
     ZIP := Format("zip", Glance.starting(rb"PK(\x03\x04|\x05\x06)")),
     Format.refused(Glance.starting(re.escape(LFS_POINTER)), LFS_ADVICE),
     Format.refused(Glance.starting(rb"....FT01"), "is a .ptd, which holds only tensors. Give the .pte beside it."),
@@ -2473,7 +2458,7 @@ FORMATS = (
         "mlmodel",
         Glance.starting(rb"\x08[\x01-\x7f][\x12\x50\x80-\xff]"),
         lambda path: SpecReader.read_model(Files.of(path)),
-        is_model=True,
+        suffix=".mlmodel",
     ),
     Format("mil", Glance.saying(r"program\s*\("), lambda path: MilReader.read_text(Files.of(path))),
     SAVED_REPORT := Format("report", Glance.saying(r"\{"), read_json),
@@ -2482,11 +2467,81 @@ FORMATS = (
         "is this tool's Markdown or text, which is for reading. Give the model, or a report kept with --save.",
     ),
     Format.refused(Glance.saying(r"(?i)<!doctype|<html"), "is a web page. Download the raw file instead."),
-    Format.refused(
-        lambda glance: True,
-        f"is not a Core ML model, or is damaged. Give a {', '.join(MODEL_SUFFIXES)}, analytics.mil or saved report.",
-    ),
 )
+MODEL_SUFFIXES = [format.suffix for format in FORMATS if format.suffix]
+
+
+class Zip(io.FileIO):
+    """A zip file. Not for extractall, which silently renames the paths that we refuse."""
+
+    ENCRYPTED = 0x1  # Bits of a member's flags.
+    UTF8_NAME = 0x800
+    SYMLINK = 0xA  # The top four bits of its attributes.
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        """zipfile reads a whole directory in one call, so refusing large reads bounds its memory and time."""
+        MAX_INDEX.check(size or 0)
+        return super().read(size)
+
+    def names_a_model(self) -> bool:
+        """So that a data set need not be unpacked to find that it is none."""
+        with self._open() as archive:
+            return any(map(Format.is_suggested_by, archive.namelist()))
+
+    def unpack(self, target: Path) -> None:
+        with self._open() as archive:
+            self._check_contents(archive.infolist())
+            self._check_room(archive.infolist(), target)
+            for member in archive.infolist():
+                self._unpack_member(archive, member, target)
+
+    @contextmanager
+    def _open(self) -> Iterator[ZipFile]:
+        import zipfile
+        import zlib
+
+        try:
+            with zipfile.ZipFile(self) as archive:
+                yield archive
+        except NotImplementedError:
+            raise ComputePlanError("uses a compression that Python can't read. Unzip it first.") from None
+        except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+            raise ComputePlanError(DAMAGED) from error
+
+    def _is_symlink(self, member: ZipInfo) -> bool:
+        return member.external_attr >> 28 == self.SYMLINK
+
+    def _check_contents(self, members: list[ZipInfo]) -> None:
+        parts = [member for member in members if Format.is_suggested_by(member.filename) and not member.is_dir()]
+        if not parts and any(posixpath.basename(member.filename) == "data.pkl" for member in members):
+            raise ComputePlanError(FOREIGN.format("a PyTorch"))
+        links = [member.filename for member in parts if self._is_symlink(member)]
+        has_linked_part = any(Format.is_suggested_by(posixpath.dirname(link)) for link in links)
+        if has_linked_part or 0 < len(links) == len(parts):
+            raise ComputePlanError(
+                "holds symlinks in place of a model's files. Zip the files themselves, with `zip -r` and no `-y`."
+            )
+        if any(member.flag_bits & self.ENCRYPTED for member in members):
+            raise ComputePlanError("is encrypted. Unzip it first.")
+
+    @staticmethod
+    def _check_room(members: list[ZipInfo], target: Path) -> None:
+        size = sum(member.file_size for member in members)
+        MAX_UNPACKED.check(size)
+        if size > shutil.disk_usage(target).free:
+            raise OSError(errno.ENOSPC, "full")
+
+    def _unpack_member(self, archive: ZipFile, member: ZipInfo, target: Path) -> None:
+        name = member.filename
+        if not member.flag_bits & self.UTF8_NAME:  # Finder writes UTF-8 names without the flag that says so.
+            name = name.encode("cp437", "replace").decode("utf-8", "replace")
+        path = target / FileName.to_native(Files.checked_path(name))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if member.is_dir():
+            path.mkdir(exist_ok=True)
+        elif not self._is_symlink(member):
+            with archive.open(member) as source, path.open("wb") as copy:
+                shutil.copyfileobj(source, copy, CHUNK)
 
 
 class FolderSearch:
@@ -2523,7 +2578,7 @@ class FolderSearch:
             return True
         if found is MLMODEL:  # Its few opening bytes could as well be those of a raw tensor.
             return self._reads(path)
-        return bool(found and found.is_model)
+        return bool(found and found.suffix)
 
     @staticmethod
     def _reads(path: Path) -> bool:
@@ -2548,7 +2603,7 @@ class FolderSearch:
         if found is SAVED_REPORT:
             is_in_mlperf = path.name == "report.json" and path.parent.suffix == ".mlperf"
             return is_in_mlperf or bool(re.search(r'"(schema"|deviceResult|deviceInfo")', Glance(path).text))
-        return found.read is not None and not found.is_model
+        return found.read is not None and not found.suffix
 
     @staticmethod
     def _once(models: list[Path]) -> list[Path]:
@@ -2837,8 +2892,8 @@ class Fix(NamedTuple):
     when: Callable[[Graph, Op], object] = lambda graph, op: True
 
     @classmethod
-    def by_origin(cls, origins: str, text: str) -> Fix:
-        return cls(text, when=lambda graph, op: op.origin in origins.split())
+    def by_origin(cls, origins: Sequence[str], text: str) -> Fix:
+        return cls(text, when=lambda graph, op: op.origin in origins)
 
 
 class Advice:
@@ -2959,19 +3014,19 @@ class Check:
 
 # What an op's origin says of it holds whatever its type, so these come first.
 ORIGIN_FIXES = (
-    Fix.by_origin("constant", "compute it once, outside `forward`, and store it as a buffer with `register_buffer`."),
+    Fix.by_origin(["constant"], "compute it once, outside `forward`, and store it as a buffer with `register_buffer`."),
     Fix.by_origin(
-        "while_loop",
+        ["while_loop"],
         "unroll the loop for a fixed number of steps. An `nn.GRU` becomes one: write its cell with `linear`,"
         " `sigmoid` and `tanh`, and the same weights.",
     ),
 )
 INDEX_FIXES = (
     *ORIGIN_FIXES,
-    Fix.by_origin("input", "build the mask, or the rows of the table, in the app, and pass that in as fp16."),
-    Fix.by_origin("values", "keep these values in floats, with no `.int()` or `.long()`, and select with a mask."),
+    Fix.by_origin(["input"], "build the mask, or the rows of the table, in the app, and pass that in as fp16."),
+    Fix.by_origin(["values"], "keep these values in floats, with no `.int()` or `.long()`, and select with a mask."),
     Fix.by_origin(
-        " ".join(Flow.INDEX_MAKERS),
+        Flow.INDEX_MAKERS,
         "leave it, as the app can't make such indices; or move that op to the model's end, to save the switches.",
     ),
     Fix("store what is constant as a buffer, and build masks and tables in the app, to pass in as fp16."),
@@ -2992,7 +3047,7 @@ REFUSED_OPS: dict[str, tuple[Fix | str, ...]] = {
             "multiply by a constant triangular matrix: `x @ torch.ones(n, n).triu()`, which takes 2 MB at 1,024.",
             when=lambda graph, op: op.dtype == "fp16" and 0 < (op.extent or 0) <= 1024,
         ),
-        Fix.by_origin("input", "take the running sum in the app, and pass in the mask or table rows that it is for."),
+        Fix.by_origin(["input"], "take the running sum in the app, and pass in the mask or table rows that it is for."),
         "take the running sum in the app, or move it to the start or the end of the model.",
     ),
     "band_part": ("select with a constant triangular mask: `torch.where(mask, x, 0.0)`.",),
@@ -3034,7 +3089,7 @@ FIXED_SHAPES = Fix(
 
 # To add any other rule, add a row. An op is judged by its type first, and then in this order, as is a message.
 RULES = (
-    FP32 := Rule(
+    Rule(
         "fp32 compute",
         "the ANE does not compute in fp32.",
         Fix(
@@ -3081,16 +3136,16 @@ RULES = (
         "oversized axis",
         f"an axis is longer than the ANE's limit of {MAX_AXIS:,}.",
         Fix.by_origin(
-            "input",
+            ["input"],
             "feed overlapping chunks of at most 16,384 (attention then sees only its chunk), or move the front end"
             " out, into the app or a model of its own.",
         ),
         Fix.by_origin(
-            "linear matmul conv",
+            ["linear", "matmul", "conv"],
             "return this head as separate outputs of at most 16,384, and join them only in the app. A tied embedding"
             " is then stored twice.",
         ),
-        Fix.by_origin("concat", "return the pieces as separate outputs, and join them only in the app."),
+        Fix.by_origin(["concat"], "return the pieces as separate outputs, and join them only in the app."),
         "keep that axis to 16,384 or less: work on shorter chunks, or move this part out of the model.",
         check=Check.long_axis,
         message="not within supported range|Tensor dimensions",
@@ -3149,7 +3204,7 @@ RULES = (
     NEWER_CHIP := Rule(
         "needs a newer chip",
         "this chip's ANE lacks something that a later one has.",
-        Fix.by_origin("constant", "compute it once, outside `forward`, and store it with `register_buffer`."),
+        Fix.by_origin(["constant"], "compute it once, outside `forward`, and store it with `register_buffer`."),
         "compute it in the app, or replace it with an op that this chip has. A new activation needs retraining.",
         message="doesn't support Neuron",
     ),
@@ -3930,9 +3985,9 @@ class Placement:
 
     @staticmethod
     def _rule_named_by(message: str, op: Op) -> str | None:
-        """Our own guess at an op's tensors never stands in for a message that no rule knows."""
+        """Our own guess never stands in for a message that no rule knows."""
         rule = next((rule for rule in RULES if rule.message and re.search(rule.message, message)), None)
-        if op.type in OP_RULES and rule in (None, INT32, UNSUPPORTED_OP):  # An argmax is int32 by nature.
+        if op.type in OP_RULES and rule in (INT32, UNSUPPORTED_OP):  # An argmax is int32 by nature.
             rule = OP_RULES[op.type]
         if rule is UNRESOLVED_INPUT and op.rule == INT32.name:
             rule = INT32
@@ -4034,6 +4089,7 @@ class Reply:
     predict: PredictAnswer = field(default_factory=PredictAnswer)
     error: str | None = None
     no_library: bool = False
+    no_inputs: bool = False  # We could not make them.
 
 
 class Mailbox:
@@ -4274,7 +4330,8 @@ class Worker:
     def __init__(self, mailbox: Mailbox) -> None:
         self.mailbox = mailbox
         # Core ML frees a prediction's inputs later, on a thread of its own, and crashes if it held the last reference.
-        self.all_inputs: list[dict[str, object]] = []
+        # Plans are kept too, so that a crash in freeing one is not charged to the next.
+        self.kept: list[object] = []
         self.predictor: Predictor | None = None  # Kept, so that nothing native is torn down before the reply.
 
     def serve(self) -> typing.NoReturn:
@@ -4289,6 +4346,8 @@ class Worker:
                 request = self._next_request()
             if request.predict:
                 self._predict(library, request.predict)
+        except ComputePlanError as error:
+            self.mailbox.post(self.mailbox.reply, Reply(error=str(error), no_inputs=True))
         except Exception as error:
             self.mailbox.post(self.mailbox.reply, Reply(error=self._words(error), no_library=library is None))
         os._exit(0)  # Without running any destructor.
@@ -4301,13 +4360,15 @@ class Worker:
     def _plan(self, library: Library, task: PlanTask) -> None:
         has_ane = library.has_ane()
         plan = library.load_plan(library.compile(task.model), task.units)
+        self.kept.append(plan)
         answer = PlanAnswer(list(PlanWalker(plan).functions(plan.model_structure)), has_ane)
         self.mailbox.post(self.mailbox.reply, Reply(plan=answer))
 
     def _predict(self, library: Library, task: PredictTask) -> None:
         for prediction in task.predictions:
-            self.all_inputs.append(InputMaker(prediction.feed).make())
-            self.predictor = predictor = Predictor(library, prediction, task.units, self.all_inputs[-1])
+            inputs = InputMaker(prediction.feed).make()
+            self.kept.append(inputs)
+            self.predictor = predictor = Predictor(library, prediction, task.units, inputs)
             answer = predictor.measure(task)
         self.mailbox.post(self.mailbox.reply, Reply(predict=answer))
         while task.sustain:
@@ -4329,6 +4390,7 @@ class Fault(Enum):
     CORE_ML = auto()  # It raised, crashed or was killed.
     TIMEOUT = auto()
     NO_LIBRARY = auto()
+    NO_INPUTS = auto()
     NO_START = auto()
     FULL_DISK = auto()
 
@@ -4457,7 +4519,7 @@ class WorkerProcess:
         if not self.mailbox.reply.exists():
             fault, error = self._death(status, timeout)
         elif (reply := self.mailbox.take(self.mailbox.reply, Reply)).error:
-            fault = Fault.NO_LIBRARY if reply.no_library else Fault.CORE_ML
+            fault = self._fault(reply)
             error = Words.shorten(Privacy.message(reply.error), 800)
         else:
             return Outcome(reply, compile_failure=log.ane_failure)
@@ -4467,6 +4529,12 @@ class WorkerProcess:
         if self.NO_SPACE.search(error) or shutil.disk_usage(self.mailbox.folder).free < CHUNK:
             return Outcome(reply, Fault.FULL_DISK, Words.sentence(FULL_DISK))
         return Outcome(reply, fault, error, compile_failure)
+
+    @staticmethod
+    def _fault(reply: Reply) -> Fault:
+        if reply.no_library:
+            return Fault.NO_LIBRARY
+        return Fault.NO_INPUTS if reply.no_inputs else Fault.CORE_ML
 
     def _death(self, status: int | None, timeout: float) -> tuple[Fault, str]:
         if self.mailbox.request.exists():
@@ -4648,7 +4716,7 @@ class Xcode:
         # After the time limit, or a Ctrl-C, xctrace needs a while to save the trace. A second Ctrl-C does not wait.
         status, output = Mac.run("xcrun", "xctrace", "record", *arguments, timeout=seconds + 300, grace=60)
         if status not in (0, cls.TIME_LIMIT_STATUS) or not os.path.exists(path):
-            words = Words.tail(Privacy.message(output), 400)
+            words = Words.tail(Privacy.message(output, [os.path.abspath(path), command[0]]), 400)
             raise ComputePlanError(f"xctrace failed (status {status}), so any trace it left may be empty: {words}")
 
     @staticmethod
@@ -4796,8 +4864,11 @@ class Job:
     functions: dict[Graph, Function] = field(default_factory=dict)
     copy: Path | None = None  # Ours, once Core ML needs one.
     private_home: bool = False  # A plan taken with one used the ANE, so predictions may have one too.
-    ane_timed_out: bool = False
     place: tuple[int, int] = (1, 1)  # Its number, and how many jobs there are.
+
+    @property
+    def model(self) -> ModelResult:
+        return next(iter(self.functions)).model
 
     @property
     def embedded(self) -> bool:
@@ -5006,9 +5077,9 @@ class Place(NamedTuple):
         return cls(path, name, name if os.path.exists(path) else typed, folder)
 
     def inner(self, path: Path) -> Place:
-        way = FileName.to_text(path.relative_to(self.path).as_posix())
+        way = Privacy.without_device_name(FileName.to_text(path.relative_to(self.path).as_posix()))
         folder = posixpath.basename(posixpath.dirname(way))
-        return Place(path, FileName.of(path), f"{self.shown}/{way}", folder, self.zips)
+        return Place(path, posixpath.basename(way), f"{self.shown}/{way}", folder, self.zips)
 
 
 class Loader:
@@ -5029,8 +5100,8 @@ class Loader:
             with Progress(f"Reading {place.name}", number, len(paths)):
                 self._load(place)
             models = [model for part in self.inputs[input_count:] for model in part.report.models]
-            if any(model.format == XcodeReader.FORMAT for model in models):  # It may be named after a device.
-                self.aliases[typed] = "report.mlperf"
+            if any(model.format == XcodeReader.FORMAT for model in models):  # Also under another suffix.
+                self.aliases[typed] = Privacy.XCODE_REPORT
             if len(self.inputs) == input_count and len(self.problems.texts) == problem_count:
                 suffixes = ", ".join(MODEL_SUFFIXES)
                 self.problems.add(f"{place.shown} holds no model. Give a {suffixes}, or a folder with some.")
@@ -5126,6 +5197,7 @@ class CoreML:
             self.unreachable = "A plan runs this script again, so save it to a file first, and run that file."
         self.planners: dict[bool, WorkerProcess] = {}  # By whether it has a private home.
         self.planned_bytes = 0
+        self.hung: list[Job] = []  # Those that timed out with the ANE.
 
     @property
     def prediction_home(self) -> Path:
@@ -5136,23 +5208,27 @@ class CoreML:
         if self.unreachable:
             raise ComputePlanError(self.unreachable)
 
-    def require_safe(self, units: str, job: Job | None = None) -> None:
+    def require_safe(self, units: str) -> None:
         if self.machine.virtual and units != "cpu_only":
             raise ComputePlanError(
                 "This Mac is a virtual machine, where Core ML can hang unless it is kept to the CPU."
                 " Use a real Mac, or `--compute_units cpu_only`; for a gate, add `--static`."
             )
-        if job and job.ane_timed_out and units not in UNITS_WITHOUT_ANE:
+
+    def require_no_timeout(self, job: Job, units: str, is_plan: bool) -> None:
+        """One hang costs a .pte only that partition's plan, and a second ends them all. Any ends the ANE's timings."""
+        hung = [other for other in self.hung if other.model is job.model]
+        is_spared = is_plan and len(hung) == 1 and job not in hung
+        if hung and not is_spared and units not in UNITS_WITHOUT_ANE:
             raise ComputePlanError("Not tried, since this model has timed out with the ANE already.")
 
     def plan(self, job: Job, task: PlanTask, private_home: bool) -> tuple[Outcome, list[Path]]:
         """Give the outcome, and the analytics.mil files that Core ML wrote meanwhile."""
         worker = self._planner(private_home)
         outcome = self._judged(worker.ask(Request(plan=task), self.timeout), job, task.units)
-        files = sorted(worker.mailbox.folder.rglob("analytics.mil"))
-        files = [
-            path.rename(self.workspace.new_folder() / path.name) for path in files
-        ]  # Or they would be found again.
+        files = []
+        for path in sorted(worker.mailbox.folder.rglob("analytics.mil")):  # Moved, or they would be found again.
+            files.append(path.rename(self.workspace.new_folder() / path.name))
         self.planned_bytes += job.package.files.size
         if outcome.fault or outcome.compile_failure or self.planned_bytes > self.BYTES_PER_WORKER:
             self.stop_planners()
@@ -5175,7 +5251,6 @@ class CoreML:
 
     def predictor(self, private_home: bool) -> closing[WorkerProcess]:
         self.require_reachable()
-        self.stop_planners()  # Nothing else of ours runs during a measurement.
         return closing(WorkerProcess(self.workspace.new_folder(), self.prediction_home if private_home else None))
 
     def predict(self, job: Job, task: PredictTask, meanwhile: Callable[[], None] | None) -> Outcome:
@@ -5202,7 +5277,7 @@ class CoreML:
             )
             self.require_reachable()
         if outcome.fault is Fault.TIMEOUT and units not in UNITS_WITHOUT_ANE:
-            job.ane_timed_out = True
+            self.hung.append(job)
             warning = "ANECompilerService may still be at work on it, and can fill the disk; see Activity Monitor."
             return outcome._replace(error=f"{outcome.error} {warning}")
         return outcome
@@ -5301,7 +5376,7 @@ class Planner:
 
     def _plan(self, request: PlanRequest) -> None:
         job = request.job
-        self.core_ml.require_safe(self.units, job)
+        self.core_ml.require_no_timeout(job, self.units, is_plan=True)
         model = self.workspace.copy_for_core_ml(job)
         if request.alone:
             compiled = self.workspace.new_folder() / f"{request.name}.mlmodelc"
@@ -5330,6 +5405,8 @@ class Planner:
         second, _ = self.core_ml.plan(job, task, private_home=False)
         self._learn(second.reply.plan)
         if second.fault and not first.fault:
+            if second.fault is Fault.TIMEOUT:
+                self.problems.add(f"The plan of {job.model.name} could not be confirmed: {second.error}")
             return first, recordings
         if self._placements(first.reply.plan) != self._placements(second.reply.plan):
             return second, []
@@ -5406,8 +5483,9 @@ class PlanJoiner:
 
     def _match(self, plan: Graph) -> Graph | None:
         ranks = {graph: self._rank(plan, graph) for graph in self.jobs}
-        best = [graph for graph, rank in ranks.items() if rank == max(ranks.values())]
-        likeness, *_ = ranks[best[0]]
+        top = max(ranks.values())
+        best = [graph for graph, rank in ranks.items() if rank == top]
+        likeness, *_ = top
         if likeness < self.LEAST_LIKENESS:
             return None
         if len(best) > 1:
@@ -5430,9 +5508,15 @@ class PlanJoiner:
         are_known = all(op.shape is not None and None not in op.shape for op in (first, second))
         return first.shape == second.shape or not are_known
 
-    def _give(self, plan: Graph, graph: Graph) -> None:
+    @staticmethod
+    def _rows(plan: Graph, graph: Graph) -> list[PlannedOp]:
+        """The plan's ops, and with no device those of the file that it lacks, so that they don't drop out of sight."""
         rows = [PlannedOp(op.operator or op.type, op.output, op.device, op.ane_supported, op.cost) for op in plan.ops]
-        graph.ops = Placement.planned(rows, graph.ops, plan.ops, ane_allowed=True)
+        planned = {(op.type, op.output) for op in plan.ops}
+        return rows + [PlannedOp(op.type, op.output) for op in graph.ops if (op.type, op.output) not in planned]
+
+    def _give(self, plan: Graph, graph: Graph) -> None:
+        graph.ops = Placement.planned(self._rows(plan, graph), graph.ops, plan.ops, ane_allowed=True)
         graph.plan = Plan("recorded", plan.planned_units)
         graph.facts.switch_ms = plan.facts.switch_ms
         graph.model.machine = plan.model.machine
@@ -5562,6 +5646,7 @@ class Meter:
         self.options = options
 
     def measure(self, target: Target) -> None:
+        self.core_ml.stop_planners()  # Nothing else of ours runs during a measurement.
         measurement = target.measurement
         for units in UNITS if self.options.benchmark else ():
             with Progress(f"Timing {units.upper()}: {measurement.label}", *target.job.place):
@@ -5609,8 +5694,9 @@ class Meter:
         return outcome.reply.predict
 
     def task(self, targets: list[Target], units: str) -> PredictTask:
+        self.core_ml.require_safe(units)
         for target in targets:
-            self.core_ml.require_safe(units, target.job)
+            self.core_ml.require_no_timeout(target.job, units, is_plan=False)
         warmup = self.WARMUP_RUNS if self.options.warmup is None else self.options.warmup
         return PredictTask(list(map(self._prediction, targets)), units, warmup, self.options.iterations)
 
@@ -5939,7 +6025,8 @@ class Refusals:
         self.refused = refused
         self.renamed = functools.cache(Advice.renamed)
         # The int32 ops that feed a refused op, or that it feeds, go when it goes.
-        self.leaders = {self._root(op): op for op in refused.ops if self._rule(op) is OP_RULES.get(op.type, False)}
+        refused_by_type = refused.where(lambda op: self._rule(op) in OP_RULES.values())
+        self.leaders = {self._root(op): op for op in refused_by_type.ops}
 
     def findings(self) -> dict[Blame, Tally]:
         return self.refused.split(self._blame)
@@ -6077,7 +6164,7 @@ class CauseFinder:
         if graph.facts.app_compute_units in APP_EXCLUSIONS:
             yield APP_EXCLUSIONS[graph.facts.app_compute_units]
         placed = self.all.placed
-        if graph.planned_units in UNITS_WITHOUT_ANE:
+        if graph.source == "plan" and graph.planned_units in UNITS_WITHOUT_ANE:
             setting = f"--compute_units {graph.planned_units}"
             fix = "plan with `--compute_units cpu_and_ne`, and see that the app's compute units allow the ANE too."
             yield Advice(setting, f"{setting} does not allow the ANE.", fix)
@@ -6085,7 +6172,7 @@ class CauseFinder:
             fix = "run this on Apple silicon, with an arm64 Python."
             yield Advice("the hardware", "this Mac has no ANE (Intel Macs have none).", fix)
         elif placed and not placed.judged and not placed.on("ANE"):
-            fix = "plan the model itself, with `--compute_units cpu_and_ne`."
+            fix = "record it again with the ANE allowed, or plan the model itself on a Mac."
             yield Advice("the recording's compute units", "it was recorded without the ANE.", fix)
 
     def _why_not_chosen(self, ops: Tally, refused: Tally) -> Advice:
@@ -6705,11 +6792,18 @@ class AneShare:
         on_ane = total = 0.0
         for graph in graphs:
             work = Tally(graph.ops).without_normal
-            share = cls.ops(graph).cost_share(work) if work.cost else cls.ops(graph).flops_share(work)
+            share = cls._of_graph(graph, work)
             if share is not None:
                 on_ane += share * (work.flops or 1)
                 total += work.flops or 1
         return on_ane / total if total else None
+
+    @classmethod
+    def _of_graph(cls, graph: Graph, work: Tally) -> float | None:
+        if not work.cost:
+            return cls.ops(graph).flops_share(work)
+        placed_share = work.placed.flops_share(work) or 1  # An op with no device has no cost, but is work too.
+        return placed_share * cls.ops(graph).cost / work.cost
 
 
 class Snapshots:
@@ -6726,17 +6820,20 @@ class Snapshots:
         suspects = [note.advice.name for note in self.findings.suspects]
         rules = [name for op in refused.ops for name in (op.rule, *op.further_rules) if name]
         sizes = [model.size_bytes for model in self.report.models]
+        is_judged = bool(self.graphs) and all(Tally(graph.ops).judged for graph in self.graphs)
         return Snapshot(
             Words.first_few([model.name for model in self.report.models]),
             self.report.version,
-            basis=" and ".join(sorted(set(map(self._basis, self.graphs)))),
-            machine=" and ".join(sorted({self._machine(model.machine) for model in self.report.models})),
+            bases=list(dict.fromkeys(map(Basis.of, self.graphs))),
+            chips=list(dict.fromkeys(model.machine.name for model in self.report.models)),
+            sees_causes=is_judged and all(model.format != XcodeReader.FORMAT for model in self.report.models),
             causes={cause.name: self._op_type(cause) for cause in reversed(causes)},
             refusals=[cause.name for cause in causes if self._is_seen_statically(cause)],
             present=sorted({*(cause.name for cause in causes), *rules, *suspects}),
             suspects=suspects,
-            share=AneShare.of(self.graphs),
+            share=AneShare.of(self.graphs) if is_judged else None,
             switches=self._switches(),
+            outside_steps=sum(len(model.outside) for model in self.report.models),
             size_bytes=sum(filter(None, sizes)) if all(sizes) else None,
             times_ms=dict(self._times()),
         )
@@ -6750,15 +6847,6 @@ class Snapshots:
         if cause.kind == "excluded":
             return cause.advice is APP_EXCLUSIONS.get(cause.graph.facts.app_compute_units or "")
         return cause.origin == "shape" or (isinstance(cause.advice, Rule) and cause.advice.check is not None)
-
-    @staticmethod
-    def _machine(machine: Machine) -> str:
-        return machine.chip or machine.device or "an unnamed machine"
-
-    def _basis(self, graph: Graph) -> str:
-        if not graph.is_planned:
-            return STATIC_BASIS
-        return Words.join(" under ", f"a plan on {self._machine(graph.model.machine)}", graph.planned_units)
 
     def _switches(self) -> int | None:
         tallies = [Tally(graph.ops) for graph in self.graphs]
@@ -6777,9 +6865,6 @@ class Snapshots:
                     yield Words.join(" ", method.shown_name, shapes, timing.compute_units.upper()), timing.ms
 
 
-STATIC_BASIS = "a static check"
-
-
 class Changes:
     """What changed since a baseline. Results of different sources or machines are compared on what they share."""
 
@@ -6788,11 +6873,18 @@ class Changes:
     def __init__(self, before: Snapshot, after: Snapshot) -> None:
         self.before = before
         self.after = after
-        self.is_like_for_like = before.basis == after.basis
-        old, new = (list(one.causes) if self.is_like_for_like else one.refusals for one in (before, after))
+        self.is_like_for_like = set(before.bases) == set(after.bases)
+        self.compares_causes = before.sees_causes and after.sees_causes
+        old = self._comparable_causes(before)
+        new = self._comparable_causes(after)
         self.fixed = sorted({name for name in old if name not in after.present})
         self.new = sorted({name for name in new if name not in before.present})
         self.remaining = sorted({name for name in new if name in before.present})
+
+    def _comparable_causes(self, snapshot: Snapshot) -> list[str]:
+        if not self.compares_causes:
+            return []
+        return list(snapshot.causes) if self.is_like_for_like else snapshot.refusals
 
     @property
     def shares(self) -> tuple[float, float] | None:
@@ -6804,7 +6896,9 @@ class Changes:
         groups = {"Fixed": self.fixed, "New": self.new, "Remaining": list(map(self._with_move, self.remaining))}
         groups["Suspects gone"] = [name for name in self.before.suspects if name not in self.after.present]
         lines = [f"{title}:  {'; '.join(names)}" for title, names in groups.items() if names]
-        return [*(lines or ["No cause before, and none now."]), *self._figures(), *self._caveats()]
+        if self.compares_causes and not lines:
+            lines = ["No cause before, and none now."]
+        return [*lines, *self._figures(), *self._caveats()]
 
     def _with_move(self, name: str) -> str:
         old = self.before.causes.get(name)
@@ -6816,36 +6910,43 @@ class Changes:
     def _figures(self) -> Iterator[str]:
         before = self.before
         after = self.after
-        is_static = after.basis == STATIC_BASIS
+        is_static = after.bases == [Basis()]
         if self.shares:
             what = "Arithmetic not refused" if is_static else "Compute on the ANE"
             yield f"{what}:  {' -> '.join(map(Words.percent, self.shares))}"
         if self.is_like_for_like and before.switches is not None and after.switches is not None:
             what = "Switches in our forecast" if is_static else "Switches"
             yield f"{what}:  {before.switches:,} -> {after.switches:,}"
+        if before.outside_steps != after.outside_steps:
+            yield f"Steps outside Core ML:  {before.outside_steps:,} -> {after.outside_steps:,}"
         if before.size_bytes and after.size_bytes:
             yield f"Size:  {Words.size(before.size_bytes)} -> {Words.size(after.size_bytes)}"
         for name, ms in after.times_ms.items():
-            if name in before.times_ms and before.machine == after.machine:
+            if name in before.times_ms and before.chips == after.chips and all(after.chips):
                 yield f"Time of {name}:  {Words.digits(before.times_ms[name])} -> {Words.digits(ms)} ms"
 
     def _caveats(self) -> Iterator[str]:
         if not self.is_like_for_like:
             yield (
-                f"The baseline is {self.before.basis or 'empty'} and this is {self.after.basis or 'empty'},"
-                " so only the size, and the refusals that both can show, are compared."
+                f"The baseline is {self.before.basis_text} and this is {self.after.basis_text},"
+                " so only what both can show is compared."
             )
+        if not self.compares_causes:
+            yield "Causes are not compared, since one of the two results can't show them."
         if self.before.version != self.after.version:
-            yield f"The baseline was judged by the rules of version {self.before.version}."
+            yield f"The baseline was judged by version {self.before.version}, whose rules differ. Save it again."
 
     def gate(self) -> Remark:
-        if self.before.share is None or self.after.share is None:
-            return Remark(1, "--no_regression can't judge: the ops of one of the two models could not be judged.")
+        if not (self.compares_causes or self.shares):
+            return Remark(1, "--no_regression can't judge: neither the causes nor the shares can be compared.")
         faults = [f"a new cause, {name}" for name in self.new]
-        if self.shares and self.after.share < self.before.share - self.TOLERANCE:
-            faults.append(f"a smaller share for the ANE, {' -> '.join(map(Words.percent, self.shares))}")
+        old_share, new_share = self.shares or (0, 0)
+        if new_share < old_share - self.TOLERANCE:
+            faults.append(f"a smaller share for the ANE, {Words.percent(old_share)} -> {Words.percent(new_share)}")
+        if self.after.outside_steps > self.before.outside_steps:  # The shares leave these out.
+            faults.append("more steps outside Core ML")
         if faults:
-            return Remark(3, f"--no_regression not met: {'; '.join(faults)}.")
+            return Remark(3, Words.join(" ", f"--no_regression not met: {'; '.join(faults)}.", *self._caveats()))
         return Remark(0, Words.join(" ", "--no_regression met.", *self._caveats()))
 
 
@@ -6904,6 +7005,8 @@ class Gate:
             if not Tally(graph.ops).placed:
                 return f"the plan of {graph.label} is empty."
             return "this Mac has no ANE." if self.model.machine.lacks_ane else None
+        if any(other.source == "recorded" for other in self.model.graphs):
+            return f"the recorded plan does not cover {graph.label}."
         if not self.accepts_static:
             return f"{graph.label} has no plan from Core ML. To gate on the static check, add --static."
         if graph.facts.kind == NEURAL_NETWORK or graph.facts.unreadable:
@@ -7565,7 +7668,7 @@ class Page:
         changes = self.findings.changes
         if changes is None:
             return Section(None, [])
-        return Section(f"Changes since {changes.before.name}, in {changes.after.basis}", [Lines(changes.lines())])
+        return Section(f"Changes since {changes.before.name}, in {changes.after.basis_text}", [Lines(changes.lines())])
 
     def _several(self) -> Iterator[Section]:
         yield SummaryView(self.findings).section()

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tests import builders, mil_text
-from tests.harness import BENCHMARK, CASES, PTE, ROOT, Mac, run
+from tests import builders, mil_text, xcode
+from tests.harness import BENCHMARK, CASES, EXAMPLE, PTE, ROOT, Mac, run
 
 
 def export(name):
@@ -90,7 +90,7 @@ def test_a_plan_and_a_static_check_are_compared_on_what_they_share(tmp_path):
     result = run(builders.masked(), "--baseline", tmp_path / "before.json", "--no_regression", "--json")
     assert changes(result) == ([], [], ["band_part op"])  # Not "fixed: refused neighbour".
     assert result.status == 0
-    assert "so only the size, and the refusals that both can show, are compared" in result.err
+    assert "so only what both can show is compared" in result.err
     assert "%" not in json.dumps(result.json["findings"]["changes"])
 
 
@@ -123,3 +123,36 @@ def test_min_ane_compute_leaves_out_normal_ops_and_needs_a_plan_or_static(tmp_pa
 def test_abbreviations_that_worked_still_work():
     assert "--min_ane 10 met" in run(builders.masked(), "--static", "--min", 10).err
     assert "--benchmark and --power need macOS" in run(builders.masked(), "--b", "--p").err
+
+
+@pytest.mark.parametrize(
+    ("settings", "flags"),
+    [({}, ["--compute_units", "cpu_only"]), ({"faults": [{"do": "empty"}]}, []), ({"ane": False}, [])],
+    ids=["no ANE allowed", "empty plan", "no ANE"],
+)
+def test_a_result_that_cannot_see_a_cause_does_not_call_it_fixed(settings, flags, tmp_path):
+    Mac(tmp_path / "a", refused=["band_part"]).run(builders.masked(), "--save", tmp_path / "before.json")
+    mac = Mac(tmp_path / "b", **settings)
+    result = mac.run(builders.masked(), *flags, "--baseline", tmp_path / "before.json", "--no_regression", "--json")
+    assert changes(result) == ([], [], [])
+    assert result.status == 1
+
+
+def test_xcodes_report_alone_is_compared_by_its_share(tmp_path):
+    bundle = xcode.write(tmp_path, xcode.rows(run(builders.masked(), "--json").ops, refused=["band_part"]))
+    result = run(builders.masked(), "--plan", bundle, "--baseline", bundle, "--no_regression", "--json")
+    assert changes(result) == ([], [], [])
+    assert "Compute on the ANE:  80.0% -> 80.0%" in result.json["findings"]["changes"]["lines"]
+    assert result.status == 0
+
+
+def test_moving_an_op_out_of_core_ml_is_a_regression():
+    result = run(EXAMPLE, "--baseline", PTE / "conv.pte", "--no_regression")
+    assert "Steps outside Core ML:  0 -> 1" in result.out
+    assert "more steps outside Core ML" in result.err
+
+
+def test_a_failure_against_an_older_versions_baseline_says_that_its_rules_differ():
+    result = run(export("wav2vec2"), "--baseline", ROOT / "tests/reports/schema_1_llm.json", "--no_regression")
+    assert result.status == 3
+    assert "version 0.1.0, whose rules differ" in result.err

@@ -147,9 +147,10 @@ def test_with_several_models_the_verdict_and_the_advice_name_theirs():
     assert found["recommendation"][0].startswith("First, for fp32 compute in fp32.mlpackage: ")
 
 
-def test_our_guess_is_never_given_as_core_mls_reason(tmp_path):
+@pytest.mark.parametrize("op", ["non_maximum_suppression", "acos"])
+def test_our_guess_is_never_given_as_core_mls_reason(op, tmp_path):
     message = "No engine for this."
-    text = recording(analysed("tensor<int32, [4]> y = non_maximum_suppression(x = x)", "bnns", message, bnns=1))
+    text = recording(analysed(f"tensor<int32, [4]> y = {op}(x = x)", "bnns", message, bnns=1))
     found = findings(tmp_path, text)
     assert [(cause["name"], cause["source"]) for cause in found["causes"]] == [("No engine for this", "coreml")]
     assert "int32" not in found["verdict"]

@@ -12,7 +12,9 @@ from tests.mil_text import TENSOR, analysed, recording
 
 @pytest.mark.parametrize("home", ["jo99", "Jo van der Berg, Jr."])
 def test_core_mls_errors_lose_their_folders(home, tmp_path):
-    words = "Can't open {path}, {home}/Library, /Users/zed/a, /Volumes/My Disk/b or /private/var/folders/ab/T/x.bin"
+    words = (
+        "Can't open {path}, {home}/Library, /Users/Zed Smith/a, /Volumes/My Disk/b or /private/var/folders/ab/T/x.bin"
+    )
     mac = Mac(tmp_path, faults=[{"do": "raise", "stage": "plan", "words": words}])
     graph = mac.run(builders.masked(), "--json", env={"HOME": str(tmp_path / home)}).json["graphs"][0]
     assert graph["no_plan"] == "Can't open .../masked.mlmodelc, ~/Library, ~/a, .../b or .../x.bin"
@@ -61,3 +63,10 @@ def test_sudos_refusal_does_not_name_the_user(tmp_path):
     result = Mac(tmp_path, sudo_refusal="Sorry, user jo99 may not run sudo on jos-mac.").run(EXAMPLE, "--power")
     assert "sudo did not let powermetrics run" in result.out
     assert "jo99" not in result.out
+
+
+def test_xctrace_does_not_give_away_the_traces_folder(tmp_path):
+    trace = tmp_path / "Acme Corp, Inc." / "out.trace"
+    trace.parent.mkdir()
+    mac = Mac(tmp_path, xctrace_status=2, xctrace_words=f"Could not save {trace}")
+    assert "Could not save out.trace" in mac.run(builders.masked(), "--trace", trace).out

@@ -94,3 +94,20 @@ def test_a_plan_of_another_model_is_refused(bundle, tmp_path):
         assert "is of another model" in result.err
         assert result.json["graphs"][0]["source"] == "static"
     assert "has no plan" in run(builders.masked(), "--plan", builders.masked()).err
+
+
+def test_ops_that_a_plan_lacks_stay_in_sight_and_off_the_ane(tmp_path):
+    model = CASES / "exports/wav2vec2.mlpackage"
+    ops = run(model, "--json").ops
+    bundle = xcode.write(tmp_path, xcode.rows([op for op in ops if op["ane_supported"]]))
+    assert len(run(model, "--plan", bundle, "--json").ops) == len(ops)
+    for gate in ("--min_ane", "--min_ane_compute"):
+        assert run(model, "--plan", bundle, gate, 99).status == 3
+
+
+def test_the_name_of_a_report_that_cannot_be_read_stays_private_too(bundle):
+    (bundle / "report.json").write_text('{"deviceResults": 5}')
+    for arguments in ([builders.masked(), "--plan", bundle], [builders.masked(), bundle.parent]):
+        result = run(*arguments, "--json")
+        assert result.status == 1
+        assert "Owner77" not in result.out + result.err

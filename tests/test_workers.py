@@ -147,3 +147,17 @@ def test_an_empty_plan_under_all_is_sent_to_cpu_and_ne(tmp_path):
 def test_uv_run_brings_pillow():
     (dependencies,) = (line for line in SCRIPT.read_text("utf-8").splitlines() if line.startswith("# dependencies"))
     assert "pillow" in json.loads(dependencies.partition("=")[2])
+
+
+def test_a_second_hang_ends_a_ptes_plans(tmp_path):
+    mac = Mac(tmp_path, faults=[{"do": "hang", "stage": "plan"}])
+    graphs = mac.run(TWELVE, "--json", "--timeout", 1).json["graphs"]
+    assert len(mac.calls("plan")) == 2
+    assert graphs[-1]["no_plan"].startswith("Not tried")
+
+
+def test_a_timeout_of_the_second_try_is_told(tmp_path):
+    mac = Mac(tmp_path, refused=["*"], faults=[{"do": "hang", "stage": "plan", "private": False}])
+    result = mac.run(builders.masked(), "--timeout", 2)
+    assert "CPU:     5 / 5" in result.out
+    assert "could not be confirmed: Core ML timed out" in result.err
