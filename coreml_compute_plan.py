@@ -696,7 +696,8 @@ class Snapshot:
     causes: dict[str, str] = field(default_factory=dict)  # The type of each one's costliest op, by name.
     refusals: list[str] = field(default_factory=list)  # The causes that a plan and the static check both see.
     present: list[str] = field(default_factory=list)  # The causes, and what lies hidden behind them.
-    suspects: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)  # The suspects, and the chips that it needs.
+    refused_ops: int = 0
     share: float | None = None
     switches: int | None = None
     outside_steps: int = 0
@@ -857,7 +858,9 @@ MAX_MIL = Limit(40 << 20, "bytes of text")
 MAX_JSON = Limit(256 << 20, "bytes of text")  # Lower, it would refuse reports that were saved.
 MAX_SPEC = Limit(40 << 20, "bytes of ops")  # A protobuf without its weights.
 MAX_OPS = Limit(100_000, "ops")
-MAX_STATEMENTS = Limit(400_000, "ops and constants")
+MAX_STATEMENTS = Limit(250_000, "ops and constants")
+MAX_INPUTS = Limit(2_000, "inputs and states")
+MAX_GRAPHS = Limit(10_000, "functions and partitions")
 MAX_UNPACKED = Limit(64 << 30, "bytes unpacked")
 
 
@@ -872,7 +875,7 @@ def reading(name: str) -> Iterator[None]:
         raise ComputePlanError(f"{name} could not be read: {Words.os_error(error)}") from error
     except MemoryError:
         raise ComputePlanError(f"{name} needs more memory to read than there is.") from None
-    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError, struct.error) as error:
+    except Exception as error:  # Each parser and each decompressor has errors of its own.
         raise ComputePlanError(f"{name} {DAMAGED}") from error
 
 
@@ -1114,8 +1117,9 @@ class Function:
 
     @staticmethod
     def substage(stage: str, index: int) -> str:
-        MAX_DEPTH.check(stage.count("."))
-        return Words.join(".", stage, str(index + 1))
+        inner = Words.join(".", stage, str(index + 1))
+        MAX_DEPTH.check(inner.count(".") + 1)
+        return inner
 
     @property
     def is_recorded(self) -> bool:
@@ -1264,10 +1268,7 @@ class Protobuf:
         with span.path.open("rb") as file:
             file.seek(span.offset)
             data = cls(file)._without_weights(span.offset + span.size, message.DESCRIPTOR)
-        try:
-            message.ParseFromString(data)
-        except importlib.import_module("google.protobuf.message").DecodeError as error:
-            raise ComputePlanError(DAMAGED) from error
+        message.ParseFromString(data)
         return message
 
     @staticmethod
@@ -1556,7 +1557,8 @@ class MilReader:
     def __init__(self, span: Span) -> None:
         self.strings: list[str] = []
         text = span.text(MAX_MIL)
-        MAX_STATEMENTS.check(text.count(";"))  # Counted first, since reading them is what takes time and memory.
+        # Counted first, since reading them is what takes time and memory.
+        MAX_STATEMENTS.check(text.count(";") - text.count("->"))
         MAX_OPS.check(text.count(";") - len(self.NO_OP.findall(text)))
         self.text = self._flatten(text)
         self.functions: list[Function] = []
@@ -2466,6 +2468,7 @@ FORMATS = (
         Glance.saying(r"## CoreML Profile|=== .* ===\r?\n"),
         "is this tool's Markdown or text, which is for reading. Give the model, or a report kept with --save.",
     ),
+    Format.refused(Glance.saying("```"), "starts with a Markdown fence. Save only what stands between the fences."),
     Format.refused(Glance.saying(r"(?i)<!doctype|<html"), "is a web page. Download the raw file instead."),
 )
 MODEL_SUFFIXES = [format.suffix for format in FORMATS if format.suffix]
@@ -2498,15 +2501,12 @@ class Zip(io.FileIO):
     @contextmanager
     def _open(self) -> Iterator[ZipFile]:
         import zipfile
-        import zlib
 
         try:
             with zipfile.ZipFile(self) as archive:
                 yield archive
         except NotImplementedError:
             raise ComputePlanError("uses a compression that Python can't read. Unzip it first.") from None
-        except (zipfile.BadZipFile, zlib.error, EOFError) as error:
-            raise ComputePlanError(DAMAGED) from error
 
     def _is_symlink(self, member: ZipInfo) -> bool:
         return member.external_attr >> 28 == self.SYMLINK
@@ -2551,7 +2551,8 @@ class FolderSearch:
     ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 
     def __init__(self, folder: Path) -> None:
-        self.formats = {path: self._format(path) for path in Walk(folder, self._is_searched)}
+        paths = list(Walk(folder, self._is_searched))  # So that too many are refused before any is opened.
+        self.formats = {path: self._format(path) for path in paths}
 
     def find(self) -> list[Path]:
         models = self._once(list(filter(self._is_model, self.formats)))
@@ -2712,6 +2713,7 @@ class Flow:
         self.makers = {tensor.name: node for node in function.nodes for tensor in node.outputs}
         self.bits = {feature.name: 2 << place for place, feature in enumerate(function.inputs)}  # 1 is for chance.
         self.flexible = sum(self.bits[feature.name] for feature in function.inputs if feature.is_flexible)
+        self._names = functools.cache(self._sorted_names)
 
     @functools.cached_property
     def lineages(self) -> dict[str, Lineage]:
@@ -2754,7 +2756,10 @@ class Flow:
         return Lineage.merged(self.lineages[tensor.name] for tensor in tensors if not tensor.const)
 
     def input_names(self, lineage: Lineage) -> list[str]:
-        return sorted(name for name, bit in self.bits.items() if bit & (lineage.values | lineage.shapes))
+        return self._names(lineage.values | lineage.shapes)
+
+    def _sorted_names(self, mask: int) -> list[str]:
+        return sorted(name for name, bit in self.bits.items() if bit & mask)
 
     @functools.cached_property
     def state_values(self) -> set[str]:
@@ -3017,13 +3022,15 @@ ORIGIN_FIXES = (
     Fix.by_origin(["constant"], "compute it once, outside `forward`, and store it as a buffer with `register_buffer`."),
     Fix.by_origin(
         ["while_loop"],
-        "unroll the loop for a fixed number of steps. An `nn.GRU` becomes one: write its cell with `linear`,"
+        "unroll the loop for a fixed number of steps. Where it is a recurrent layer, write its cell with `linear`,"
         " `sigmoid` and `tanh`, and the same weights.",
     ),
 )
 INDEX_FIXES = (
     *ORIGIN_FIXES,
-    Fix.by_origin(["input"], "build the mask, or the rows of the table, in the app, and pass that in as fp16."),
+    Fix.by_origin(
+        ["input"], "build what these integers are for, such as a mask, in the app, and pass that in as fp16."
+    ),
     Fix.by_origin(["values"], "keep these values in floats, with no `.int()` or `.long()`, and select with a mask."),
     Fix.by_origin(
         Flow.INDEX_MAKERS,
@@ -3068,8 +3075,8 @@ OP_RULES = {
     for op in ops.split()
 }
 FINER_WEIGHTS = (
-    " Per channel, int4 loses accuracy (one small LLM's perplexity went from 58 to 95), so check it, or take int8,"
-    " at nearly twice the size, or a grouped-channel palette."
+    " At 4 bits that loses accuracy (one small LLM's perplexity went from 58 to 95), so check it, or take int8 at"
+    " nearly twice the size"
 )
 SPLIT_THE_MODEL = (
     Fix(
@@ -3079,12 +3086,22 @@ SPLIT_THE_MODEL = (
     ),
     "compress the weights, or export the model in several parts.",
 )
-FIXED_SHAPES = Fix(
-    "convert with fixed shapes, one function or model each, and pad in the app. That worked in every report. Failing"
-    " that, try `ct.EnumeratedShapes`, or load with the `reshapeFrequency` hint `Infrequent`.",
-    "export with fixed shapes, one method each, and pad in the app. That worked in every report. Failing that, try"
-    " `CoreMLBackend.generate_enumerated_shapes_compile_spec` with `CoreMLPartitioner(lower_full_graph=True)`.",
-    when=lambda graph, op: graph.has_range,
+FIXED_SHAPES = (
+    Fix(
+        "make every shape fixed. If that length also tells the model where to write its cache, pass the position as an"
+        " input instead, and attend over the whole cache with a mask of its full length.",
+        when=lambda graph, op: graph.states,
+    ),
+    Fix(
+        "use fixed shapes, one function or model each, and pad in the app. Enumerated shapes would keep these ops.",
+        when=lambda graph, op: any(op.type == "shape" for op in graph.ops),
+    ),
+    Fix(
+        "convert with fixed shapes, one function or model each, and pad in the app. Failing that, try"
+        " `ct.EnumeratedShapes` (iOS 18 for several inputs), or load with the `reshapeFrequency` hint `Infrequent`.",
+        "export with fixed shapes, one method each, and pad in the app. Failing that, try"
+        " `CoreMLBackend.generate_enumerated_shapes_compile_spec` with `CoreMLPartitioner(lower_full_graph=True)`.",
+    ),
 )
 
 # To add any other rule, add a row. An op is judged by its type first, and then in this order, as is a message.
@@ -3110,14 +3127,15 @@ RULES = (
         "per-block weights",
         "the weight is compressed per block; the ANE takes that per channel or per tensor.",
         Fix(
-            f'set `"granularity": "per_channel"` in `{COMPILE_SPECS}(op_linear_quantizer_config=...)`.{FINER_WEIGHTS}',
+            f'set `"granularity": "per_channel"` in `{COMPILE_SPECS}(op_linear_quantizer_config=...)`.{FINER_WEIGHTS}.',
             when=lambda graph, op: "per_block" in graph.facts.compile_specs.get("op_linear_quantizer_config", ""),
         ),
         Fix(
             "compress the original again, with"
-            f' `ct.optimize.coreml.OpLinearQuantizerConfig(granularity="per_channel")`.{FINER_WEIGHTS}',
+            f' `ct.optimize.coreml.OpLinearQuantizerConfig(granularity="per_channel")`.{FINER_WEIGHTS}. For a'
+            ' palette, use `ct.optimize.coreml.OpPalettizerConfig(granularity="per_grouped_channel")`.',
             "quantise with torchao's `granularity=PerAxis(0)` in place of `PerGroup` (export_llm:"
-            f" `backend.coreml.quantize=c4w backend.coreml.ios=18`).{FINER_WEIGHTS}",
+            f" `backend.coreml.quantize=c4w backend.coreml.ios=18`).{FINER_WEIGHTS}, or a grouped-channel palette.",
         ),
         check=Check.per_block,
         message="per-cout",
@@ -3307,7 +3325,7 @@ APP_EXCLUSIONS = {
     )
     for units in UNITS_WITHOUT_ANE
 }
-RANGE_SHAPE = Advice("range shape", "a range shape usually keeps a model off the ANE.", FIXED_SHAPES)
+RANGE_SHAPE = Advice("range shape", "a range shape usually keeps a model off the ANE.", *FIXED_SHAPES)
 COMPILE_FAILED = Advice(
     "ANE compile failure",
     "the ANE failed on the whole graph.",
@@ -3492,7 +3510,8 @@ SUSPECTS = (
         Advice(
             "state written by concat",
             "that has failed to load for several LLMs.",
-            "blend with a mask, `cache[:] = cache * (1 - mask) + row * mask`. The rows then form a ring.",
+            "blend with a mask, `cache[:] = cache * (1 - mask) + row * mask`. The rows then form a ring, so where their"
+            " order matters, as to a conv, pass the state as an input and an output instead.",
         ),
         at_op=("write_state", Spot.concat_write),
     ),
@@ -3732,7 +3751,9 @@ class Forecast:
 
     @property
     def is_too_small(self) -> bool:
-        return not self.all.forecast_on("ANE") and "ane" not in self._mended.backends()
+        if self.all.forecast_on("ANE") or self.is_close_call:
+            return False
+        return "ane" not in self._mended.backends()
 
     def gain(self, ops: Tally) -> tuple[float, Tally]:
         """What mending some ops would save, now or as the last fix of all, and which ops it would move now."""
@@ -4478,7 +4499,8 @@ class WorkerProcess:
 
     def _start(self) -> subprocess.Popen[bytes]:
         with self.mailbox.log.open("ab") as log:
-            child = self.running.enter_context(child_process(self.command, log, os.environ | self.variables))
+            process = child_process(self.command, log, os.environ | self.variables, grace=0)  # It has nothing to save.
+            child = self.running.enter_context(process)
         # If we are killed, this pipe closes. A shell watches it, since no thread of a hung worker could.
         watch = ["/bin/sh", "-c", f"read line; kill -9 -{child.pid}"]
         guard = subprocess.Popen(watch, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True)
@@ -4964,6 +4986,7 @@ class ModelBuilder:
         self.is_zipped = is_zipped
         self.jobs: dict[Package, Job] = {}
         self.op_count = 0
+        self.graph_count = 0
 
     def add_package(self, package: Package) -> None:
         job = Job(package, FileName.safe(Path(self.model.name).stem), in_zip=self.is_zipped)
@@ -5015,7 +5038,10 @@ class ModelBuilder:
 
     def _add_graph(self, method: MethodResult, job: Job, function: Function, part: str = "") -> Graph:
         self.op_count += len(function.nodes)
+        self.graph_count += 1
         MAX_OPS.check(self.op_count)
+        MAX_GRAPHS.check(self.graph_count)
+        MAX_INPUTS.check(len(function.inputs))
         if function.stage:
             part = Words.join(", ", part, f"stage {function.stage}")
         check = StaticCheck(function)
@@ -5915,6 +5941,8 @@ class Collector:
 class Pricer:
     """Prices moving some ops of a plan to the ANE, by Core ML's own estimates."""
 
+    MOST_BACKENDS = 16  # Core ML has six, and a route's time grows with their square.
+
     def __init__(self, graph: Graph, own_ms: dict[Op, float]) -> None:
         self.switch_ms = graph.facts.switch_ms
         self.own_ms = own_ms
@@ -5926,6 +5954,8 @@ class Pricer:
     def of(cls, graph: Graph) -> Pricer | None:
         """There is one only where the estimates cover the graph."""
         own_ms = {op: op.estimates_ms[op.backend] for op in graph.ops if op.backend in op.estimates_ms}
+        if any(len(op.estimates_ms) > cls.MOST_BACKENDS for op in own_ms):
+            return None
         if own_ms and len(own_ms) >= 0.9 * Tally(graph.ops).placed.count:
             return cls(graph, own_ms)
         return None
@@ -6232,20 +6262,25 @@ class Notes:
     @classmethod
     def of_model(cls, model: ModelResult, forecasts: dict[Graph, Forecast]) -> Iterator[Note]:
         for graph in model.graphs:
-            yield from (Note(advice, graph, detail) for advice, detail in cls._of_graph(graph))
             yield from cls._further_refusals(graph)
+            yield from (Note(advice, graph, detail) for advice, detail in cls._of_graph(graph))
             if graph in forecasts and forecasts[graph].is_too_small:
-                yield Note(TOO_SMALL, graph, "our forecast keeps it on the CPU even with nothing refused")
+                yield Note(
+                    TOO_SMALL,
+                    graph,
+                    "our forecast keeps these ops on the CPU, refused or not; check again after any fix",
+                )
         if not model.graphs:
             return
         every = Tally.of(model.graphs)
         for chip in CHIPS:
             if ops := every.needing(chip.name):
-                types = Words.first_few([op_type for op_type, _ in ops.by_type()])
+                heaviest = max(ops.ops, key=lambda op: op.flops)
                 share = Words.percent(ops.flops_share(every) or 0)
                 graph = next(graph for graph in model.graphs if Tally(graph.ops).needing(chip.name))
-                detail = f"{Words.count(ops.count, 'op')} ({types}), {share} of the arithmetic"
-                yield Note(chip.advice, graph, detail, ops.ops[0])
+                example = f"such as {heaviest.type}, {heaviest.tensor}"
+                detail = f"{Words.count(ops.count, 'op')} ({example}), {share} of the arithmetic"
+                yield Note(chip.advice, graph, detail, heaviest)
         if steps := Counter(step.name for step in model.outside):
             names = [f"{name} x{count}" if count > 1 else name for name, count in steps.most_common()]
             yield Note(OUTSIDE, model.graphs[0], Words.first_few(names, 5))
@@ -6272,10 +6307,12 @@ class Notes:
     @staticmethod
     def _further_refusals(graph: Graph) -> Iterator[Note]:
         """What the user would otherwise learn only after the first fix."""
-        further = {name: op for op in Tally(graph.ops).without_normal.ops for name in op.further_rules}
+        ops = Tally(graph.ops).without_normal.ops
+        shown = {op.rule for op in ops}
+        further = {name: op for op in ops for name in op.further_rules if name not in shown}
         for name, op in further.items():
             if name in RULES_BY_NAME:
-                detail = f"besides its {op.rule or 'refusal'}, this too refuses {op.place}, {op.tensor}"
+                detail = f"behind its first refusal, {op.place} has this one too"
                 yield Note(RULES_BY_NAME[name], graph, detail, replace(op, origin=op.further_origins.get(name)))
 
     @staticmethod
@@ -6817,8 +6854,11 @@ class Snapshots:
     def take(self) -> Snapshot:
         causes = [cause for cause in self.findings.causes if cause.kind != "normal"]
         refused = Tally.of(self.graphs).without_normal.refused
-        suspects = [note.advice.name for note in self.findings.suspects]
+        warnings = [note.advice.name for note in self.findings.suspects]
+        warnings += [chip.advice.name for chip in CHIPS if Tally.of(self.graphs).needing(chip.name)]
         rules = [name for op in refused.ops for name in (op.rule, *op.further_rules) if name]
+        if refused.where(lambda op: op.origin == "shape"):  # Whichever kind of flexible shape it is for.
+            rules += [RANGE_SHAPE.name, FLEXIBLE_SHAPE.name]
         sizes = [model.size_bytes for model in self.report.models]
         is_judged = bool(self.graphs) and all(Tally(graph.ops).judged for graph in self.graphs)
         return Snapshot(
@@ -6829,8 +6869,9 @@ class Snapshots:
             sees_causes=is_judged and all(model.format != XcodeReader.FORMAT for model in self.report.models),
             causes={cause.name: self._op_type(cause) for cause in reversed(causes)},
             refusals=[cause.name for cause in causes if self._is_seen_statically(cause)],
-            present=sorted({*(cause.name for cause in causes), *rules, *suspects}),
-            suspects=suspects,
+            present=sorted({*(cause.name for cause in causes), *rules, *warnings}),
+            warnings=warnings,
+            refused_ops=refused.count,
             share=AneShare.of(self.graphs) if is_judged else None,
             switches=self._switches(),
             outside_steps=sum(len(model.outside) for model in self.report.models),
@@ -6894,11 +6935,17 @@ class Changes:
 
     def lines(self) -> list[str]:
         groups = {"Fixed": self.fixed, "New": self.new, "Remaining": list(map(self._with_move, self.remaining))}
-        groups["Suspects gone"] = [name for name in self.before.suspects if name not in self.after.present]
+        if self.is_like_for_like:
+            groups["Warnings gone"] = self._warnings_only_in(self.before, self.after)
+            groups["New warnings"] = self._warnings_only_in(self.after, self.before)
         lines = [f"{title}:  {'; '.join(names)}" for title, names in groups.items() if names]
         if self.compares_causes and not lines:
             lines = ["No cause before, and none now."]
         return [*lines, *self._figures(), *self._caveats()]
+
+    @staticmethod
+    def _warnings_only_in(one: Snapshot, other: Snapshot) -> list[str]:
+        return [name for name in one.warnings if name not in other.present and name not in one.causes]
 
     def _with_move(self, name: str) -> str:
         old = self.before.causes.get(name)
@@ -6914,6 +6961,8 @@ class Changes:
         if self.shares:
             what = "Arithmetic not refused" if is_static else "Compute on the ANE"
             yield f"{what}:  {' -> '.join(map(Words.percent, self.shares))}"
+        if self.is_like_for_like and self.compares_causes:
+            yield f"Refused ops:  {before.refused_ops:,} -> {after.refused_ops:,}"
         if self.is_like_for_like and before.switches is not None and after.switches is not None:
             what = "Switches in our forecast" if is_static else "Switches"
             yield f"{what}:  {before.switches:,} -> {after.switches:,}"
@@ -6989,9 +7038,11 @@ class Gate:
         return self._judge("--min_ane_compute", minimum, share, text)
 
     def _judge(self, flag: str, minimum: float, share: float, text: str) -> Remark:
-        if 100 * share >= minimum - 1e-9:
-            return Remark(0, f"{flag} {minimum:g} met: {self.model.name} has {text}.")
-        return Remark(3, f"{flag} {minimum:g} not met: {self.model.name} has {text}.")
+        if 100 * share < minimum - 1e-9:
+            return Remark(3, f"{flag} {minimum:g} not met: {self.model.name} has {text}.")
+        if any(graph.has_range and not graph.is_planned for graph in self.model.graphs):
+            text += ", though its range shape may keep it all off"
+        return Remark(0, f"{flag} {minimum:g} met: {self.model.name} has {text}.")
 
     def _obstacle(self) -> str | None:
         """Why there is nothing to judge the model by."""
@@ -7218,7 +7269,7 @@ class ModelView:
         groups = group_by(methods, self._route)
         groups.pop("", None)
         for route, alike in list(groups.items())[: None if self.options.show_ops else TOP_METHODS]:
-            yield route if alike == methods else f"{route} (in {Words.first_few([method.name for method in alike])})"
+            yield route if len(methods) == 1 else f"{route} (in {Words.first_few([method.name for method in alike])})"
 
     def _route(self, method: MethodResult) -> str:
         graphs = [graph for graph in method.graphs if graph.ops]
@@ -7770,6 +7821,8 @@ class Markup:
         if piece["code"]:
             return piece["opening"] + cls._code(piece["code"])
         word = piece[0].rstrip(".,;")
+        if "(" not in word:
+            word = word.rstrip(")")
         if cls.RISKY.search(word) and word.strip("()") != "<0.1%":
             return cls._code(word) + piece[0].removeprefix(word)
         return piece[0].replace("<", "&lt;")
@@ -8285,6 +8338,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return Command(Arguments.parse(argv)).run()
     except ComputePlanError as error:
         Outputs.tell(str(error))
+        return 1
+    except MemoryError:
+        Outputs.tell("this model needs more memory to report on than there is.")
         return 1
     except KeyboardInterrupt:
         return 130

@@ -156,3 +156,18 @@ def test_a_failure_against_an_older_versions_baseline_says_that_its_rules_differ
     result = run(export("wav2vec2"), "--baseline", ROOT / "tests/reports/schema_1_llm.json", "--no_regression")
     assert result.status == 3
     assert "version 0.1.0, whose rules differ" in result.err
+
+
+def test_a_suspect_or_a_chip_that_comes_or_goes_is_told_but_gates_nothing():
+    def case(name):
+        return CASES / "reports" / f"{name}.mlpackage"
+
+    ranged, fixed = case("ct1909_norm_enumerated.fixed_range"), case("ct1909_norm_enumerated.fixed_static")
+    result = run(ranged, "--baseline", fixed, "--no_regression", "--static", "--min_ane_compute", 95)
+    assert result.status == 0
+    assert "New warnings:  range shape" in result.out
+    assert "though its range shape may keep it all off" in result.err
+    out = run(
+        case("mobius61_periodic_activation.fixed"), "--baseline", case("mobius61_periodic_activation.bad_short")
+    ).out
+    assert "Warnings gone:  needs an M3" in out

@@ -75,6 +75,7 @@ def test_an_llm_has_a_wide_head_and_indices_from_its_range_shape(report):
     assert "151,936" in linear["detail"]
     assert "tied embedding" in head["fix"]
     assert (shape["name"], shape["depends_on"]) == ("range shape", ["mask"])
+    assert "pass the position as an input" in shape["fix"]  # Padding the mask would move the write.
     assert any("cache write" in op["detail"] for op in shape["costliest"])
     assert {op["ane_supported"] for op in result.ops if op["type"].startswith("slice_")} == {True}
 
@@ -110,6 +111,7 @@ def test_a_long_waveform_is_no_vocabulary(report):
 def test_shape_arithmetic_is_the_range_shapes_fault(report):
     first = refusals(report("ct2825_masked_mean.bad"))[0]
     assert first["name"] == "range shape"
+    assert "EnumeratedShapes" not in first["fix"]
     assert {op["type"] for op in first["costliest"]} == {"shape", "floor_div"}
     assert "range shape" not in report("ct2825_masked_mean.fixed").out
 
@@ -148,7 +150,8 @@ def test_each_wide_pool_is_shown_and_a_neural_network_is_sent_to_an_ml_program()
 def test_sin_needs_an_m3(variant, report):
     result = report(f"mobius61_periodic_activation.{variant}")
     assert {op["type"]: op["needs_chip"] for op in result.ops if op["needs_chip"]} == {"sin": "M3"}
-    assert "Needs an M3: 2 ops (sin), 0.2% of the arithmetic" in notes(result)
+    assert "Needs an M3: 2 ops (such as sin," in notes(result)
+    assert "0.2% of the arithmetic" in notes(result)
 
 
 # Suspects

@@ -139,6 +139,13 @@ def tar(path, mode):
         archive.add(EXAMPLE, "m.pte")
 
 
+def damaged_lzma_zip(path):
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_LZMA) as archive:
+        archive.write(EXAMPLE, "m.pte")
+    data = path.read_bytes()
+    path.write_bytes(data[:60] + bytes(40) + data[100:])
+
+
 def pytorch_zip(path):
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr("archive/data.pkl", b"\x80\x02}")
@@ -160,6 +167,8 @@ def pytorch_zip(path):
         (lambda path: tar(path, "w:gz"), "tar archive"),
         (lambda path: path.write_text(run(EXAMPLE, "--markdown").out), "this tool's Markdown"),
         (lambda path: path.write_text(run(EXAMPLE).out), "this tool's Markdown or text"),
+        (b'```json\n{"schema": 1}\n```', "Markdown fence"),
+        (damaged_lzma_zip, "cut off"),
         (b"hello", "is not a Core ML model"),
         (b'{"a": 1}', "not a report"),
         (b'{"schema": 2, "graphs": 5}', "newer schema"),

@@ -137,7 +137,7 @@ def test_a_second_obstacle_behind_the_first_is_named(tmp_path):
     text = mil_text.program("tensor<fp32, [1, 128256]> y = linear(x = x)")
     found = findings(tmp_path, text)
     assert [cause["name"] for cause in found["causes"]] == ["fp32 compute"]
-    assert found["notes"][0].startswith("Oversized axis: besides its fp32 compute, this too refuses linear (y)")
+    assert found["notes"][0].startswith("Oversized axis: behind its first refusal, linear (y) has this one too")
 
 
 def test_with_several_models_the_verdict_and_the_advice_name_theirs():

@@ -183,3 +183,19 @@ def test_zips_inside_each_other(tmp_path):
             archive.writestr("m.zip", data)
         data = (tmp_path / "m.zip").read_bytes()
     assert "limit of 3 zips" in refusal(tmp_path / "m.zip", tmp_path)
+
+
+def test_too_many_inputs_or_functions(tmp_path):
+    inputs = ", ".join(f"fp16 x{number}" for number in range(2001))
+    (tmp_path / "inputs.mil").write_text(mil_text.program(inputs=inputs))
+    functions = "".join(f"func f{number}<ios18>(fp16 x) {{ }} -> (x);" for number in range(10_001))
+    (tmp_path / "functions.mil").write_text(f"program(1.3) {{ {functions} }}")
+    assert "limit of 2,000 inputs" in refusal(tmp_path / "inputs.mil", tmp_path)
+    assert "limit of 10,000 functions" in refusal(tmp_path / "functions.mil", tmp_path)
+
+
+def test_thousands_of_backends_are_not_priced(tmp_path):
+    times = {f"backend{number}": 1 for number in range(2000)}
+    op = mil_text.analysed(f"{mil_text.TENSOR} y = acos(x = x)", "backend0", "No.", **times)
+    (tmp_path / "m.mil").write_text(mil_text.recording(op, op))
+    assert run_process(tmp_path / "m.mil", preexec_fn=capped).status == 0

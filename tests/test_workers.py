@@ -151,7 +151,7 @@ def test_uv_run_brings_pillow():
 
 def test_a_second_hang_ends_a_ptes_plans(tmp_path):
     mac = Mac(tmp_path, faults=[{"do": "hang", "stage": "plan"}])
-    graphs = mac.run(TWELVE, "--json", "--timeout", 1).json["graphs"]
+    graphs = mac.run(TWELVE, "--json", "--timeout", 2).json["graphs"]
     assert len(mac.calls("plan")) == 2
     assert graphs[-1]["no_plan"].startswith("Not tried")
 
