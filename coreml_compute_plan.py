@@ -381,6 +381,8 @@ class Feature:
 
 @dataclass
 class Timing:
+    """The predictions under one choice of compute units."""
+
     compute_units: str
     median_ms: float | None = None
     min_ms: float | None = None
@@ -431,6 +433,8 @@ class Timing:
 
 @dataclass
 class Power:
+    """Milliwatts by device, of the whole Mac."""
+
     compute_units: str
     idle_mw: dict[str, float] = field(default_factory=dict)
     busy_mw: dict[str, float] = field(default_factory=dict)
@@ -439,6 +443,8 @@ class Power:
 
 @dataclass
 class Machine:
+    """What a result was got on."""
+
     system: str | None = None
     chip: str | None = None
     memory_bytes: int | None = None
@@ -471,6 +477,8 @@ class Machine:
 
 @dataclass
 class Trace:
+    """An Instruments recording."""
+
     path: str
     template: str
 
@@ -711,6 +719,8 @@ class Snapshot:
 
 @dataclass
 class Report:
+    """The facts of one run. What is concluded from them is in Findings."""
+
     version: str = __version__
     command: str = ""
     machine: Machine = field(default_factory=Machine)
@@ -803,7 +813,7 @@ class Tally:
         return max(len(self.stretches) - 1, 0)
 
     def needing(self, chip: str) -> Tally:
-        return self.without_normal.where(lambda op: op.needs_chip == chip)
+        return self.where(lambda op: op.needs_chip == chip).without_normal
 
     @functools.cached_property
     def cost(self) -> float:
@@ -1104,6 +1114,8 @@ class Node(NamedTuple):
 
 @dataclass(eq=False)
 class Function:
+    """A graph as the file has it."""
+
     name: str = "main"
     kind: str = ML_PROGRAM
     stage: str = ""  # Its place in a pipeline, such as "2" or "2.1".
@@ -2055,6 +2067,8 @@ class PlannedOp:
 
 @dataclass
 class PlannedFunction:
+    """What a plan says of one function."""
+
     stage: str
     name: str
     ops: list[PlannedOp]
@@ -2193,6 +2207,8 @@ class Codec:
 
 @dataclass
 class SavedModel:
+    """A ModelResult without its methods."""
+
     name: str
     format: str = "unknown"
     size_bytes: int | None = None
@@ -2222,6 +2238,8 @@ class SavedGraph:
 
 @dataclass
 class SavedStep:
+    """A Step whose graph is an index into the report's graphs."""
+
     kind: Literal["coreml", "delegate", "kernel"]
     name: str
     graph: int | None = None
@@ -2229,6 +2247,8 @@ class SavedStep:
 
 @dataclass
 class SavedMethod:
+    """Only a .pte's methods are saved. The others follow from their graphs."""
+
     model: str
     name: str
     steps: list[SavedStep]
@@ -2236,6 +2256,8 @@ class SavedMethod:
 
 @dataclass
 class SavedReport:
+    """In the JSON, a report also has `schema`, `graphs` and `findings`."""
+
     version: str = __version__
     command: str = ""
     machine: Machine = field(default_factory=Machine)
@@ -3267,6 +3289,10 @@ class Chip(NamedTuple):
         return f"M{self.generation}"
 
     @staticmethod
+    def needed_for(ops: Tally) -> list[Chip]:
+        return [chip for chip in CHIPS if ops.needing(chip.name)]
+
+    @staticmethod
     def has_long_side(site: Site) -> bool:
         """The last two axes are the height and the width, but a 1-D conv's tensors have channels there."""
         for tensor in site.tensors:
@@ -4050,12 +4076,16 @@ class Compilation:
 
 @dataclass
 class PlanTask:
+    """Plan a model with these compute units."""
+
     model: Compilation
     units: str
 
 
 @dataclass
 class PlanAnswer:
+    """The plan, and whether Core ML lists an ANE."""
+
     functions: list[PlannedFunction] = field(default_factory=list)
     has_ane: bool | None = None
 
@@ -4076,6 +4106,8 @@ class Feed:
 
 @dataclass
 class Prediction:
+    """One function of one model, and its inputs."""
+
     model: Compilation
     function: str | None
     feed: Feed
@@ -4083,6 +4115,8 @@ class Prediction:
 
 @dataclass
 class PredictTask:
+    """Load each model in turn, and time its predictions."""
+
     predictions: list[Prediction]
     units: str
     warmup: int
@@ -4093,6 +4127,8 @@ class PredictTask:
 
 @dataclass
 class PredictAnswer:
+    """The times of a task's last model."""
+
     load_ms: float = 0
     runs_ms: list[float] = field(default_factory=list)
     clock: str = "wall"
@@ -4100,12 +4136,16 @@ class PredictAnswer:
 
 @dataclass
 class Request:
+    """From the parent: one of these."""
+
     plan: PlanTask | None = None
     predict: PredictTask | None = None
 
 
 @dataclass
 class Reply:
+    """From the worker: the answer to the request, or an error."""
+
     plan: PlanAnswer = field(default_factory=PlanAnswer)
     predict: PredictAnswer = field(default_factory=PredictAnswer)
     error: str | None = None
@@ -4752,6 +4792,8 @@ class Xcode:
 
 @dataclass
 class Options:
+    """The flags. docs/reference.md describes each."""
+
     models: list[str] = field(default_factory=list)
     compute_units: str = "cpu_and_ne"
     function: str | None = None
@@ -5971,6 +6013,7 @@ class Pricer:
         return None
 
 
+NEGLIGIBLE = 0.01  # Of a graph's work, and of its route's price.
 CauseKind = Literal["excluded", "refused", "not chosen", "normal"]
 CauseSource = Literal["coreml", "likely", "static", "setting"]
 
@@ -6004,39 +6047,42 @@ class Cause:
         return self.advice.name
 
     @property
+    def is_cheap(self) -> bool:
+        """In its own ops, whatever they do to the route."""
+        return max(self.cost_share or 0, self.flops_share or 0) < NEGLIGIBLE
+
+    @property
     def tier(self) -> int:
         """A setting comes first, and a consequence follows the causes of it."""
         if self.kind == "excluded":
             return 0
         return {NEIGHBOUR: 2, EDGE: 3}.get(self.advice, 1)
 
-    @classmethod
-    def ranked(cls, causes: list[Cause]) -> list[Cause]:
-        """Merge the causes that repeat, and put the costliest first."""
-        is_timed = all(cause.loss_ms is not None for cause in causes)
-        is_forecast = all(cause.forecast_gain is not None for cause in causes if cause.tier == 1)
 
-        def order(cause: Cause) -> tuple[float, ...]:
-            loss = cause.loss_ms if is_timed else 0
-            gain = cause.forecast_gain if is_forecast else 0
-            return -(loss or 0), -(gain or 0), -cause.weight, -(cause.flops_share or 0), -cause.op_count
+class Ranking:
+    """Merges the causes that repeat, and puts the costliest first, by the best measure that they all have."""
 
-        merged = []
-        for alike in group_by(sorted(causes, key=order), lambda cause: (cause.kind, cause.name, cause.fix)).values():
-            whole = replace(alike[0], graph_count=len(alike))
-            whole.op_count = sum(cause.op_count for cause in alike)
-            whole.weight = sum(cause.weight for cause in alike)
-            if is_timed:
-                whole.loss_ms = sum(cause.loss_ms or 0 for cause in alike)
-            if is_forecast:
-                whole.forecast_gain = sum(cause.forecast_gain or 0 for cause in alike)
-            whole.is_negligible = all(cause.is_negligible for cause in alike)
-            merged.append(whole)
-        return sorted(merged, key=lambda cause: (cause.tier, order(cause)))
+    def __init__(self, causes: list[Cause]) -> None:
+        self.is_timed = all(cause.loss_ms is not None for cause in causes)
+        self.is_forecast = all(cause.forecast_gain is not None for cause in causes if cause.tier == 1)
+        groups = group_by(sorted(causes, key=self._order), lambda cause: (cause.kind, cause.name, cause.fix))
+        self.causes = sorted(map(self._merge, groups.values()), key=self._order)
 
-    @classmethod
-    def main(cls, causes: list[Cause]) -> Cause | None:
-        return next((cause for cause in cls.ranked(causes) if cause.kind != "normal"), None)
+    def _order(self, cause: Cause) -> tuple[float, ...]:
+        loss = cause.loss_ms if self.is_timed else 0
+        gain = cause.forecast_gain if self.is_forecast else 0
+        return cause.tier, -(loss or 0), -(gain or 0), -cause.weight, -(cause.flops_share or 0), -cause.op_count
+
+    def _merge(self, alike: list[Cause]) -> Cause:
+        whole = replace(alike[0], graph_count=len(alike))
+        whole.op_count = sum(cause.op_count for cause in alike)
+        whole.weight = sum(cause.weight for cause in alike)
+        whole.is_negligible = all(cause.is_negligible for cause in alike)
+        if self.is_timed:
+            whole.loss_ms = sum(cause.loss_ms or 0 for cause in alike)
+        if self.is_forecast:
+            whole.forecast_gain = sum(cause.forecast_gain or 0 for cause in alike)
+        return whole
 
 
 class Blame(NamedTuple):
@@ -6077,8 +6123,12 @@ class Refusals:
             op = self.leaders.get(self._root(op), op)
         advice = self._advice(op)
         if advice is RANGE_SHAPE:
-            return Blame(advice, advice.fix(self.graph), "shape")
+            return self._range_blame
         return Blame(advice, advice.fix(self.graph, op), op.origin if isinstance(advice, Rule) else None)
+
+    @functools.cached_property
+    def _range_blame(self) -> Blame:
+        return Blame(RANGE_SHAPE, RANGE_SHAPE.fix(self.graph), "shape")
 
     def _advice(self, op: Op) -> Advice:
         rule = self._rule(op)
@@ -6115,7 +6165,6 @@ class CauseFinder:
 
     SMALL_FLOPS = 2 * 512**3  # An fp16 matmul moved to an M4's ANE at this size.
     MOST_PRICED = 12  # Each price walks the whole graph.
-    NEGLIGIBLE = 0.01  # Of the graph's work, and of its route's price.
 
     def __init__(self, graph: Graph, forecast: Forecast | None) -> None:
         self.graph = graph
@@ -6181,12 +6230,11 @@ class CauseFinder:
             cause.route_ms = self.pricer.price(ops)
             chosen, fixed = cause.route_ms or (0, 0)
             cause.loss_ms = (cause.loss_ms or 0) + chosen - fixed
-            cause.is_negligible = cause.loss_ms < self.NEGLIGIBLE * self.pricer.chosen
+            cause.is_negligible = cause.loss_ms < NEGLIGIBLE * self.pricer.chosen
         elif self.forecast:
             cause.forecast_gain, moved = self.forecast.gain(ops)
             cause.forecast_moved = moved.forecast_on("CPU").count
-            is_cheap = (cause.flops_share or 0) < self.NEGLIGIBLE
-            cause.is_negligible = is_cheap and cause.forecast_gain < self.NEGLIGIBLE * self.forecast.price
+            cause.is_negligible = cause.is_cheap and cause.forecast_gain < NEGLIGIBLE * self.forecast.price
 
     def _exclusions(self) -> Iterator[Advice]:
         """The settings that rule the ANE out, whatever the ops are: the .pte's own first, then the plan's."""
@@ -6219,6 +6267,9 @@ class CauseFinder:
         return PREFERS_CPU
 
 
+# -- Notes and suspects
+
+
 class Note(NamedTuple):
     """A note or a suspect: what was seen and where, why it matters, and what to do."""
 
@@ -6239,25 +6290,19 @@ class Note(NamedTuple):
         return [alike[0]._replace(graph_count=len(alike)) for alike in groups]
 
 
-class Suspicions:
-    """Picks the suspects that no plan rules out."""
-
-    def __init__(self, show_rare: bool) -> None:
-        self.show_rare = show_rare
-
-    def of(self, graph: Graph) -> Iterator[Note]:
-        has_failed = graph.has_failed
-        if Tally(graph.ops).on("ANE") and not has_failed:
-            return
-        for suspect in SUSPECTS:
-            if suspect.is_rare and not (has_failed or self.show_rare):
-                continue
-            if detail := suspect.detail(graph):
-                yield Note(suspect.advice, graph, detail)
-
-
 class Notes:
     """What is worth knowing of a model, though it refuses no op here. To add a note, yield it from one of these."""
+
+    @staticmethod
+    def suspects(model: ModelResult, show_rare: bool) -> Iterator[Note]:
+        """Those that no plan rules out."""
+        for graph in model.graphs:
+            if Tally(graph.ops).on("ANE") and not graph.has_failed:
+                continue
+            for suspect in SUSPECTS:
+                is_shown = show_rare or graph.has_failed or not suspect.is_rare
+                if is_shown and (detail := suspect.detail(graph)):
+                    yield Note(suspect.advice, graph, detail)
 
     @classmethod
     def of_model(cls, model: ModelResult, forecasts: dict[Graph, Forecast]) -> Iterator[Note]:
@@ -6265,25 +6310,24 @@ class Notes:
             yield from cls._further_refusals(graph)
             yield from (Note(advice, graph, detail) for advice, detail in cls._of_graph(graph))
             if graph in forecasts and forecasts[graph].is_too_small:
-                yield Note(
-                    TOO_SMALL,
-                    graph,
-                    "our forecast keeps these ops on the CPU, refused or not; check again after any fix",
-                )
-        if not model.graphs:
-            return
-        every = Tally.of(model.graphs)
-        for chip in CHIPS:
-            if ops := every.needing(chip.name):
-                heaviest = max(ops.ops, key=lambda op: op.flops)
-                share = Words.percent(ops.flops_share(every) or 0)
-                graph = next(graph for graph in model.graphs if Tally(graph.ops).needing(chip.name))
-                example = f"such as {heaviest.type}, {heaviest.tensor}"
-                detail = f"{Words.count(ops.count, 'op')} ({example}), {share} of the arithmetic"
-                yield Note(chip.advice, graph, detail, heaviest)
-        if steps := Counter(step.name for step in model.outside):
-            names = [f"{name} x{count}" if count > 1 else name for name, count in steps.most_common()]
+                detail = "our forecast keeps these ops on the CPU, refused or not; check again after any fix"
+                yield Note(TOO_SMALL, graph, detail)
+        yield from cls._chips(model)
+        if model.graphs and model.outside:
+            steps = Counter(step.name for step in model.outside).most_common()
+            names = [f"{name} x{count}" if count > 1 else name for name, count in steps]
             yield Note(OUTSIDE, model.graphs[0], Words.first_few(names, 5))
+
+    @staticmethod
+    def _chips(model: ModelResult) -> Iterator[Note]:
+        every = Tally.of(model.graphs)
+        for chip in Chip.needed_for(every):
+            ops = every.needing(chip.name)
+            heaviest = max(ops.ops, key=lambda op: op.flops)
+            graph = next(graph for graph in model.graphs if heaviest in graph.ops)
+            count = f"{Words.count(ops.count, 'op')} (such as {heaviest.type}, {heaviest.tensor})"
+            share = Words.percent(ops.flops_share(every) or 0)
+            yield Note(chip.advice, graph, f"{count}, {share} of the arithmetic", heaviest)
 
     @classmethod
     def _of_graph(cls, graph: Graph) -> Iterator[tuple[Advice, str]]:
@@ -6550,7 +6594,7 @@ class ModelVerdict:
         self.suspects = suspects
         self.graphs = model.graphs
         self.planned = [graph for graph in self.graphs if graph.is_planned]
-        self.main = Cause.main(causes)
+        self.main = next((cause for cause in Ranking(causes).causes if cause.kind != "normal"), None)
 
     @property
     def names_its_model(self) -> bool:
@@ -6581,11 +6625,19 @@ class ModelVerdict:
         return " ".join(self._sentences())
 
     def _sentences(self) -> Iterator[str]:
-        static = [graph for graph in self.graphs if not graph.is_planned]
-        unplanned = [graph for graph in static if graph.ops or graph.facts.unreadable]
+        unplanned = [graph for graph in self.graphs if not graph.is_planned and graph.facts.kind in KINDS_WITH_OPS]
         if unplanned and any(graph.plan for graph in self.graphs):
             yield f"There is no plan for {Words.count(len(unplanned), 'graph')}."
         yield self._placement() if self.planned else self._static_result()
+        yield from self._culprit()
+        for chip in Chip.needed_for(Tally.of(self.graphs))[:1]:
+            yield f"Chips before the {chip.name} refuse more."
+        if any(graph.compile_failure for graph in self.graphs):
+            yield "Core ML reported a failure of the ANE."
+        if self.model.outside:
+            yield f"Outside Core ML: {Words.count(len(self.model.outside), 'step')}."
+
+    def _culprit(self) -> Iterator[str]:
         if self.main and self.main.is_negligible:
             yield f"The cause, {self.main.name}, is negligible."
         elif self.main:
@@ -6593,12 +6645,6 @@ class ModelVerdict:
             yield f"{lead}: {self.main.name}."
         elif self.suspects:
             yield f"Main suspect: {self.suspects[0].advice.name}."
-        if chip := next((chip.name for chip in CHIPS if Tally.of(self.graphs).needing(chip.name)), None):
-            yield f"Chips before the {chip} refuse more."
-        if any(graph.compile_failure for graph in self.graphs):
-            yield "Core ML reported a failure of the ANE."
-        if self.model.outside:
-            yield f"Outside Core ML: {Words.count(len(self.model.outside), 'step')}."
 
     @staticmethod
     def without_normal(ops: Tally) -> tuple[Tally, str]:
@@ -6647,9 +6693,9 @@ class Findings:
         self.report = report
         self.forecasts = {graph: forecast for graph in report.graphs if (forecast := Forecast.of(graph))}
         self.by_graph = {graph: CauseFinder(graph, self.forecasts.get(graph)).find() for graph in report.graphs}
-        self.causes = Cause.ranked(self.causes_of(report.graphs))
-        suspicions = Suspicions(show_rare=options.show_ops)
-        suspects = {model: [note for graph in model.graphs for note in suspicions.of(graph)] for model in report.models}
+        self.causes = Ranking(self.causes_of(report.graphs)).causes
+        self.real_causes = [cause for cause in self.causes if cause.kind != "normal"]
+        suspects = {model: list(Notes.suspects(model, options.show_ops)) for model in report.models}
         self.suspects = Note.merged(itertools.chain(*suspects.values()))
         self.models = {model: ModelVerdict(model, self.causes_of(model.graphs), suspects[model]) for model in suspects}
         self.comparisons = list(filter(None, map(Comparison.of, report.methods)))
@@ -6727,10 +6773,6 @@ class Findings:
             return verdict.text
         return f"{model.name}: {verdict.text}"
 
-    @property
-    def next_steps(self) -> list[str]:
-        return NextSteps(self).beside_the_causes()
-
 
 class NextSteps:
     """What to do after reading the report."""
@@ -6771,7 +6813,7 @@ class NextSteps:
 
     def _fixes(self) -> list[str]:
         """The first fix; and the second too, if the first is only a setting."""
-        causes = [cause for cause in self.findings.causes if cause.kind != "normal"]
+        causes = self.findings.real_causes
         if self.settings:  # Once the compute units are timed, that setting replaces the advice on them.
             causes = [cause for cause in causes if cause.kind != "excluded"]
         if not causes:
@@ -6803,6 +6845,9 @@ class NextSteps:
         if any(graph.facts.app_compute_units == "all" and graph.planned_units != "all" for graph in self.graphs):
             step += ", and `--compute_units all` to plan as the app runs"
         return f"{step}."
+
+
+# -- Baselines and gates
 
 
 class Remark(NamedTuple):
@@ -6852,10 +6897,10 @@ class Snapshots:
         self.graphs = [graph for graph in self.report.graphs if graph.ops]
 
     def take(self) -> Snapshot:
-        causes = [cause for cause in self.findings.causes if cause.kind != "normal"]
+        causes = self.findings.real_causes
         refused = Tally.of(self.graphs).without_normal.refused
         warnings = [note.advice.name for note in self.findings.suspects]
-        warnings += [chip.advice.name for chip in CHIPS if Tally.of(self.graphs).needing(chip.name)]
+        warnings += [chip.advice.name for chip in Chip.needed_for(Tally.of(self.graphs))]
         rules = [name for op in refused.ops for name in (op.rule, *op.further_rules) if name]
         if refused.where(lambda op: op.origin == "shape"):  # Whichever kind of flexible shape it is for.
             rules += [RANGE_SHAPE.name, FLEXIBLE_SHAPE.name]
@@ -7215,7 +7260,7 @@ class ModelView:
     def lines(self, with_counts: bool) -> Lines:
         """The counts are left out where a verdict or a summary gives them."""
         counts = self._counts() if with_counts else ()
-        return Lines([*counts, *self._obstacles(), *self._routes(), *self._steps(), *self._extracted()])
+        return Lines([*counts, *self._circumstances(), *self._routes(), *self._steps(), *self._extracted()])
 
     def _counts(self) -> Iterator[str]:
         verdict = self.findings.models[self.model]
@@ -7244,16 +7289,16 @@ class ModelView:
         if unplaced := every.count - every.placed.count:
             yield f"Not counted:  {Words.count(unplaced, 'op')} with no device in the plan"
 
-    def _obstacles(self) -> Iterator[str]:
-        """What keeps a graph from having a plan or a check, each said once."""
-        for text, graphs in group_by(self.model.graphs, self._obstacle).items():
+    def _circumstances(self) -> Iterator[str]:
+        """Where a graph's plan is from, or what keeps it from having one, each said once."""
+        for text, graphs in group_by(self.model.graphs, self._circumstance).items():
             if text and len(graphs) < len(self.model.graphs):
                 yield f"{text} (in {Words.first_few([graph.short_label for graph in graphs], separator='; ')})"
             elif text:
                 yield text
 
     @staticmethod
-    def _obstacle(graph: Graph) -> str | None:
+    def _circumstance(graph: Graph) -> str | None:
         if graph.source == "recorded":
             return "This plan is Core ML's, recorded elsewhere."
         if graph.failure:
@@ -7274,12 +7319,15 @@ class ModelView:
     def _route(self, method: MethodResult) -> str:
         graphs = [graph for graph in method.graphs if graph.ops]
         if all(graph.is_planned for graph in graphs):
+            if not Tally.of(graphs).placed:
+                return ""
             switches = sum(Tally(graph.ops).switches for graph in graphs)
             aside = f"  ({Words.count(switches, 'switch')})" if switches else ""
-            return Words.join("", self._chain(method) and f"Route:  {self._chain(method)}", aside)
+            return f"Route:  {self._chain(method)}{aside}"
         if all(graph in self.findings.forecasts for graph in graphs):
             is_close = any(self.findings.forecasts[graph].is_close_call for graph in graphs)
-            return f"Our forecast for an M4:  {self._chain(method)}{'  (a close call)' if is_close else ''}"
+            aside = "  (a close call)" if is_close else ""
+            return f"Our forecast for an M4:  {self._chain(method)}{aside}"
         obstacles = (Forecast.obstacle(graph) for graph in graphs if not graph.is_planned)
         if obstacle := next(filter(None, obstacles), None):
             return f"No forecast, since {obstacle}."
@@ -7385,15 +7433,22 @@ class CauseView:
 
     EXAMPLES = 2
 
-    def __init__(self, cause: Cause, findings: Findings) -> None:
+    def __init__(self, cause: Cause, report: Report) -> None:
         self.cause = cause
-        self.report = findings.report
+        self.report = report
 
-    def entry(self) -> Entry:
+    def entry(self, fix: str) -> Entry:
         if self.cause.kind == "excluded":
-            whose = f" (in {self.cause.graph.model.name})" if len(self.report.models) > 1 else ""
-            return Entry(f"Excluded{whose}: {self.cause.reasons[0]}", [f"Try: {self.cause.fix}"])
-        return Entry(f"{self._name()}: {self._cost()}", list(self._details()))
+            return Entry(self._exclusion(), [f"Try: {fix}"])
+        return Entry(f"{self._name()}: {self._cost()}", [*self._details(), f"Try: {fix}"])
+
+    def _exclusion(self) -> str:
+        cause = self.cause
+        if len(self.report.models) > 1:
+            return f"Excluded, in {cause.graph.model.name}: {cause.advice.reason}"
+        if cause.advice in APP_EXCLUSIONS.values():  # The answer above has said why.
+            return f"Excluded by {cause.name}"
+        return f"Excluded: {cause.advice.reason}"
 
     def _name(self) -> str:
         cause = self.cause
@@ -7434,7 +7489,6 @@ class CauseView:
             yield f"Fixing it: about {before} -> {after} ms (from Core ML's estimates)"
         if (cause.forecast_moved or 0) > cause.op_count and not cause.is_negligible:
             yield f"Fixing it: by our forecast, {cause.forecast_moved:,} ops would move to the ANE."
-        yield f"Try: {cause.fix}"
 
     def _origin(self) -> str | None:
         cause = self.cause
@@ -7442,20 +7496,23 @@ class CauseView:
         if cause.origin == "constant":
             return "It depends on no input."
         if cause.origin == "shape":
-            flexible = [feature for feature in cause.graph.facts.inputs if feature.is_flexible]
-            culprits = [feature for feature in flexible if feature.name in cause.depends_on] or flexible
-            return f"It comes from the shape of {Words.first_few([one.signature for one in culprits]) or 'a tensor'}."
+            return f"It comes from the shape of {self._flexible_inputs() or 'a tensor'}."
         if cause.origin == "input":
-            return f"It comes from the {'input' if len(cause.depends_on) == 1 else 'inputs'} {inputs}."
+            noun = "input" if len(cause.depends_on) == 1 else "inputs"
+            return f"It comes from the {noun} {inputs}."
         if cause.origin == "values":
             return f"It comes from floats that depend on {inputs}."
         if cause.origin in Flow.INDEX_MAKERS and cause.advice in (INT32, GATHER_INDICES):
-            is_cheap = max(cause.cost_share or 0, cause.flops_share or 0) < CauseFinder.NEGLIGIBLE
-            aside = ", and the ops themselves cost next to nothing" if is_cheap else ""
+            aside = ", and the ops themselves cost next to nothing" if cause.is_cheap else ""
             return f"These indices come from {cause.origin}{aside}."
-        if cause.origin and cause.origin != cause.costliest[0].type:
+        if cause.origin not in (None, cause.costliest[0].type):
             return f"It comes from a {cause.origin} op."
         return None
+
+    def _flexible_inputs(self) -> str:
+        flexible = [feature for feature in self.cause.graph.facts.inputs if feature.is_flexible]
+        culprits = [feature for feature in flexible if feature.name in self.cause.depends_on]
+        return Words.first_few([feature.signature for feature in culprits or flexible])
 
 
 class MeasurementsView:
@@ -7644,6 +7701,7 @@ class Page:
         self.report = findings.report
         self.options = options
         self.about = AboutView(self.report)
+        self.next_steps = NextSteps(findings).beside_the_causes()
         self.graphs = [GraphView(graph, options) for graph in self.report.graphs]
         self.models = [ModelView(model, findings, options) for model in self.report.models]
 
@@ -7658,7 +7716,7 @@ class Page:
         yield from MeasurementsView(self.findings).sections()
         yield Section("Not done", [Lines(self.report.errors)])
         verdict = [f"Verdict: {self.findings.measured_verdict}"] if self.findings.signs else []
-        steps = [f"Next: {step}" for step in self.findings.next_steps]
+        steps = [f"Next: {step}" for step in self.next_steps]
         yield Section(None, [Lines(verdict + steps), Lines(list(self._text_footer()))], "flush")
 
     def _text_of_one(self, view: ModelView) -> Iterator[Section]:
@@ -7689,9 +7747,10 @@ class Page:
         yield Section(None, [Lines([*facts, *self.about.machine_lines()])])
         yield Section("Not done", [Lines(self.report.errors)])
         yield Section("Findings", self._causes(2 * TOP_CAUSES))
-        yield Section("Next", [Lines(self.findings.next_steps)])
+        yield Section("Next", [Lines(self.next_steps)])
         if is_one:
-            yield from self._markdown_placement(self.models[0])
+            device_lines = list(self.graphs[0].device_lines()) if len(self.graphs) == 1 else []
+            yield Section("Op types", [*device_lines, self._type_table(self.models[0])])
         elif self.models:
             summary, *models = self._several()
             yield summary
@@ -7700,10 +7759,6 @@ class Page:
         yield from MeasurementsView(self.findings).sections()
         details = [*([] if is_one else self.about.model_lines()), *self.about.interface_lines(6, "`{}`")]
         yield Section("Inputs, outputs and command", [Lines(details), *self.about.command_blocks()], "folded")
-
-    def _markdown_placement(self, view: ModelView) -> Iterator[Section]:
-        device_lines = list(self.graphs[0].device_lines()) if len(self.graphs) == 1 else []
-        yield Section("Op types", [*device_lines, self._type_table(view)])
 
     def _markdown_graphs(self) -> Iterator[Section]:
         """The device lines of all the graphs fold into one block, and each table of ops by itself."""
@@ -7736,9 +7791,12 @@ class Page:
 
     def _causes(self, top: int) -> list[Block]:
         findings = self.findings
-        causes = [cause for cause in findings.causes if cause.kind != "normal"]
-        entries = [CauseView(cause, findings).entry() for cause in causes]
-        named = {cause.advice for cause in causes}
+        entries = []
+        numbers: dict[str, int] = {}  # Of the first cause that has each fix.
+        for number, cause in enumerate(findings.real_causes, 1):
+            first = numbers.setdefault(cause.fix, number)
+            entries.append(CauseView(cause, self.report).entry(cause.fix if first == number else f"as for {first}."))
+        named = {cause.advice for cause in findings.causes}
         lines = [f"Suspect: {findings.word(note)}" for note in findings.suspects if note.advice not in named]
         lines += [f"Note: {text}" for text in findings.note_texts]
         return [Entries(entries, None if self.options.show_ops else top), Lines(lines)]
@@ -7775,9 +7833,12 @@ class TextWriter:
     @classmethod
     def _block(cls, block: Block) -> Iterator[str]:
         if isinstance(block, Lines):
-            yield from (visible(line, MAX_JSON.most) for line in block.rows)
+            yield from map(Words.printable, block.rows)
             return
-        yield from cls._table(block) if isinstance(block, Table) else cls._entries(block)
+        if isinstance(block, Table):
+            yield from cls._table(block)
+        else:
+            yield from cls._entries(block)
         if block.top and len(block.rows) > block.top:
             yield f"... and {len(block.rows) - block.top} more (--show_ops lists every op)"
 
@@ -7802,19 +7863,17 @@ class TextWriter:
 class Markup:
     """Keeps text from being taken for GitHub's markup, a mention or a link."""
 
-    RISKY = re.compile(
-        r"""[`*~$\\\[\]<@#&]                # Markup, maths, HTML, mentions and issue numbers.
+    RISKY = r"""(?x)[`*~$\\\[\]<@#&]                # Markup, maths, HTML, mentions and issue numbers.
         | (?<![^\W_])_ | _(?![^\W_])        # An underscore that is not inside a word.
-        | :[\w+-]+: | :// | www\. | (?i:gh)-\d   # Emoji, links and issue numbers.""",
-        re.VERBOSE,
-    )
-    PIECE = re.compile(r"(?P<opening>\(?)`(?P<code>[^`]+)`(?=[.,;:)]*(?:\s|$))|\S+")  # A code span, or a word.
-    BLOCK_START = re.compile(r"^(\d+(?=[.)](?: |$))|(?=[-+>=]))")  # It would open a list or a quote.
+        | :[\w+-]+: | :// | www\. | (?i:gh)-\d   # Emoji, links and issue numbers."""
+    PIECE = r"(?P<opening>\(?)`(?P<code>[^`]+)`(?=[.,;:)]*(?:\s|$))|\S+"  # A code span, or a word.
+    BLOCK_START = r"^(\d+(?=[.)](?: |$))|(?=[-+>=]))"  # It would open a list or a quote.
 
     @classmethod
     def inline(cls, text: str) -> str:
         """Put each risky word into a code span."""
-        return cls.BLOCK_START.sub(r"\1\\", cls.PIECE.sub(cls._protect, visible(text).strip()))
+        protected = re.sub(cls.PIECE, cls._protect, visible(text).strip())
+        return re.sub(cls.BLOCK_START, r"\1\\", protected)
 
     @classmethod
     def _protect(cls, piece: re.Match[str]) -> str:
@@ -7823,7 +7882,7 @@ class Markup:
         word = piece[0].rstrip(".,;")
         if "(" not in word:
             word = word.rstrip(")")
-        if cls.RISKY.search(word) and word.strip("()") != "<0.1%":
+        if re.search(cls.RISKY, word) and word.strip("()") != "<0.1%":
             return cls._code(word) + piece[0].removeprefix(word)
         return piece[0].replace("<", "&lt;")
 
@@ -8296,13 +8355,18 @@ class Command:
                 yield gate.min_ane_compute(options.min_ane_compute)
         if options.no_regression and findings.changes and report.models:
             yield findings.changes.gate()
+        yield from (Remark(0, hint) for hint in self._hints())
+
+    def _hints(self) -> Iterator[str]:
+        options = self.options
+        report = self.report
         has_kept = any(graph.extracted for graph in report.graphs)
         if self.collector.workspace.extract_folder and not self.problems.texts and not has_kept:
-            yield Remark(0, "--extract had nothing to keep: nothing was embedded in a .pte or a zip, or compiled.")
+            yield "--extract had nothing to keep: nothing was embedded in a .pte or a zip, or compiled."
         if report.trace and options.trace and os.path.dirname(options.trace):  # The report leaves out its folder.
-            yield Remark(0, f"to see the trace, run: open {shlex.quote(options.trace)}")
+            yield f"to see the trace, run: open {shlex.quote(options.trace)}"
         if options.format == "text" and report.graphs and sys.stderr.isatty():
-            yield Remark(0, "to paste this into a GitHub issue, add --markdown.")
+            yield "to paste this into a GitHub issue, add --markdown."
 
 
 def analyze_one(model_path: str | os.PathLike[str], compute_units: Any) -> list[tuple[str, str, str]]:
@@ -8348,4 +8412,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 if __name__ == "__main__":
     gc.set_threshold(100_000)  # A large model is millions of small objects that stay, and scanning them is slow.
-    sys.exit(main())
+    exit_status = main()
+    gc.freeze()  # Or Python scans them all once more as it exits, which is a tenth of a short run.
+    sys.exit(exit_status)

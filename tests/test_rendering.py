@@ -7,7 +7,7 @@ import re
 import pytest
 
 from tests import mil_text
-from tests.harness import EXAMPLE, PTE, ROOT, Mac, run
+from tests.harness import CASES, EXAMPLE, PTE, ROOT, Mac, run
 
 HOSTILE = [
     "a|b",
@@ -164,3 +164,9 @@ def test_a_pte_of_one_partition_reads_like_a_package():
     assert out.lower().count("static check") == 1
     assert len(re.findall(r" of \d+ ops", out)) == 1
     assert "partition" not in out
+
+
+def test_a_fix_that_two_causes_share_is_given_once(tmp_path):
+    out = Mac(tmp_path, refused=["shape"], prefer="CPU").run(CASES / "reports/ct2825_masked_mean.bad.mlpackage").out
+    assert out.count("range shape:") == 2
+    assert (out.count("use fixed shapes"), out.count("Try: as for 1.")) == (1, 1)
