@@ -21,6 +21,7 @@ from tests.harness import PTE, SCRIPT, Mac
 
 PEER = "executorch.examples.apple.coreml.scripts"
 OURS = [sys.executable, str(SCRIPT)]
+INSTALLED = [sys.executable, "-m", SCRIPT.stem]  # As a module, it has its bytecode cached, as the peer has.
 
 
 def once(command: list[str], scratch: Path, env: dict[str, str]) -> tuple[float, float]:
@@ -42,9 +43,8 @@ def compare(work: str, commands: dict[str, list[str]], runs: int, scratch: Path,
     for name, results in zip(commands, zip(*rounds, strict=True), strict=True):
         seconds, megabytes = zip(*results, strict=True)
         median, span = statistics.median(seconds), f"{min(seconds):.2f}-{max(seconds):.2f}"
-        print(
-            f"| {work} | {name} | {median:.2f} | {span} | {max(megabytes):,.0f} | {median / first:.1f}x |", flush=True
-        )
+        relative = f"{median / first:.1f}x" if median >= first else f"1/{first / median:.1f}"
+        print(f"| {work} | {name} | {median:.2f} | {span} | {max(megabytes):,.0f} | {relative} |", flush=True)
 
 
 def main() -> None:
@@ -62,7 +62,8 @@ def main() -> None:
         for model in arguments.models:
             path = str(model.resolve())
             unpack = [sys.executable, "-m", f"{PEER}.extract_coreml_models", "-m", path]
-            row(f"Read {model.name}", {"ours, static report": [*OURS, path], "ExecuTorch, unpack": unpack})
+            ours = {"ours, static report": [*OURS, path], "the same, installed": [*INSTALLED, path]}
+            row(f"Read {model.name}", {"ExecuTorch, unpack": unpack, **ours}, {"PYTHONPATH": str(SCRIPT.parent)})
             row(f"Copy {model.name}", {"`cp`": ["cp", path, "x"], "ours, `--extract`": [*OURS, path, "--extract", "x"]})
         flags = ["--model_path", str(builders.masked())]
         peer = [sys.executable, "-m", f"{PEER}.coreml_compute_plan", *flags]
