@@ -21,7 +21,6 @@ from tests.harness import PTE, SCRIPT, Mac
 
 PEER = "executorch.examples.apple.coreml.scripts"
 OURS = [sys.executable, str(SCRIPT)]
-INSTALLED = [sys.executable, "-m", SCRIPT.stem]  # As a module, it has its bytecode cached, as the peer has.
 
 
 def once(command: list[str], scratch: Path, env: dict[str, str]) -> tuple[float, float]:
@@ -62,8 +61,7 @@ def main() -> None:
         for model in arguments.models:
             path = str(model.resolve())
             unpack = [sys.executable, "-m", f"{PEER}.extract_coreml_models", "-m", path]
-            ours = {"ours, static report": [*OURS, path], "the same, installed": [*INSTALLED, path]}
-            row(f"Read {model.name}", {"ExecuTorch, unpack": unpack, **ours}, {"PYTHONPATH": str(SCRIPT.parent)})
+            row(f"Read {model.name}", {"ExecuTorch, unpack": unpack, "ours, static report": [*OURS, path]})
             row(f"Copy {model.name}", {"`cp`": ["cp", path, "x"], "ours, `--extract`": [*OURS, path, "--extract", "x"]})
         flags = ["--model_path", str(builders.masked())]
         peer = [sys.executable, "-m", f"{PEER}.coreml_compute_plan", *flags]
