@@ -469,6 +469,9 @@ class Machine:
     def lacks_ane(self) -> bool:
         return self.has_ane is False
 
+    def allows_ane(self, units: str) -> bool:
+        return units not in UNITS_WITHOUT_ANE and not self.lacks_ane
+
     def is_older_than(self, chip: str | None) -> bool:
         """Given a generation such as "M3". A chip that is not known, or not of the M series, is not called older."""
         found = re.search(r"\bM\d\b", self.name or "")
@@ -658,6 +661,14 @@ class ModelResult:
     @property
     def graphs(self) -> list[Graph]:
         return [graph for method in self.methods for graph in method.graphs]
+
+    @property
+    def planned(self) -> list[Graph]:
+        return [graph for graph in self.graphs if graph.is_planned]
+
+    @property
+    def unplanned(self) -> list[Graph]:
+        return [graph for graph in self.graphs if not graph.is_planned]
 
     @property
     def outside(self) -> list[Step]:
@@ -2151,10 +2162,12 @@ class XcodeReader:
         def ms(work: str) -> list[float]:
             return [1e3 * seconds for seconds in Codec.decode(list[float], results.get(work, {}).get("samples", []))]
 
-        if not ms("predict"):
+        runs_ms = ms("predict")
+        if not runs_ms:
             return None
-        timing = Timing.of_runs(units, ms("predict"), next(iter(ms("load")), None), "xcode")
-        timing.loads_ms = ms("load")
+        loads_ms = ms("load")
+        timing = Timing.of_runs(units, runs_ms, next(iter(loads_ms), None), "xcode")
+        timing.loads_ms = loads_ms
         return timing
 
 
@@ -3960,9 +3973,10 @@ class Placement:
     """Lets Core ML's word on each op overrule the static check's, which remains only as a likely reason."""
 
     @classmethod
-    def recorded(cls, function: Function) -> list[Op]:
+    def recorded(cls, check: StaticCheck) -> list[Op]:
         """The ops of an analytics.mil, with the devices, costs and messages that Core ML wrote."""
-        ops = StaticCheck(function).ops()
+        function = check.function
+        ops = check.ops()
         analyses = [node.analysis for node in function.nodes if node.analysis]
         total = sum(analysis.estimates_ms.get(analysis.backend, 0) for analysis in analyses)
         # Under compute units without the ANE, "unsupported" says nothing about an op.
@@ -5060,7 +5074,7 @@ class ModelBuilder:
         model.format = XcodeReader.FORMAT
         model.size_bytes = report.size_bytes
         model.machine = report.machine
-        ane_allowed = report.units not in UNITS_WITHOUT_ANE and not report.machine.lacks_ane
+        ane_allowed = report.machine.allows_ane(report.units)
         for function in report.functions:
             method = model.add_method(function.name, is_named=len(report.functions) > 1)
             ops = Placement.planned(function.ops, [], [], ane_allowed)
@@ -5090,7 +5104,7 @@ class ModelBuilder:
         graph = Graph(method, function.name, [], part=part or None, facts=self._facts(job.package, check))
         if function.is_recorded:
             graph.plan = Plan("recorded")
-            graph.ops = Placement.recorded(function)
+            graph.ops = Placement.recorded(check)
         else:
             graph.ops = check.ops()
             Forecast.make(graph, function)
@@ -5412,7 +5426,7 @@ class Planner:
 
     @property
     def ane_allowed(self) -> bool:
-        return self.units not in UNITS_WITHOUT_ANE and not self.machine.lacks_ane
+        return self.machine.allows_ane(self.units)
 
     def plan(self, job: Job) -> None:
         """Raises what is no fault of this model, but of the Mac."""
@@ -5513,9 +5527,8 @@ class Planner:
                 graph.plan = PlanFailure(reason)
                 continue
             recording = Recording.matching(function, recordings)
-            graph.ops = Placement.planned(
-                planned.ops, graph.ops, Placement.recorded(recording.function), self.ane_allowed
-            )
+            recorded = Placement.recorded(StaticCheck(recording.function))
+            graph.ops = Placement.planned(planned.ops, graph.ops, recorded, self.ane_allowed)
             graph.plan = Plan("plan", self.units)
             Placement.settle(graph, function)
             graph.facts.switch_ms = recording.function.switch_ms
@@ -6593,7 +6606,7 @@ class ModelVerdict:
         self.model = model
         self.suspects = suspects
         self.graphs = model.graphs
-        self.planned = [graph for graph in self.graphs if graph.is_planned]
+        self.planned = model.planned
         self.main = next((cause for cause in Ranking(causes).causes if cause.kind != "normal"), None)
 
     @property
@@ -6625,7 +6638,7 @@ class ModelVerdict:
         return " ".join(self._sentences())
 
     def _sentences(self) -> Iterator[str]:
-        unplanned = [graph for graph in self.graphs if not graph.is_planned and graph.facts.kind in KINDS_WITH_OPS]
+        unplanned = [graph for graph in self.model.unplanned if graph.facts.kind in KINDS_WITH_OPS]
         if unplanned and any(graph.plan for graph in self.graphs):
             yield f"There is no plan for {Words.count(len(unplanned), 'graph')}."
         yield self._placement() if self.planned else self._static_result()
@@ -6664,10 +6677,10 @@ class ModelVerdict:
             aside += f"; it gives {unplaced:,} more no device"
         return f"{text}{aside}."
 
-    @property
+    @functools.cached_property
     def refused_count(self) -> str | None:
         """Of the graphs that have only the static check."""
-        judged = Tally.of(graph for graph in self.graphs if not graph.is_planned).judged
+        judged = Tally.of(self.model.unplanned).judged
         if not judged:
             return None
         ops, aside = self.without_normal(judged)
@@ -7085,7 +7098,7 @@ class Gate:
     def _judge(self, flag: str, minimum: float, share: float, text: str) -> Remark:
         if 100 * share < minimum - 1e-9:
             return Remark(3, f"{flag} {minimum:g} not met: {self.model.name} has {text}.")
-        if any(graph.has_range and not graph.is_planned for graph in self.model.graphs):
+        if any(graph.has_range for graph in self.model.unplanned):
             text += ", though its range shape may keep it all off"
         return Remark(0, f"{flag} {minimum:g} met: {self.model.name} has {text}.")
 
@@ -7254,8 +7267,8 @@ class ModelView:
         self.model = model
         self.findings = findings
         self.options = options
-        self.planned = [graph for graph in model.graphs if graph.is_planned]
-        self.static = [graph for graph in model.graphs if not graph.is_planned]
+        self.planned = model.planned
+        self.static = model.unplanned
 
     def lines(self, with_counts: bool) -> Lines:
         """The counts are left out where a verdict or a summary gives them."""
@@ -7363,8 +7376,8 @@ class TypeTable:
     HEAVY = 0.05
 
     def __init__(self, model: ModelResult) -> None:
-        planned = [graph for graph in model.graphs if graph.is_planned]
-        self.ops = Tally.of(planned).placed or Tally.of(graph for graph in model.graphs if not graph.is_planned)
+        planned = model.planned
+        self.ops = Tally.of(planned).placed or Tally.of(model.unplanned)
         self.has_costs = bool(self.ops.cost) and len(planned) == 1  # Each graph's costs are shares of that graph.
 
     def table(self, top: int | None) -> Table:
@@ -7417,7 +7430,7 @@ class SummaryView:
     def _row(self, model: ModelResult) -> list[str]:
         ops = Tally.of(model.graphs).without_normal
         on_ane = compute = ""
-        if ops.placed and all(graph.is_planned for graph in model.graphs):  # Part of a model would mislead.
+        if ops.placed and not model.unplanned:  # Part of a model would mislead.
             share = AneShare.of(model.graphs)
             on_ane = str(ops.on("ANE").count)
             compute = "" if share is None else Words.percent(share)
