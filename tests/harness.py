@@ -45,6 +45,10 @@ class Result:
         return [op for graph in self.json["graphs"] for op in graph["ops"]]
 
 
+def refusals(result):
+    return [cause for cause in result.json["findings"]["causes"] if cause["kind"] == "refused"]
+
+
 def command(*arguments):
     return [sys.executable, str(SCRIPT), *map(str, arguments)]
 

@@ -8,7 +8,7 @@ import json
 
 import pytest
 
-from tests.harness import CASES, Mac, run
+from tests.harness import CASES, Mac, refusals, run
 
 
 def path(name):
@@ -32,10 +32,6 @@ def report(request, tmp_path):
         return Mac(tmp_path / name, replay=rows).run(path(name), "--json")
 
     return of
-
-
-def refusals(result):
-    return [cause for cause in result.json["findings"]["causes"] if cause["kind"] == "refused"]
 
 
 def suspects(result):

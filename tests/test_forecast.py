@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests import builders, mil_text
-from tests.harness import CASES, PTE, Mac, run
+from tests.harness import CASES, PTE, Mac, refusals, run
 
 BIG = "tensor<fp16, [1, 256, 64, 64]>"
 
@@ -41,7 +41,7 @@ def test_a_cheap_op_in_mid_model_outranks_a_harmless_one_at_the_start(tmp_path):
 
 def test_a_cause_that_costs_nothing_is_called_negligible():
     result = run(CASES / "exports/whisper_tiny.mlpackage", "--json")
-    assert [cause["negligible"] for cause in result.json["findings"]["causes"] if cause["kind"] == "refused"] == [True]
+    assert [cause["negligible"] for cause in refusals(result)] == [True]
     assert "negligible" in result.json["findings"]["verdict"]
 
 

@@ -3,17 +3,13 @@
 import pytest
 
 from tests import builders, mil_text
-from tests.harness import PTE, Mac, run
+from tests.harness import PTE, Mac, refusals, run
 from tests.mil_text import TENSOR, analysed, recording
 
 
 def check(tmp_path, inputs, *statements, **header):
     (tmp_path / "m.mil").write_text(mil_text.program(*statements, inputs=inputs, **header))
     return run(tmp_path / "m.mil", "--json")
-
-
-def refusals(result):
-    return [cause for cause in result.json["findings"]["causes"] if cause["kind"] == "refused"]
 
 
 @pytest.mark.parametrize(
