@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from coreml_compute_plan import OP_RULES
 from tests.harness import CASES, ROOT, SCRIPT, run
 
 PAGES = {path.name: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
@@ -53,4 +54,5 @@ def test_the_reference_has_every_flag_and_field():
 def test_the_causes_page_has_every_rule():
     names = re.findall(r'(?:Rule|Advice)\(\s*"(.+?)",', SCRIPT.read_text(encoding="utf-8"))
     assert len(names) > 15
+    names += [f"`{op}`" for op in OP_RULES]
     assert [name for name in names if name not in PAGES["causes.md"]] == []

@@ -92,7 +92,7 @@ def test_only_what_converters_put_at_the_edge_is_normal():
 def test_the_coremltools_names_in_the_fixes_exist():
     text = SCRIPT.read_text(encoding="utf-8")
     names = set(re.findall(r"(?<![\w.])ct((?:\.\w+)+)(?:\((?:\.\.\., )?(\w+)=)?", text))
-    assert len(names) >= 7
+    assert len(names) >= 8
     for name, keyword in names:
         found = ct
         for part in name.split(".")[1:]:
