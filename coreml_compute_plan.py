@@ -773,11 +773,11 @@ class Tally:
     def on(self, device: Device) -> Tally:
         return self.where(lambda op: op.device == device)
 
-    @property
+    @functools.cached_property
     def placed(self) -> Tally:
         return self.where(lambda op: op.device)
 
-    @property
+    @functools.cached_property
     def judged(self) -> Tally:
         return self.where(lambda op: op.ane_supported is not None)
 
@@ -785,7 +785,7 @@ class Tally:
     def supported(self) -> Tally:
         return self.where(lambda op: op.ane_supported)
 
-    @property
+    @functools.cached_property
     def refused(self) -> Tally:
         return self.where(lambda op: op.is_refused)
 
@@ -798,11 +798,11 @@ class Tally:
         """Off the ANE, or forecast to be."""
         return self.where(lambda op: op.is_off_ane or op.forecast == "CPU")
 
-    @property
+    @functools.cached_property
     def normal(self) -> Tally:
         return self.where(lambda op: op.is_normal)
 
-    @property
+    @functools.cached_property
     def without_normal(self) -> Tally:
         return self.where(lambda op: not op.is_normal)
 
@@ -1071,7 +1071,12 @@ class Tensor(NamedTuple):
 
     @property
     def longest_axis(self) -> int:
-        return max(filter(None, self.shape), default=0)
+        return self._longest(self.shape)
+
+    @staticmethod
+    @functools.lru_cache(maxsize=4096)
+    def _longest(shape: Shape) -> int:
+        return max(filter(None, shape), default=0)
 
     @property
     def text(self) -> str:
@@ -1090,15 +1095,21 @@ class Analysis(NamedTuple):
     message: str | None
 
 
-class Node(NamedTuple):
+class Node:
     """An op. The members of a tuple argument are named `values`, `values.1`, `values.2` and so on."""
 
-    type: str
-    args: dict[str, Tensor]
-    outputs: list[Tensor]
-    analysis: Analysis | None = None
+    def __init__(
+        self, op_type: str, args: dict[str, Tensor], outputs: list[Tensor], analysis: Analysis | None = None
+    ) -> None:
+        self.type = op_type
+        self.args = args
+        self.outputs = outputs
+        self.analysis = analysis
+        self.result = outputs[0] if outputs else NO_TENSOR
+        self.operands = [tensor for tensor in args.values() if not tensor.const]
 
     @staticmethod
+    @functools.lru_cache(maxsize=4096)
     def is_constant(op_type: str) -> bool:
         return op_type == "const" or op_type.startswith("constexpr_")
 
@@ -1108,15 +1119,6 @@ class Node(NamedTuple):
 
     def arg(self, name: str) -> Tensor:
         return self.args.get(name, NO_TENSOR)
-
-    @property
-    def result(self) -> Tensor:
-        return self.outputs[0] if self.outputs else NO_TENSOR
-
-    @property
-    def operands(self) -> list[Tensor]:
-        """The arguments that are not constants."""
-        return [tensor for tensor in self.args.values() if not tensor.const]
 
     @property
     def variables(self) -> list[Tensor]:
@@ -1302,46 +1304,50 @@ class Protobuf:
     def _without_weights(self, end: int, descriptor: Any, depth: int = 0) -> bytes:
         MAX_DEPTH.check(depth // 3)  # One level of a model is up to three messages.
         kept = bytearray()
-        while self.file.tell() < end:
-            tag = self._varint()
-            number, wire_type = divmod(tag, 8)
-            require(number, DAMAGED)
-            kept += self._encode(tag)
-            if wire_type == self.BYTES:
-                self.field_count += 1
-                MAX_STATEMENTS.check(self.field_count)
-                body = self._body(end, descriptor, number, depth)
-                kept += self._encode(len(body)) + body
-                MAX_SPEC.check(len(kept))
-            else:
-                kept += self._scalar(wire_type)
+        small_from = at = self.file.tell()  # A run of small fields is passed over, and then kept in one read.
+        while at < end:
+            tag, size = self._header()
+            if size <= self.LARGE_FIELD:
+                at = self.file.seek(size, os.SEEK_CUR)
+                continue
+            stop = self.file.tell() + size
+            require(stop <= end, DAMAGED)
+            body = b""
+            if inner := getattr(descriptor.fields_by_number.get(tag // 8), "message_type", None):
+                body = self._without_weights(stop, inner, depth + 1)
+            self._keep(kept, small_from, at)
+            kept += self._encode(tag) + self._encode(len(body)) + body
+            small_from = at = self.file.seek(stop)
+        require(at == end, DAMAGED)
+        self._keep(kept, small_from, end)
         return bytes(kept)
 
-    def _body(self, end: int, descriptor: Any, number: int, depth: int) -> bytes:
-        size = self._varint()
-        stop = self.file.tell() + size
-        require(stop <= end, DAMAGED)
-        if size <= self.LARGE_FIELD:
-            return self.file.read(size)
-        body = b""
-        if inner := getattr(descriptor.fields_by_number.get(number), "message_type", None):
-            body = self._without_weights(stop, inner, depth + 1)
-        self.file.seek(stop)
-        return body
-
-    def _scalar(self, wire_type: int) -> bytes:
+    def _header(self) -> tuple[int, int]:
+        """The next field's tag, and how many of its bytes are still to come."""
+        self.field_count += 1
+        MAX_STATEMENTS.check(self.field_count)
+        tag = self._varint()
+        number, wire_type = divmod(tag, 8)
+        require(number, DAMAGED)
+        if wire_type == self.BYTES:
+            return tag, self._varint()
         if wire_type == self.VARINT:
-            return self._encode(self._varint())
-        return self.file.read({self.FIXED64: 8, self.FIXED32: 4}[wire_type])
+            self._varint()
+            return tag, 0
+        return tag, {self.FIXED64: 8, self.FIXED32: 4}[wire_type]
+
+    def _keep(self, kept: bytearray, start: int, stop: int) -> None:
+        MAX_SPEC.check(len(kept) + stop - start)
+        self.file.seek(start)
+        kept += self.file.read(stop - start)
 
     def _varint(self) -> int:
-        value = 0
-        for shift in range(0, 70, 7):
-            byte = self.file.read(1)[0]
+        value = shift = 0
+        while (byte := self.file.read(1)[0]) & 0x80:
             value |= (byte & 0x7F) << shift
-            if byte < 0x80:
-                return value
-        raise ComputePlanError(DAMAGED)
+            shift += 7
+            require(shift < 70, DAMAGED)
+        return value | byte << shift
 
     @classmethod
     def _encode(cls, value: int) -> bytes:
@@ -1419,7 +1425,10 @@ class Description:
 
 
 class ProgramReader:
-    """Reads one function of an ML program from its protobuf."""
+    """Reads one function of an ML program from its protobuf.
+
+    Short lists are sliced with [:] first, since protobuf ends a loop over its own kind with a costly IndexError.
+    """
 
     def __init__(self, function: Function) -> None:
         self.function = function
@@ -1438,30 +1447,32 @@ class ProgramReader:
 
     def _read_block(self, block: Any, depth: int) -> None:
         MAX_DEPTH.check(depth)
+        op_types = [op.type for op in block.operations]
         # Counted first, since reading them is what takes time and memory.
-        MAX_OPS.check(len(self.function.nodes) + sum(not Node.is_constant(op.type) for op in block.operations))
+        MAX_OPS.check(len(self.function.nodes) + len(op_types) - sum(map(Node.is_constant, op_types)))
         self.scope.declare(map(self._tensor, block.inputs))
-        for op in block.operations:
-            if op.type == "const":
+        for op, op_type in zip(block.operations, op_types, strict=True):
+            if op_type == "const":
                 name = op.outputs[0].name
                 self.scope[name] = self._constant(op.attributes["val"], name)
                 continue
-            self.scope.add(Node(op.type, self._args(op), list(map(self._tensor, op.outputs))))
-            for nested in op.blocks:
+            args = self._args(op.inputs)
+            if Node.is_constant(op_type):  # Before iOS 18, a compressed weight's parts are attributes.
+                args.update((key, self._constant(op.attributes[key])) for key in op.attributes)
+            self.scope.add(Node(op_type, args, list(map(self._tensor, op.outputs[:]))))
+            for nested in op.blocks[:]:
                 self._read_block(nested, depth + 1)
 
-    def _args(self, op: Any) -> dict[str, Tensor]:
+    def _args(self, inputs: Any) -> dict[str, Tensor]:
         args = {}
-        for parameter in sorted(op.inputs):  # A protobuf map has another order in each process.
-            for place, binding in enumerate(op.inputs[parameter].arguments):
+        for parameter in sorted(inputs):  # A protobuf map has another order in each process.
+            for place, binding in enumerate(inputs[parameter].arguments[:]):
                 args[Node.arg_name(parameter, place)] = self._bound(binding)
-        if Node.is_constant(op.type):  # Before iOS 18, a compressed weight's parts are attributes.
-            args.update((key, self._constant(op.attributes[key])) for key in op.attributes)
         return args
 
     def _bound(self, binding: Any) -> Tensor:
-        if binding.name:
-            return self.scope.get(binding.name, NO_TENSOR)
+        if name := binding.name:
+            return self.scope.get(name, NO_TENSOR)
         return self._constant(binding.value)
 
     def _tensor(self, named: Any) -> Tensor:
@@ -1574,6 +1585,7 @@ class MilReader:
     KEY = re.compile(r"[,(\[](\w+)=")
     NAME = re.compile(r"\w+")
     NO_OP = re.compile(r"->|=\s*(?:const|tensor_buffer_to|tensor_to_tensor_buffer)")
+    NEEDED_SPACE = r" (?<![,=()\[\]{}<>;] )(?![,=()\[\]{}<>;])"  # One that has no punctuation beside it.
     TRANSFER_OPS = ("tensor_buffer_to_tensor", "tensor_to_tensor_buffer")  # Inserted by Core ML; in no plan.
     TRANSFER_SUFFIX = "_4D454D5F4F5054"  # On the name that a transfer op displaced.
 
@@ -1610,10 +1622,10 @@ class MilReader:
         """Replace each string by its number in self.strings, and drop spacing, blob references and buffer layouts."""
         parts = re.split(r'"([^"\\]*(?:\\.[^"\\]*)*)"?', text, flags=re.DOTALL)
         self.strings = list(map(self._unescape, parts[1::2]))
-        parts[1::2] = (f'"{number}"' for number in range(len(self.strings)))
+        parts[1::2] = [f'"{number}"' for number in range(len(self.strings))]
         flat = " ".join("".join(parts).split())
-        for mark in ",=()[]{}<>;":
-            flat = flat.replace(" " + mark, mark).replace(mark + " ", mark)
+        # Few spaces are needed, so it is quickest to set those aside and drop the rest at once.
+        flat = re.sub(self.NEEDED_SPACE, "\n", flat).replace(" ", "").replace("\n", " ")
         flat = re.sub(r"BLOBFILE\((?:[^()]{0,99}\([^()]{0,99}\)){0,9}\)", "BLOB", flat)
         flat = re.sub(r"tensor_buffer<(\w+),shape=(\[[\d?,]*\])[^<>]*>", r"tensor<\1,\2>", flat)
         return flat.replace(self.TRANSFER_SUFFIX, "")
@@ -1686,14 +1698,17 @@ class MilReader:
         require(outputs or not declaration, DAMAGED)
         arguments, _, attributes = text[match.end() :].partition(")[")
         if op_type == "const":
-            value = self._value(attributes.partition("val=")[2])
-            self.scope[outputs[0].name] = outputs[0]._replace(const=True, ints=value.ints)
+            self._define_constant(outputs[0], attributes)
         elif Node.is_constant(op_type):  # Before iOS 18, a compressed weight's parts are attributes.
             self.scope.add(Node(op_type, self._args(arguments) | self._args("[" + attributes), outputs))
         elif op_type in self.TRANSFER_OPS:
             self.scope.setdefault(outputs[0].name, self._args(arguments).get("input", NO_TENSOR))
         else:
             self.scope.add(Node(op_type, self._args(arguments), outputs, self._analysis(attributes)))
+
+    def _define_constant(self, declared: Tensor, attributes: str) -> None:
+        ints = self._value(attributes.partition("val=")[2]).ints if declared.dtype == "int32" else ()
+        self.scope[declared.name] = Tensor(declared.name, declared.dtype, declared.shape, True, ints)
 
     def _declared(self, text: str) -> list[Tensor]:
         found = self.DECLARED.findall(text)
@@ -1718,6 +1733,8 @@ class MilReader:
         return args
 
     def _value(self, text: str) -> Tensor:
+        if text in self.scope:
+            return self.scope[text]
         if literal := self.LITERAL.match(text):
             dtype, axes, scalar, numbers = literal.groups("")
             constant = Tensor("", dtype + scalar, self._shape(axes), True)
@@ -2714,7 +2731,8 @@ class Lineage(NamedTuple):
     axis_origin: str = ""  # For an oversized axis: "input", or the op that made it so long.
 
     @classmethod
-    def merged(cls, lineages: Iterable[Lineage]) -> Lineage:
+    @functools.lru_cache(maxsize=4096)
+    def merged(cls, *lineages: Lineage) -> Lineage:
         values = shapes = 0
         index_origin = axis_origin = ""
         for lineage in lineages:
@@ -2759,7 +2777,7 @@ class Flow:
             lambda: unknown, {feature.name: self._of_input(feature) for feature in self.function.inputs}
         )
         for node in self.function.nodes:
-            merged = Lineage.merged([lineages[tensor.name] for tensor in node.operands])
+            merged = Lineage.merged(*[lineages[tensor.name] for tensor in node.operands])
             if node.type == "while_loop":
                 merged = loop
             for tensor in node.outputs:
@@ -2788,7 +2806,7 @@ class Flow:
         return Lineage(values, shapes, index_origin, axis_origin or node.type)
 
     def lineage(self, tensors: Iterable[Tensor]) -> Lineage:
-        return Lineage.merged(self.lineages[tensor.name] for tensor in tensors if not tensor.const)
+        return Lineage.merged(*[self.lineages[tensor.name] for tensor in tensors if not tensor.const])
 
     def input_names(self, lineage: Lineage) -> list[str]:
         return self._names(lineage.values | lineage.shapes)
@@ -2822,12 +2840,14 @@ class Flow:
         indices = set()
         for node in reversed(self.function.nodes):
             name = node.result.name
-            is_arithmetic = not node.result.is_float and node.type not in self.INDEX_MAKERS
-            if is_arithmetic and name in used and name not in used_as_data:
+            is_only_index = name in used and name not in used_as_data
+            if is_only_index and not node.result.is_float and node.type not in self.INDEX_MAKERS:
                 indices.add(name)
             else:
-                used_as_data.update(tensor.name for tensor in self.data_operands(node))
-            used.update(tensor.name for tensor in node.operands)
+                for tensor in self.data_operands(node):
+                    used_as_data.add(tensor.name)
+            for tensor in node.operands:
+                used.add(tensor.name)
         return indices
 
     @functools.cached_property
@@ -2904,6 +2924,12 @@ class Site:
         self.flow = flow
         self.type = node.type
         self.tensors = flow.data_operands(node) + node.outputs
+        # Each op meets every rule, and these two let most rules pass it at a glance.
+        self.dtypes = set()
+        self.longest_axis = 0
+        for tensor in self.tensors:
+            self.dtypes.add(tensor.dtype)
+            self.longest_axis = max(self.longest_axis, tensor.longest_axis)
 
     def of_dtype(self, dtype: str) -> list[Tensor]:
         return [tensor for tensor in self.tensors if tensor.dtype == dtype]
@@ -2985,9 +3011,10 @@ class Check:
 
     @staticmethod
     def fp32(site: Site) -> Offence | None:
-        if site.type not in ("cast", "while_loop") and (tensors := site.of_dtype("fp32")):  # These only pass it on.
-            return Offence(f"{site.role(tensors[0])} is {tensors[0].text}, and the ANE computes in fp16", tensors)
-        return None
+        if "fp32" not in site.dtypes or site.type in ("cast", "while_loop"):  # These only pass it on.
+            return None
+        tensors = site.of_dtype("fp32")
+        return Offence(f"{site.role(tensors[0])} is {tensors[0].text}, and the ANE computes in fp16", tensors)
 
     @staticmethod
     def per_block(site: Site) -> Offence | None:
@@ -2998,9 +3025,9 @@ class Check:
 
     @staticmethod
     def int32(site: Site) -> Offence | None:
-        tensors = site.of_dtype("int32")
-        if not tensors:
+        if "int32" not in site.dtypes:
             return None
+        tensors = site.of_dtype("int32")
         tensors = [tensor for tensor in tensors if tensor in site.node.outputs] or tensors
         detail = f"{site.role(tensors[0])} is {tensors[0].text}, and the ANE takes no int32"
         if site.node.result.name in site.flow.slice_indices:
@@ -3009,17 +3036,17 @@ class Check:
 
     @staticmethod
     def gather_indices(site: Site) -> Offence | None:
-        indices = site.node.arg("indices")
-        if site.type != "gather" or indices.dtype != "int16":
+        if site.type != "gather" or site.node.arg("indices").dtype != "int16":
             return None
+        indices = site.node.arg("indices")
         detail = f"its indices are {indices.text}, which the ANE's gather does not take"
         return Offence(detail, [indices], site.flow.lineage([indices]).origin)
 
     @staticmethod
     def long_axis(site: Site) -> Offence | None:
-        tensors = [tensor for tensor in site.tensors if tensor.longest_axis > MAX_AXIS]
-        if not tensors or site.takes_any_axis:
+        if site.longest_axis <= MAX_AXIS or site.takes_any_axis:
             return None
+        tensors = [tensor for tensor in site.tensors if tensor.longest_axis > MAX_AXIS]
         detail = f"{site.role(tensors[0])} is {tensors[0].longest_axis:,} long, and the limit is {MAX_AXIS:,}"
         return Offence(detail, tensors, site.flow.lineage(tensors).axis_origin or None)
 
@@ -3287,6 +3314,7 @@ RULES = (
         message=r"Invalid \w+ tensor format|Unsupported .*type|Output type .* is not supported|only support",
     ),
 )
+RULE_CHECKS = [(rule, rule.check) for rule in RULES if rule.check]
 RULES_BY_NAME = {rule.name: rule for rule in (*OP_RULES.values(), *RULES)}
 
 
@@ -3308,11 +3336,12 @@ class Chip(NamedTuple):
     @staticmethod
     def has_long_side(site: Site) -> bool:
         """The last two axes are the height and the width, but a 1-D conv's tensors have channels there."""
+        if not MAX_AXIS_BEFORE_M4 < site.longest_axis <= MAX_AXIS or site.takes_any_axis:
+            return False
         for tensor in site.tensors:
-            if MAX_AXIS_BEFORE_M4 < tensor.longest_axis <= MAX_AXIS:
-                sides = tensor.shape[-1:] if tensor.name in site.flow.conv1d_tensors else tensor.shape[-2:]
-                if max(side or 0 for side in sides) > MAX_AXIS_BEFORE_M4:
-                    return not site.takes_any_axis and not Check.long_axis(site)
+            sides = tensor.shape[-1:] if tensor.name in site.flow.conv1d_tensors else tensor.shape[-2:]
+            if any(side and side > MAX_AXIS_BEFORE_M4 for side in sides):
+                return True
         return False
 
 
@@ -3625,52 +3654,45 @@ SUSPECTS = (
 # -- Routes, and our forecast of them
 
 
+SWITCH_MS = 0.125  # Every recorded launch and switch.
+
+
 class Route:
-    """Finds the cheapest route as Core ML does, given each op's possible backends and its time on them."""
+    """The cheapest way through some ops, as Core ML finds it, given each one's cost on the ANE and on the CPU."""
 
-    SWITCH_MS = 0.125  # Every recorded launch and switch. Used only where analytics.mil does not give its own.
+    # In switches. Going to the ANE takes a launch too, and a route that ends there has to come back.
+    LAUNCH = 1
+    TO_ANE = LAUNCH + 1
+    TO_CPU = 1
 
-    def __init__(self, choices: Iterable[dict[str, float]], switch_ms: dict[str, float]) -> None:
-        self.switch_ms = switch_ms
-        move_ms = functools.cache(self._move_ms)
-        prices = {"": 0.0}  # Of the cheapest way so far, by the backend that it ends on.
-        self.steps: list[dict[str, str]] = []  # For each op and backend, the backend before it on that way.
-        for times in choices:
-            step = {}
-            reached = {}
-            for backend, ms in times.items():
-                reached[backend] = math.inf
-                for before, so_far in prices.items():
-                    price = so_far + move_ms(before, backend) + ms
-                    if price < reached[backend]:
-                        reached[backend] = price
-                        step[backend] = before
-            self.steps.append(step)
-            prices = reached
-        if "ane" in prices:
-            prices["ane"] += move_ms("ane", "bnns")
-        self.last = min(prices, key=prices.__getitem__)
-        self.price = prices[self.last]
+    def __init__(self, costs: Iterable[tuple[float, float]]) -> None:
+        on_ane: float = self.LAUNCH  # The prices of the cheapest ways so far that end on each device.
+        on_cpu = 0.0
+        self.leads = []  # After each op, how much cheaper it is to be on the ANE.
+        for ane, cpu in costs:
+            if on_cpu + self.TO_ANE < on_ane:
+                on_ane = on_cpu + self.TO_ANE
+            elif on_ane + self.TO_CPU < on_cpu:
+                on_cpu = on_ane + self.TO_CPU
+            on_ane += ane
+            on_cpu += cpu
+            self.leads.append(on_cpu - on_ane)
+        self.price = min(on_cpu, on_ane + self.TO_CPU)
 
-    def _move_ms(self, source: str, target: str) -> float:
-        if source == target:
-            return 0
-        launch = self.switch_ms.get(f"Launch_{target}_ms", self.SWITCH_MS if target == "ane" else 0)
-        if not source:
-            return launch
-        return launch + self.switch_ms.get(f"Src_{source}_Dest_{target}_ms", self.SWITCH_MS)
-
-    def backends(self) -> list[str]:
-        backends = [self.last]
-        for step in reversed(self.steps):
-            backends.append(step[backends[-1]])
-        return backends[-2::-1]
+    def uses_ane(self) -> list[bool]:
+        """For each op. It is worked out from the last, as an op needs less of a lead if the next is on the ANE."""
+        backwards = []
+        is_on_ane = False
+        for lead in reversed(self.leads):
+            is_on_ane = lead > (-self.TO_ANE if is_on_ane else self.TO_CPU)
+            backwards.append(is_on_ane)
+        return backwards[::-1]
 
 
 class Roofline:
     """Our estimate of what Core ML thinks an op costs on an M4. docs/forecast.md says how it was fitted."""
 
-    SWITCH_NS = Route.SWITCH_MS * 1e6
+    SWITCH_NS = SWITCH_MS * 1e6
     # Each is (ANE, CPU), in GB/s or GFLOP/s.
     BYTES = (73.014, 60.845)
     BYTES_BY_TYPE: typing.ClassVar = {
@@ -3693,9 +3715,9 @@ class Roofline:
     @classmethod
     def cost(cls, node: Node, flops: float) -> dict[str, float]:
         """In switches, so that nobody takes it for a time."""
-        tensors = (*node.args.values(), node.result)
-        size = sum(Work.values(tensor.shape) * cls.WIDTHS.get(tensor.dtype, 2) for tensor in tensors)
-        ane = cpu = 0.0
+        size = ane = cpu = 0.0
+        for tensor in (*node.args.values(), node.result):
+            size += Work.values(tensor.shape) * cls.WIDTHS.get(tensor.dtype, 2)
         for work, (ane_rate, cpu_rate) in cls._bounds(node, size, flops):
             ane = max(ane, work / ane_rate)
             cpu = max(cpu, work / cpu_rate)
@@ -3750,30 +3772,29 @@ class Forecast:
             return
         for op, node in zip(graph.ops, function.nodes, strict=True):
             op.forecast_cost = Roofline.cost(node, op.flops)
-        for op, backend in zip(graph.ops, cls(graph).route().backends(), strict=True):
-            op.forecast = "ANE" if backend == "ane" else "CPU"
+        for op, is_on_ane in zip(graph.ops, cls(graph).route().uses_ane(), strict=True):
+            op.forecast = "ANE" if is_on_ane else "CPU"
 
     @classmethod
     def of(cls, graph: Graph) -> Forecast | None:
-        has_costs = all(op.forecast and op.forecast_cost.keys() == set(FORECASTS) for op in graph.ops)
+        devices = set(FORECASTS)
+        has_costs = all(op.forecast and op.forecast_cost.keys() == devices for op in graph.ops)
         return cls(graph) if graph.ops and has_costs else None
 
     def route(self, mended: Iterable[Op] = (), scale: float = 1) -> Route:
         """The route if some refused ops were mended, or if the fitted rates were off by a factor."""
-        allowed = set(mended)
-
-        def choices(op: Op) -> dict[str, float]:
-            unit = Route.SWITCH_MS * (scale if op.type in Roofline.FITTED_TYPES else 1)
-            if op.is_refused and op not in allowed:
-                return {"bnns": op.forecast_cost["CPU"] * unit}
-            return {"bnns": op.forecast_cost["CPU"] * unit, "ane": op.forecast_cost["ANE"] * unit * self.TIE}
-
-        return Route(map(choices, self.all.ops), {})
+        barred = set(self.all.refused.ops).difference(mended)
+        costs = []
+        for op in self.all.ops:
+            factor = scale if op.type in Roofline.FITTED_TYPES else 1
+            ane = math.inf if op in barred else op.forecast_cost["ANE"] * self.TIE
+            costs.append((ane * factor, op.forecast_cost["CPU"] * factor))
+        return Route(costs)
 
     def moved(self, route: Route) -> Tally:
         """The ops that another route puts on the other device."""
-        pairs = zip(self.all.ops, route.backends(), strict=True)
-        return Tally(op for op, backend in pairs if (backend == "ane") != (op.forecast == "ANE"))
+        pairs = zip(self.all.ops, route.uses_ane(), strict=True)
+        return Tally(op for op, is_on_ane in pairs if is_on_ane != (op.forecast == "ANE"))
 
     @functools.cached_property
     def price(self) -> float:
@@ -3792,7 +3813,7 @@ class Forecast:
     def is_too_small(self) -> bool:
         if self.all.forecast_on("ANE") or self.is_close_call:
             return False
-        return "ane" not in self._mended.backends()
+        return not any(self._mended.uses_ane())
 
     def gain(self, ops: Tally) -> tuple[float, Tally]:
         """What mending some ops would save, now or as the last fix of all, and which ops it would move now."""
@@ -3890,19 +3911,29 @@ class StaticCheck:
             op.shape = list(result.shape)
         return op
 
-    @staticmethod
-    def _judge(op: Op, site: Site) -> None:
+    @classmethod
+    def _judge(cls, op: Op, site: Site) -> None:
         op.flops = Work.flops(site.node)
-        op.needs_chip = next((chip.name for chip in CHIPS if chip.needed_by(site)), None)
-        if op.type in OP_RULES:
-            rules = [OP_RULES[op.type]]
-        else:
-            rules = [rule for rule in RULES if rule.check and rule.check(site)]
+        op.needs_chip = cls._chip_needed(site)
+        rules = cls._refusals(site)
         op.ane_supported = not rules
         if rules:
             op.reason = rules[0].reason
             op.reason_source = "rules"
             op.rule, *op.further_rules = (rule.name for rule in rules)
+
+    @staticmethod
+    def _chip_needed(site: Site) -> str | None:
+        for chip in CHIPS:
+            if chip.needed_by(site):
+                return chip.name
+        return None
+
+    @staticmethod
+    def _refusals(site: Site) -> list[Rule]:
+        if site.type in OP_RULES:
+            return [OP_RULES[site.type]]
+        return [rule for rule, check in RULE_CHECKS if check(site)]
 
     def explain(self, ops: list[Op]) -> None:
         """Once it is settled which ops are off the ANE, say where each is, and what of it is refused."""
@@ -4415,6 +4446,7 @@ class Worker:
         library = None
         try:
             library = Library()
+            gc.enable()  # coremltools' programs are cycles, and hold weights.
             request = self._next_request()
             while request.plan:
                 self._plan(library, request.plan)
@@ -6001,9 +6033,9 @@ class Pricer:
     def __init__(self, graph: Graph, own_ms: dict[Op, float]) -> None:
         self.switch_ms = graph.facts.switch_ms
         self.own_ms = own_ms
-        self.chosen = Route(({op.backend or "": ms} for op, ms in own_ms.items()), self.switch_ms).price
+        self.chosen = self._cheapest({op.backend or "": ms} for op, ms in own_ms.items())
         # Our model of the route can beat Core ML's choice a little by itself, which is no gain from a fix.
-        self.to_beat = min(self.chosen, Route((op.estimates_ms for op in own_ms), self.switch_ms).price) * (1 - 1e-9)
+        self.to_beat = min(self.chosen, self._cheapest(op.estimates_ms for op in own_ms)) * (1 - 1e-9)
 
     @classmethod
     def of(cls, graph: Graph) -> Pricer | None:
@@ -6020,10 +6052,34 @@ class Pricer:
         choices = {op: op.estimates_ms for op in self.own_ms}
         for op in choices.keys() & moved.ops:
             choices[op] = op.estimates_ms | {"ane": self.own_ms[op]}
-        fixed = Route(choices.values(), self.switch_ms).price
+        fixed = self._cheapest(choices.values())
         if fixed < self.to_beat and Words.digits(fixed) != Words.digits(self.chosen):
             return self.chosen, fixed
         return None
+
+    def _cheapest(self, choices: Iterable[dict[str, float]]) -> float:
+        """The price of a Route, but over any backends, and with the recorded costs of moving between them."""
+        move_ms = functools.cache(self._move_ms)
+        prices = {"": 0.0}  # Of the cheapest way so far, by the backend that it ends on.
+        for times in choices:
+            reached = dict.fromkeys(times, math.inf)
+            for before, so_far in prices.items():
+                for backend, ms in times.items():
+                    price = so_far + move_ms(before, backend) + ms
+                    if price < reached[backend]:
+                        reached[backend] = price
+            prices = reached
+        if "ane" in prices:
+            prices["ane"] += move_ms("ane", "bnns")
+        return min(prices.values())
+
+    def _move_ms(self, source: str, target: str) -> float:
+        if source == target:
+            return 0
+        launch = self.switch_ms.get(f"Launch_{target}_ms", SWITCH_MS if target == "ane" else 0)
+        if not source:
+            return launch
+        return launch + self.switch_ms.get(f"Src_{source}_Dest_{target}_ms", SWITCH_MS)
 
 
 NEGLIGIBLE = 0.01  # Of a graph's work, and of its route's price.
@@ -8423,8 +8479,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
 
 
+def _run_as_program() -> typing.NoReturn:
+    """`main`, for a process that does nothing else."""
+    gc.disable()  # A large model is millions of small objects that stay, and scanning them for cycles is slow.
+    os._exit(main())  # By then all is flushed and cleaned up, and Python's own exit would only scan them.
+
+
 if __name__ == "__main__":
-    gc.set_threshold(100_000)  # A large model is millions of small objects that stay, and scanning them is slow.
-    exit_status = main()
-    gc.freeze()  # Or Python scans them all once more as it exits, which is a tenth of a short run.
-    sys.exit(exit_status)
+    _run_as_program()
