@@ -53,7 +53,11 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 if TYPE_CHECKING:
+    from dataclasses import dataclass as record
     from zipfile import ZipFile, ZipInfo
+else:
+    # A record is equal only to itself, and has no repr: each method that dataclass writes is compiled at every start.
+    record = functools.partial(dataclass, eq=False, repr=False)
 
 __version__ = "0.2.0"
 __all__ = ["ComputePlanError", "analyze_one", "main"]  # With ExecuTorch's _device_name and _COMPUTE_UNIT_CHOICES.
@@ -202,7 +206,7 @@ class Privacy:
     START = r"(?<![\w.~/-])(?:file://)?"  # So that `head/home/conv1` is no path.
     HOME = re.compile(START + r"/(?:Users|home)/[^/\s\"']+(?:(?: [^/\s\"',.:]+){1,2}(?=/|$))?")
     XCODE_REPORT = "report.mlperf"
-    FOLDERS = re.compile(START + r"/(?:(?:[^/\s\"',.:]+ ){0,2}[^/\s\"']+/)+")  # A folder's name may have spaces.
+    FOLDERS = START + r"/(?:(?:[^/\s\"',.:]+ ){0,2}[^/\s\"']+/)+"  # A folder's name may have spaces.
 
     @staticmethod
     def path(path: str | Path) -> str:
@@ -225,7 +229,7 @@ class Privacy:
             if folder.strip("/"):
                 message = re.sub(rf"{cls.START}(/private)?{re.escape(folder.rstrip('/'))}(?![\w.-])", alias, message)
         message = cls.HOME.sub("~", " ".join(message.split()))
-        return cls.FOLDERS.sub(".../", message)
+        return re.sub(cls.FOLDERS, ".../", message)
 
     @classmethod
     def own_message(cls, message: str, typed_paths: Iterable[str]) -> str:
@@ -252,7 +256,7 @@ NEURAL_NETWORK = "neuralNetwork"
 KINDS_WITH_OPS = (ML_PROGRAM, NEURAL_NETWORK)
 
 
-@dataclass(eq=False)
+@record
 class Op:
     """One op of a program, or one layer of a neural network."""
 
@@ -316,7 +320,7 @@ class Op:
         return Words.join("", self.dtype, Words.dims(self.shape))
 
 
-@dataclass
+@record
 class Feature:
     """An input or a state. An image's shape is its height and width, and its dtype is its colour space."""
 
@@ -379,7 +383,7 @@ class Feature:
         return all((low or 0) <= size <= (high or size) for size, (low, high) in axes)
 
 
-@dataclass
+@record
 class Timing:
     """The predictions under one choice of compute units."""
 
@@ -431,7 +435,7 @@ class Timing:
         return self.spread_ms
 
 
-@dataclass
+@record
 class Power:
     """Milliwatts by device, of the whole Mac."""
 
@@ -441,7 +445,7 @@ class Power:
     error: str | None = None
 
 
-@dataclass
+@record
 class Machine:
     """What a result was got on."""
 
@@ -478,7 +482,7 @@ class Machine:
         return bool(chip and found and found[0] < chip)
 
 
-@dataclass
+@record
 class Trace:
     """An Instruments recording."""
 
@@ -498,11 +502,11 @@ class PlanFailure(NamedTuple):
     tried_units: str | None = None  # Set if Core ML itself was asked, and failed.
 
 
-@dataclass(eq=False)
+@record
 class Graph:
     """One function of one Core ML model."""
 
-    method: MethodResult = field(repr=False)
+    method: MethodResult
     function: str
     ops: list[Op]
     plan: Plan | PlanFailure | None = None
@@ -573,7 +577,7 @@ class Graph:
         return self.facts.app_compute_units in UNITS_WITHOUT_ANE
 
 
-@dataclass(kw_only=True)
+@record(kw_only=True)
 class FileFacts:
     """What the file says of a graph, beside its ops. These are public too, as fields of the saved graph."""
 
@@ -594,7 +598,7 @@ class FileFacts:
     patterns: dict[str, str] = field(default_factory=dict)  # The details of suspects, by name.
 
 
-@dataclass(eq=False)
+@record
 class Measurement:
     """The predictions of one function, or of a whole pipeline."""
 
@@ -614,11 +618,11 @@ class Step(NamedTuple):
     graph: Graph | None = None
 
 
-@dataclass(eq=False)
+@record
 class MethodResult:
     """What an app calls: a method of a .pte, a function of a package, or a pipeline."""
 
-    model: ModelResult = field(repr=False)
+    model: ModelResult
     name: str
     is_named: bool = False  # A model's only function goes by the model's name.
     is_pte: bool = False
@@ -644,7 +648,7 @@ class MethodResult:
         return [step for step in self.steps if step.kind != "coreml"]
 
 
-@dataclass(eq=False)
+@record
 class ModelResult:
     """One input file. Its machine is the one that analysed it, which a saved report carries along."""
 
@@ -703,7 +707,7 @@ class Basis:
         return "a static check"
 
 
-@dataclass
+@record
 class Snapshot:
     """As much of a report as it takes to compare another with it."""
 
@@ -728,7 +732,7 @@ class Snapshot:
         return " and ".join(map(str, self.bases)) or "a model with no ops"
 
 
-@dataclass
+@record
 class Report:
     """The facts of one run. What is concluded from them is in Findings."""
 
@@ -1125,7 +1129,7 @@ class Node:
         return self.operands + self.outputs
 
 
-@dataclass(eq=False)
+@record
 class Function:
     """A graph as the file has it."""
 
@@ -1155,7 +1159,7 @@ class Function:
         return [Files.checked_path(posixpath.normpath(path)) for path in paths]
 
 
-@dataclass(eq=False)
+@record
 class Package:
     """One Core ML model, in any of its forms."""
 
@@ -1852,7 +1856,7 @@ class CompiledReader:
 # -- ExecuTorch programs: .pte
 
 
-@dataclass(eq=False)
+@record
 class Partition:
     """A part of a .pte method that runs in Core ML."""
 
@@ -2082,7 +2086,7 @@ class PteReader(FlatBuffer):
 # -- Xcode's performance report: .mlperf
 
 
-@dataclass
+@record
 class PlannedOp:
     """What a plan says of one op."""
 
@@ -2093,7 +2097,7 @@ class PlannedOp:
     cost: float | None = None
 
 
-@dataclass
+@record
 class PlannedFunction:
     """What a plan says of one function."""
 
@@ -2195,8 +2199,8 @@ class Codec:
     """Records to and from JSON, checked against their type hints."""
 
     @staticmethod
-    def decode(record: type[T], value: Any) -> T:
-        return typing.cast(T, Codec._decoder(typing.cast(Any, record))(value))
+    def decode(kind: type[T], value: Any) -> T:
+        return typing.cast(T, Codec._decoder(typing.cast(Any, kind))(value))
 
     @staticmethod
     @functools.cache
@@ -2235,7 +2239,7 @@ class Codec:
         return int(value)
 
 
-@dataclass
+@record
 class SavedModel:
     """A ModelResult without its methods."""
 
@@ -2245,7 +2249,7 @@ class SavedModel:
     machine: Machine = field(default_factory=Machine)
 
 
-@dataclass
+@record
 class SavedGraph:
     """In the JSON, a graph also has the fields of FileFacts."""
 
@@ -2266,7 +2270,7 @@ class SavedGraph:
     power: Power | None = None
 
 
-@dataclass
+@record
 class SavedStep:
     """A Step whose graph is an index into the report's graphs."""
 
@@ -2275,7 +2279,7 @@ class SavedStep:
     graph: int | None = None
 
 
-@dataclass
+@record
 class SavedMethod:
     """Only a .pte's methods are saved. The others follow from their graphs."""
 
@@ -2284,7 +2288,7 @@ class SavedMethod:
     steps: list[SavedStep]
 
 
-@dataclass
+@record
 class SavedReport:
     """In the JSON, a report also has `schema`, `graphs` and `findings`."""
 
@@ -4110,7 +4114,7 @@ WORKER_FLAG = "--worker"
 # -- The messages
 
 
-@dataclass
+@record
 class Compilation:
     """A model to compile, unless an earlier worker has."""
 
@@ -4119,7 +4123,7 @@ class Compilation:
     alone: str | None = None  # The one function to keep: a plan covers only the default function.
 
 
-@dataclass
+@record
 class PlanTask:
     """Plan a model with these compute units."""
 
@@ -4127,7 +4131,7 @@ class PlanTask:
     units: str
 
 
-@dataclass
+@record
 class PlanAnswer:
     """The plan, and whether Core ML lists an ANE."""
 
@@ -4139,7 +4143,7 @@ class PlanAnswer:
         return [op for function in self.functions for op in function.ops]
 
 
-@dataclass
+@record
 class Feed:
     """What to give one prediction."""
 
@@ -4149,7 +4153,7 @@ class Feed:
     given: list[str] = field(default_factory=list)  # The inputs that the .npz has.
 
 
-@dataclass
+@record
 class Prediction:
     """One function of one model, and its inputs."""
 
@@ -4158,7 +4162,7 @@ class Prediction:
     feed: Feed
 
 
-@dataclass
+@record
 class PredictTask:
     """Load each model in turn, and time its predictions."""
 
@@ -4170,7 +4174,7 @@ class PredictTask:
     sustain: bool = False  # For --power: after answering, predict until stopped.
 
 
-@dataclass
+@record
 class PredictAnswer:
     """The times of a task's last model."""
 
@@ -4179,7 +4183,7 @@ class PredictAnswer:
     clock: str = "wall"
 
 
-@dataclass
+@record
 class Request:
     """From the parent: one of these."""
 
@@ -4187,7 +4191,7 @@ class Request:
     predict: PredictTask | None = None
 
 
-@dataclass
+@record
 class Reply:
     """From the worker: the answer to the request, or an error."""
 
@@ -4541,7 +4545,7 @@ class WorkerLog:
     """What a worker printed during one request. Core ML can flood it, so it is read a piece at a time."""
 
     # Core ML's words for a failed compile, load or prediction. The load often succeeds all the same, on the CPU.
-    ANE_FAILURE = re.compile(
+    ANE_FAILURE = (
         r"(MILCompilerForANE|ANECCompile\(.{0,1000}?\) FAILED|ANE model load has failed"
         r"|ANEProgramProcessRequestDirect(\(\))? Failed"
         r"|Failed to build the model execution plan.{0,1000}?error code:? -?14\b).{0,1000}"
@@ -4561,7 +4565,7 @@ class WorkerLog:
 
     @classmethod
     def find_ane_failure(cls, text: str) -> str | None:
-        if found := cls.ANE_FAILURE.search(text):
+        if found := re.search(cls.ANE_FAILURE, text):
             return Words.shorten(Privacy.message(found[0]), 300)
         return None
 
@@ -4569,7 +4573,7 @@ class WorkerLog:
 class WorkerProcess:
     """The parent's side of one worker. The process starts at the first request."""
 
-    NO_SPACE = re.compile(r"No space left on device|Dis[ck] quota exceeded|isn.t enough space")
+    NO_SPACE = r"No space left on device|Dis[ck] quota exceeded|isn.t enough space"
 
     def __init__(self, folder: Path, home: Path | None) -> None:
         self.mailbox = Mailbox(folder)
@@ -4634,7 +4638,7 @@ class WorkerProcess:
         compile_failure = log.ane_failure or WorkerLog.find_ane_failure(error)
         if log.last_words:
             error += f" Its last words: {log.last_words}"
-        if self.NO_SPACE.search(error) or shutil.disk_usage(self.mailbox.folder).free < CHUNK:
+        if re.search(self.NO_SPACE, error) or shutil.disk_usage(self.mailbox.folder).free < CHUNK:
             return Outcome(reply, Fault.FULL_DISK, Words.sentence(FULL_DISK))
         return Outcome(reply, fault, error, compile_failure)
 
@@ -4836,7 +4840,7 @@ class Xcode:
 # ---- 7. Collecting ---------------------------------------------------------------------------------------------------
 
 
-@dataclass
+@record
 class Options:
     """The flags. docs/reference.md describes each."""
 
@@ -4963,7 +4967,7 @@ class UniqueNames:
         return unique
 
 
-@dataclass(eq=False)
+@record
 class Job:
     """One Core ML model that Core ML can be given, and the graphs of the report that are its functions."""
 
@@ -6087,7 +6091,7 @@ CauseKind = Literal["excluded", "refused", "not chosen", "normal"]
 CauseSource = Literal["coreml", "likely", "static", "setting"]
 
 
-@dataclass
+@record
 class Cause:
     """Why some ops are off the ANE. Over several graphs, the figures are those of the graph where it costs most."""
 
