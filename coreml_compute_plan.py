@@ -2770,7 +2770,7 @@ class Flow:
         self.makers = {tensor.name: node for node in function.nodes for tensor in node.outputs}
         self.bits = {feature.name: 2 << place for place, feature in enumerate(function.inputs)}  # 1 is for chance.
         self.flexible = sum(self.bits[feature.name] for feature in function.inputs if feature.is_flexible)
-        self._names = functools.cache(self._sorted_names)
+        self._names: dict[int, list[str]] = {}  # By mask.
 
     @functools.cached_property
     def lineages(self) -> dict[str, Lineage]:
@@ -2813,10 +2813,10 @@ class Flow:
         return Lineage.merged(*[self.lineages[tensor.name] for tensor in tensors if not tensor.const])
 
     def input_names(self, lineage: Lineage) -> list[str]:
-        return self._names(lineage.values | lineage.shapes)
-
-    def _sorted_names(self, mask: int) -> list[str]:
-        return sorted(name for name, bit in self.bits.items() if bit & mask)
+        mask = lineage.values | lineage.shapes
+        if mask not in self._names:
+            self._names[mask] = sorted(name for name, bit in self.bits.items() if bit & mask)
+        return self._names[mask]
 
     @functools.cached_property
     def state_values(self) -> set[str]:
@@ -5967,6 +5967,7 @@ class Collector:
         for graph in self.report.graphs:
             if graph.facts.unreadable and not graph.is_planned:
                 self.problems.add(f"{graph.label}: {graph.facts.defect}", graph)
+        self.jobs.clear()  # They hold each file's own graphs, which take more memory than the report.
 
     def _read(self, machine: Machine) -> None:
         loader = Loader(machine, self.workspace, self.problems)
@@ -8071,7 +8072,8 @@ class JsonWriter:
         data = Schema1.flatten(findings.report) | {"findings": cls._findings(findings)}
         text = io.StringIO()  # dumps would hold every piece of the text at once, at several times its size.
         json.dump(data, text, default=vars, indent=1)
-        return text.getvalue() + "\n"
+        text.write("\n")
+        return text.getvalue()
 
     @classmethod
     def _findings(cls, findings: Findings) -> dict[str, object]:
