@@ -5,13 +5,12 @@ import json
 import pytest
 
 from tests import builders, mil_text
-from tests.harness import PTE, Mac, run
+from tests.harness import PTE, Mac, run, run_mil
 from tests.mil_text import TENSOR, analysed, recording
 
 
 def findings(tmp_path, text):
-    (tmp_path / "analytics.mil").write_text(text)
-    return run(tmp_path / "analytics.mil", "--json").json["findings"]
+    return run_mil(tmp_path, text).json["findings"]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Our forecast of a static result: what it says, what it ranks, and that it is never taken for Core ML's."""
 
+import itertools
+import random
 import re
 
 import pytest
@@ -32,6 +34,24 @@ def test_it_is_labelled_as_ours_sets_no_device_and_prints_no_time(tmp_path):
         ("CPU", None),
         ("ANE", None),
     ]
+
+
+def route_price(ops, devices):
+    """In switches: a start on the ANE costs a launch, a move to it a switch too, and a move or an end off it one."""
+    moves = {("start", "ANE"): 1, ("CPU", "ANE"): 2, ("ANE", "CPU"): 1}
+    price = sum(moves.get(move, 0) for move in itertools.pairwise(["start", *devices, "CPU"]))
+    return price + sum(op["forecast_cost"][device] for op, device in zip(ops, devices, strict=True))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_other_route_is_cheaper(seed, tmp_path):
+    kinds = random.Random(seed).choices(["conv", "conv", "acos", "transpose", "add"], k=9)
+    side = 24 + 2 * seed  # A conv then gains from under one switch to several.
+    model = convs(tmp_path, *kinds, tensor=f"tensor<fp16, [1, 64, {side}, {side}]>", channels=64)
+    ops = run(model, "--json").ops
+    choices = [("ANE", "CPU") if op["ane_supported"] else ("CPU",) for op in ops]
+    cheapest = min(route_price(ops, devices) for devices in itertools.product(*choices))
+    assert route_price(ops, [op["forecast"] for op in ops]) == pytest.approx(cheapest, rel=1e-5)
 
 
 def test_a_cheap_op_in_mid_model_outranks_a_harmless_one_at_the_start(tmp_path):

@@ -162,6 +162,16 @@ def test_inline_weights_are_never_read(tmp_path):
     ]
 
 
+def test_fields_on_both_sides_of_inline_weights_are_kept(tmp_path):
+    spec = Model_pb2.Model(specificationVersion=4, isUpdatable=True)
+    for name, count in (("a", 4), ("b", 50_000), ("c", 4), ("d", 50_000), ("e", 4)):
+        product = {"inputChannels": count, "hasBias": True, "weights": {"floatValue": [0.0] * count}}
+        spec.neuralNetwork.layers.add(name=name, output=[name], innerProduct=product, isUpdatable=True)
+    (tmp_path / "m.mlmodel").write_bytes(spec.SerializeToString())
+    ops = run_process(tmp_path / "m.mlmodel", "--json", preexec_fn=capped).ops
+    assert [(op["type"], op["output"]) for op in ops] == [("innerProduct", name) for name in "abcde"]
+
+
 def test_a_model_past_the_op_limit_is_refused_before_it_is_read(tmp_path):
     """Its first op is one that the reader would stop at, with another message."""
     spec = Model_pb2.Model(specificationVersion=9)

@@ -3,12 +3,11 @@
 import pytest
 
 from tests import mil_text
-from tests.harness import run
+from tests.harness import run, run_mil
 
 
 def read(tmp_path, *statements, **header):
-    (tmp_path / "model.mil").write_text(mil_text.program(*statements, **header))
-    return run(tmp_path / "model.mil", "--json").json["graphs"][0]
+    return run_mil(tmp_path, mil_text.program(*statements, **header)).json["graphs"][0]
 
 
 def test_ops_with_no_one_or_several_outputs_and_any_argument(tmp_path):

@@ -3,13 +3,12 @@
 import pytest
 
 from tests import builders, mil_text
-from tests.harness import PTE, Mac, refusals, run
+from tests.harness import PTE, Mac, refusals, run, run_mil
 from tests.mil_text import TENSOR, analysed, recording
 
 
 def check(tmp_path, inputs, *statements, **header):
-    (tmp_path / "m.mil").write_text(mil_text.program(*statements, inputs=inputs, **header))
-    return run(tmp_path / "m.mil", "--json")
+    return run_mil(tmp_path, mil_text.program(*statements, inputs=inputs, **header))
 
 
 @pytest.mark.parametrize(
@@ -154,8 +153,7 @@ MESSAGES = {
 
 
 def findings(tmp_path, message, statement=f"{TENSOR} y = novel(x = x)"):
-    (tmp_path / "a.mil").write_text(recording(analysed(statement, "bnns", message, bnns=1)))
-    return run(tmp_path / "a.mil", "--json").json["findings"]
+    return run_mil(tmp_path, recording(analysed(statement, "bnns", message, bnns=1))).json["findings"]
 
 
 @pytest.mark.parametrize("message", MESSAGES)

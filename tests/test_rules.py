@@ -8,13 +8,11 @@ import coremltools as ct
 import pytest
 
 from tests import builders, mil_text
-from tests.harness import SCRIPT, run
+from tests.harness import SCRIPT, run, run_mil
 
 
 def check(tmp_path, *statements, inputs="tensor<fp16, [1, 8, 64, 64]> x"):
-    path = tmp_path / "model.mil"
-    path.write_text(mil_text.program(*statements, inputs=inputs))
-    return SimpleNamespace(**run(path, "--json").ops[-1])
+    return SimpleNamespace(**run_mil(tmp_path, mil_text.program(*statements, inputs=inputs)).ops[-1])
 
 
 def blob(*shape):
