@@ -23,14 +23,17 @@ from __future__ import annotations
 import argparse
 import errno
 import functools
-import gc
+import html
 import importlib
 import importlib.util
 import io
 import itertools
 import json
+import logging
 import math
 import os
+import platform
+import plistlib
 import posixpath
 import re
 import shlex
@@ -44,20 +47,15 @@ import threading
 import time
 import types
 import typing
+import zipfile
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, redirect_stderr, suppress
 from dataclasses import dataclass, field, is_dataclass, replace
 from enum import Enum, auto
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
-
-if TYPE_CHECKING:
-    from dataclasses import dataclass as record
-    from zipfile import ZipFile, ZipInfo
-else:
-    # A record is equal only to itself, and has no repr: each method that dataclass writes is compiled at every start.
-    record = functools.partial(dataclass, eq=False, repr=False)
+from statistics import median
+from typing import IO, Any, ClassVar, Literal, NamedTuple, TypeVar
 
 __version__ = "0.2.0"
 __all__ = ["ComputePlanError", "analyze_one", "main"]  # With ExecuTorch's _device_name and _COMPUTE_UNIT_CHOICES.
@@ -256,7 +254,7 @@ NEURAL_NETWORK = "neuralNetwork"
 KINDS_WITH_OPS = (ML_PROGRAM, NEURAL_NETWORK)
 
 
-@record
+@dataclass(eq=False)
 class Op:
     """One op of a program, or one layer of a neural network."""
 
@@ -320,7 +318,7 @@ class Op:
         return Words.join("", self.dtype, Words.dims(self.shape))
 
 
-@record
+@dataclass
 class Feature:
     """An input or a state. An image's shape is its height and width, and its dtype is its colour space."""
 
@@ -383,7 +381,7 @@ class Feature:
         return all((low or 0) <= size <= (high or size) for size, (low, high) in axes)
 
 
-@record
+@dataclass
 class Timing:
     """The predictions under one choice of compute units."""
 
@@ -401,8 +399,6 @@ class Timing:
     @classmethod
     def of_runs(cls, units: str, runs_ms: list[float], load_ms: float | None, clock: str) -> Timing:
         """The spread leaves out a tenth of the runs at each end, so that one hiccup does not void every verdict."""
-        from statistics import median
-
         ordered = sorted(runs_ms)
         tenth = len(ordered) // 10
         spread = ordered[-1 - tenth] - ordered[tenth]
@@ -435,7 +431,7 @@ class Timing:
         return self.spread_ms
 
 
-@record
+@dataclass
 class Power:
     """Milliwatts by device, of the whole Mac."""
 
@@ -445,7 +441,7 @@ class Power:
     error: str | None = None
 
 
-@record
+@dataclass
 class Machine:
     """What a result was got on."""
 
@@ -482,7 +478,7 @@ class Machine:
         return bool(chip and found and found[0] < chip)
 
 
-@record
+@dataclass
 class Trace:
     """An Instruments recording."""
 
@@ -502,7 +498,7 @@ class PlanFailure(NamedTuple):
     tried_units: str | None = None  # Set if Core ML itself was asked, and failed.
 
 
-@record
+@dataclass(eq=False)
 class Graph:
     """One function of one Core ML model."""
 
@@ -577,7 +573,7 @@ class Graph:
         return self.facts.app_compute_units in UNITS_WITHOUT_ANE
 
 
-@record(kw_only=True)
+@dataclass(kw_only=True)
 class FileFacts:
     """What the file says of a graph, beside its ops. These are public too, as fields of the saved graph."""
 
@@ -598,7 +594,7 @@ class FileFacts:
     patterns: dict[str, str] = field(default_factory=dict)  # The details of suspects, by name.
 
 
-@record
+@dataclass(eq=False)
 class Measurement:
     """The predictions of one function, or of a whole pipeline."""
 
@@ -618,7 +614,7 @@ class Step(NamedTuple):
     graph: Graph | None = None
 
 
-@record
+@dataclass(eq=False)
 class MethodResult:
     """What an app calls: a method of a .pte, a function of a package, or a pipeline."""
 
@@ -648,7 +644,7 @@ class MethodResult:
         return [step for step in self.steps if step.kind != "coreml"]
 
 
-@record
+@dataclass(eq=False)
 class ModelResult:
     """One input file. Its machine is the one that analysed it, which a saved report carries along."""
 
@@ -688,7 +684,7 @@ class ModelResult:
 
 
 @dataclass(frozen=True)
-class Basis:
+class ResultKind:
     """What a result rests on. Shares and switches compare only between results of one basis."""
 
     is_plan: bool = False
@@ -696,7 +692,7 @@ class Basis:
     compute_units: str | None = None
 
     @classmethod
-    def of(cls, graph: Graph) -> Basis:
+    def of(cls, graph: Graph) -> ResultKind:
         if graph.is_planned:
             return cls(True, graph.model.machine.name, graph.planned_units)
         return cls()
@@ -707,13 +703,13 @@ class Basis:
         return "a static check"
 
 
-@record
+@dataclass
 class Snapshot:
     """As much of a report as it takes to compare another with it."""
 
     name: str
     version: str = __version__
-    bases: list[Basis] = field(default_factory=list)
+    bases: list[ResultKind] = field(default_factory=list)
     chips: list[str | None] = field(default_factory=list)  # Times compare only on one chip.
     sees_causes: bool = False  # An empty plan does not, nor one without the ANE, nor Xcode's report alone.
     causes: dict[str, str] = field(default_factory=dict)  # The type of each one's costliest op, by name.
@@ -732,7 +728,7 @@ class Snapshot:
         return " and ".join(map(str, self.bases)) or "a model with no ops"
 
 
-@record
+@dataclass
 class Report:
     """The facts of one run. What is concluded from them is in Findings."""
 
@@ -874,19 +870,17 @@ class Limit(NamedTuple):
             )
 
 
+# None of these may ever be lowered: a file that a released version read must stay readable.
 MAX_DEPTH = Limit(32, "levels of nesting")
-MAX_ZIPS = Limit(3, "zips inside each other")
 MAX_FILES = Limit(100_000, "files")
 MAX_PTE_ENTRIES = Limit(100_000, "methods, steps and segments")
 MAX_INDEX = Limit(4 << 20, "bytes of index")  # A zip's directory, a partition's index, a manifest.
-MAX_MIL = Limit(40 << 20, "bytes of text")
-MAX_JSON = Limit(256 << 20, "bytes of text")  # Lower, it would refuse reports that were saved.
-MAX_SPEC = Limit(40 << 20, "bytes of ops")  # A protobuf without its weights.
-MAX_OPS = Limit(100_000, "ops")
-MAX_STATEMENTS = Limit(250_000, "ops and constants")
-MAX_INPUTS = Limit(2_000, "inputs and states")
-MAX_GRAPHS = Limit(10_000, "functions and partitions")
+MAX_TEXT = Limit(256 << 20, "bytes of text")  # MIL text, or a saved report.
+MAX_SPEC = Limit(256 << 20, "bytes of ops")  # A protobuf without its weights.
+MAX_OPS = Limit(1_000_000, "ops")
+MAX_STATEMENTS = Limit(4_000_000, "ops and constants")
 MAX_UNPACKED = Limit(64 << 30, "bytes unpacked")
+MAX_ZIPS = Limit(3, "zips inside each other")
 
 
 @contextmanager
@@ -941,7 +935,7 @@ class Span(NamedTuple):
     def decode(data: bytes) -> str:
         return data.decode(json.detect_encoding(data), "replace")
 
-    def text(self, limit: Limit = MAX_JSON) -> str:
+    def text(self, limit: Limit = MAX_TEXT) -> str:
         limit.check(self.size)
         if self.is_lfs_pointer:
             raise ComputePlanError(LFS_ADVICE)
@@ -1075,12 +1069,7 @@ class Tensor(NamedTuple):
 
     @property
     def longest_axis(self) -> int:
-        return self._longest(self.shape)
-
-    @staticmethod
-    @functools.lru_cache(maxsize=4096)
-    def _longest(shape: Shape) -> int:
-        return max(filter(None, shape), default=0)
+        return max(filter(None, self.shape), default=0)
 
     @property
     def text(self) -> str:
@@ -1113,7 +1102,6 @@ class Node:
         self.operands = [tensor for tensor in args.values() if not tensor.const]
 
     @staticmethod
-    @functools.lru_cache(maxsize=4096)
     def is_constant(op_type: str) -> bool:
         return op_type == "const" or op_type.startswith("constexpr_")
 
@@ -1129,7 +1117,7 @@ class Node:
         return self.operands + self.outputs
 
 
-@record
+@dataclass
 class Function:
     """A graph as the file has it."""
 
@@ -1146,9 +1134,8 @@ class Function:
 
     @staticmethod
     def substage(stage: str, index: int) -> str:
-        inner = Words.join(".", stage, str(index + 1))
-        MAX_DEPTH.check(inner.count(".") + 1)
-        return inner
+        MAX_DEPTH.check(stage.count("."))
+        return Words.join(".", stage, str(index + 1))
 
     @property
     def is_recorded(self) -> bool:
@@ -1159,7 +1146,7 @@ class Function:
         return [Files.checked_path(posixpath.normpath(path)) for path in paths]
 
 
-@record
+@dataclass(eq=False)
 class Package:
     """One Core ML model, in any of its forms."""
 
@@ -1287,7 +1274,6 @@ class Protobuf:
 
     def __init__(self, file: IO[bytes]) -> None:
         self.file = file
-        self.field_count = 0  # In the large messages, where nearly every field is an op or a constant.
 
     @classmethod
     def read(cls, span: Span, message_name: str) -> Any:
@@ -1313,6 +1299,7 @@ class Protobuf:
             tag, size = self._header()
             if size <= self.LARGE_FIELD:
                 at = self.file.seek(size, os.SEEK_CUR)
+                MAX_SPEC.check(len(kept) + min(at, end) - small_from)
                 continue
             stop = self.file.tell() + size
             require(stop <= end, DAMAGED)
@@ -1321,6 +1308,7 @@ class Protobuf:
                 body = self._without_weights(stop, inner, depth + 1)
             self._keep(kept, small_from, at)
             kept += self._encode(tag) + self._encode(len(body)) + body
+            MAX_SPEC.check(len(kept))
             small_from = at = self.file.seek(stop)
         require(at == end, DAMAGED)
         self._keep(kept, small_from, end)
@@ -1328,8 +1316,6 @@ class Protobuf:
 
     def _header(self) -> tuple[int, int]:
         """The next field's tag, and how many of its bytes are still to come."""
-        self.field_count += 1
-        MAX_STATEMENTS.check(self.field_count)
         tag = self._varint()
         number, wire_type = divmod(tag, 8)
         require(number, DAMAGED)
@@ -1341,7 +1327,6 @@ class Protobuf:
         return tag, {self.FIXED64: 8, self.FIXED32: 4}[wire_type]
 
     def _keep(self, kept: bytearray, start: int, stop: int) -> None:
-        MAX_SPEC.check(len(kept) + stop - start)
         self.file.seek(start)
         kept += self.file.read(stop - start)
 
@@ -1429,21 +1414,34 @@ class Description:
 
 
 class ProgramReader:
-    """Reads one function of an ML program from its protobuf.
+    """Reads one function of an ML program from its protobuf."""
 
-    Short lists are sliced with [:] first, since protobuf ends a loop over its own kind with a costly IndexError.
-    """
+    # What model.mil and Core ML's plan call the protobuf's opsets and data types.
+    MIL_NAMES: ClassVar = {
+        "CoreML5": "ios15",
+        "CoreML6": "ios16",
+        "CoreML7": "ios17",
+        "CoreML8": "ios18",
+        "CoreML9": "ios26",
+        "float16": "fp16",
+        "float32": "fp32",
+        "float64": "fp64",
+    }
 
     def __init__(self, function: Function) -> None:
         self.function = function
         self.scope = Scope(function)
 
+    @staticmethod
+    def count_ops(source: Any) -> int:
+        """Count a function's ops without reading them, so that too large a model is refused quickly."""
+        block = source.block_specializations.get(source.opset)
+        return sum(not Node.is_constant(op.type) for op in block.operations) if block else 0
+
     def read(self, source: Any) -> Function:
         require(source.opset in source.block_specializations, DAMAGED)
         block = source.block_specializations[source.opset]
-        # The spec's CoreML5 is what model.mil and the plan call ios15.
-        names = {"CoreML5": "ios15", "CoreML6": "ios16", "CoreML7": "ios17", "CoreML8": "ios18", "CoreML9": "ios26"}
-        self.function.opset = names.get(source.opset, source.opset)
+        self.function.opset = self.MIL_NAMES.get(source.opset, source.opset)
         self.function.outputs = list(block.outputs)
         self.scope.declare(map(self._tensor, source.inputs))
         self._read_block(block, 0)
@@ -1451,26 +1449,24 @@ class ProgramReader:
 
     def _read_block(self, block: Any, depth: int) -> None:
         MAX_DEPTH.check(depth)
-        op_types = [op.type for op in block.operations]
-        # Counted first, since reading them is what takes time and memory.
-        MAX_OPS.check(len(self.function.nodes) + len(op_types) - sum(map(Node.is_constant, op_types)))
+        MAX_STATEMENTS.check(len(block.operations))
         self.scope.declare(map(self._tensor, block.inputs))
-        for op, op_type in zip(block.operations, op_types, strict=True):
-            if op_type == "const":
+        for op in block.operations:
+            if op.type == "const":
                 name = op.outputs[0].name
                 self.scope[name] = self._constant(op.attributes["val"], name)
                 continue
             args = self._args(op.inputs)
-            if Node.is_constant(op_type):  # Before iOS 18, a compressed weight's parts are attributes.
+            if Node.is_constant(op.type):  # Before iOS 18, a compressed weight's parts are attributes.
                 args.update((key, self._constant(op.attributes[key])) for key in op.attributes)
-            self.scope.add(Node(op_type, args, list(map(self._tensor, op.outputs[:]))))
-            for nested in op.blocks[:]:
+            self.scope.add(Node(op.type, args, list(map(self._tensor, op.outputs))))
+            for nested in op.blocks:
                 self._read_block(nested, depth + 1)
 
     def _args(self, inputs: Any) -> dict[str, Tensor]:
         args = {}
         for parameter in sorted(inputs):  # A protobuf map has another order in each process.
-            for place, binding in enumerate(inputs[parameter].arguments[:]):
+            for place, binding in enumerate(inputs[parameter].arguments):
                 args[Node.arg_name(parameter, place)] = self._bound(binding)
         return args
 
@@ -1480,27 +1476,26 @@ class ProgramReader:
         return self._constant(binding.value)
 
     def _tensor(self, named: Any) -> Tensor:
-        return Tensor(named.name, *self._type(named.type.SerializeToString()))
+        return Tensor(named.name, *self._type(named.type))
 
     def _constant(self, value: Any, name: str = "") -> Tensor:
-        dtype, shape = self._type(value.type.SerializeToString())
+        dtype, shape = self._type(value.type)
         if value.HasField("blobFileValue"):
             self.function.blobs.add(value.blobFileValue.fileName)
         if dtype == "int32":
             return Tensor(name, dtype, shape, True, tuple(value.immediateValue.tensor.ints.values[:8]))
         return Tensor(name, dtype, shape, True)
 
-    @staticmethod
-    @functools.lru_cache(maxsize=4096)
-    def _type(serialized: bytes) -> tuple[str, Shape]:
-        value_type = Coremltools.proto("MIL").ValueType.FromString(serialized)
+    @classmethod
+    def _type(cls, value_type: Any) -> tuple[str, Shape]:
         if value_type.HasField("stateType"):
             value_type = value_type.stateType.wrappedType
         if not value_type.HasField("tensorType"):
             return (value_type.WhichOneof("type") or "").removesuffix("Type"), ()
-        dtype = re.sub(r"^float(?=16|32|64)", "fp", Protobuf.enum_name(value_type.tensorType, "dataType").lower())
+        dtype = Protobuf.enum_name(value_type.tensorType, "dataType").lower()
         axes = value_type.tensorType.dimensions
-        return dtype, tuple(axis.constant.size if axis.HasField("constant") else None for axis in axes)
+        shape = tuple(axis.constant.size if axis.HasField("constant") else None for axis in axes)
+        return cls.MIL_NAMES.get(dtype, dtype), shape
 
 
 class SpecReader:
@@ -1550,6 +1545,7 @@ class SpecReader:
             for index, model in enumerate(getattr(body, "pipeline", body).models):
                 yield from cls._functions(model, Function.substage(stage, index))
         elif kind == ML_PROGRAM:
+            MAX_OPS.check(sum(map(ProgramReader.count_ops, body.functions.values())))
             for name in sorted(body.functions):
                 yield ProgramReader(Function(name, stage=stage, inputs=inputs)).read(body.functions[name])
         elif kind in cls.NETWORKS:
@@ -1589,15 +1585,14 @@ class MilReader:
     KEY = re.compile(r"[,(\[](\w+)=")
     NAME = re.compile(r"\w+")
     NO_OP = re.compile(r"->|=\s*(?:const|tensor_buffer_to|tensor_to_tensor_buffer)")
-    NEEDED_SPACE = r" (?<![,=()\[\]{}<>;] )(?![,=()\[\]{}<>;])"  # One that has no punctuation beside it.
     TRANSFER_OPS = ("tensor_buffer_to_tensor", "tensor_to_tensor_buffer")  # Inserted by Core ML; in no plan.
     TRANSFER_SUFFIX = "_4D454D5F4F5054"  # On the name that a transfer op displaced.
 
     def __init__(self, span: Span) -> None:
         self.strings: list[str] = []
-        text = span.text(MAX_MIL)
+        text = span.text()
         # Counted first, since reading them is what takes time and memory.
-        MAX_STATEMENTS.check(text.count(";") - text.count("->"))
+        MAX_STATEMENTS.check(text.count(";"))
         MAX_OPS.check(text.count(";") - len(self.NO_OP.findall(text)))
         self.text = self._flatten(text)
         self.functions: list[Function] = []
@@ -1628,8 +1623,7 @@ class MilReader:
         self.strings = list(map(self._unescape, parts[1::2]))
         parts[1::2] = [f'"{number}"' for number in range(len(self.strings))]
         flat = " ".join("".join(parts).split())
-        # Few spaces are needed, so it is quickest to set those aside and drop the rest at once.
-        flat = re.sub(self.NEEDED_SPACE, "\n", flat).replace(" ", "").replace("\n", " ")
+        flat = re.sub(r" ?([,=()\[\]{}<>;]) ?", r"\1", flat)
         flat = re.sub(r"BLOBFILE\((?:[^()]{0,99}\([^()]{0,99}\)){0,9}\)", "BLOB", flat)
         flat = re.sub(r"tensor_buffer<(\w+),shape=(\[[\d?,]*\])[^<>]*>", r"tensor<\1,\2>", flat)
         return flat.replace(self.TRANSFER_SUFFIX, "")
@@ -1719,7 +1713,6 @@ class MilReader:
         return [Tensor(name, dtype + scalar + other, self._shape(axes)) for dtype, axes, scalar, other, name in found]
 
     @staticmethod
-    @functools.lru_cache(maxsize=4096)
     def _shape(axes: str) -> Shape:
         return tuple(None if axis == "?" else min(int(axis), 1 << 63) for axis in axes.split(",") if axis)
 
@@ -1856,7 +1849,7 @@ class CompiledReader:
 # -- ExecuTorch programs: .pte
 
 
-@record
+@dataclass(eq=False)
 class Partition:
     """A part of a .pte method that runs in Core ML."""
 
@@ -2086,7 +2079,7 @@ class PteReader(FlatBuffer):
 # -- Xcode's performance report: .mlperf
 
 
-@record
+@dataclass
 class PlannedOp:
     """What a plan says of one op."""
 
@@ -2097,7 +2090,7 @@ class PlannedOp:
     cost: float | None = None
 
 
-@record
+@dataclass
 class PlannedFunction:
     """What a plan says of one function."""
 
@@ -2126,7 +2119,7 @@ class XcodeReader:
 
     FORMAT = "mlperf"
     UNITS = ("cpu_only", "cpu_and_gpu", "all", "cpu_and_ne")  # In the order of MLComputeUnits.
-    DEVICES: typing.ClassVar[dict[str, Device]] = {"neuralEngine": "ANE", "gpu": "GPU", "cpu": "CPU"}
+    DEVICES: ClassVar[dict[str, Device]] = {"neuralEngine": "ANE", "gpu": "GPU", "cpu": "CPU"}
 
     @classmethod
     def read(cls, data: Any) -> XcodeReport:
@@ -2239,7 +2232,7 @@ class Codec:
         return int(value)
 
 
-@record
+@dataclass
 class SavedModel:
     """A ModelResult without its methods."""
 
@@ -2249,7 +2242,7 @@ class SavedModel:
     machine: Machine = field(default_factory=Machine)
 
 
-@record
+@dataclass
 class SavedGraph:
     """In the JSON, a graph also has the fields of FileFacts."""
 
@@ -2270,7 +2263,7 @@ class SavedGraph:
     power: Power | None = None
 
 
-@record
+@dataclass
 class SavedStep:
     """A Step whose graph is an index into the report's graphs."""
 
@@ -2279,7 +2272,7 @@ class SavedStep:
     graph: int | None = None
 
 
-@record
+@dataclass
 class SavedMethod:
     """Only a .pte's methods are saved. The others follow from their graphs."""
 
@@ -2288,7 +2281,7 @@ class SavedMethod:
     steps: list[SavedStep]
 
 
-@record
+@dataclass
 class SavedReport:
     """In the JSON, a report also has `schema`, `graphs` and `findings`."""
 
@@ -2414,7 +2407,7 @@ def read_json(path: Path) -> XcodeReport | Report:
     return XcodeReader.read(data) if "deviceResults" in data else Schema1.read(data)
 
 
-class Glance:
+class FileHeader:
     """The little of a file or a folder that tells its format."""
 
     def __init__(self, path: Path) -> None:
@@ -2444,25 +2437,25 @@ class Glance:
         return any(os.path.exists(folder / mark) for folder in folders for mark in CompiledReader.MARKS)
 
     @staticmethod
-    def starting(pattern: bytes) -> Callable[[Glance], object]:
-        return lambda glance: not glance.is_folder and re.match(pattern, glance.head, re.DOTALL)
+    def starting(pattern: bytes) -> Callable[[FileHeader], object]:
+        return lambda header: not header.is_folder and re.match(pattern, header.head, re.DOTALL)
 
     @staticmethod
-    def saying(pattern: str) -> Callable[[Glance], object]:
-        return lambda glance: re.match(pattern, glance.text)
+    def saying(pattern: str) -> Callable[[FileHeader], object]:
+        return lambda header: re.match(pattern, header.text)
 
 
 class Format(NamedTuple):
     """A kind of input: how to tell it, and how to read it or why it is refused."""
 
     name: str
-    matches: Callable[[Glance], object]
+    matches: Callable[[FileHeader], object]
     read: Callable[[Path], Content] | None = None
     refusal: str = ""
     suffix: str = ""  # Only a model has one. In a folder, the rest is read only where no model is.
 
     @classmethod
-    def refused(cls, matches: Callable[[Glance], object], refusal: str) -> Format:
+    def refused(cls, matches: Callable[[FileHeader], object], refusal: str) -> Format:
         return cls("refused", matches, refusal=refusal)
 
     @staticmethod
@@ -2475,8 +2468,8 @@ class Format(NamedTuple):
     @staticmethod
     def of(path: Path) -> Format:
         """Tell a format from the content, or raise with what the file is instead."""
-        glance = Glance(path)
-        found = next((format for format in FORMATS if format.matches(glance)), None)
+        header = FileHeader(path)
+        found = next((format for format in FORMATS if format.matches(header)), None)
         if found is None:
             wanted = f"{', '.join(MODEL_SUFFIXES)}, analytics.mil or saved report"
             raise ComputePlanError(f"is not a Core ML model, or is damaged. Give a {wanted}.")
@@ -2491,41 +2484,43 @@ CORE_AI_SUFFIXES = (".aimodel", ".aimodelc")
 
 # To add an input format, add a row. The first that matches decides.
 FORMATS = (
-    Format.refused(lambda glance: glance.suffix in CORE_AI_SUFFIXES, CORE_AI),
-    Format("mlpackage", Glance.is_package, lambda path: SpecReader.read_package(Files.of(path)), suffix=".mlpackage"),
-    Format("mlmodelc", Glance.is_compiled, lambda path: CompiledReader.read(Files.of(path)), suffix=".mlmodelc"),
-    FOLDER := Format("folder", lambda glance: glance.is_folder),
-    Format.refused(Glance.starting(rb"\Z"), "is empty. Download or export it again."),
-    Format("pte", Glance.starting(rb"....ET\d\d"), PteReader.read, suffix=".pte"),
-    Format("pte", Glance.starting(rb"....BP08"), PteReader.read_bundled, suffix=".bpte"),
-    ZIP := Format("zip", Glance.starting(rb"PK(\x03\x04|\x05\x06)")),
-    Format.refused(Glance.starting(re.escape(LFS_POINTER)), LFS_ADVICE),
-    Format.refused(Glance.starting(rb"....FT01"), "is a .ptd, which holds only tensors. Give the .pte beside it."),
+    Format.refused(lambda header: header.suffix in CORE_AI_SUFFIXES, CORE_AI),
+    Format(
+        "mlpackage", FileHeader.is_package, lambda path: SpecReader.read_package(Files.of(path)), suffix=".mlpackage"
+    ),
+    Format("mlmodelc", FileHeader.is_compiled, lambda path: CompiledReader.read(Files.of(path)), suffix=".mlmodelc"),
+    FOLDER := Format("folder", lambda header: header.is_folder),
+    Format.refused(FileHeader.starting(rb"\Z"), "is empty. Download or export it again."),
+    Format("pte", FileHeader.starting(rb"....ET\d\d"), PteReader.read, suffix=".pte"),
+    Format("pte", FileHeader.starting(rb"....BP08"), PteReader.read_bundled, suffix=".bpte"),
+    ZIP := Format("zip", FileHeader.starting(rb"PK(\x03\x04|\x05\x06)")),
+    Format.refused(FileHeader.starting(re.escape(LFS_POINTER)), LFS_ADVICE),
+    Format.refused(FileHeader.starting(rb"....FT01"), "is a .ptd, which holds only tensors. Give the .pte beside it."),
     Format.refused(
-        Glance.starting(rb".{257}ustar|\x1f\x8b|BZh|\xfd7zXZ|\x28\xb5\x2f\xfd"),
+        FileHeader.starting(rb".{257}ustar|\x1f\x8b|BZh|\xfd7zXZ|\x28\xb5\x2f\xfd"),
         "is a tar archive or a compressed file. Unpack it, as with `tar xf`, and give what it holds.",
     ),
-    Format.refused(Glance.starting(rb"GGUF"), FOREIGN.format("a GGUF")),
-    Format.refused(Glance.starting(rb"\x80[\x02-\x05]"), FOREIGN.format("a PyTorch or pickle")),
-    Format.refused(Glance.starting(rb'....\0\0\0\0\{"'), FOREIGN.format("a safetensors")),
-    Format.refused(Glance.starting(rb"....TFL3"), FOREIGN.format("a TensorFlow Lite")),
+    Format.refused(FileHeader.starting(rb"GGUF"), FOREIGN.format("a GGUF")),
+    Format.refused(FileHeader.starting(rb"\x80[\x02-\x05]"), FOREIGN.format("a PyTorch or pickle")),
+    Format.refused(FileHeader.starting(rb'....\0\0\0\0\{"'), FOREIGN.format("a safetensors")),
+    Format.refused(FileHeader.starting(rb"....TFL3"), FOREIGN.format("a TensorFlow Lite")),
     Format.refused(
-        Glance.starting(rb"\x08.(\x12(\0|.[A-Za-z][\w .+-]{2,}))?[\x1a\x22\x28\x32\x3a]"), FOREIGN.format("an ONNX")
+        FileHeader.starting(rb"\x08.(\x12(\0|.[A-Za-z][\w .+-]{2,}))?[\x1a\x22\x28\x32\x3a]"), FOREIGN.format("an ONNX")
     ),
     MLMODEL := Format(
         "mlmodel",
-        Glance.starting(rb"\x08[\x01-\x7f][\x12\x50\x80-\xff]"),
+        FileHeader.starting(rb"\x08[\x01-\x7f][\x12\x50\x80-\xff]"),
         lambda path: SpecReader.read_model(Files.of(path)),
         suffix=".mlmodel",
     ),
-    Format("mil", Glance.saying(r"program\s*\("), lambda path: MilReader.read_text(Files.of(path))),
-    SAVED_REPORT := Format("report", Glance.saying(r"\{"), read_json),
+    Format("mil", FileHeader.saying(r"program\s*\("), lambda path: MilReader.read_text(Files.of(path))),
+    SAVED_REPORT := Format("report", FileHeader.saying(r"\{"), read_json),
     Format.refused(
-        Glance.saying(r"## CoreML Profile|=== .* ===\r?\n"),
+        FileHeader.saying(r"## CoreML Profile|=== .* ===\r?\n"),
         "is this tool's Markdown or text, which is for reading. Give the model, or a report kept with --save.",
     ),
-    Format.refused(Glance.saying("```"), "starts with a Markdown fence. Save only what stands between the fences."),
-    Format.refused(Glance.saying(r"(?i)<!doctype|<html"), "is a web page. Download the raw file instead."),
+    Format.refused(FileHeader.saying("```"), "starts with a Markdown fence. Save only what stands between the fences."),
+    Format.refused(FileHeader.saying(r"(?i)<!doctype|<html"), "is a web page. Download the raw file instead."),
 )
 MODEL_SUFFIXES = [format.suffix for format in FORMATS if format.suffix]
 
@@ -2555,19 +2550,17 @@ class Zip(io.FileIO):
                 self._unpack_member(archive, member, target)
 
     @contextmanager
-    def _open(self) -> Iterator[ZipFile]:
-        import zipfile
-
+    def _open(self) -> Iterator[zipfile.ZipFile]:
         try:
             with zipfile.ZipFile(self) as archive:
                 yield archive
         except NotImplementedError:
             raise ComputePlanError("uses a compression that Python can't read. Unzip it first.") from None
 
-    def _is_symlink(self, member: ZipInfo) -> bool:
+    def _is_symlink(self, member: zipfile.ZipInfo) -> bool:
         return member.external_attr >> 28 == self.SYMLINK
 
-    def _check_contents(self, members: list[ZipInfo]) -> None:
+    def _check_contents(self, members: list[zipfile.ZipInfo]) -> None:
         parts = [member for member in members if Format.is_suggested_by(member.filename) and not member.is_dir()]
         if not parts and any(posixpath.basename(member.filename) == "data.pkl" for member in members):
             raise ComputePlanError(FOREIGN.format("a PyTorch"))
@@ -2581,13 +2574,13 @@ class Zip(io.FileIO):
             raise ComputePlanError("is encrypted. Unzip it first.")
 
     @staticmethod
-    def _check_room(members: list[ZipInfo], target: Path) -> None:
+    def _check_room(members: list[zipfile.ZipInfo], target: Path) -> None:
         size = sum(member.file_size for member in members)
         MAX_UNPACKED.check(size)
         if size > shutil.disk_usage(target).free:
             raise OSError(errno.ENOSPC, "full")
 
-    def _unpack_member(self, archive: ZipFile, member: ZipInfo, target: Path) -> None:
+    def _unpack_member(self, archive: zipfile.ZipFile, member: zipfile.ZipInfo, target: Path) -> None:
         name = member.filename
         if not member.flag_bits & self.UTF8_NAME:  # Finder writes UTF-8 names without the flag that says so.
             name = name.encode("cp437", "replace").decode("utf-8", "replace")
@@ -2659,7 +2652,7 @@ class FolderSearch:
             return path.suffix.lower() in CORE_AI_SUFFIXES
         if found is SAVED_REPORT:
             is_in_mlperf = path.name == "report.json" and path.parent.suffix == ".mlperf"
-            return is_in_mlperf or bool(re.search(r'"(schema"|deviceResult|deviceInfo")', Glance(path).text))
+            return is_in_mlperf or bool(re.search(r'"(schema"|deviceResult|deviceInfo")', FileHeader(path).text))
         return found.read is not None and not found.suffix
 
     @staticmethod
@@ -2688,11 +2681,10 @@ COMPILE_SPECS = "CoreMLBackend.generate_compile_specs"
 # -- Following tensors through a function
 
 
-class Work:
+class FlopCount:
     """How much an op has to do."""
 
     @staticmethod
-    @functools.lru_cache(maxsize=4096)
     def values(shape: Shape) -> float:
         return min(math.prod((axis or 1 for axis in shape), start=1.0), 1e18)
 
@@ -2735,7 +2727,6 @@ class Lineage(NamedTuple):
     axis_origin: str = ""  # For an oversized axis: "input", or the op that made it so long.
 
     @classmethod
-    @functools.lru_cache(maxsize=4096)
     def merged(cls, *lineages: Lineage) -> Lineage:
         values = shapes = 0
         index_origin = axis_origin = ""
@@ -2759,7 +2750,7 @@ class Lineage(NamedTuple):
         return "shape" if self.shapes else "constant"
 
 
-class Flow:
+class Dataflow:
     """How the tensors of a function hang together. Each pass is linear in the ops."""
 
     INDEX_MAKERS = ("topk", "reduce_argmax", "reduce_argmin", "argsort", "non_zero", "non_maximum_suppression")
@@ -2879,7 +2870,7 @@ class Modules:
     # The converter's own names have a number after `weight` or `bias`, or nothing before it.
     WEIGHT_NAME = re.compile(r"(.+?)_(?:weight|bias)(?!_\d)(?:_|$)")
 
-    def __init__(self, flow: Flow) -> None:
+    def __init__(self, flow: Dataflow) -> None:
         self.places: dict[str, str] = {}  # By an op's first output.
         self.owners: set[str] = set()  # The ops that are in their module, not just next to it.
         owners = [(node, module) for node in flow.function.nodes if (module := self._own_module(node))]
@@ -2897,7 +2888,7 @@ class Modules:
                     return found[1]
         return None
 
-    def _spread(self, flow: Flow) -> None:
+    def _spread(self, flow: Dataflow) -> None:
         """Give every other op the module of the nearest op that has one; of two as near, the earlier."""
         neighbours = defaultdict(list)
         for node in flow.function.nodes if self.places else ():
@@ -2918,12 +2909,12 @@ class Modules:
 # -- Rules: what is refused, and what to do about it
 
 
-class Site:
+class OpInContext:
     """One op in its function, as a rule sees it."""
 
     RELABELLING = ("reshape", "reshape_like", "expand_dims", "squeeze", "flatten2d", "identity")
 
-    def __init__(self, node: Node, flow: Flow) -> None:
+    def __init__(self, node: Node, flow: Dataflow) -> None:
         self.node = node
         self.flow = flow
         self.type = node.type
@@ -2992,7 +2983,7 @@ class Rule(Advice):
         name: str,
         reason: str,
         *fixes: Fix | str,
-        check: Callable[[Site], Offence | None] | None = None,
+        check: Callable[[OpInContext], Offence | None] | None = None,
         message: str = "",
     ) -> None:
         super().__init__(name, reason, *fixes)
@@ -3004,7 +2995,7 @@ class Check:
     """The static check's tests. Each gives the offence, or None."""
 
     @staticmethod
-    def op_type(site: Site) -> Offence:
+    def op_type(site: OpInContext) -> Offence:
         node = site.node
         tensors = [tensor for tensor in site.tensors if "int" in tensor.dtype] or site.tensors
         shape = node.arg("x").shape
@@ -3014,21 +3005,21 @@ class Check:
         return Offence(detail, tensors, site.flow.lineage(tensors).origin, extent)
 
     @staticmethod
-    def fp32(site: Site) -> Offence | None:
+    def fp32(site: OpInContext) -> Offence | None:
         if "fp32" not in site.dtypes or site.type in ("cast", "while_loop"):  # These only pass it on.
             return None
         tensors = site.of_dtype("fp32")
         return Offence(f"{site.role(tensors[0])} is {tensors[0].text}, and the ANE computes in fp16", tensors)
 
     @staticmethod
-    def per_block(site: Site) -> Offence | None:
+    def per_block(site: OpInContext) -> Offence | None:
         for tensor in site.node.args.values():
             if tensor.per_block:
                 return Offence(f"its weight is {tensor.storage}, and the limit is one scale per channel", [tensor])
         return None
 
     @staticmethod
-    def int32(site: Site) -> Offence | None:
+    def int32(site: OpInContext) -> Offence | None:
         if "int32" not in site.dtypes:
             return None
         tensors = site.of_dtype("int32")
@@ -3039,7 +3030,7 @@ class Check:
         return Offence(detail, tensors, site.flow.lineage(tensors).origin)
 
     @staticmethod
-    def gather_indices(site: Site) -> Offence | None:
+    def gather_indices(site: OpInContext) -> Offence | None:
         if site.type != "gather" or site.node.arg("indices").dtype != "int16":
             return None
         indices = site.node.arg("indices")
@@ -3047,7 +3038,7 @@ class Check:
         return Offence(detail, [indices], site.flow.lineage([indices]).origin)
 
     @staticmethod
-    def long_axis(site: Site) -> Offence | None:
+    def long_axis(site: OpInContext) -> Offence | None:
         if site.longest_axis <= MAX_AXIS or site.takes_any_axis:
             return None
         tensors = [tensor for tensor in site.tensors if tensor.longest_axis > MAX_AXIS]
@@ -3055,13 +3046,13 @@ class Check:
         return Offence(detail, tensors, site.flow.lineage(tensors).axis_origin or None)
 
     @staticmethod
-    def long_matmul(site: Site) -> Offence | None:
-        if site.type == "matmul" and (length := Work.inner_axis(site.node)) >= REFUSED_INNER_AXIS:
+    def long_matmul(site: OpInContext) -> Offence | None:
+        if site.type == "matmul" and (length := FlopCount.inner_axis(site.node)) >= REFUSED_INNER_AXIS:
             return Offence(f"its inner axis is {length:,} long, and the ANE takes 32,768", site.node.operands)
         return None
 
     @staticmethod
-    def large_conv(site: Site) -> Offence | None:
+    def large_conv(site: OpInContext) -> Offence | None:
         """Only stride 1 was measured. Strided kernels, such as a ViT's patches, are not ruled out."""
         if site.type != "conv" or max(site.node.arg("strides").ints, default=1) != 1:
             return None
@@ -3073,7 +3064,7 @@ class Check:
         return Offence(f"its kernel is {'x'.join(map(str, kernel))}, and the limit is 15 wide and 31 high", [weight])
 
     @staticmethod
-    def wide_pool(site: Site) -> Offence | None:
+    def wide_pool(site: OpInContext) -> Offence | None:
         if site.type != "max_pool":
             return None
         kernel = site.node.arg("kernel_sizes")
@@ -3099,7 +3090,7 @@ INDEX_FIXES = (
     ),
     Fix.by_origin(["values"], "keep these values in floats, with no `.int()` or `.long()`, and select with a mask."),
     Fix.by_origin(
-        Flow.INDEX_MAKERS,
+        Dataflow.INDEX_MAKERS,
         "leave it, as the app can't make such indices; or move that op to the model's end, to save the switches.",
     ),
     Fix("store what is constant as a buffer, and build masks and tables in the app, to pass in as fp16."),
@@ -3326,7 +3317,7 @@ class Chip(NamedTuple):
     """What only this generation of the ANE, and later ones, take."""
 
     generation: int
-    needed_by: Callable[[Site], object]
+    needed_by: Callable[[OpInContext], object]
     advice: Advice
 
     @property
@@ -3338,7 +3329,7 @@ class Chip(NamedTuple):
         return [chip for chip in CHIPS if ops.needing(chip.name)]
 
     @staticmethod
-    def has_long_side(site: Site) -> bool:
+    def has_long_side(site: OpInContext) -> bool:
         """The last two axes are the height and the width, but a 1-D conv's tensors have channels there."""
         if not MAX_AXIS_BEFORE_M4 < site.longest_axis <= MAX_AXIS or site.takes_any_axis:
             return False
@@ -3489,7 +3480,7 @@ class Suspect(NamedTuple):
 
     advice: Advice
     in_graph: Callable[[Graph], str | None] | None = None
-    at_op: tuple[str, Callable[[Site], str | None]] | None = None
+    at_op: tuple[str, Callable[[OpInContext], str | None]] | None = None
     is_rare: bool = False  # Reported once, so it is shown only after a failure, or on request.
 
     def detail(self, graph: Graph) -> str | None:
@@ -3511,7 +3502,7 @@ class Spot:
         return None
 
     @staticmethod
-    def concat_write(site: Site) -> str | None:
+    def concat_write(site: OpInContext) -> str | None:
         state = site.node.arg("input").name
         concat = site.flow.source(site.node.arg("data"))
         if concat is None or concat.type != "concat":
@@ -3534,17 +3525,17 @@ class Spot:
         return Words.first_few([feature.signature for feature in graph.facts.inputs if feature.is_range])
 
     @staticmethod
-    def long_stride(site: Site) -> str | None:
+    def long_stride(site: OpInContext) -> str | None:
         stride = max(site.node.arg("strides").ints, default=1)
         return f"a conv_transpose has a stride of {stride}" if stride > 8 else None
 
     @staticmethod
-    def enumerated_norm(site: Site) -> str | None:
+    def enumerated_norm(site: OpInContext) -> str | None:
         is_enumerated = any(len(feature.enumerated) > 1 for feature in site.flow.function.inputs)
         return "enumerated shapes with `layer_norm`" if is_enumerated else None
 
     @staticmethod
-    def grouped_dilated(site: Site) -> str | None:
+    def grouped_dilated(site: OpInContext) -> str | None:
         groups = max(site.node.arg("groups").ints, default=1)
         dilation = max(site.node.arg("dilations").ints, default=1)
         is_depthwise = site.node.arg("weight").shape[1:2] == (1,)
@@ -3557,7 +3548,7 @@ class Spot:
         return next((f"{op.output} is {op.tensor}" for op in graph.ops if len(op.shape or ()) == 5), None)
 
     @staticmethod
-    def long_attention(site: Site) -> str | None:
+    def long_attention(site: OpInContext) -> str | None:
         keys = (0, 0, *site.node.arg("key").shape)[-2] or 0
         if keys >= Spot.LONG_KEYS and site.flow.type_counts[site.type] > 1:
             return f"{site.flow.type_counts[site.type]} fused attention ops, with {keys:,} keys"
@@ -3699,7 +3690,7 @@ class Roofline:
     SWITCH_NS = SWITCH_MS * 1e6
     # Each is (ANE, CPU), in GB/s or GFLOP/s.
     BYTES = (73.014, 60.845)
-    BYTES_BY_TYPE: typing.ClassVar = {
+    BYTES_BY_TYPE: ClassVar = {
         "relu": (100, 100),
         "add": (53.9, 21.83),
         "mul": (53.9, 21.83),
@@ -3713,7 +3704,7 @@ class Roofline:
     LINEAR = (580.43, 22.544)
     THIN_CONV = (436.8, 31.37)  # Under 12 flops a byte.
     OTHER_CONV = (7_161, 388.06)
-    WIDTHS: typing.ClassVar = {"fp32": 4, "int32": 4, "bool": 1, "int8": 1, "uint8": 1}  # Others take 2 bytes.
+    WIDTHS: ClassVar = {"fp32": 4, "int32": 4, "bool": 1, "int8": 1, "uint8": 1}  # Others take 2 bytes.
     FITTED_TYPES = ("linear", "conv", "conv_transpose")  # Core ML's own rates for these are not public.
 
     @classmethod
@@ -3721,7 +3712,7 @@ class Roofline:
         """In switches, so that nobody takes it for a time."""
         size = ane = cpu = 0.0
         for tensor in (*node.args.values(), node.result):
-            size += Work.values(tensor.shape) * cls.WIDTHS.get(tensor.dtype, 2)
+            size += FlopCount.values(tensor.shape) * cls.WIDTHS.get(tensor.dtype, 2)
         for work, (ane_rate, cpu_rate) in cls._bounds(node, size, flops):
             ane = max(ane, work / ane_rate)
             cpu = max(cpu, work / cpu_rate)
@@ -3739,15 +3730,15 @@ class Roofline:
         if node.type == "matmul":
             return [(size, cls.BYTES), (flops, cls.FLOPS)]
         if node.type.endswith("_pool"):
-            return [(size, cls.BYTES), (flops * abs(Work.values(node.arg("kernel_sizes").ints)), cls.FLOPS)]
+            return [(size, cls.BYTES), (flops * abs(FlopCount.values(node.arg("kernel_sizes").ints)), cls.FLOPS)]
         return [(size, cls.BYTES_BY_TYPE.get(node.type, cls.BYTES))]
 
     @classmethod
     def _conv_rates(cls, node: Node, flops_per_byte: float) -> tuple[float, float]:
         if flops_per_byte < 12:
             return cls.THIN_CONV
-        channels = min(Work.values(tensor.shape[1:2]) for tensor in (node.arg("x"), node.result))
-        if channels >= 32 and Work.values(node.arg("weight").shape[2:]) > 1:
+        channels = min(FlopCount.values(tensor.shape[1:2]) for tensor in (node.arg("x"), node.result))
+        if channels >= 32 and FlopCount.values(node.arg("weight").shape[2:]) > 1:
             return cls.FLOPS
         return cls.OTHER_CONV
 
@@ -3838,7 +3829,7 @@ class Edges:
     # What converters put between token ids and their table, to wrap negative indices and narrow the type.
     INDEX_OPS = ("cast", "greater_equal", "less", "add", "select", "reshape", "squeeze", "expand_dims", "identity")
 
-    def __init__(self, flow: Flow) -> None:
+    def __init__(self, flow: Dataflow) -> None:
         self.function = flow.function
         self.positions: set[int] = set()
         self.table_rows: dict[str, int] = {}  # For each input that feeds a lookup, the rows of its table.
@@ -3884,7 +3875,7 @@ class Edges:
             elif node.type in ("cast", "classify") and any(tensor.name in boundary for tensor in node.variables):
                 self.positions.add(position)
 
-    def _find_slice_indices(self, flow: Flow) -> None:
+    def _find_slice_indices(self, flow: Dataflow) -> None:
         """Those that a flexible shape needs are that shape's fault."""
         for position, node in enumerate(self.function.nodes):
             if node.result.name in flow.slice_indices and flow.lineage(node.outputs).origin != "shape":
@@ -3896,7 +3887,7 @@ class StaticCheck:
 
     def __init__(self, function: Function) -> None:
         self.function = function
-        self.flow = Flow(function)
+        self.flow = Dataflow(function)
 
     def ops(self) -> list[Op]:
         ops = list(map(self._describe, self.function.nodes))
@@ -3904,7 +3895,7 @@ class StaticCheck:
             for position in Edges(self.flow).positions:
                 ops[position].edge = True
             for op, node in zip(ops, self.function.nodes, strict=True):
-                self._judge(op, Site(node, self.flow))
+                self._judge(op, OpInContext(node, self.flow))
         return ops
 
     @staticmethod
@@ -3916,8 +3907,8 @@ class StaticCheck:
         return op
 
     @classmethod
-    def _judge(cls, op: Op, site: Site) -> None:
-        op.flops = Work.flops(site.node)
+    def _judge(cls, op: Op, site: OpInContext) -> None:
+        op.flops = FlopCount.flops(site.node)
         op.needs_chip = cls._chip_needed(site)
         rules = cls._refusals(site)
         op.ane_supported = not rules
@@ -3927,14 +3918,14 @@ class StaticCheck:
             op.rule, *op.further_rules = (rule.name for rule in rules)
 
     @staticmethod
-    def _chip_needed(site: Site) -> str | None:
+    def _chip_needed(site: OpInContext) -> str | None:
         for chip in CHIPS:
             if chip.needed_by(site):
                 return chip.name
         return None
 
     @staticmethod
-    def _refusals(site: Site) -> list[Rule]:
+    def _refusals(site: OpInContext) -> list[Rule]:
         if site.type in OP_RULES:
             return [OP_RULES[site.type]]
         return [rule for rule, check in RULE_CHECKS if check(site)]
@@ -3948,13 +3939,13 @@ class StaticCheck:
                 op.module = self._modules.places.get(op.output)
                 op.in_module = op.output in self._modules.owners
                 if op.is_refused and self.function.kind == ML_PROGRAM:
-                    self._explain_refusal(op, Site(self.flow.makers[op.output], self.flow))
+                    self._explain_refusal(op, OpInContext(self.flow.makers[op.output], self.flow))
 
     @functools.cached_property
     def _modules(self) -> Modules:
         return Modules(self.flow)
 
-    def _explain_refusal(self, op: Op, site: Site) -> None:
+    def _explain_refusal(self, op: Op, site: OpInContext) -> None:
         offence = self._offence(op.rule, site)
         op.further_origins = {name: self._offence(name, site).origin for name in op.further_rules}
         op.detail = offence.detail
@@ -3962,7 +3953,7 @@ class StaticCheck:
         op.extent = offence.extent
         op.depends_on = self.flow.input_names(self.flow.lineage(offence.tensors))
 
-    def _offence(self, rule_name: str | None, site: Site) -> Offence:
+    def _offence(self, rule_name: str | None, site: OpInContext) -> Offence:
         rule = RULES_BY_NAME.get(rule_name or "")
         if rule and rule.check and (offence := rule.check(site)):
             return offence
@@ -3976,7 +3967,7 @@ class StaticCheck:
         for suspect in SUSPECTS:
             if suspect.at_op:
                 op_type, test = suspect.at_op
-                details = (test(Site(node, self.flow)) for node in nodes.get(op_type, ()))
+                details = (test(OpInContext(node, self.flow)) for node in nodes.get(op_type, ()))
                 found[suspect.advice.name] = next(filter(None, details), "")
         return {name: detail for name, detail in found.items() if detail}
 
@@ -3986,7 +3977,7 @@ class StaticCheck:
         sizes: dict[str, float] = defaultdict(float)
         for tensor in constants:
             if tensor.is_float and len(tensor.shape) > 1:
-                sizes[tensor.storage or tensor.dtype] += Work.values(tensor.shape)
+                sizes[tensor.storage or tensor.dtype] += FlopCount.values(tensor.shape)
         return sorted(sizes, key=lambda storage: (-sizes[storage], storage))
 
     def outputs(self) -> list[str]:
@@ -4114,7 +4105,7 @@ WORKER_FLAG = "--worker"
 # -- The messages
 
 
-@record
+@dataclass
 class Compilation:
     """A model to compile, unless an earlier worker has."""
 
@@ -4123,7 +4114,7 @@ class Compilation:
     alone: str | None = None  # The one function to keep: a plan covers only the default function.
 
 
-@record
+@dataclass
 class PlanTask:
     """Plan a model with these compute units."""
 
@@ -4131,7 +4122,7 @@ class PlanTask:
     units: str
 
 
-@record
+@dataclass
 class PlanAnswer:
     """The plan, and whether Core ML lists an ANE."""
 
@@ -4143,7 +4134,7 @@ class PlanAnswer:
         return [op for function in self.functions for op in function.ops]
 
 
-@record
+@dataclass
 class Feed:
     """What to give one prediction."""
 
@@ -4153,7 +4144,7 @@ class Feed:
     given: list[str] = field(default_factory=list)  # The inputs that the .npz has.
 
 
-@record
+@dataclass
 class Prediction:
     """One function of one model, and its inputs."""
 
@@ -4162,7 +4153,7 @@ class Prediction:
     feed: Feed
 
 
-@record
+@dataclass
 class PredictTask:
     """Load each model in turn, and time its predictions."""
 
@@ -4174,7 +4165,7 @@ class PredictTask:
     sustain: bool = False  # For --power: after answering, predict until stopped.
 
 
-@record
+@dataclass
 class PredictAnswer:
     """The times of a task's last model."""
 
@@ -4183,7 +4174,7 @@ class PredictAnswer:
     clock: str = "wall"
 
 
-@record
+@dataclass
 class Request:
     """From the parent: one of these."""
 
@@ -4191,7 +4182,7 @@ class Request:
     predict: PredictTask | None = None
 
 
-@record
+@dataclass
 class Reply:
     """From the worker: the answer to the request, or an error."""
 
@@ -4245,8 +4236,6 @@ class Library:
     HEAVY_IMPORTS = "torch torchvision torchaudio torchao executorch tensorflow transformers sklearn scipy xgboost"
 
     def __init__(self) -> None:
-        import logging
-
         logging.disable(logging.WARNING)  # Its import warnings would crowd out Core ML's last words.
         for name in self.HEAVY_IMPORTS.split():
             sys.modules.setdefault(name, None)  # type: ignore[arg-type]
@@ -4450,7 +4439,6 @@ class Worker:
         library = None
         try:
             library = Library()
-            gc.enable()  # coremltools' programs are cycles, and hold weights.
             request = self._next_request()
             while request.plan:
                 self._plan(library, request.plan)
@@ -4707,8 +4695,6 @@ class Mac:
 
     @classmethod
     def machine(cls) -> Machine:
-        import platform
-
         machine = Machine(f"{platform.system()} {platform.machine()}", python=platform.python_version())
         machine.coremltools = Coremltools.version()
         if version := re.search(r"^\d+(\.\d+)*$", cls.probe("sw_vers", "-productVersion"), re.MULTILINE):
@@ -4773,8 +4759,6 @@ class PowerMeter:
     @staticmethod
     def _parse(text: str) -> dict[str, float]:
         """The median milliwatts of each device. A line that is cut off has no unit, and is lost."""
-        from statistics import median
-
         readings = defaultdict(list)
         for sample in text.split("*** Sampled system activity")[1:]:
             totals: dict[str, float] = {}
@@ -4840,7 +4824,7 @@ class Xcode:
 # ---- 7. Collecting ---------------------------------------------------------------------------------------------------
 
 
-@record
+@dataclass
 class Options:
     """The flags. docs/reference.md describes each."""
 
@@ -4967,7 +4951,7 @@ class UniqueNames:
         return unique
 
 
-@record
+@dataclass(eq=False)
 class Job:
     """One Core ML model that Core ML can be given, and the graphs of the report that are its functions."""
 
@@ -5078,7 +5062,6 @@ class ModelBuilder:
         self.is_zipped = is_zipped
         self.jobs: dict[Package, Job] = {}
         self.op_count = 0
-        self.graph_count = 0
 
     def add_package(self, package: Package) -> None:
         job = Job(package, FileName.safe(Path(self.model.name).stem), in_zip=self.is_zipped)
@@ -5130,10 +5113,7 @@ class ModelBuilder:
 
     def _add_graph(self, method: MethodResult, job: Job, function: Function, part: str = "") -> Graph:
         self.op_count += len(function.nodes)
-        self.graph_count += 1
         MAX_OPS.check(self.op_count)
-        MAX_GRAPHS.check(self.graph_count)
-        MAX_INPUTS.check(len(function.inputs))
         if function.stage:
             part = Words.join(", ", part, f"stage {function.stage}")
         check = StaticCheck(function)
@@ -5178,7 +5158,7 @@ class Input(NamedTuple):
     is_saved: bool = False
 
 
-class Place(NamedTuple):
+class InputPath(NamedTuple):
     """A path to read, and how it was reached."""
 
     path: Path
@@ -5188,16 +5168,16 @@ class Place(NamedTuple):
     zips: int = 0  # How many zips it lies in.
 
     @classmethod
-    def given(cls, typed: str) -> Place:
+    def given(cls, typed: str) -> InputPath:
         path = Path(typed)
         name = Privacy.path(typed)
         folder = Privacy.path(path.parent) if path.parent.name else ""
         return cls(path, name, name if os.path.exists(path) else typed, folder)
 
-    def inner(self, path: Path) -> Place:
+    def inner(self, path: Path) -> InputPath:
         way = Privacy.without_device_name(FileName.to_text(path.relative_to(self.path).as_posix()))
         folder = posixpath.basename(posixpath.dirname(way))
-        return Place(path, posixpath.basename(way), f"{self.shown}/{way}", folder, self.zips)
+        return InputPath(path, posixpath.basename(way), f"{self.shown}/{way}", folder, self.zips)
 
 
 class Loader:
@@ -5212,7 +5192,7 @@ class Loader:
 
     def load(self, paths: list[str]) -> None:
         for number, typed in enumerate(paths, 1):
-            place = Place.given(typed)
+            place = InputPath.given(typed)
             input_count = len(self.inputs)
             problem_count = len(self.problems.texts)
             with Progress(f"Reading {place.name}", number, len(paths)):
@@ -5224,7 +5204,7 @@ class Loader:
                 suffixes = ", ".join(MODEL_SUFFIXES)
                 self.problems.add(f"{place.shown} holds no model. Give a {suffixes}, or a folder with some.")
 
-    def _load(self, place: Place) -> None:
+    def _load(self, place: InputPath) -> None:
         inner_places = []
         with self.problems.attempt(f"read {place.shown}"), reading(place.shown):
             found = Format.of(place.path)
@@ -5239,7 +5219,7 @@ class Loader:
         for inner in inner_places:
             self._load(inner)
 
-    def _unzip(self, place: Place) -> Place:
+    def _unzip(self, place: InputPath) -> InputPath:
         MAX_ZIPS.check(place.zips + 1)
         folder = self.workspace.new_folder()
         with Zip(place.path) as archive:
@@ -5703,7 +5683,7 @@ class InputChoice:
             replace(feature, shape=self._follow(feature, chosen.get(feature.name), leaders)) for feature in inputs
         ]
         given = [name for name in chosen if name in self.arrays]
-        return Feed(shaped, Edges(Flow(function)).table_rows, self.npz and os.path.abspath(self.npz), given)
+        return Feed(shaped, Edges(Dataflow(function)).table_rows, self.npz and os.path.abspath(self.npz), given)
 
     def _chosen_shape(self, feature: Feature) -> list[int] | None:
         if feature.name in self.arrays:
@@ -5849,8 +5829,6 @@ class Tracer:
 
     @staticmethod
     def _app_executable(bundle: str) -> str | None:
-        import plistlib
-
         with suppress(Exception):  # Then it is no app. plistlib passes on whatever its XML parser raises.
             info = plistlib.loads(Path(bundle, "Contents", "Info.plist").read_bytes())
             return os.path.join(bundle, "Contents", "MacOS", info["CFBundleExecutable"])
@@ -6092,7 +6070,7 @@ CauseKind = Literal["excluded", "refused", "not chosen", "normal"]
 CauseSource = Literal["coreml", "likely", "static", "setting"]
 
 
-@record
+@dataclass
 class Cause:
     """Why some ops are off the ANE. Over several graphs, the figures are those of the graph where it costs most."""
 
@@ -6443,13 +6421,13 @@ class Notes:
     @classmethod
     def _padding_bytes(cls, op: Op) -> float:
         factor = cls._padding_factor(op)
-        return 2 * Work.values(tuple(op.shape or ())) * (factor - 1) if factor > 1 else 0
+        return 2 * FlopCount.values(tuple(op.shape or ())) * (factor - 1) if factor > 1 else 0
 
 
 # -- Measurements
 
 
-class Sign(Enum):
+class AneEvidence(Enum):
     """What a measurement says of the ANE."""
 
     NOTHING = auto()
@@ -6460,7 +6438,7 @@ class Sign(Enum):
 
 class Verdict(NamedTuple):
     text: str
-    sign: Sign = Sign.NOTHING
+    sign: AneEvidence = AneEvidence.NOTHING
 
 
 class PowerJudge:
@@ -6474,7 +6452,7 @@ class PowerJudge:
         return power.busy_mw.get("ANE", 0) - idle > max(cls.ACTIVE_MW, idle / 2)
 
     @classmethod
-    def verdict(cls, power: Power, planned: Tally, timed: Sign | None) -> Verdict:
+    def verdict(cls, power: Power, planned: Tally, timed: AneEvidence | None) -> Verdict:
         """`timed` is what the timings say, if there are any."""
         idle = power.idle_mw.get("ANE")
         busy = power.busy_mw.get("ANE")
@@ -6483,7 +6461,7 @@ class PowerJudge:
         if power.compute_units in UNITS_WITHOUT_ANE:
             return Verdict(f"Nothing to judge: --compute_units {power.compute_units} does not allow the ANE.")
         if cls.ane_rose(power):
-            return Verdict(f"ANE active: it drew {busy - idle:,.0f} mW more while predicting.", Sign.ANE_WORKS)
+            return Verdict(f"ANE active: it drew {busy - idle:,.0f} mW more while predicting.", AneEvidence.ANE_WORKS)
         if not power.busy_mw.get("CPU") or power.busy_mw == power.idle_mw:
             return Verdict("Unavailable: the power counters did not move, so a reading of 0 proves nothing.")
         if idle > cls.ACTIVE_MW:
@@ -6491,25 +6469,27 @@ class PowerJudge:
         return cls._of_idle_ane(planned, timed)
 
     @staticmethod
-    def _of_idle_ane(planned: Tally, timed: Sign | None) -> Verdict:
-        if timed is Sign.ANE_WORKS:
+    def _of_idle_ane(planned: Tally, timed: AneEvidence | None) -> Verdict:
+        if timed is AneEvidence.ANE_WORKS:
             return Verdict(
                 "Overruled: the ANE read idle, as a busy one does on some Macs, but the times show it at work."
             )
         if planned.judged and not planned.on("ANE"):
             return Verdict("ANE idle: the model fell back to the CPU or the GPU, as the plan forecast.")
-        if timed is Sign.FALLBACK:
-            return Verdict("Silent fallback: the ANE stayed idle while predicting, and the times agree.", Sign.FALLBACK)
+        if timed is AneEvidence.FALLBACK:
+            return Verdict(
+                "Silent fallback: the ANE stayed idle while predicting, and the times agree.", AneEvidence.FALLBACK
+            )
         doubt = (
             "Suspect a silent fallback: the ANE read idle while predicting, though some Macs read 0 mW from a busy one."
         )
-        return Verdict(doubt if timed else f"{doubt} Check with --benchmark.", Sign.POWER_DOUBT)
+        return Verdict(doubt if timed else f"{doubt} Check with --benchmark.", AneEvidence.POWER_DOUBT)
 
 
 class Comparison:
     """The timings of one thing that an app calls, judged."""
 
-    SWIFT_UNITS: typing.ClassVar = {
+    SWIFT_UNITS: ClassVar = {
         "all": "all",
         "cpu_and_gpu": "cpuAndGPU",
         "cpu_and_ne": "cpuAndNeuralEngine",
@@ -6539,8 +6519,10 @@ class Comparison:
         return len(self.parts) > 1
 
     @property
-    def sign(self) -> Sign:
-        return next((verdict.sign for verdict in self.verdicts if verdict.sign is not Sign.NOTHING), Sign.NOTHING)
+    def sign(self) -> AneEvidence:
+        return next(
+            (verdict.sign for verdict in self.verdicts if verdict.sign is not AneEvidence.NOTHING), AneEvidence.NOTHING
+        )
 
     def _summed(self, units: str) -> Timing:
         timings = [timing for part in self.parts for timing in part.timings if timing.compute_units == units]
@@ -6589,7 +6571,7 @@ class Comparison:
         gain = self.gain("cpu_and_ne", "cpu_only")
         least_gain = 1 if on_ane else 1.5  # Unless the plan uses the ANE, only a wide gap shows it at work.
         if gain > least_gain and not self.method.model.machine.lacks_ane:
-            yield Verdict(f"The ANE is working: CPU_AND_NE is {gain:.2f}x faster than CPU_ONLY.", Sign.ANE_WORKS)
+            yield Verdict(f"The ANE is working: CPU_AND_NE is {gain:.2f}x faster than CPU_ONLY.", AneEvidence.ANE_WORKS)
         # A few cheap ops on the ANE would not show in the time, so they are no ground for suspicion.
         share = on_ane.cost_share(self.planned) or on_ane.count / max(self.planned.count, 1)
         if share < 0.3 or not self.are_alike("cpu_and_ne", "cpu_only"):
@@ -6599,7 +6581,7 @@ class Comparison:
             yield Verdict("The ANE draws power, but is no faster than the CPU here.")
             return
         suspicion = "Suspect a silent fallback: the plan says ANE, but CPU_AND_NE runs like CPU_ONLY."
-        yield Verdict(suspicion if powers else f"{suspicion} Check with --power.", Sign.FALLBACK)
+        yield Verdict(suspicion if powers else f"{suspicion} Check with --power.", AneEvidence.FALLBACK)
 
     def _verdicts_on_all(self) -> Iterator[str]:
         if gain := self.gain("cpu_and_gpu", "all"):
@@ -6774,7 +6756,7 @@ class Findings:
         self.models = {model: ModelVerdict(model, self.causes_of(model.graphs), suspects[model]) for model in suspects}
         self.comparisons = list(filter(None, map(Comparison.of, report.methods)))
         self.power: dict[Measurement, Verdict] = {}
-        self.signs: dict[Sign, list[MethodResult]] = defaultdict(list)
+        self.signs: dict[AneEvidence, list[MethodResult]] = defaultdict(list)
         self._judge_measurements()
         self.notes = Note.merged(note for model in report.models for note in Notes.of_model(model, self.forecasts))
         self.warnings = Conditions.warnings(report)
@@ -6795,14 +6777,14 @@ class Findings:
                     planned = Tally.of(measurement.graphs).placed
                     self.power[measurement] = PowerJudge.verdict(measurement.power, planned, timed.get(method))
                     signs.add(self.power[measurement].sign)
-            if sign := next((sign for sign in (Sign.FALLBACK, Sign.POWER_DOUBT) if sign in signs), None):
+            if sign := next((sign for sign in (AneEvidence.FALLBACK, AneEvidence.POWER_DOUBT) if sign in signs), None):
                 self.signs[sign].append(method)
 
     @property
     def measured_verdict(self) -> str:
         wording = {
-            Sign.FALLBACK: "The measurements point to a silent fallback{}.",
-            Sign.POWER_DOUBT: "Power alone suggests a silent fallback{}, which is not proven.",
+            AneEvidence.FALLBACK: "The measurements point to a silent fallback{}.",
+            AneEvidence.POWER_DOUBT: "Power alone suggests a silent fallback{}, which is not proven.",
         }
         sentences = []
         for sign, methods in self.signs.items():
@@ -6880,7 +6862,7 @@ class NextSteps:
         return [f"{Words.first_few(labels)}: {text}" for text, labels in settings.items()]
 
     def _after_fallback(self) -> Iterator[str]:
-        if Sign.POWER_DOUBT in self.findings.signs and not self.findings.comparisons:
+        if AneEvidence.POWER_DOUBT in self.findings.signs and not self.findings.comparisons:
             yield "Check the suspected fallback with `--benchmark`."
         elif self.findings.signs:
             yield "Look for `ANECCompile() FAILED` in the app's log, and record `--trace` to see what runs instead."
@@ -6983,7 +6965,7 @@ class Snapshots:
         return Snapshot(
             Words.first_few([model.name for model in self.report.models]),
             self.report.version,
-            bases=list(dict.fromkeys(map(Basis.of, self.graphs))),
+            bases=list(dict.fromkeys(map(ResultKind.of, self.graphs))),
             chips=list(dict.fromkeys(model.machine.name for model in self.report.models)),
             sees_causes=is_judged and all(model.format != XcodeReader.FORMAT for model in self.report.models),
             causes={cause.name: self._op_type(cause) for cause in reversed(causes)},
@@ -7076,7 +7058,7 @@ class Changes:
     def _figures(self) -> Iterator[str]:
         before = self.before
         after = self.after
-        is_static = after.bases == [Basis()]
+        is_static = after.bases == [ResultKind()]
         if self.shares:
             what = "Arithmetic not refused" if is_static else "Compute on the ANE"
             yield f"{what}:  {' -> '.join(map(Words.percent, self.shares))}"
@@ -7576,7 +7558,7 @@ class CauseView:
             return f"It comes from the {noun} {inputs}."
         if cause.origin == "values":
             return f"It comes from floats that depend on {inputs}."
-        if cause.origin in Flow.INDEX_MAKERS and cause.advice in (INT32, GATHER_INDICES):
+        if cause.origin in Dataflow.INDEX_MAKERS and cause.advice in (INT32, GATHER_INDICES):
             aside = ", and the ops themselves cost next to nothing" if cause.is_cheap else ""
             return f"These indices come from {cause.origin}{aside}."
         if cause.origin not in (None, cause.costliest[0].type):
@@ -7645,8 +7627,6 @@ class MeasurementsView:
         label = f"{method.label}, the whole pipeline" if method.is_pipeline else measurement.label
         first = measurement.timings[0]
         if first.is_xcodes:
-            from statistics import median
-
             loads = first.loads_ms and f"; the median load took {Words.digits(median(first.loads_ms))} ms"
             return f"{label}, timed by Xcode in {Words.count(len(first.runs_ms), 'run')}{loads or ''}"
         caption = f"{label}, timed with {self._inputs(measurement)}"
@@ -7975,8 +7955,6 @@ class Markup:
     @staticmethod
     def folded(summary: str, body: str) -> str:
         """GitHub reads no Markdown in a summary, and makes no mention or link inside <code>."""
-        import html
-
         return f"<details><summary><code>{html.escape(visible(summary))}</code></summary>\n\n{body}\n\n</details>"
 
 
@@ -8485,11 +8463,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
 
 
-def _run_as_program() -> typing.NoReturn:
-    """`main`, for a process that does nothing else."""
-    gc.disable()  # A large model is millions of small objects that stay, and scanning them for cycles is slow.
-    os._exit(main())  # By then all is flushed and cleaned up, and Python's own exit would only scan them.
-
-
 if __name__ == "__main__":
-    _run_as_program()
+    sys.exit(main())

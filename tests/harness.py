@@ -27,7 +27,6 @@ SYSCTL = {"machdep.cpu.brand_string": "Apple M4", "hw.memsize": str(16 << 30), "
 PMSET = {"batt": "Now drawing from 'AC Power'", "-g": " lowpowermode         0", "therm": "Note: No thermal warning"}
 BENCHMARK = ("--benchmark", "--warmup", "2")  # By default, each timing warms up for a second.
 NOT_A_MAC = {"PATH": os.devnull}  # Then sw_vers does not answer, even on a Mac.
-BUFFERED = {"PYTHONUNBUFFERED": ""}  # The command exits without a last flush, so a write that lacks one must show.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -80,7 +79,7 @@ def run_mil(folder, text):
 
 def run_process(*arguments, env=None, **extra):
     """Run the command as a process of its own, for what belongs to one: limits, locales, streams and imports."""
-    env = os.environ | NOT_A_MAC | BUFFERED | (env or {})
+    env = os.environ | NOT_A_MAC | (env or {})
     extra.setdefault("stdin", subprocess.DEVNULL)
     done = subprocess.run(command(*arguments), env=env, capture_output=True, encoding="utf-8", timeout=300, **extra)
     return Result(done.returncode, done.stdout, done.stderr)

@@ -179,11 +179,11 @@ def test_a_model_past_the_op_limit_is_refused_before_it_is_read(tmp_path):
     function.opset = "CoreML8"
     operations = function.block_specializations["CoreML8"].operations
     operations.add(type="const")
-    operations.extend([MIL_pb2.Operation(type="relu")] * 100_001)
+    operations.extend([MIL_pb2.Operation(type="relu")] * 1_000_001)
     (tmp_path / "m.mlmodel").write_bytes(spec.SerializeToString())
-    (tmp_path / "m.mil").write_text(mil_text.program("= =", *["fp16 y = relu(x = x)"] * 100_001))
+    (tmp_path / "m.mil").write_text(mil_text.program("= =", *["fp16 y = relu(x = x)"] * 1_000_001))
     for name in ("m.mlmodel", "m.mil"):
-        assert "limit of 100,000 ops" in refusal(tmp_path / name, tmp_path)
+        assert "limit of 1,000,000 ops" in refusal(tmp_path / name, tmp_path)
 
 
 def test_zips_inside_each_other(tmp_path):
@@ -195,13 +195,27 @@ def test_zips_inside_each_other(tmp_path):
     assert "limit of 3 zips" in refusal(tmp_path / "m.zip", tmp_path)
 
 
-def test_too_many_inputs_or_functions(tmp_path):
-    inputs = ", ".join(f"fp16 x{number}" for number in range(2001))
-    (tmp_path / "inputs.mil").write_text(mil_text.program(inputs=inputs))
-    functions = "".join(f"func f{number}<ios18>(fp16 x) {{ }} -> (x);" for number in range(10_001))
-    (tmp_path / "functions.mil").write_text(f"program(1.3) {{ {functions} }}")
-    assert "limit of 2,000 inputs" in refusal(tmp_path / "inputs.mil", tmp_path)
-    assert "limit of 10,000 functions" in refusal(tmp_path / "functions.mil", tmp_path)
+def test_what_the_first_release_read_is_still_read(tmp_path):
+    """Version 0.2.0 refused each of these."""
+    body = "".join(f"fp16 y{number} = relu(x = x);" for number in range(9_000))
+    inputs = ", ".join(f"fp16 x{number}" for number in range(2_001))
+    programs = {
+        "ops": "".join(f"func f{number}<ios18>(fp16 x) {{ {body} }} -> (y0);" for number in range(12)),
+        "functions": "".join(f"func f{number}<ios18>(fp16 x) {{ }} -> (x);" for number in range(10_001)),
+        "inputs": f"func main<ios18>({inputs}) {{ }} -> (x0);",
+        "text": "func main<ios18>(fp16 x) { } -> (x);" + " " * (41 << 20),
+    }
+    for name, functions in programs.items():
+        (tmp_path / name).write_text(f"program(1.3) {{ {functions} }}")
+        result = run_process(tmp_path / name)
+        assert (name, result.status, result.err) == (name, 0, "")
+
+
+def test_a_classifier_may_have_any_number_of_labels(tmp_path):
+    spec = Model_pb2.Model(specificationVersion=4)
+    spec.neuralNetworkClassifier.stringClassLabels.vector.extend(map(str, range(300_000)))
+    (tmp_path / "m.mlmodel").write_bytes(spec.SerializeToString())
+    assert run_process(tmp_path / "m.mlmodel").status == 0
 
 
 def test_thousands_of_backends_are_not_priced(tmp_path):
