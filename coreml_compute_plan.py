@@ -11,18 +11,23 @@
     python coreml_compute_plan.py model.pte --benchmark         with timings under each compute unit
     python coreml_compute_plan.py new.pte --baseline old.pte    what a change did
 
-MODEL is a .pte, .mlpackage, .mlmodelc or .mlmodel, a folder or .zip that holds some, an analytics.mil, Xcode's
-performance report, or a saved --json report. On a Mac (macOS 14.4 or later) the placement is Core ML's own.
-Elsewhere, or with --static, the file is checked for what the ANE is known to refuse, and we forecast the rest.
+MODEL is a .pte, .mlpackage, .mlmodelc or .mlmodel, or a folder or .zip that holds some. It can also be Xcode's
+performance report, an analytics.mil, or a report saved with --save.
 
-Exit status: 0 done, 1 something could not be done, 2 usage, 3 a gate not met, 130 interrupted.
+On a Mac (macOS 14.4 or later), the report shows Core ML's own plan of where each op runs. On other systems, or with
+--static, it shows a static check: our search of the file for ops that the ANE is known not to run.
+
+The exit status is 0 when all is done, 1 when something could not be done or judged, 2 for wrong usage, 3 when a
+gate is not met, and 130 after an interruption.
 """
 
 from __future__ import annotations
 
 import argparse
 import errno
+import filecmp
 import functools
+import hashlib
 import html
 import importlib
 import importlib.util
@@ -39,12 +44,15 @@ import re
 import shlex
 import shutil
 import signal
+import string
 import struct
 import subprocess
 import sys
 import tempfile
+import textwrap
 import threading
 import time
+import traceback
 import types
 import typing
 import zipfile
@@ -57,7 +65,7 @@ from pathlib import Path
 from statistics import median
 from typing import IO, Any, ClassVar, Literal, NamedTuple, TypeVar
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["ComputePlanError", "analyze_one", "main"]  # With ExecuTorch's _device_name and _COMPUTE_UNIT_CHOICES.
 
 if sys.version_info < (3, 10):  # noqa: UP036 (the python3 that ships with macOS is 3.9)
@@ -69,6 +77,7 @@ if sys.version_info < (3, 10):  # noqa: UP036 (the python3 that ships with macOS
 
 PROGRAM = "coreml-compute-plan"
 FULL_DISK = "the disk is full. Free some space, or point TMPDIR at another disk."
+DAMAGED = "is damaged or cut off. Download or export it again."
 T = TypeVar("T")
 K = TypeVar("K")
 
@@ -100,6 +109,10 @@ class Words:
         return f"{number:,} {noun}{ending}"
 
     @staticmethod
+    def agree(number: int, singular: str, plural: str) -> str:
+        return singular if number == 1 else plural
+
+    @staticmethod
     def digits(value: float) -> str:
         """Three significant digits, without an exponent."""
         if value <= 0:
@@ -118,8 +131,11 @@ class Words:
 
     @staticmethod
     def size(size: float) -> str:
-        unit = min(int(math.log10(max(size, 1))) // 3, 3)
-        return f"{Words.digits(size / 1000**unit)} {('B', 'kB', 'MB', 'GB')[unit]}"
+        if size < 1000:
+            return Words.count(round(size), "byte")
+        rounded = float(f"{size:.3g}")  # Rounded first, so that 999,900 bytes are 1.00 MB and not 1,000 kB.
+        power = min(int(math.log10(rounded)) // 3, 3)
+        return f"{Words.digits(rounded / 1000**power)} {('kB', 'MB', 'GB')[power - 1]}"
 
     @staticmethod
     def dims(shape: Iterable[int | None]) -> str:
@@ -127,14 +143,27 @@ class Words:
 
     @staticmethod
     def first_few(names: Sequence[str], limit: int = 3, separator: str = ", ") -> str:
+        """A list that ends in "and 2 more" if it is long."""
         shown = separator.join(names[:limit])
         if len(names) > limit:
             return f"{shown} and {len(names) - limit} more"
         return shown
 
     @staticmethod
+    def listed(names: Iterable[str]) -> str:
+        """A whole list, as "a, b and c"."""
+        *others, last = names
+        return Words.join(" and ", ", ".join(others), last)
+
+    @staticmethod
+    def counted(names: Iterable[str]) -> str:
+        """Each name once, the commonest first, as "linear (2 times), relu"."""
+        counts = Counter(names).most_common()
+        return Words.first_few([f"{name} ({count:,} times)" if count > 1 else name for name, count in counts], 5)
+
+    @staticmethod
     def join(separator: str, *parts: str | None) -> str:
-        """Join the parts that are there."""
+        """Join the parts, leaving out those that are empty or None."""
         return separator.join(filter(None, parts))
 
     @staticmethod
@@ -151,7 +180,8 @@ class Words:
 
     @staticmethod
     def sentence(text: str) -> str:
-        return text[:1].upper() + text[1:]
+        """The text with a capital at its start and a full stop at its end."""
+        return text[:1].upper() + text[1:].removesuffix(".") + "."
 
     @staticmethod
     def printable(text: str) -> str:
@@ -199,7 +229,7 @@ class FileName:
 
 
 class Privacy:
-    """A report is meant to be posted. Paths and other programs' messages pass through here, once; names never do."""
+    """Takes user names and folders out of paths and of other programs' messages, since reports get posted."""
 
     START = r"(?<![\w.~/-])(?:file://)?"  # So that `head/home/conv1` is no path.
     HOME = re.compile(START + r"/(?:Users|home)/[^/\s\"']+(?:(?: [^/\s\"',.:]+){1,2}(?=/|$))?")
@@ -208,7 +238,7 @@ class Privacy:
 
     @staticmethod
     def path(path: str | Path) -> str:
-        """Only a path's last name means anything to a reader, and that of the home folder is the user's."""
+        """A path's last name, or "~" for a home folder, whose name is the user's."""
         absolute = os.path.abspath(path)
         if absolute == os.path.abspath(os.path.expanduser("~")) or Privacy.HOME.fullmatch(absolute):
             return "~"
@@ -221,7 +251,7 @@ class Privacy:
 
     @classmethod
     def message(cls, message: str, given_paths: Iterable[str] = ()) -> str:
-        """Another program's message, on one line and without folders. A known path is found whatever is in it."""
+        """Another program's message, on one line and without folders. `given_paths` may hold any character."""
         message = cls.own_message(message, given_paths)
         for folder, alias in ((os.environ.get("TMPDIR", ""), "/tmp"), (os.path.expanduser("~"), "~")):
             if folder.strip("/"):
@@ -231,7 +261,7 @@ class Privacy:
 
     @classmethod
     def own_message(cls, message: str, typed_paths: Iterable[str]) -> str:
-        """A message of ours, which quotes paths as the user typed them."""
+        """Shorten each path that the user typed, wherever a message quotes it."""
         for path in sorted(typed_paths, key=len, reverse=True):
             if os.path.dirname(path.rstrip("/")):
                 message = message.replace(path, cls.path(path))
@@ -240,18 +270,67 @@ class Privacy:
 
 # ---- 2. The report's records -----------------------------------------------------------------------------------------
 
-# Report > ModelResult > MethodResult > Graph > Op. Op, Feature, Timing, Power, Machine and Trace are saved as they
-# are, so their fields are public, and a new one needs a default.
+# A report is a tree: Report > ModelResult > MethodResult > Graph > Op. Most records are saved as JSON just as they are,
+# so their fields are public, and a new field needs a default. docs/reference.md describes each field.
 
 Device = Literal["ANE", "GPU", "CPU", "unknown"]
 Source = Literal["plan", "recorded", "static"]
 DEVICES: tuple[Device, ...] = typing.get_args(Device)
-FORECASTS: tuple[Device, ...] = ("ANE", "CPU")
 UNITS = ("all", "cpu_and_gpu", "cpu_and_ne", "cpu_only")  # In upper case, the members of ct.ComputeUnit.
 UNITS_WITHOUT_ANE = ("cpu_and_gpu", "cpu_only")
 ML_PROGRAM = "mlProgram"
 NEURAL_NETWORK = "neuralNetwork"
 KINDS_WITH_OPS = (ML_PROGRAM, NEURAL_NETWORK)
+
+
+@dataclass
+class Options:
+    """The command's flags. docs/reference.md describes each."""
+
+    models: list[str] = field(default_factory=list)
+    compute_units: str = "cpu_and_ne"
+    function: str | None = None
+    static: bool = False
+    extract: str | None = None
+    timeout: float = 900
+    benchmark: bool = False
+    warmup: int | None = None
+    iterations: int = 10
+    shape: list[tuple[str, list[int]]] = field(default_factory=list)
+    inputs: str | None = None
+    power: bool = False
+    trace: str | None = None
+    trace_command: list[str] = field(default_factory=list)
+    plan: list[str] = field(default_factory=list)
+    baseline: str | None = None
+    min_ane: float | None = None
+    min_ane_compute: float | None = None
+    no_regression: bool = False
+    show_non_ane: bool = False
+    show_ops: bool = False
+    format: str = "text"
+    save: str | None = None
+    given: frozenset[str] = frozenset()  # The fields that the user set, even to their default.
+
+    @property
+    def paths(self) -> list[str]:
+        others = [*self.plan, self.baseline, self.extract, self.inputs, self.trace, self.save, *self.trace_command[:1]]
+        return self.models + list(filter(None, others))
+
+    @property
+    def measurements(self) -> list[str]:
+        flags = {"--benchmark": self.benchmark, "--power": self.power, "--trace": self.trace}
+        return [flag for flag, is_given in flags.items() if is_given]
+
+
+class Origin(str):
+    """Where a refused tensor comes from: one of the four kinds below, or else the type of the op that made it."""
+
+
+FROM_CONSTANTS = Origin("constant")  # It depends on no input.
+FROM_SHAPE = Origin("shape")  # It is computed from the shape of a flexible input.
+FROM_INPUT = Origin("input")  # It holds an input's integers, or has an input's long axis.
+FROM_FLOATS = Origin("values")  # It holds integers that the model made from floats.
 
 
 @dataclass(eq=False)
@@ -271,19 +350,20 @@ class Op:
     dtype: str | None = None
     shape: list[int | None] | None = None
     flops: float = 0.0
-    edge: bool = False  # Normal off the ANE, as what converters put at a model's edge is.
+    edge: bool = False  # Such as an input cast or a token lookup, which normally runs on the CPU.
     backend: str | None = None
     estimates_ms: dict[str, float] = field(default_factory=dict)
     module: str | None = None
     in_module: bool = False  # Otherwise it is only next to it.
     detail: str | None = None
     depends_on: list[str] | None = None
-    origin: str | None = None  # "constant", "shape", "input", "values", or the type of an op.
-    further_origins: dict[str, str | None] = field(default_factory=dict)  # For each of further_rules.
+    origin: Origin | None = None
+    further_origins: dict[str, Origin | None] = field(default_factory=dict)  # For each of further_rules.
     extent: int | None = None
     needs_chip: str | None = None
     forecast: Literal["ANE", "CPU"] | None = None
-    forecast_cost: dict[str, float] = field(default_factory=dict)  # By device, in switches. It is no time.
+    # Estimated cost on each device, in multiples of one device switch. For ranking only; not a latency.
+    forecast_cost: dict[str, float] = field(default_factory=dict)
 
     @property
     def is_refused(self) -> bool:
@@ -291,7 +371,7 @@ class Op:
 
     @property
     def is_off_ane(self) -> bool:
-        """Placed elsewhere or, where there is no placement, refused."""
+        """Core ML put it on another device or, if it has no device, the ANE refuses it."""
         if self.device:
             return self.device != "ANE"
         return self.is_refused
@@ -304,12 +384,15 @@ class Op:
     def core_ml_message(self) -> str | None:
         return self.reason if self.reason_source == "coreml" else None
 
-    @property
-    def place(self) -> str:
-        """As `linear in lm_head`, or by its output where the file names no module."""
-        if self.module:
-            return f"{self.type} {'in' if self.in_module else 'next to'} {self.module}"
-        return Words.join(" ", self.type, self.output and f"({Words.shorten(self.output, 100)})")
+    def place(self, number: int, count: int) -> str:
+        """Where the user can find this op: by its module, or else in Netron by its output."""
+        position = f"(op {number:,} of {count:,})"
+        if self.module and self.in_module:
+            return f"{self.type} in {self.module} {position}"
+        text = Words.join(" ", self.type, self.module and f"next to {self.module}", position)
+        if self.output:
+            text += Words.join(" ", f", whose output is {Words.shorten(self.output, 100)}", self.tensor)
+        return text
 
     @property
     def tensor(self) -> str:
@@ -345,6 +428,13 @@ class Feature:
     @property
     def is_flexible(self) -> bool:
         return self.is_range or len(self.enumerated) > 1
+
+    @property
+    def largest_shape(self) -> Sequence[int | None]:
+        """An unbounded axis is None."""
+        if self.is_range:
+            return [high for _, high in self.ranges]
+        return max(self.enumerated, key=math.prod, default=self.shape)
 
     @property
     def is_integer(self) -> bool:
@@ -395,10 +485,14 @@ class Timing:
     runs_ms: list[float] = field(default_factory=list)
     clock: str | None = None
     loads_ms: list[float] = field(default_factory=list)  # Only Xcode loads a model more than once.
+    outputs: Literal["same", "differ", "not finite"] | None = None  # None where they were not compared.
+    output_error: float | None = None
+    output_reference: str | None = None  # The compute units whose outputs these were compared with.
+    agrees_with_gpu: bool = False  # Its outputs differ from the CPU's, but the GPU returned the same.
 
     @classmethod
     def of_runs(cls, units: str, runs_ms: list[float], load_ms: float | None, clock: str) -> Timing:
-        """The spread leaves out a tenth of the runs at each end, so that one hiccup does not void every verdict."""
+        """The spread leaves out a tenth of the runs at each end, so that one slow run can't hide a real difference."""
         ordered = sorted(runs_ms)
         tenth = len(ordered) // 10
         spread = ordered[-1 - tenth] - ordered[tenth]
@@ -418,6 +512,10 @@ class Timing:
     @property
     def is_xcodes(self) -> bool:
         return self.clock == "xcode"
+
+    @property
+    def has_bad_outputs(self) -> bool:
+        return self.outputs in ("differ", "not finite")
 
     @property
     def ms(self) -> float:
@@ -443,7 +541,7 @@ class Power:
 
 @dataclass
 class Machine:
-    """What a result was got on."""
+    """The computer or device that a result is from."""
 
     system: str | None = None
     chip: str | None = None
@@ -460,6 +558,7 @@ class Machine:
     coremltools: str | None = None
     device: str | None = None  # These two are from Xcode's report.
     os: str | None = None
+    free_bytes: int | None = None  # On the disk. Noted only after an empty plan.
 
     @property
     def name(self) -> str | None:
@@ -487,15 +586,58 @@ class Trace:
 
 
 class Plan(NamedTuple):
-    """That Core ML has placed a graph's ops. Their devices are on the ops."""
+    """Marks a graph that has a plan from Core ML. The devices themselves are on its ops."""
 
     source: Source
     compute_units: str | None = None  # What it was allowed, where that is known.
 
 
 class PlanFailure(NamedTuple):
+    """Marks a graph that should have had a plan, and says why it has none."""
+
     reason: str
     tried_units: str | None = None  # Set if Core ML itself was asked, and failed.
+
+
+@dataclass
+class Sighting:
+    """The ops of a graph that match one rule or precision risk, told by the first of them."""
+
+    name: str
+    op_count: int
+    place: str
+    detail: str
+    dtype: str
+
+
+@dataclass(kw_only=True)
+class FileFacts:
+    """What the file says of a graph, beside its ops. These are public too, as fields of the saved graph."""
+
+    kind: str = ML_PROGRAM
+    opset: str | None = None
+    size_bytes: int | None = None
+    converter: list[str] = field(default_factory=list)
+    inputs: list[Feature] = field(default_factory=list)
+    app_compute_units: str | None = None  # What a .pte's own compile spec allows.
+    switch_ms: dict[str, float] = field(default_factory=dict)  # From analytics.mil.
+    unreadable: bool = False
+    defect: str | None = None
+    outputs: list[str] = field(default_factory=list)
+    weights: list[str] = field(default_factory=list)
+    export_route: str | None = None
+    multifunction: bool = False
+    compile_specs: dict[str, str] = field(default_factory=dict)
+    patterns: dict[str, str] = field(default_factory=dict)  # The details of suspects, by name.
+    recorded_from: str | None = None  # The model file that Xcode's report names.
+    check_failed: bool = False  # The static check began, and did not finish.
+    size_inference: Literal["done", "failed", "compiled"] | None = None  # Only for a flexible input.
+    # These three are None where they were not checked, as in a report that an earlier version saved.
+    unsized_ops: int | None = None
+    risks: list[Sighting] | None = None
+    largest_refusals: list[Sighting] | None = None  # What is refused only at the largest allowed shape.
+    figures: dict[str, dict[str, str]] = field(default_factory=dict)  # The numbers that fixes quote, by op output.
+    leaders: dict[str, str] = field(default_factory=dict)  # For an int32 op, the refused op that it only serves.
 
 
 @dataclass(eq=False)
@@ -507,9 +649,11 @@ class Graph:
     ops: list[Op]
     plan: Plan | PlanFailure | None = None
     part: str | None = None  # "partition 2" of a .pte, or "stage 2" of a pipeline.
-    facts: FileFacts = field(default_factory=lambda: FileFacts())
+    facts: FileFacts = field(default_factory=FileFacts)
     compile_failure: str | None = None  # What Core ML printed, at a plan or a load.
     prediction_failed: bool = False  # Through a fault of Core ML's.
+    plan_ms: float | None = None  # How long the plan took, if it allowed the ANE.
+    timed_out: bool = False  # At a plan or a load that allowed the ANE.
     extracted: list[str] = field(default_factory=list)
 
     @property
@@ -528,6 +672,11 @@ class Graph:
     @property
     def is_planned(self) -> bool:
         return isinstance(self.plan, Plan)
+
+    @property
+    def is_placed(self) -> bool:
+        """It has a plan that is not empty."""
+        return any(op.device for op in self.ops)
 
     @property
     def source(self) -> Source:
@@ -556,6 +705,17 @@ class Graph:
         return any(feature.is_range for feature in self.facts.inputs)
 
     @property
+    def flexible_inputs(self) -> list[Feature]:
+        return [feature for feature in self.facts.inputs if feature.is_flexible]
+
+    @property
+    def unsized_count(self) -> int:
+        """How many ops have a tensor whose size we don't know."""
+        if self.facts.unsized_ops is None:
+            return Tally(self.ops).flexible.count
+        return self.facts.unsized_ops
+
+    @property
     def states(self) -> list[Feature]:
         return [feature for feature in self.facts.inputs if feature.is_state]
 
@@ -565,33 +725,20 @@ class Graph:
         return not (self.facts.multifunction or self.states)
 
     @functools.cached_property
-    def is_mostly_fp16(self) -> bool:
-        return 2 * Tally(self.ops).where(lambda op: op.dtype == "fp16").count > len(self.ops)
+    def computes_in_fp16(self) -> bool:
+        """Even an fp32 model can have fp16 inputs and states, so ops that only move values don't count."""
+        movers = ("cast", "read_state", "slice_", "reshape", "identity")
+        return any(op.dtype == "fp16" and not op.type.startswith(movers) for op in self.ops)
+
+    def figures(self, op: Op) -> dict[str, str]:
+        return self.facts.figures.get(op.output or "", {})
+
+    def place(self, op: Op) -> str:
+        return op.place(self.ops.index(op) + 1, len(self.ops))
 
     @property
     def app_excludes_ane(self) -> bool:
         return self.facts.app_compute_units in UNITS_WITHOUT_ANE
-
-
-@dataclass(kw_only=True)
-class FileFacts:
-    """What the file says of a graph, beside its ops. These are public too, as fields of the saved graph."""
-
-    kind: str = ML_PROGRAM
-    opset: str | None = None
-    size_bytes: int | None = None
-    converter: list[str] = field(default_factory=list)
-    inputs: list[Feature] = field(default_factory=list)
-    app_compute_units: str | None = None  # What a .pte's own compile spec allows.
-    switch_ms: dict[str, float] = field(default_factory=dict)  # From analytics.mil.
-    unreadable: bool = False
-    defect: str | None = None
-    outputs: list[str] = field(default_factory=list)
-    weights: list[str] = field(default_factory=list)
-    export_route: str | None = None
-    multifunction: bool = False
-    compile_specs: dict[str, str] = field(default_factory=dict)
-    patterns: dict[str, str] = field(default_factory=dict)  # The details of suspects, by name.
 
 
 @dataclass(eq=False)
@@ -602,6 +749,8 @@ class Measurement:
     timings: list[Timing] = field(default_factory=list)
     power: Power | None = None
     inputs: dict[str, list[int]] = field(default_factory=dict)
+    made_up_inputs: list[str] = field(default_factory=list)
+    uncompared_outputs: list[str] = field(default_factory=list)
 
     @property
     def label(self) -> str:
@@ -609,6 +758,8 @@ class Measurement:
 
 
 class Step(NamedTuple):
+    """One call in a .pte method: to a Core ML partition, another backend or one of ExecuTorch's own kernels."""
+
     kind: Literal["coreml", "delegate", "kernel"]
     name: str
     graph: Graph | None = None
@@ -685,7 +836,7 @@ class ModelResult:
 
 @dataclass(frozen=True)
 class ResultKind:
-    """What a result rests on. Shares and switches compare only between results of one basis."""
+    """A static check, or a plan on some chip. Shares and switches compare only between results of one kind."""
 
     is_plan: bool = False
     chip: str | None = None
@@ -711,21 +862,37 @@ class Snapshot:
     version: str = __version__
     bases: list[ResultKind] = field(default_factory=list)
     chips: list[str | None] = field(default_factory=list)  # Times compare only on one chip.
-    sees_causes: bool = False  # An empty plan does not, nor one without the ANE, nor Xcode's report alone.
+    sees_causes: bool = False  # False for an empty plan, a plan without the ANE, and Xcode's report alone.
     causes: dict[str, str] = field(default_factory=dict)  # The type of each one's costliest op, by name.
     refusals: list[str] = field(default_factory=list)  # The causes that a plan and the static check both see.
-    present: list[str] = field(default_factory=list)  # The causes, and what lies hidden behind them.
-    warnings: list[str] = field(default_factory=list)  # The suspects, and the chips that it needs.
+    present: list[str] = field(default_factory=list)  # The causes and warnings, and the refusals behind the causes.
+    warnings: list[str] = field(default_factory=list)  # The suspects and precision risks, and the chips that it needs.
     refused_ops: int = 0
     share: float | None = None
     switches: int | None = None
     outside_steps: int = 0
     size_bytes: int | None = None
     times_ms: dict[str, float] = field(default_factory=dict)
+    cause_ops: dict[str, int] = field(default_factory=dict)
+    at_largest: list[str] = field(default_factory=list)  # What is refused only at the largest allowed shape.
+    refusal_switches: int = 0  # Between refused ops and the others. It stands in where there is no forecast.
+    ane_ops: int = 0  # How many a plan puts on the ANE.
+    flops: float = 0
+    outside: dict[str, int] = field(default_factory=dict)  # The steps outside Core ML, counted by name.
+    unchecked: list[str] = field(default_factory=list)  # The names of what the result does not cover.
+    hidden_causes: list[str] = field(default_factory=list)  # The causes that could hide in what is unchecked.
+    hidden_types: list[str] = field(default_factory=list)  # The op types that could.
+    hides_anything: bool = False
+    compile_failure: bool = False
+    ops_digest: str = ""
 
     @property
-    def basis_text(self) -> str:
+    def kind_text(self) -> str:
         return " and ".join(map(str, self.bases)) or "a model with no ops"
+
+    @property
+    def is_plan(self) -> bool:
+        return any(kind.is_plan for kind in self.bases)
 
 
 @dataclass
@@ -735,10 +902,12 @@ class Report:
     version: str = __version__
     command: str = ""
     machine: Machine = field(default_factory=Machine)
-    models: list[ModelResult] = field(default_factory=list)
     trace: Trace | None = None
     errors: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)  # The models that could not be read.
     baseline: Snapshot | None = None
+    baseline_models: list[Snapshot] = field(default_factory=list)  # The same, for each of its models.
+    models: list[ModelResult] = field(default_factory=list)
 
     @property
     def methods(self) -> list[MethodResult]:
@@ -751,6 +920,38 @@ class Report:
     @property
     def measurements(self) -> list[Measurement]:
         return [measurement for model in self.models for measurement in model.measurements]
+
+    def where(self, graphs: Iterable[Graph]) -> str:
+        """Name some graphs, as briefly as this report allows. Its only graph needs no name."""
+        if len(self.models) > 1:
+            return Words.first_few([graph.label for graph in graphs], separator="; ")
+        if len(self.graphs) > 1:
+            return Words.first_few([graph.short_label for graph in graphs], separator="; ")
+        return ""
+
+
+@dataclass
+class PlannedOp:
+    """What a plan says of one op."""
+
+    operator: str
+    output: str | None = None
+    device: Device | None = None
+    ane_supported: bool | None = None
+    cost: float | None = None
+
+
+@dataclass
+class PlannedFunction:
+    """What a plan says of one function."""
+
+    stage: str
+    name: str
+    ops: list[PlannedOp]
+
+    @property
+    def is_placed(self) -> bool:
+        return any(op.device for op in self.ops)
 
 
 class Tally:
@@ -793,11 +994,6 @@ class Tally:
     def off_ane(self) -> Tally:
         return self.where(lambda op: op.is_off_ane)
 
-    @property
-    def elsewhere(self) -> Tally:
-        """Off the ANE, or forecast to be."""
-        return self.where(lambda op: op.is_off_ane or op.forecast == "CPU")
-
     @functools.cached_property
     def normal(self) -> Tally:
         return self.where(lambda op: op.is_normal)
@@ -814,17 +1010,14 @@ class Tally:
         return self.where(lambda op: op.forecast == device)
 
     @property
-    def stretches(self) -> list[str]:
-        """The runs of ops on one device, planned or else forecast, as `ANE x9`."""
+    def stretches(self) -> list[tuple[str, int]]:
+        """The device and the length of each run of ops on one device, planned or else forecast."""
         devices = filter(None, (op.device or op.forecast for op in self.ops))
-        return [f"{device} x{len(list(run))}" for device, run in itertools.groupby(devices)]
+        return [(device, len(list(run))) for device, run in itertools.groupby(devices)]
 
     @property
     def switches(self) -> int:
         return max(len(self.stretches) - 1, 0)
-
-    def needing(self, chip: str) -> Tally:
-        return self.where(lambda op: op.needs_chip == chip).without_normal
 
     @functools.cached_property
     def cost(self) -> float:
@@ -843,31 +1036,226 @@ class Tally:
     def split(self, key: Callable[[Op], K]) -> dict[K, Tally]:
         return {name: Tally(ops) for name, ops in group_by(self.ops, key).items()}
 
-    def by_type(self) -> list[tuple[str, Tally]]:
-        """The costliest type first."""
-        groups = self.split(lambda op: op.type).items()
-        return sorted(groups, key=lambda group: (-group[1].cost, -group[1].flops, -group[1].count))
+
+# ---- 3. Saved reports ------------------------------------------------------------------------------------------------
 
 
-# ---- 3. Readers ------------------------------------------------------------------------------------------------------
+class Codec:
+    """Builds records from JSON, and checks each value against the field's type hint."""
 
-DAMAGED = "is damaged or cut off. Download or export it again."
+    @staticmethod
+    def decode(kind: type[T], value: Any) -> T:
+        return typing.cast(T, Codec._decoder(typing.cast(Any, kind))(value))
+
+    @staticmethod
+    @functools.cache
+    def _decoder(hint: Any) -> Callable[[Any], Any]:
+        origin = typing.get_origin(hint)
+        args = typing.get_args(hint)
+        if isinstance(hint, type) and is_dataclass(hint):
+            return functools.partial(Codec._record, hint, typing.get_type_hints(hint))
+        if origin in (types.UnionType, typing.Union):
+            present = Codec._decoder(args[0])
+            return lambda value: None if value is None else present(value)
+        if origin is list:
+            member = Codec._decoder(args[0])
+            return lambda value: list(map(member, Codec._exactly(list, value)))
+        if origin is dict:
+            member = Codec._decoder(args[1])
+            return lambda value: {key: member(item) for key, item in value.items()}
+        if origin is Literal:
+            return lambda value: args[args.index(value)]
+        if hint is Origin:
+            return lambda value: Origin(Codec._exactly(str, value))
+        if hint in (int, float):
+            return functools.partial(Codec._number, hint)
+        return functools.partial(Codec._exactly, hint)
+
+    @staticmethod
+    def _record(kind: type, hints: dict[str, Any], value: Any) -> Any:
+        """A field that we don't know is passed over, since a later release may have added it."""
+        return kind(**{name: Codec._decoder(hints[name])(item) for name, item in value.items() if name in hints})
+
+    @staticmethod
+    def _exactly(kind: type, value: Any) -> Any:
+        require(type(value) is kind, DAMAGED)
+        return value
+
+    @staticmethod
+    def _number(kind: type, value: Any) -> Any:
+        require(type(value) in (int, float) and 0 <= value < 1e40, DAMAGED)
+        if kind is float:
+            return value
+        require(value % 1 == 0, DAMAGED)  # Some JSON tools write 1 as 1.0.
+        return int(value)
+
+
+@dataclass
+class SavedGraph:
+    """In the JSON, a graph also has the fields of FileFacts."""
+
+    model: str
+    label: str
+    function: str
+    source: Source
+    ops: list[Op]
+    method: str | None = None
+    part: str | None = None
+    compute_units: str | None = None
+    no_plan: str | None = None
+    compile_failure: str | None = None
+    prediction_failed: bool = False
+    plan_ms: float | None = None
+    timed_out: bool = False
+    extracted: list[str] = field(default_factory=list)
+    # The rest is its Measurement. That of a whole pipeline is saved with the first stage.
+    timings: list[Timing] = field(default_factory=list)
+    timed_inputs: dict[str, list[int]] = field(default_factory=dict)
+    power: Power | None = None
+    made_up_inputs: list[str] = field(default_factory=list)
+    uncompared_outputs: list[str] = field(default_factory=list)
+
+
+@dataclass
+class SavedStep:
+    """A Step whose graph is an index into the report's graphs."""
+
+    kind: Literal["coreml", "delegate", "kernel"]
+    name: str
+    graph: int | None = None
+
+
+@dataclass
+class SavedMethod:
+    """Only a .pte's methods are saved. The others follow from their graphs."""
+
+    model: str
+    name: str
+    steps: list[SavedStep]
+
+
+class Schema1:
+    """The saved form of a report: flat lists, joined by name and index. No other code knows those joins."""
+
+    NUMBER = 1  # Raised only when an older release could not read a report; a new field does not raise it.
+
+    MODEL_FIELDS = ("name", "format", "size_bytes", "machine")
+    # The fields that SavedGraph shares with Graph, and with Measurement.
+    GRAPH_FIELDS = (
+        "function",
+        "ops",
+        "part",
+        "compile_failure",
+        "prediction_failed",
+        "plan_ms",
+        "timed_out",
+        "extracted",
+    )
+    MEASUREMENT_FIELDS = ("timings", "power", "made_up_inputs", "uncompared_outputs")
+
+    @staticmethod
+    def _pick(values: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+        return {name: values[name] for name in names if name in values}
+
+    @classmethod
+    def flatten(cls, report: Report) -> dict[str, object]:
+        places: dict[Graph | None, int] = {graph: place for place, graph in enumerate(report.graphs)}
+        methods = []
+        for method in report.methods:
+            if method.is_pte:
+                steps = [SavedStep(step.kind, step.name, places.get(step.graph)) for step in method.steps]
+                methods.append(SavedMethod(method.model.name, method.name, steps))
+        models = [cls._pick(vars(model), cls.MODEL_FIELDS) for model in report.models]
+        measured = {measurement.graphs[0]: measurement for measurement in report.measurements}
+        graphs = [cls._flatten_graph(graph, measured.get(graph, Measurement([]))) for graph in report.graphs]
+        return {"schema": cls.NUMBER, **vars(report), "models": models, "methods": methods, "graphs": graphs}
+
+    @classmethod
+    def _flatten_graph(cls, graph: Graph, measurement: Measurement) -> dict[str, object]:
+        saved = SavedGraph(
+            model=graph.model.name,
+            label=graph.label,
+            source=graph.source,
+            method=graph.method.name if graph.method.is_pte else None,
+            compute_units=graph.asked_units,
+            no_plan=graph.failure.reason if graph.failure else None,
+            timed_inputs=measurement.inputs,
+            **cls._pick(vars(graph), cls.GRAPH_FIELDS),
+            **cls._pick(vars(measurement), cls.MEASUREMENT_FIELDS),
+        )
+        return vars(saved) | vars(graph.facts)
+
+    @classmethod
+    def read(cls, data: Any) -> Report:
+        require("schema" in data, f"is JSON, but not a report saved by {PROGRAM}.")
+        require(data["schema"] <= cls.NUMBER, f"is a report of a newer schema ({data['schema']}). Upgrade this tool.")
+        return cls()._build(data)
+
+    def __init__(self) -> None:
+        self.models: dict[str, ModelResult] = {}
+        self.methods: dict[tuple[str, str, bool], MethodResult] = {}
+
+    def _build(self, data: Any) -> Report:
+        for saved_model in data.get("models", []):
+            model = Codec.decode(ModelResult, self._pick(saved_model, self.MODEL_FIELDS))
+            self.models[model.name] = model
+        saved_methods = Codec.decode(list[SavedMethod], data.get("methods", []))
+        methods = [self._method(method.model, method.name, is_named=True, is_pte=True) for method in saved_methods]
+        graphs = [self._graph(Codec.decode(SavedGraph, item), Codec.decode(FileFacts, item)) for item in data["graphs"]]
+        for method, saved_method in zip(methods, saved_methods, strict=True):
+            for step in saved_method.steps:
+                graph = None if step.graph is None else graphs[step.graph]
+                require(graph is None or graph.model is method.model, DAMAGED)
+                method.steps.append(Step(step.kind, step.name, graph))
+        report = Codec.decode(Report, data | {"models": []})
+        report.models = list(self.models.values())
+        return report
+
+    def _method(self, model_name: str, name: str, is_named: bool, is_pte: bool = False) -> MethodResult:
+        model = self.models.setdefault(model_name, ModelResult(model_name))
+        key = (model_name, name, is_pte)
+        if key not in self.methods:
+            self.methods[key] = model.add_method(name, is_named, is_pte)
+        return self.methods[key]
+
+    def _graph(self, saved: SavedGraph, facts: FileFacts) -> Graph:
+        require(all(len(axis) == 2 for feature in facts.inputs for axis in feature.ranges), DAMAGED)
+        require(all(timing.compute_units in UNITS for timing in saved.timings), DAMAGED)
+        if saved.method is None:
+            is_named = saved.label != Words.join(": ", saved.model, saved.part)
+            method = self._method(saved.model, saved.function, is_named)
+        else:
+            method = self._method(saved.model, saved.method, is_named=True, is_pte=True)
+        graph = Graph(method, facts=facts, **self._pick(vars(saved), self.GRAPH_FIELDS))
+        method.graphs.append(graph)
+        if saved.source != "static":
+            graph.plan = Plan(saved.source, saved.compute_units)
+        elif saved.no_plan:
+            graph.plan = PlanFailure(saved.no_plan, saved.compute_units)
+        if saved.timings or saved.power or saved.timed_inputs:
+            measured = self._pick(vars(saved), self.MEASUREMENT_FIELDS)
+            method.measurements.append(Measurement([graph], inputs=saved.timed_inputs, **measured))
+        elif method.is_pipeline and method.measurements:
+            method.measurements[0].graphs.append(graph)
+        return graph
+
+
+# ---- 4. Readers ------------------------------------------------------------------------------------------------------
+
 LFS_POINTER = b"version https://git-lfs"
 LFS_ADVICE = "is a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`."
 CHUNK = 1 << 20
 
 
 class Limit(NamedTuple):
-    """A model is a stranger's file, so no size in it may run away. docs/reference.md lists the limits."""
+    """A bound on some size in a file, so that a broken one can't take all our memory or time."""
 
     most: int
     what: str
 
     def check(self, value: int) -> None:
         if value > self.most:
-            raise ComputePlanError(
-                f"exceeds the limit of {self.most:,} {self.what}, far above real models, so it was not read."
-            )
+            raise ComputePlanError(f"exceeds this script's limit of {self.most:,} {self.what}, so it was not read.")
 
 
 # None of these may ever be lowered: a file that a released version read must stay readable.
@@ -894,6 +1282,8 @@ def reading(name: str) -> Iterator[None]:
         raise ComputePlanError(f"{name} could not be read: {Words.os_error(error)}") from error
     except MemoryError:
         raise ComputePlanError(f"{name} needs more memory to read than there is.") from None
+    except NameError:  # No data can cause one, so it is our bug.
+        raise
     except Exception as error:  # Each parser and each decompressor has errors of its own.
         raise ComputePlanError(f"{name} {DAMAGED}") from error
 
@@ -952,7 +1342,7 @@ class Span(NamedTuple):
 
 
 class Walk:
-    """The files and folders below a root, in natural order, through symlinks, without Finder's litter."""
+    """The files and folders below a root, in natural order. It follows symlinks, and skips Finder's own files."""
 
     def __init__(self, root: Path, descend: Callable[[Path], bool] = lambda _: True) -> None:
         self.root = root
@@ -968,7 +1358,7 @@ class Walk:
             MAX_FILES.check(next(self.counter))
             if path.name.startswith("._") or path.name in (".DS_Store", "__MACOSX"):
                 continue
-            if os.path.isfile(path):
+            if os.path.isfile(path) or not os.path.exists(path):  # The second is a symlink to nothing.
                 yield path
             elif os.path.isdir(path) and path.resolve() not in above:  # A symlink may lead back up.
                 yield path
@@ -992,7 +1382,7 @@ class Files(dict[str, Span]):
             name = FileName.to_text(path.relative_to(root).as_posix())
             if path.is_dir():
                 files[name + "/"] = Span(path, 0, 0)
-            else:
+            elif os.path.exists(path):
                 files[name] = Span.of_file(path)
         return files
 
@@ -1022,6 +1412,13 @@ class Files(dict[str, Span]):
             if self[name].is_lfs_pointer:
                 return f"{name} {LFS_ADVICE}"
         return None
+
+    def are_same_as(self, other: Files) -> bool:
+        """Compare the contents of two models, each of which lies on the disk by itself."""
+        if self.keys() != other.keys():
+            return False
+        names = [name for name in self if not name.endswith("/")]
+        return all(filecmp.cmp(self[name].path, other[name].path, shallow=False) for name in names)
 
     def empty(self) -> None:
         """Give back the space of files that are the tool's own."""
@@ -1053,12 +1450,20 @@ class Files(dict[str, Span]):
 Shape = tuple[int | None, ...]  # None is a flexible axis.
 
 
+def count_values(shape: Iterable[int | None]) -> float:
+    """How many values a tensor holds. An axis of unknown size counts as 1."""
+    return min(math.prod((axis or 1 for axis in shape), start=1.0), 1e18)
+
+
 class Tensor(NamedTuple):
+    """A value in a function: an input, a constant, or the output of an op."""
+
     name: str = ""
     dtype: str = ""
     shape: Shape = ()
     const: bool = False
     ints: tuple[int, ...] = ()  # The value of a small integer constant, such as a kernel size.
+    number: float | None = None  # The value of a scalar float constant, such as an exponent.
     storage: str = ""  # How a weight is compressed, such as "4-bit, blocks of 32".
     per_block: bool = False
     parts: tuple[str, ...] = ()  # The names of what a compressed weight is made from.
@@ -1066,6 +1471,10 @@ class Tensor(NamedTuple):
     @property
     def is_float(self) -> bool:
         return self.dtype.startswith("fp")
+
+    @property
+    def size(self) -> float:
+        return count_values(self.shape)
 
     @property
     def longest_axis(self) -> int:
@@ -1117,7 +1526,7 @@ class Node:
         return self.operands + self.outputs
 
 
-@dataclass
+@dataclass(eq=False)
 class Function:
     """A graph as the file has it."""
 
@@ -1131,6 +1540,10 @@ class Function:
     switch_ms: dict[str, float] = field(default_factory=dict)
     blobs: set[str] = field(default_factory=set)  # The weight files that it names.
     unreadable: str | None = None
+    constexpr_counts: Counter[str] = field(default_factory=Counter)  # The ops that unpack compressed weights.
+    # For a flexible input: each tensor's shape as coremltools infers it, at the default and at the largest input.
+    default_shapes: dict[str, list[int | None]] | None = None
+    largest_shapes: dict[str, list[int | None]] | None = None
 
     @staticmethod
     def substage(stage: str, index: int) -> str:
@@ -1140,6 +1553,35 @@ class Function:
     @property
     def is_recorded(self) -> bool:
         return any(node.analysis for node in self.nodes)
+
+    @property
+    def weights(self) -> list[str]:
+        """How the weights are stored, the commonest way first."""
+        constants = {arg for node in self.nodes for arg in node.args.values() if arg.const}
+        sizes: dict[str, float] = defaultdict(float)
+        for tensor in constants:
+            if tensor.is_float and len(tensor.shape) > 1:
+                sizes[tensor.storage or tensor.dtype] += tensor.size
+        return sorted(sizes, key=lambda storage: (-sizes[storage], storage))
+
+    @property
+    def output_texts(self) -> list[str]:
+        tensors = {tensor.name: tensor for node in self.nodes for tensor in node.outputs}
+        return [Words.join(" ", name, tensors.get(name, NO_TENSOR).text) for name in self.outputs]
+
+    def with_shapes(self, shapes: Mapping[str, list[int | None]]) -> Function:
+        """A copy whose flexible tensors have the given shapes."""
+
+        def sized(tensor: Tensor) -> Tensor:
+            if None in tensor.shape and tensor.name in shapes:
+                return tensor._replace(shape=tuple(shapes[tensor.name]))
+            return tensor
+
+        nodes = []
+        for node in self.nodes:
+            args = {name: sized(tensor) for name, tensor in node.args.items()}
+            nodes.append(Node(node.type, args, list(map(sized, node.outputs))))
+        return replace(self, nodes=nodes)
 
     def weight_paths(self, folder: str) -> list[str]:
         paths = (posixpath.join(folder, blob.removeprefix("@model_path/")) for blob in sorted(self.blobs))
@@ -1155,6 +1597,7 @@ class Package:
     functions: list[Function]
     inputs: list[Feature] = field(default_factory=list)  # Of the whole model: a pipeline is not fed by stage.
     default: str | None = None  # Set only in a multifunction model.
+    spec: Span | None = None  # Its protobuf. A compiled model has none.
     converter: list[str] = field(default_factory=list)
     export_route: str | None = None
     defect: str | None = None  # A missing file that Core ML needs and the static check does not.
@@ -1225,6 +1668,7 @@ class Scope(dict[str, Tensor]):
     def add(self, node: Node) -> None:
         """Define an op's outputs. A compressed weight is a constant, not an op of the function."""
         if Node.is_constant(node.type):
+            self.function.constexpr_counts[node.type] += 1
             self.declare(Compression.weight(node, tensor) for tensor in node.outputs)
         else:
             self.function.nodes.append(node)
@@ -1355,8 +1799,11 @@ class Description:
     def fill(cls, package: Package, description: Any) -> None:
         package.inputs = cls.inputs(description)
         described = {function.name: cls.inputs(function) for function in description.functions}
+        images = {feature.name: feature for feature in package.inputs if feature.is_image}
         for function in package.functions:
-            if not function.stage:
+            if function.stage:  # A compiled stage shows an image as a plain array.
+                function.inputs = [images.get(feature.name, feature) for feature in function.inputs]
+            else:
                 function.inputs = described.get(function.name, package.inputs) or function.inputs
         if described:
             package.default = description.defaultFunctionName or next(iter(described))
@@ -1484,7 +1931,15 @@ class ProgramReader:
             self.function.blobs.add(value.blobFileValue.fileName)
         if dtype == "int32":
             return Tensor(name, dtype, shape, True, tuple(value.immediateValue.tensor.ints.values[:8]))
+        if dtype in ("fp16", "fp32") and not shape:
+            return Tensor(name, dtype, shape, True, number=self._number(value.immediateValue.tensor))
         return Tensor(name, dtype, shape, True)
+
+    @staticmethod
+    def _number(scalar: Any) -> float | None:
+        if len(scalar.bytes.values) == 2:  # That is how an fp16 value is stored.
+            return float(struct.unpack("<e", scalar.bytes.values)[0])
+        return next(iter(scalar.floats.values), None)
 
     @classmethod
     def _type(cls, value_type: Any) -> tuple[str, Shape]:
@@ -1530,6 +1985,7 @@ class SpecReader:
         spec = Protobuf.read(files[root], "Model")
         package = Package(suffix, files, list(cls._functions(spec)))
         require(package.functions, DAMAGED)
+        package.spec = files[root]
         Description.fill(package, spec.description)
         folder = posixpath.dirname(root)
         package.defect = files.defect(path for function in package.functions for path in function.weight_paths(folder))
@@ -1574,11 +2030,12 @@ class SpecReader:
 
 
 class MilReader:
-    """Reads MIL text. The text is first flattened, so that plain patterns are enough."""
+    """Reads MIL text. Its strings and spacing are taken out first, so that regular expressions can read the rest."""
 
     TYPE = r"(?:state<)?tensor<(\w+),\[([\d?,]*)\]>>?"
     DECLARED = re.compile(rf"(?<![\w<])(?:{TYPE}|(\w+) |(list|dict|tuple)<[^ =()]{{0,200}}?>)([A-Za-z_]\w*)(?![\w<])")
     LITERAL = re.compile(rf"(?:{TYPE}|(\w+))\(\[?([-\d,]{{0,80}})")
+    HEX_FLOAT = re.compile(r"(-?0x[\da-f](?:\.[\da-f]*)?p[-+]\d{1,2})\)")  # How the compiler writes a scalar.
     MEMBER = re.compile(r"[(,](\w+(?:<[^()]{0,200}>)?(?:\([^()]*\))?)")  # Of a tuple: a name or a literal.
     OP = re.compile(r"(?:([^=()]*)=)?(\w+)(?:<\w+>)?(?=\()")
     BREAK = re.compile(r"(;|\{(?<=[\w)\]]\{)|\}->\([^()]*\))")  # A block's brace follows a name; a dict's never does.
@@ -1705,8 +2162,8 @@ class MilReader:
             self.scope.add(Node(op_type, self._args(arguments), outputs, self._analysis(attributes)))
 
     def _define_constant(self, declared: Tensor, attributes: str) -> None:
-        ints = self._value(attributes.partition("val=")[2]).ints if declared.dtype == "int32" else ()
-        self.scope[declared.name] = Tensor(declared.name, declared.dtype, declared.shape, True, ints)
+        value = self._value(attributes.partition("val=")[2])
+        self.scope[declared.name] = declared._replace(const=True, ints=value.ints, number=value.number)
 
     def _declared(self, text: str) -> list[Tensor]:
         found = self.DECLARED.findall(text)
@@ -1737,6 +2194,8 @@ class MilReader:
             constant = Tensor("", dtype + scalar, self._shape(axes), True)
             if constant.dtype == "int32":
                 return constant._replace(ints=tuple(map(int, re.findall(r"-?\d+", numbers))))
+            if constant.is_float and (number := self.HEX_FLOAT.match(text, literal.start(4))):
+                return constant._replace(number=float.fromhex(number[1]))
             return constant
         if name := self.NAME.match(text):
             return self.scope.get(name[0], NO_TENSOR)
@@ -1772,7 +2231,7 @@ class MilReader:
 
 
 class CompiledReader:
-    """Reads an .mlmodelc. Core ML may still read a part that we can't, so such a part is only marked."""
+    """Reads an .mlmodelc. A stage that we can't read is marked and kept, since Core ML may still plan it."""
 
     MARKS = ("coremldata.bin", "model.mil", "model.espresso.net")
     # The layout of coremldata.bin is undocumented: a model type, a name, a gap, and the ModelDescription.
@@ -2076,31 +2535,78 @@ class PteReader(FlatBuffer):
         return Partition(self.package(payload), function, specs)
 
 
-# -- Xcode's performance report: .mlperf
+# -- Xcode's performance report (.mlperf), and what a recorded plan tells of its model
 
 
 @dataclass
-class PlannedOp:
-    """What a plan says of one op."""
+class Traits:
+    """What tells one export of a model from another that has the same op names."""
 
-    operator: str
-    output: str | None = None
-    device: Device | None = None
-    ane_supported: bool | None = None
-    cost: float | None = None
+    values: dict[str, str] = field(default_factory=dict)  # Each key reads as a subject, such as "the input x".
+    op_counts: Counter[str] = field(default_factory=Counter)  # By op type, in lower case and without underscores.
+    storage: str = ""  # How the weights are stored, in the words of a compiled model's metadata.
 
+    def add_inputs(self, inputs: list[Feature]) -> None:
+        inputs = [feature for feature in inputs if not feature.is_state]
+        if inputs:
+            self.values["the list of inputs"] = ", ".join(sorted(feature.name for feature in inputs))
+        for feature in inputs:
+            if feature.shape:
+                kind = "flexible" if feature.enumerated or feature.ranges else "fixed"
+                dtype = "image" if feature.is_image else feature.dtype
+                self.values[f"the input {feature.name}"] = f"a {kind} {dtype}{Words.dims(feature.shape)}"
 
-@dataclass
-class PlannedFunction:
-    """What a plan says of one function."""
+    def add_tensor(self, name: str | None, dtype: str | None, shape: Sequence[int | None] | None) -> None:
+        if name and dtype and shape:
+            self.values[f"the tensor {name}"] = dtype + Words.dims(shape)
 
-    stage: str
-    name: str
-    ops: list[PlannedOp]
+    def add_settings(self, node: Node) -> None:
+        """Add an op's constants: a kernel size by its value, and a weight by its shape and its compression."""
+        for name, tensor in node.args.items():
+            subject = f"the {name} of {node.result.name}"
+            if tensor.ints and tensor.size <= 6:  # The readers keep only the start of a longer one.
+                self.values[subject] = Words.dims(tensor.ints)
+            elif tensor.const and tensor.is_float and tensor.shape:
+                self.values[subject] = Words.dims(tensor.shape)
+            if tensor.storage:
+                self.values[f"the compression of {subject}"] = tensor.storage
 
-    @property
-    def is_placed(self) -> bool:
-        return any(op.device for op in self.ops)
+    def add_counts(self, counts: Mapping[str, int]) -> None:
+        for op_type, count in counts.items():  # The metadata spells reduce_argmax as Ios16.reduceArgmax.
+            self.op_counts[op_type.rpartition(".")[2].replace("_", "").lower()] += count
+
+    @classmethod
+    def of(cls, graph: Graph, function: Function | None) -> Traits:
+        traits = cls(storage=cls._storage_in_metadata(graph.facts.weights))
+        if not (function and function.is_recorded):  # An analytics.mil does not describe its inputs as a model does.
+            traits.add_inputs(graph.facts.inputs)
+        for op in graph.ops:
+            traits.add_tensor(op.output, op.dtype, op.shape)
+        for node in function.nodes if function else ():
+            traits.add_settings(node)
+        return traits
+
+    @staticmethod
+    def _storage_in_metadata(weights: list[str]) -> str:
+        """The metadata's name for the commonest kind of weight, or "" where we don't know its name."""
+        names = {r"fp(\d+)": r"Float\1", r"(\d+)-bit palette.*": r"Palettized (\1 bits)", r"(\d+)-bit, .*": r"Int\1"}
+        for pattern, name in names.items():
+            if weights and (found := re.fullmatch(pattern, weights[0])):
+                return found.expand(name)
+        return ""
+
+    def differences(self, recorded: Traits) -> Iterator[str]:
+        """How a recording contradicts this model. What only one of the two tells is no contradiction."""
+        for subject, ours in self.values.items():
+            theirs = recorded.values.get(subject, ours)
+            if theirs != ours and "?" not in ours:  # Core ML may record a flexible axis at one of its sizes.
+                yield f"{subject} is {theirs} there and {ours} here"
+        for op_type in sorted(self.op_counts | recorded.op_counts) if recorded.op_counts else ():
+            if self.op_counts[op_type] != recorded.op_counts[op_type]:
+                counts = f"{recorded.op_counts[op_type]} there and {self.op_counts[op_type]} here"
+                yield f"the count of {op_type} ops is {counts}"
+        if recorded.storage and self.storage not in recorded.storage:
+            yield f"the weights are {recorded.storage} there and {self.storage} here"
 
 
 class XcodeReport(NamedTuple):
@@ -2112,10 +2618,11 @@ class XcodeReport(NamedTuple):
     units: str
     functions: list[PlannedFunction]
     timing: Timing | None
+    traits: dict[str, Traits]  # By function.
 
 
 class XcodeReader:
-    """Reads report.json. The layout is that of one real report, of an ML program."""
+    """Reads report.json. The layout is that of two real reports, both of ML programs."""
 
     FORMAT = "mlperf"
     UNITS = ("cpu_only", "cpu_and_gpu", "all", "cpu_and_ne")  # In the order of MLComputeUnits.
@@ -2125,7 +2632,7 @@ class XcodeReader:
     def read(cls, data: Any) -> XcodeReport:
         results = data["deviceResults"]
         if "program" not in results["modelStructure"]:
-            raise ComputePlanError("is Xcode's report of a model that is no ML program, which this release can't read.")
+            raise ComputePlanError("is Xcode's report of a model that is not an ML program. We can't read that.")
         sources = results["modelStructure"]["program"]["_0"]["functions"]
         functions = [PlannedFunction("", name, list(cls._ops(source["block"]))) for name, source in sources.items()]
         require(functions, DAMAGED)
@@ -2139,7 +2646,34 @@ class XcodeReader:
             units,
             [function for function in functions if function.is_placed] or functions[:1],
             cls._timing(results, units),
+            {function.name: cls._traits(metadata.get("rawMetadata", ""), function.name) for function in functions},
         )
+
+    @classmethod
+    def _traits(cls, raw_metadata: str, function: str) -> Traits:
+        """Read the text of the compiled model's metadata.json. The plan is worth having without it."""
+        traits = Traits()
+        with suppress(ComputePlanError), reading("rawMetadata"):
+            (model,) = json.loads(raw_metadata)
+            described = next((one for one in model.get("functions", []) if one["name"] == function), model)
+            traits.storage = Codec.decode(str, model.get("storagePrecision", ""))
+            traits.add_counts(Codec.decode(dict[str, int], described.get("mlProgramOperationTypeHistogram", {})))
+            traits.add_inputs(list(map(cls._feature, described.get("inputSchema", []))))
+            for output in map(cls._feature, described.get("outputSchema", [])):
+                if not output.enumerated:
+                    traits.add_tensor(output.name, output.dtype, output.shape)
+        return traits
+
+    @staticmethod
+    def _feature(schema: Any) -> Feature:
+        dtype = schema.get("dataType", "").lower().replace("float", "fp").replace("double", "fp64")
+        feature = Feature(schema["name"], dtype=dtype, shape=json.loads(schema.get("shape", "[]")))
+        if schema.get("type") == "Image":
+            feature.kind = "image"
+            feature.shape = [int(schema["height"]), int(schema["width"])]
+        if "1" in (schema.get("hasShapeFlexibility"), schema.get("hasSizeFlexibility")):
+            feature.enumerated = [feature.shape]  # Only that it is flexible is compared, not its other shapes.
+        return feature
 
     @classmethod
     def _machine(cls, info: Any, results: Any) -> Machine:
@@ -2185,216 +2719,6 @@ class XcodeReader:
         return timing
 
 
-# -- Saved reports
-
-
-class Codec:
-    """Records to and from JSON, checked against their type hints."""
-
-    @staticmethod
-    def decode(kind: type[T], value: Any) -> T:
-        return typing.cast(T, Codec._decoder(typing.cast(Any, kind))(value))
-
-    @staticmethod
-    @functools.cache
-    def _decoder(hint: Any) -> Callable[[Any], Any]:
-        origin = typing.get_origin(hint)
-        args = typing.get_args(hint)
-        if isinstance(hint, type) and is_dataclass(hint):
-            members = {name: Codec._decoder(member) for name, member in typing.get_type_hints(hint).items()}
-            return lambda value: hint(**{key: members[key](item) for key, item in value.items() if key in members})
-        if origin in (types.UnionType, typing.Union):
-            present = Codec._decoder(args[0])
-            return lambda value: None if value is None else present(value)
-        if origin is list:
-            member = Codec._decoder(args[0])
-            return lambda value: list(map(member, Codec._exactly(list, value)))
-        if origin is dict:
-            member = Codec._decoder(args[1])
-            return lambda value: {key: member(item) for key, item in value.items()}
-        if origin is Literal:
-            return lambda value: args[args.index(value)]
-        if hint in (int, float):
-            return functools.partial(Codec._number, hint)
-        return functools.partial(Codec._exactly, hint)
-
-    @staticmethod
-    def _exactly(kind: type, value: Any) -> Any:
-        require(type(value) is kind, DAMAGED)
-        return value
-
-    @staticmethod
-    def _number(kind: type, value: Any) -> Any:
-        require(type(value) in (int, float) and 0 <= value < 1e40, DAMAGED)
-        if kind is float:
-            return value
-        require(value % 1 == 0, DAMAGED)  # Some JSON tools write 1 as 1.0.
-        return int(value)
-
-
-@dataclass
-class SavedModel:
-    """A ModelResult without its methods."""
-
-    name: str
-    format: str = "unknown"
-    size_bytes: int | None = None
-    machine: Machine = field(default_factory=Machine)
-
-
-@dataclass
-class SavedGraph:
-    """In the JSON, a graph also has the fields of FileFacts."""
-
-    model: str
-    label: str
-    function: str
-    source: Source
-    ops: list[Op]
-    method: str | None = None
-    part: str | None = None
-    compute_units: str | None = None
-    no_plan: str | None = None
-    compile_failure: str | None = None
-    prediction_failed: bool = False
-    extracted: list[str] = field(default_factory=list)
-    timings: list[Timing] = field(default_factory=list)  # These three cover a whole pipeline, on its first stage.
-    timed_inputs: dict[str, list[int]] = field(default_factory=dict)
-    power: Power | None = None
-
-
-@dataclass
-class SavedStep:
-    """A Step whose graph is an index into the report's graphs."""
-
-    kind: Literal["coreml", "delegate", "kernel"]
-    name: str
-    graph: int | None = None
-
-
-@dataclass
-class SavedMethod:
-    """Only a .pte's methods are saved. The others follow from their graphs."""
-
-    model: str
-    name: str
-    steps: list[SavedStep]
-
-
-@dataclass
-class SavedReport:
-    """In the JSON, a report also has `schema`, `graphs` and `findings`."""
-
-    version: str = __version__
-    command: str = ""
-    machine: Machine = field(default_factory=Machine)
-    models: list[SavedModel] = field(default_factory=list)
-    methods: list[SavedMethod] = field(default_factory=list)
-    trace: Trace | None = None
-    errors: list[str] = field(default_factory=list)
-    baseline: Snapshot | None = None
-
-
-class Schema1:
-    """The saved form of a report: flat lists, joined by name and index. No other code knows those joins."""
-
-    NUMBER = 1  # Raised only when an older release could not read a report; a new field does not raise it.
-
-    @classmethod
-    def flatten(cls, report: Report) -> dict[str, object]:
-        places: dict[Graph | None, int] = {graph: place for place, graph in enumerate(report.graphs)}
-        saved = SavedReport(
-            report.version,
-            report.command,
-            report.machine,
-            trace=report.trace,
-            errors=report.errors,
-            baseline=report.baseline,
-        )
-        saved.models = [
-            SavedModel(model.name, model.format, model.size_bytes, model.machine) for model in report.models
-        ]
-        for method in report.methods:
-            if method.is_pte:
-                steps = [SavedStep(step.kind, step.name, places.get(step.graph)) for step in method.steps]
-                saved.methods.append(SavedMethod(method.model.name, method.name, steps))
-        measured = {measurement.graphs[0]: measurement for measurement in report.measurements}
-        graphs = [cls._flatten_graph(graph, measured.get(graph, Measurement([]))) for graph in report.graphs]
-        return {"schema": cls.NUMBER, **vars(saved), "graphs": graphs}
-
-    @staticmethod
-    def _flatten_graph(graph: Graph, measurement: Measurement) -> dict[str, object]:
-        saved = SavedGraph(
-            graph.model.name,
-            graph.label,
-            graph.function,
-            graph.source,
-            graph.ops,
-            method=graph.method.name if graph.method.is_pte else None,
-            part=graph.part,
-            compute_units=graph.asked_units,
-            no_plan=graph.failure.reason if graph.failure else None,
-            compile_failure=graph.compile_failure,
-            prediction_failed=graph.prediction_failed,
-            extracted=graph.extracted,
-            timings=measurement.timings,
-            timed_inputs=measurement.inputs,
-            power=measurement.power,
-        )
-        return vars(saved) | vars(graph.facts)
-
-    @classmethod
-    def read(cls, data: Any) -> Report:
-        require("schema" in data, f"is JSON, but not a report saved by {PROGRAM}.")
-        require(data["schema"] <= cls.NUMBER, f"is a report of a newer schema ({data['schema']}). Upgrade this tool.")
-        return cls()._build(Codec.decode(SavedReport, data), data["graphs"])
-
-    def __init__(self) -> None:
-        self.models: dict[str, ModelResult] = {}
-        self.methods: dict[tuple[str, str, bool], MethodResult] = {}
-
-    def _build(self, saved: SavedReport, graph_objects: list[Any]) -> Report:
-        self.models = {model.name: ModelResult(**vars(model)) for model in saved.models}
-        methods = [self._method(method.model, method.name, is_named=True, is_pte=True) for method in saved.methods]
-        graphs = [self._graph(Codec.decode(SavedGraph, item), Codec.decode(FileFacts, item)) for item in graph_objects]
-        for method, saved_method in zip(methods, saved.methods, strict=True):
-            for step in saved_method.steps:
-                graph = None if step.graph is None else graphs[step.graph]
-                require(graph is None or graph.model is method.model, DAMAGED)
-                method.steps.append(Step(step.kind, step.name, graph))
-        models = list(self.models.values())
-        return Report(saved.version, saved.command, saved.machine, models, saved.trace, saved.errors, saved.baseline)
-
-    def _method(self, model_name: str, name: str, is_named: bool, is_pte: bool = False) -> MethodResult:
-        model = self.models.setdefault(model_name, ModelResult(model_name))
-        key = (model_name, name, is_pte)
-        if key not in self.methods:
-            self.methods[key] = model.add_method(name, is_named, is_pte)
-        return self.methods[key]
-
-    def _graph(self, saved: SavedGraph, facts: FileFacts) -> Graph:
-        require(all(len(axis) == 2 for feature in facts.inputs for axis in feature.ranges), DAMAGED)
-        require(all(timing.compute_units in UNITS for timing in saved.timings), DAMAGED)
-        if saved.method is None:
-            is_named = saved.label != Words.join(": ", saved.model, saved.part)
-            method = self._method(saved.model, saved.function, is_named)
-        else:
-            method = self._method(saved.model, saved.method, is_named=True, is_pte=True)
-        graph = Graph(method, saved.function, saved.ops, part=saved.part, facts=facts, extracted=saved.extracted)
-        graph.compile_failure = saved.compile_failure
-        graph.prediction_failed = saved.prediction_failed
-        method.graphs.append(graph)
-        if saved.source != "static":
-            graph.plan = Plan(saved.source, saved.compute_units)
-        elif saved.no_plan:
-            graph.plan = PlanFailure(saved.no_plan, saved.compute_units)
-        if saved.timings or saved.power or saved.timed_inputs:
-            method.measurements.append(Measurement([graph], saved.timings, saved.power, saved.timed_inputs))
-        elif method.is_pipeline and method.measurements:
-            method.measurements[0].graphs.append(graph)
-        return graph
-
-
 # -- What a path holds
 
 
@@ -2408,7 +2732,7 @@ def read_json(path: Path) -> XcodeReport | Report:
 
 
 class FileHeader:
-    """The little of a file or a folder that tells its format."""
+    """The first bytes of a file, or the names in a folder, from which its format is told."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -2419,6 +2743,7 @@ class FileHeader:
         if self.is_folder:
             self.names = set(os.listdir(path))
         else:
+            require(path.exists() or not path.is_symlink(), "is a link to a file that does not exist. Get it again.")
             require(path.exists(), "does not exist. Check the path.")
             require(path.is_file(), "is not a regular file. Save it to disk first.")
             self.head = Span.of_file(path).head(4096)
@@ -2452,7 +2777,7 @@ class Format(NamedTuple):
     matches: Callable[[FileHeader], object]
     read: Callable[[Path], Content] | None = None
     refusal: str = ""
-    suffix: str = ""  # Only a model has one. In a folder, the rest is read only where no model is.
+    suffix: str = ""  # Only a model has one. A folder's other inputs are read only if it holds no model.
 
     @classmethod
     def refused(cls, matches: Callable[[FileHeader], object], refusal: str) -> Format:
@@ -2480,6 +2805,11 @@ class Format(NamedTuple):
 
 FOREIGN = "is {} file, not a Core ML model. Convert it with coremltools or export it with ExecuTorch first."
 CORE_AI = "is for Apple's Core AI, not Core ML, so it has no compute plan. Profile it with Xcode's Core AI instrument."
+NO_PARTITION = (
+    "has no Core ML partition. Export it with `CoreMLPartitioner`. If you did, Core ML took none of its ops, as"
+    " happens when they are bf16."
+)
+
 CORE_AI_SUFFIXES = (".aimodel", ".aimodelc")
 
 # To add an input format, add a row. The first that matches decides.
@@ -2526,7 +2856,7 @@ MODEL_SUFFIXES = [format.suffix for format in FORMATS if format.suffix]
 
 
 class Zip(io.FileIO):
-    """A zip file. Not for extractall, which silently renames the paths that we refuse."""
+    """A zip file. We unpack it ourselves, since extractall silently renames a path that leads outside it."""
 
     ENCRYPTED = 0x1  # Bits of a member's flags.
     UTF8_NAME = 0x800
@@ -2538,16 +2868,19 @@ class Zip(io.FileIO):
         return super().read(size)
 
     def names_a_model(self) -> bool:
-        """So that a data set need not be unpacked to find that it is none."""
+        """Judge by the names alone, so that a zipped data set is not unpacked."""
         with self._open() as archive:
             return any(map(Format.is_suggested_by, archive.namelist()))
 
-    def unpack(self, target: Path) -> None:
+    def unpack(self, target: Path) -> bool:
+        """Write all but the symlinks, which could lead anywhere. Return whether there were any."""
         with self._open() as archive:
-            self._check_contents(archive.infolist())
-            self._check_room(archive.infolist(), target)
-            for member in archive.infolist():
+            members = archive.infolist()
+            self._check_contents(members)
+            self._check_room(members, target)
+            for member in members:
                 self._unpack_member(archive, member, target)
+        return any(map(self._is_symlink, members))
 
     @contextmanager
     def _open(self) -> Iterator[zipfile.ZipFile]:
@@ -2564,12 +2897,6 @@ class Zip(io.FileIO):
         parts = [member for member in members if Format.is_suggested_by(member.filename) and not member.is_dir()]
         if not parts and any(posixpath.basename(member.filename) == "data.pkl" for member in members):
             raise ComputePlanError(FOREIGN.format("a PyTorch"))
-        links = [member.filename for member in parts if self._is_symlink(member)]
-        has_linked_part = any(Format.is_suggested_by(posixpath.dirname(link)) for link in links)
-        if has_linked_part or 0 < len(links) == len(parts):
-            raise ComputePlanError(
-                "holds symlinks in place of a model's files. Zip the files themselves, with `zip -r` and no `-y`."
-            )
         if any(member.flag_bits & self.ENCRYPTED for member in members):
             raise ComputePlanError("is encrypted. Unzip it first.")
 
@@ -2596,7 +2923,7 @@ class Zip(io.FileIO):
 class FolderSearch:
     """Finds the models below a folder, each once; failing that, its reports and MIL texts, as attached to an issue."""
 
-    NOT_THE_OWNERS = ("site-packages", "node_modules", "__pycache__")
+    THIRD_PARTY = ("site-packages", "node_modules", "__pycache__")
     ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 
     def __init__(self, folder: Path) -> None:
@@ -2605,7 +2932,7 @@ class FolderSearch:
 
     def find(self) -> list[Path]:
         models = self._once(list(filter(self._is_model, self.formats)))
-        chosen = set(models or filter(self._is_second_best, self.formats))
+        chosen = set(models or filter(self._is_report_or_mil, self.formats))
         return [path for path in self.formats if path in chosen or self._is_zipped_model(path)]
 
     @staticmethod
@@ -2615,16 +2942,16 @@ class FolderSearch:
         return None
 
     def _is_searched(self, folder: Path) -> bool:
-        if folder.name.startswith(".") or folder.name in self.NOT_THE_OWNERS:
+        if folder.name.startswith(".") or folder.name in self.THIRD_PARTY:
+            return False
+        if folder.suffix.lower() in MODEL_SUFFIXES:  # It is read as a model, so that an empty one gets its error.
             return False
         is_environment = any(os.path.exists(folder / mark) for mark in self.ENVIRONMENT_MARKS)
         return self._format(folder) is FOLDER and not is_environment
 
     def _is_model(self, path: Path) -> bool:
         found = self.formats[path]
-        if found is FOLDER:
-            return False
-        if path.suffix.lower() in MODEL_SUFFIXES:  # Even if it is none, so that the user hears what is wrong with it.
+        if path.suffix.lower() in MODEL_SUFFIXES:  # Even a broken one, so that the user hears what is wrong with it.
             return True
         if found is MLMODEL:  # Its few opening bytes could as well be those of a raw tensor.
             return self._reads(path)
@@ -2637,16 +2964,15 @@ class FolderSearch:
         return False
 
     def _is_zipped_model(self, path: Path) -> bool:
-        if self.formats[path] is not ZIP or path.suffix.lower() != ".zip":
+        if path.suffix.lower() != ".zip":
             return False
-        unzipped = path.with_suffix("")
-        if unzipped in self.formats and self._is_model(unzipped):
-            return False
-        with suppress(ComputePlanError), reading(path.name), Zip(path) as archive:
-            return archive.names_a_model()
-        return unzipped.suffix.lower() in MODEL_SUFFIXES  # It is damaged, which matters only if it is a model's.
+        with suppress(ComputePlanError), reading(path.name):
+            if self.formats[path] is ZIP:
+                with Zip(path) as archive:
+                    return archive.names_a_model()
+        return path.with_suffix("").suffix.lower() in MODEL_SUFFIXES  # A broken zip matters only if named as a model.
 
-    def _is_second_best(self, path: Path) -> bool:
+    def _is_report_or_mil(self, path: Path) -> bool:
         found = self.formats[path]
         if found is None:
             return path.suffix.lower() in CORE_AI_SUFFIXES
@@ -2670,23 +2996,893 @@ class FolderSearch:
         return kept
 
 
-# ---- 4. The static check ---------------------------------------------------------------------------------------------
+# ---- 5. What we know about the ANE -----------------------------------------------------------------------------------
 
-# Measured on an M4 with macOS 27. docs/causes.md gives each rule's source, and each rewrite in PyTorch.
+# This section is data, and it is the part that ages fastest. The comment above each row gives its evidence, and
+# docs/causes.md links to the sources. "Measured" means on an M4 with macOS 27, in the ANE microarchitecture study.
+
+# -- Limits
+
+# Measured.
 MAX_AXIS = 65_536
-MAX_AXIS_BEFORE_M4 = 16_384  # For a height or a width.
-REFUSED_INNER_AXIS = 40_000  # 32,768 was accepted; nothing between was tried.
+MAX_INNER_AXIS = 32_768  # Of a matmul.
+REFUSED_INNER_AXIS = 40_000  # No length between these two was tried.
+MAX_KERNEL_WIDTH = 15  # Of a conv at stride 1. Other strides were not tried.
+MAX_KERNEL_HEIGHT = 31
+OTHER_KERNELS = [(16, 16)]
+MAX_POOL_WIDTH = 8
+OTHER_POOL_WIDTHS = [32]  # From Core ML's message: "must be [1-8] or 32".
+SMALL_FLOPS = 2 * 512**3  # An fp16 matmul moved to an M4's ANE at this size (Vx issue 436).
+
+MAX_SIDE_BEFORE_M4 = 16_384  # For a height or a width (ane-guide, and an iPhone 13's own message).
+MAX_PHONE_BYTES = 1e9  # Of a whole Core ML model, with all its functions (the coremltools guide).
+MAX_BYTES_BEFORE_M4 = 1 << 30  # hwnpu: an M1, M2 or M3 ran 0.99 GiB on the ANE, and 1.02 GiB on the CPU.
+FP16_MAX = 65_504
+PADDED_VALUES = 32  # The ANE pads the last axis to 64 bytes (Apple's coreai-models).
+SLOW_LOAD_MS = 30_000  # Our choice: a wait that an app's users would not sit through.
+# Published errors against fp32: 2.5% in healthy ANE runs, 14% in a tolerated loss, and 22% or more in broken runs.
+MAX_OUTPUT_ERROR = 0.2
+
+# -- Kinds of op
+
+RELABELLING_OPS = ("reshape", "reshape_like", "expand_dims", "squeeze", "flatten2d", "identity")
+# Published plans have these on the ANE far past MAX_AXIS: a reshape at 480,000, and an add at 67,072.
+ANY_AXIS_OPS = (*RELABELLING_OPS, "add")
+# These only pass an fp32 tensor on. Casts were measured; the other two compute nothing themselves.
+FP32_PASSING_OPS = ("cast", "while_loop", "cond")
+INDEX_MAKERS = ("topk", "reduce_argmax", "reduce_argmin", "argsort", "non_zero", "non_maximum_suppression")
+# The ops that do nearly all of a model's work, as MIL, neural networks and ExecuTorch's kernels name them.
+HEAVY_OP = re.compile(
+    r"(?<![a-z])(conv(olution|\dd)?|q?linear|innerProduct|(add|addb|baddb|b)?mm|(add)?mv|matmul|einsum|attention|sdpa"
+    r"|lstm|gru|rnn)(?![a-z\d])"
+)
+# The names of Core ML's backends in analytics.mil.
+BACKEND_DEVICES: dict[str, Device] = {
+    "ane": "ANE",
+    "mps_graph": "GPU",
+    "bnns": "CPU",
+    "classic_cpu": "CPU",
+    "mlc": "CPU",
+    "e5_minimal_cpu": "CPU",
+}
+# What Core ML prints when a compile, a load or a prediction fails on the ANE. The load often succeeds all the same.
+ANE_FAILURE = (
+    r"(MILCompilerForANE|ANECCompile\(.{0,1000}?\) FAILED|ANE model load has failed"
+    r"|ANEProgramProcessRequestDirect(\(\))? Failed"
+    r"|Failed to build the model execution plan.{0,1000}?error code:? -?14\b).{0,1000}"
+)
+
+# -- Core ML's cost model
+
+SWITCH_MS = 0.125  # Every recorded plan charges this to start the ANE, and to move between two devices.
+
+
+class Rate(NamedTuple):
+    """How fast Core ML expects an op to run, in GB/s or GFLOP/s. docs/forecast.md says how these were fitted."""
+
+    ane: float
+    cpu: float
+
+
+BYTE_RATE = Rate(73.014, 60.845)
+BYTE_RATES_BY_TYPE = {
+    "relu": Rate(100, 100),
+    "add": Rate(53.9, 21.83),
+    "mul": Rate(53.9, 21.83),
+    "transpose": Rate(68.8, 87.4),
+    "concat": Rate(200, 23.0),
+    "upsample_bilinear": Rate(198, 1.312),
+    "gather": Rate(73.014, 23.05),
+    "scaled_dot_product_attention": Rate(73.014, 36),
+}
+WIDE_ADD_BYTE_RATE = Rate(53.9, 63.4)  # add and mul on 4-byte types.
+LAST_AXIS_TRANSPOSE_BYTE_RATE = Rate(68.8, 2.44)
+FLOP_RATE = Rate(16_152, 754.49)
+LINEAR_FLOP_RATE = Rate(580.43, 22.544)
+THIN_CONV_FLOP_RATE = Rate(436.8, 31.37)  # A conv with under 12 FLOPs a byte.
+OTHER_CONV_FLOP_RATE = Rate(7_161, 388.06)
+
+# -- The form of a piece of advice
+
+# Every fix ends with one of these, to say what it does to the model's outputs.
+HOW_TO_COMPARE = "Run a real input through your source model and the converted one, and compare the outputs."
+SAME = "The outputs stay the same."
+ROUNDED = "The outputs stay the same, up to rounding."
+MAY_CHANGE = f"This can change the outputs. {HOW_TO_COMPARE}"
+LOSSY = f"Lower precision can change the outputs. {HOW_TO_COMPARE}"
+RETRAIN = "This changes the outputs, so the model needs retraining."
+OTHER_DEVICE = "The outputs can change on another device; `--benchmark` compares them."
+ONLY_A_TEST = "This is only a test, so your model and its outputs stay as they are."
+
+
+@dataclass(frozen=True, eq=False)
+class Fix:
+    """One thing to change."""
+
+    text: str
+    outputs: str
+    code: str = ""  # The heading of its snippet in docs/causes.md.
+    worked: str = ""  # The fix in this op's own numbers. Each $name is one of the figures that the op's test gives.
+    pte_text: str = ""  # Replaces `text` for a .pte, where ExecuTorch's way differs from coremltools'.
+    origins: Sequence[str] = ()  # If there are any, it suits only a tensor of one of these origins.
+    when: Callable[[Graph, Op], object] = lambda graph, op: True
+
+
+class Advice:
+    """A cause, a suspect, a precision risk or a note. A report gives the first of its fixes that suits the model."""
+
+    def __init__(self, name: str, title: str, why: str, *fixes: Fix, message: str = "") -> None:
+        self.name = name  # It stands in the JSON, where a cause's name may never change.
+        self.title = title
+        self.why = why
+        self.fixes = fixes
+        self.message = message  # For a refusal: a pattern that matches Core ML's own words for it.
+
+
 COMPILE_SPECS = "CoreMLBackend.generate_compile_specs"
+SHORT_AXIS = f"{MAX_SIDE_BEFORE_M4:,} (the limit before the M4)"
+
+# -- Fixes that several rules share
+
+STORE_AS_BUFFER = Fix(
+    "Compute it once, outside `forward`, and store it with `register_buffer`.",
+    SAME,
+    "int32 arithmetic on no input",
+    origins=[FROM_CONSTANTS],
+)
+UNROLL_LOOP = Fix(
+    "Unroll the loop for a fixed number of steps. If it is a recurrent layer, write its cell with `linear`, `sigmoid`"
+    " and `tanh`, and the same weights.",
+    ROUNDED,
+    "gru",
+    origins=["while_loop"],
+)
+INDEX_FIXES = (
+    STORE_AS_BUFFER,
+    UNROLL_LOOP,
+    Fix(
+        "These ops compute something from an integer input, probably a mask. Compute that in the app, and pass it in"
+        " as an fp16 input.",
+        ROUNDED,
+        "int32 arithmetic on an input",
+        origins=[FROM_INPUT],
+    ),
+    Fix(
+        "Keep these values in floats, with no `.int()` or `.long()`, and select with a mask. fp16 holds whole numbers"
+        " exactly only up to 2,048.",
+        MAY_CHANGE,
+        origins=[FROM_FLOATS],
+    ),
+    Fix(
+        "You can leave these ops, since only the model can compute such indices. To save the switches, end the model"
+        " before them, and do the rest in the app.",
+        SAME,
+        origins=INDEX_MAKERS,
+    ),
+    Fix(
+        "Store what is constant with `register_buffer`. Build masks and tables in the app, and pass them in as fp16.",
+        ROUNDED,
+        "int32 arithmetic on an input",
+    ),
+)
+# bisect_model's own check of the outputs fails on a plain coremltools 9.0.
+BISECT = '`ct.models.utils.bisect_model("model.mlpackage", "halves", check_output_correctness=False)`'
+SPLIT_THE_MODEL = (
+    Fix(
+        f"Split the model in two with {BISECT}, and run the halves in turn.",
+        ROUNDED,
+        when=lambda graph, op: graph.can_be_bisected,
+    ),
+    Fix("Export the model as several smaller models, and run them in turn.", ROUNDED),
+)
+PADDED = "The outputs stay the same only if the model masks the padding, so compare them on a short input."
+FIXED_SHAPES = (
+    Fix(
+        "Make every shape fixed. If that length also tells the model where to write its cache, pass the position as an"
+        " input instead, and attend over the whole cache with a mask of its full length.",
+        PADDED,
+        "A range shape",
+        when=lambda graph, op: graph.states,
+    ),
+    Fix(
+        "Use fixed shapes, with one model or function for each size, and pad the input in the app. Enumerated shapes"
+        " would not help, since the ops that compute the shape would stay.",
+        PADDED,
+        "A range shape",
+        when=lambda graph, op: any(op.type == "shape" for op in graph.ops),
+    ),
+    Fix(
+        "Use fixed shapes, with one model or function for each size, and pad the input in the app. If you can't, try"
+        " `ct.EnumeratedShapes` (iOS 18 for several inputs), or load with the `reshapeFrequency` hint `Infrequent`.",
+        PADDED,
+        "A range shape",
+        pte_text="Use fixed shapes, with one method for each size, and pad the input in the app. If you can't, try"
+        " `CoreMLBackend.generate_enumerated_shapes_compile_spec` with `CoreMLPartitioner(lower_full_graph=True)`.",
+    ),
+)
+ONE_SHAPE_EACH = Fix(
+    "Use fixed shapes, with one model or function for each size, and pad the input in the app.", PADDED, "A range shape"
+)
+BLEND = Fix("Blend with a mask that the app builds: `x * (1 - mask) + update * mask`.", SAME, "scatter")
+SPLIT_HEAD = Fix(
+    f"Return this layer's result as separate outputs of at most {SHORT_AXIS}, and join them only in the app. If"
+    " it shares its weight with the embedding, that weight is then stored twice.",
+    SAME,
+    "A vocabulary head",
+    worked="Its $length values make $pieces outputs.",
+    origins=["linear", "matmul", "conv"],
+)
+CHUNKED = "Convs give the same outputs, but attention and norms then see only their chunk, so compare the outputs."
+MOVE_OUT = Fix("Compute it in the app instead, before or after the model.", ROUNDED)
+
+# -- Refusals of a whole op type
+
+ASIN = "`2 * atan(x / (1 + sqrt((1 - x) * (1 + x))))`"
+COSH = "`(exp(x) + exp(-x)) / 2`"
+UNROLL_CELL = "Unroll the cell into `linear`, `sigmoid` and `tanh` with the same weights, for a fixed number of steps."
+RANK_IN_APP = Fix("Return the scores from the model, and rank them in the app.", SAME, "argmax and argsort")
+PASS_IN = "Compute it in the app, and pass it in as an fp16 input."
+# All were measured but scatter_nd, which is inferred from the other scatters.
+REFUSED_OPS = {
+    "asin": [Fix(f"Write it as {ASIN}.", ROUNDED, "acos and asin")],
+    "acos": [Fix(f"Write it as `pi / 2` minus {ASIN}.", ROUNDED, "acos and asin")],
+    "atanh": [Fix("Write it as `0.5 * log((1 + x) / (1 - x))`. In fp16, an x of 0.0001 then gives 0.", LOSSY, "atanh")],
+    "cosh": [Fix(f"Write it as {COSH}. In fp16, that overflows once x passes 11.", MAY_CHANGE, "cosh and sinh")],
+    "sinh": [Fix(f"Write it as `tanh(x)` times {COSH}. That overflows once x passes 11.", MAY_CHANGE, "cosh and sinh")],
+    "tan": [Fix("Write it as `sin(x) / cos(x)`. An M1 or M2 can't run those on the ANE either.", ROUNDED, "tan")],
+    "mod": [Fix("Write it as `x - y * floor(x / y)`. In fp16, that is exact only up to 2,000.", MAY_CHANGE, "mod")],
+    "cumsum": [
+        Fix(
+            "Multiply by a constant triangular matrix instead.",
+            ROUNDED,
+            "cumsum",
+            worked="For an axis of $length, that is `x @ torch.ones($length, $length).triu()`, with the axis last.",
+            when=lambda graph, op: op.dtype == "fp16" and 0 < (op.extent or 0) <= 1024,  # The matrix then takes 2 MB.
+        ),
+        Fix(
+            "Take the running sum in the app, and pass in the mask or the table rows that it is for.",
+            ROUNDED,
+            "int32 arithmetic on an input",
+            origins=[FROM_INPUT],
+        ),
+        MOVE_OUT,
+    ],
+    "band_part": [Fix("Select with a constant triangular mask: `torch.where(mask, x, 0.0)`.", SAME, "band_part")],
+    "reduce_prod": [
+        Fix("If the axis is short, use `math.prod(x.unbind(-1))`. If not, do it in the app.", ROUNDED, "reduce_prod")
+    ],
+    "reduce_argmax": [RANK_IN_APP],
+    "argsort": [RANK_IN_APP],
+    "lstm": [Fix(UNROLL_CELL, ROUNDED, "lstm")],
+    "gru": [Fix(UNROLL_CELL, ROUNDED, "gru")],
+    "rnn": [Fix(UNROLL_CELL, ROUNDED, "rnn")],
+    "scatter": [BLEND],
+    "scatter_along_axis": [BLEND],
+    "scatter_nd": [BLEND],
+    "crop_resize": [Fix("Crop and resize in the app, and pass the crops in.", MAY_CHANGE)],
+    "non_zero": [Fix("Keep a fixed shape with `torch.where(keep, x, 0.0)`, and filter in the app.", SAME, "non_zero")],
+    "one_hot": [Fix(PASS_IN, SAME, "one_hot")],
+    "range_1d": [Fix(f"{PASS_IN} That holds whole numbers exactly only up to 2,048.", MAY_CHANGE)],
+    "random_normal": [Fix(PASS_IN, "The outputs stay as random as they were.")],
+    "sliding_windows": [Fix("Stack one strided slice for each element of the window.", SAME, "sliding_windows")],
+}
+OP_RULES = {
+    op: Advice(f"{op} op", f"The ANE can't run {op}", f"The ANE has no {op} op.", STORE_AS_BUFFER, UNROLL_LOOP, *fixes)
+    for op, fixes in REFUSED_OPS.items()
+}
+
+# -- Other refusals
+
+PER_CHANNEL = (
+    "At 4 bits that loses accuracy (one small LLM's perplexity went from 58 to 95); 8 bits lose less, at nearly twice"
+    " the size."
+)
+DELIBERATE = "The rest of the model is fp16, so these ops may be fp32 on purpose, to keep the outputs right."
+# A message of Core ML's gets the first rule that matches it. REFUSAL_TESTS has the static check's test of a rule.
+RULES = (
+    # Measured, and documented by Apple. KataGo keeps chosen ops in fp32 on purpose (its pull request 1205).
+    FP32 := Advice(
+        "fp32 compute",
+        "Ops compute in fp32",
+        "The ANE computes only in fp16.",
+        Fix(
+            "coremltools keeps an op in fp32 if one of its constants is too large for fp16, and one here may be. Look"
+            " for a mask value such as -1e9, and use -1e4 instead.",
+            LOSSY,
+            when=lambda graph, op: graph.computes_in_fp16 and "large_constant" in graph.figures(op),
+        ),
+        Fix(
+            f"{DELIBERATE} If not, remove what keeps them there: an `op_selector` given with `compute_precision`, or a"
+            " cast in the source model.",
+            LOSSY,
+            pte_text=f"{DELIBERATE} If not, remove the cast in the source model that keeps them there.",
+            when=lambda graph, op: graph.computes_in_fp16,
+        ),
+        Fix(
+            "Convert again with `compute_precision=ct.precision.FLOAT16` in `ct.convert`. Any value over"
+            f" {FP16_MAX:,} then overflows.",
+            LOSSY,
+            "fp32 compute",
+            pte_text=f"Export again with `{COMPILE_SPECS}(compute_precision=ct.precision.FLOAT16)`. Any value over"
+            f" {FP16_MAX:,} then overflows.",
+        ),
+        message="fp32",
+    ),
+    # Core ML's own message, and the coremltools guide. For palettes, a failed load in CoreML-LLM.
+    PER_BLOCK := Advice(
+        "per-block weights",
+        "Weights are compressed per block",
+        "The ANE allows one scale or palette per channel, not per block.",
+        Fix(
+            f'Set `"granularity": "per_channel"` in the `op_linear_quantizer_config` of your export. {PER_CHANNEL}',
+            LOSSY,
+            when=lambda graph, op: "per_block" in graph.facts.compile_specs.get("op_linear_quantizer_config", ""),
+        ),
+        Fix(
+            "Compress the original model again, with"
+            ' `ct.optimize.coreml.OpLinearQuantizerConfig(dtype="int8", granularity="per_channel")` or, for a palette,'
+            f' `ct.optimize.coreml.OpPalettizerConfig(nbits=4, granularity="per_grouped_channel")`. {PER_CHANNEL}',
+            LOSSY,
+            "Per-block weights",
+            pte_text="Quantise per channel: give torchao `granularity=PerAxis(0)` in place of `PerGroup`, or give"
+            f" export_llm `backend.coreml.quantize=c4w backend.coreml.ios=18`. {PER_CHANNEL}",
+        ),
+        message="per-cout",
+    ),
+    # Measured. The indices of a slice inside a model, or of a write to a state, may be int32: LLMs ship that way.
+    INT32 := Advice(
+        "int32 tensors", "Ops work on int32", "The ANE can't run int32 ops.", *INDEX_FIXES, message=r"\bint32"
+    ),
+    # Measured.
+    GATHER_INDICES := Advice(
+        "gather indices",
+        "A gather has int16 indices",
+        "The ANE's gather does not take int16 indices.",
+        *INDEX_FIXES,
+        message="gather index",
+    ),
+    # Measured.
+    LONG_AXIS := Advice(
+        "oversized axis",
+        "A tensor axis is too long",
+        f"The ANE allows an axis of {MAX_AXIS:,}.",
+        Fix(
+            "The tensor is flattened only to be reduced, as in a norm. Reduce over its original axes instead, or use a"
+            " built-in norm such as `F.layer_norm`.",
+            ROUNDED,
+            "A flattening norm",
+            when=lambda graph, op: "flattened" in graph.figures(op),
+        ),
+        Fix(
+            "Move the front end, which shortens the input, into the app or a model of its own. Or feed the input in"
+            f" overlapping chunks of at most {SHORT_AXIS}.",
+            "Moving the front end keeps the outputs the same. Chunks change them if the model has attention or norms.",
+            "A long input, with the front end apart",
+            origins=[FROM_INPUT],
+        ),
+        SPLIT_HEAD,
+        Fix(
+            "Return the pieces as separate outputs, and join them only in the app.",
+            SAME,
+            "A vocabulary head",
+            origins=["concat"],
+        ),
+        Fix(
+            f"Feed the model shorter, overlapping chunks, so that this axis stays within {SHORT_AXIS}.",
+            CHUNKED,
+            "A long input, in chunks",
+            worked="An axis of $length takes at least $pieces chunks.",
+        ),
+        message="not within supported range|Tensor dimensions",
+    ),
+    # Measured.
+    LONG_MATMUL := Advice(
+        "long matmul",
+        "A matmul's inner axis is too long",
+        f"The ANE allows an inner axis of {MAX_INNER_AXIS:,}.",
+        Fix(
+            f"Split the inner axis into pieces of at most {SHORT_AXIS}, and add their products. On those older"
+            " chips, the split itself leaves the ANE.",
+            ROUNDED,
+            "A long matmul",
+            worked="An axis of $inner_axis makes $matmuls matmuls.",
+        ),
+    ),
+    # Core ML's own message.
+    Advice(
+        "palettised large kernel",
+        "A conv with a large kernel has a palette",
+        "The ANE does not allow a palette on a conv with a large kernel.",
+        Fix("Leave this conv out of the palettisation.", "The outputs change, and come closer to the original's."),
+        message="(?i)palettized.*large kernel",
+    ),
+    # Measured.
+    LARGE_KERNEL := Advice(
+        "large conv kernel",
+        "A conv kernel is too large",
+        f"The ANE allows a kernel {MAX_KERNEL_WIDTH} wide and {MAX_KERNEL_HEIGHT} high.",
+        Fix(
+            f"Split the kernel into pieces at most {MAX_KERNEL_WIDTH} long, run each over a shifted slice of the input,"
+            " and add the results.",
+            ROUNDED,
+            "A large conv kernel",
+            worked="A kernel of $kernel makes $convs convs.",
+        ),
+        message="large kernel",
+    ),
+    # Measured.
+    WIDE_POOL := Advice(
+        "wide pool kernel",
+        "A max pool is too wide",
+        f"The ANE allows a max pool {MAX_POOL_WIDTH} wide.",
+        Fix(
+            "Replace it with smaller max pools in a row.",
+            SAME,
+            "A wide max_pool",
+            worked="The $kernel pool becomes $pools.",
+        ),
+        message="Pool kernel",
+    ),
+    # Each of the rest is known only from Core ML's own message, so the static check has no test for it.
+    Advice(
+        "slice_update op",
+        "The ANE can't run this slice_update",
+        "The ANE can't run a slice_update by itself.",
+        BLEND,
+        message="standalone slice_update",
+    ),
+    FLEXIBLE_SHAPE := Advice(
+        "flexible shape",
+        "Ops depend on a flexible shape",
+        "These ops compute a shape, or work on one that is not fixed.",
+        ONE_SHAPE_EACH,
+        message="range shape flexibility|non-constant tensor shape",
+    ),
+    Advice(
+        "padded batch or channels",
+        "A pad is on the batch or the channels",
+        "The ANE pads only the height and the width.",
+        Fix("Replace the `pad` with a `concat` of a constant block.", SAME),
+        message=r"(?i)padding on the .* dimension",
+    ),
+    Advice(
+        "reversed slice",
+        "A slice runs backwards",
+        "The ANE does not allow a slice with a negative step.",
+        Fix("Reverse the data in the app, or store the next layer's weights in reverse order.", ROUNDED),
+        message="(?i)negative step",
+    ),
+    NEWER_CHIP := Advice(
+        "needs a newer chip",
+        "An op needs a newer chip",
+        "This chip's ANE can't run the op, though a later chip's can.",
+        STORE_AS_BUFFER,
+        Fix(
+            "Compute it in the app, or replace it with an op that this chip has.",
+            "In the app, the outputs stay the same. Another activation changes them, and needs retraining.",
+        ),
+        message="doesn't support Neuron",
+    ),
+    UNSUPPORTED_OP := Advice(
+        "unsupported op",
+        "The ANE can't run an op type",
+        "The ANE has no such op.",
+        MOVE_OUT,
+        message="Unsupported MIL operation|MIL converter not implemented",
+    ),
+    HEAVY_WEIGHTS := Advice(
+        "weights too large",
+        "The weights are too large",
+        "The ANE of an M1, M2 or M3 takes about 1 GB of weights, and that of an M4 takes 2 GB.",
+        *SPLIT_THE_MODEL,
+        message="Weight file size",
+    ),
+    Advice(
+        "inputs and outputs too large",
+        "The inputs and outputs are too large",
+        "The inputs, outputs and states together exceed the ANE's memory.",
+        Fix(
+            "Use a smaller batch or a shorter context.",
+            "A smaller batch keeps the outputs the same. A shorter context changes them for long inputs.",
+        ),
+        message="live io tensor memory",
+    ),
+    UNRESOLVED_INPUT := Advice(
+        "unresolved input",
+        "The ANE can't read an op's input",
+        "The ANE's compiler rejects one of the op's inputs. That has been seen only on int32 comparisons.",
+        MOVE_OUT,
+        message="Unable to resolve operation input",
+    ),
+    Advice(
+        "unsupported data type",
+        "An op has a data type that the ANE lacks",
+        "The ANE does not allow one of this op's data types.",
+        Fix("Keep the tensor that Core ML's message names in fp16.", LOSSY),
+        message=r"Invalid \w+ tensor format|Unsupported .*type|Output type .* is not supported|only support",
+    ),
+)
+RULES_BY_NAME = {rule.name: rule for rule in (*OP_RULES.values(), *RULES)}
+SIZE_RULES = (LONG_AXIS, LONG_MATMUL)  # These can't be checked where a tensor's size is unknown.
+
+# -- What older chips refuse
+
+
+class Chip(NamedTuple):
+    """What only this generation of the ANE, and later ones, can run."""
+
+    name: str
+    older: str
+    op_types: Sequence[str]
+    advice: Advice
+
+
+NO_PHONE_DATA = "We don't know which iPhones this applies to."
+# From ane-guide, which measured the M1 and M2 and read the M3 and M4 from the compiler's tables. The newest is first.
+CHIPS = (
+    # The two phones are from published plans. This limit is on sizes, whatever the op's type.
+    M4 := Chip(
+        "M4",
+        "an M1, M2 or M3",
+        (),
+        Advice(
+            "needs an M4",
+            "Older chips",
+            f"Those chips allow a height or a width of {MAX_SIDE_BEFORE_M4:,}, and so does an iPhone 13. An iPhone 16"
+            " Pro has run 16,641, and we know of no other phone.",
+            replace(SPLIT_HEAD, origins=(), when=lambda graph, op: op.type == "linear"),
+            Fix("For those chips, feed the model shorter, overlapping chunks.", CHUNKED, "A long input, in chunks"),
+        ),
+    ),
+    # Taking sin out of a vocoder took an M2 from 570 ms to 22 ms (mobius pull request 61).
+    Chip(
+        "M3",
+        "an M1 or M2",
+        ("sin", "cos"),
+        Advice(
+            "needs an M3",
+            "Older chips",
+            NO_PHONE_DATA,
+            Fix(
+                "If it builds a table, such as positions, build that in the app. If it is an activation, replace it.",
+                "A table keeps the outputs the same. Another activation changes them, and needs retraining.",
+            ),
+        ),
+    ),
+    Chip("M2", "an M1", ("topk", "resample"), Advice("needs an M2", "Older chips", NO_PHONE_DATA, MOVE_OUT)),
+)
+
+# -- Causes that lie in a setting, in the whole model, or in Core ML's choice
+
+# ExecuTorch loads a partition with the compute units in its compile spec, and export_llama's default is cpu_only.
+APP_EXCLUSIONS = {
+    units: Advice(
+        f"compute_units={units}",
+        "The export settings rule out the ANE",
+        f"The .pte was exported with compute_units={units}, and the app runs it that way.",
+        Fix(
+            f"Export again with `{COMPILE_SPECS}(compute_unit=ct.ComputeUnit.CPU_AND_NE)`, or give export_llm"
+            " `backend.coreml.compute_units=cpu_and_ne`. From ExecuTorch 1.3, the app can instead set it at load, with"
+            " `LoadOptionsBuilder::setComputeUnit`.",
+            OTHER_DEVICE,
+        ),
+    )
+    for units in UNITS_WITHOUT_ANE
+}
+PLAN_EXCLUSIONS = {
+    units: Advice(
+        f"--compute_units {units}",
+        "The plan was not allowed to use the ANE",
+        f"It was made with --compute_units {units}.",
+        Fix("Run this again with `--compute_units cpu_and_ne`, and check that your app allows the ANE.", OTHER_DEVICE),
+    )
+    for units in UNITS_WITHOUT_ANE
+}
+NO_ANE = Advice(
+    "the hardware",
+    "This Mac has no ANE",
+    "Only Macs with Apple silicon have one.",
+    Fix("Run this on Apple silicon, with an arm64 Python.", ONLY_A_TEST),
+)
+RECORDED_WITHOUT_ANE = Advice(
+    "the recording's compute units",
+    "The recorded plan was not allowed to use the ANE",
+    "It was recorded with compute units that leave the ANE out.",
+    Fix("Record it again with the ANE allowed, or run this on a Mac with the model itself.", ONLY_A_TEST),
+)
+# ExecuTorch's guide, and coremltools issues 2370 and 2825. Fixed shapes worked in every report.
+RANGE_SHAPE = Advice(
+    "range shape", "An input's shape is a range", "A range of shapes usually keeps a model off the ANE.", *FIXED_SHAPES
+)
+# In public reports, a failed compile shows as a message, or as a plan in which the ANE supports no op.
+COMPILE_FAILED = Advice(
+    "ANE compile failure",
+    "The ANE failed on the whole model",
+    "When that happens, Core ML runs the model on the CPU or the GPU instead, or fails to load it.",
+    Fix(
+        f"To find the part that fails, halve the model with {BISECT}, and run this on each half.",
+        ONLY_A_TEST,
+        when=lambda graph, op: graph.can_be_bisected,
+    ),
+    Fix(
+        "To rule out the states, export a copy that passes them as inputs and outputs. Then export fewer layers, to"
+        " find the part that fails.",
+        ONLY_A_TEST,
+        when=lambda graph, op: graph.states,
+    ),
+    Fix("To find the part that fails, export a copy with fewer layers.", ONLY_A_TEST),
+)
+UNEXPLAINED = Advice(
+    "unexplained refusal",
+    "The ANE can't run some ops, for a reason that we don't know",
+    "Core ML gave no reason, and none of our rules fits.",
+    Fix("Build these ops from simpler ones, or compute them in the app.", MAY_CHANGE),
+)
+OLD_FORMAT = Advice(
+    "refused layers",
+    "The ANE can't run some layers",
+    "The model is a neural network, Core ML's older format, for which Core ML gives no reasons.",
+    Fix('Convert again with `convert_to="mlprogram"` in `ct.convert`. That computes in fp16 by default.', LOSSY),
+)
+NEEDS_MODEL = Advice(
+    "reason not recorded",
+    "The ANE can't run some ops",
+    "Xcode's report does not say why.",
+    Fix("Run this on the model itself, with Xcode's report as `--plan`.", ONLY_A_TEST),
+)
+# Core ML never says why it passed over an op that the ANE can run. These four follow from its cost model.
+NEIGHBOUR = Advice(
+    "refused neighbour",
+    "Other ops follow the refused ones off the ANE",
+    "The ANE can run these ops, but switching devices around the refused ones would cost more than it saves.",
+    Fix("Fix the ops that the ANE can't run, and these should move with them.", OTHER_DEVICE),
+)
+TOO_SMALL = Advice(
+    "too small for the ANE",
+    "There is too little work for the ANE",
+    "Switching to the ANE and back would take longer than it saves.",
+    Fix(
+        "Bring the steps between the partitions into Core ML, so that the partitions merge.",
+        LOSSY,
+        when=lambda graph, op: graph.method.outside and len(graph.method.graphs) > 1,
+    ),
+    Fix("Leave it on the CPU, or give each prediction more work, such as a larger batch.", ROUNDED),
+)
+PREFERS_GPU = Advice(
+    "GPU preferred",
+    "Core ML prefers the GPU",
+    "The ANE can run these ops, but Core ML expects the GPU to be faster.",
+    Fix(
+        "Check that with `--benchmark`. To keep the GPU out, load with `compute_units=ct.ComputeUnit.CPU_AND_NE`.",
+        OTHER_DEVICE,
+        pte_text="Check that with `--benchmark`. To keep the GPU out, export with"
+        f" `{COMPILE_SPECS}(compute_unit=ct.ComputeUnit.CPU_AND_NE)`.",
+    ),
+)
+PREFERS_CPU = Advice(
+    "CPU preferred",
+    "Core ML prefers the CPU",
+    "The ANE can run these ops, but Core ML expects the CPU to be faster.",
+    Fix(
+        "Check that on the same device, by timing the model under each choice of compute units.",
+        ONLY_A_TEST,
+        when=lambda graph, op: graph.source == "recorded",
+    ),
+    Fix("Check that with `--benchmark`.", ONLY_A_TEST),
+)
+EDGE = Advice("edge ops", "Normal ops on the CPU", "Casts, token lookups and the like normally run on the CPU.")
+
+# -- Suspects: patterns that made a load or a prediction fail for others. Each has counter-examples.
+
+STATE_WIDTH_STEP = 32
+AS_INPUT_AND_OUTPUT = "pass it as an input and an output, in place of `register_buffer`."
+# Several independent reports stand behind each of these.
+SUSPECTS = (
+    STATE_WIDTH := Advice(
+        "state width",
+        f"A state's width is not a multiple of {STATE_WIDTH_STEP}",
+        "Such a state failed on the ANE in coremltools issue 2631.",
+        Fix(
+            "Pad its last axis to a multiple of 32, and slice it when you read it.",
+            SAME,
+            "A state's width",
+            pte_text=f"Pad its last axis to a multiple of 32 and slice it when you read it, or {AS_INPUT_AND_OUTPUT}",
+        ),
+    ),
+    # CoreML-LLM's notes on state layouts.
+    CONCAT_STATE := Advice(
+        "state written by concat",
+        "A state is written by concat",
+        "Several LLMs that do this have failed to load on the ANE.",
+        Fix(
+            "Write the new row with a mask: `cache[:] = cache * (1 - mask) + row * mask`.",
+            "The rows then form a ring. The outputs stay the same for attention, but not where their order matters, as"
+            f" for a conv. There, {AS_INPUT_AND_OUTPUT}",
+            "A state written by concat",
+        ),
+    ),
+    # CoreML-LLM's multimodal probe. Against: FluidAudio runs 12 states in such a model.
+    SHARED_STATES := Advice(
+        "multifunction states",
+        "A multifunction model has states",
+        "Such a model has failed to load on an iPhone.",
+        Fix(
+            "Save each function as a package of its own. Each package then holds the weights.",
+            SAME,
+            pte_text="Give `CoreMLBackend.generate_multimethod_weight_sharing_strategy_compile_spec` the strategy"
+            " `DISABLED`. Each method then holds the weights.",
+        ),
+    ),
+    RANGE_SHAPE,
+    # sidekick's decision D15, and coremltools issue 1909. Against: coremltools issue 2370.
+    ENUMERATED_SHAPES := Advice(
+        "enumerated shapes",
+        "An input has enumerated shapes",
+        "Several such models have fallen off the ANE. One took 86 ms, against 2.4 ms with a fixed shape.",
+        ONE_SHAPE_EACH,
+    ),
+    LONG_STRIDE := Advice(
+        "conv_transpose stride",
+        "A transposed conv has a long stride",
+        "A stride of 16 failed on the ANE in coremltools issue 2450, where a stride of 8 ran.",
+        Fix("Use two layers with shorter strides, such as 4 and 4 for 16.", RETRAIN, "A conv_transpose stride"),
+    ),
+)
+MAX_TRANSPOSE_STRIDE = 8
+# One report stands behind each of these, so they are shown only after Core ML has failed, or with --show_ops.
+RARE_SUSPECTS = (
+    GROUPED_DILATED := Advice(
+        "grouped dilated conv",
+        "A conv is both grouped and dilated",
+        "Such a conv crashed Core ML in ExecuTorch issue 11688.",
+        Fix("No fix is known. To confirm the cause, export a copy without that layer.", ONLY_A_TEST),
+    ),
+    RANK_5 := Advice(
+        "rank 5",
+        "A tensor has 5 axes",
+        "Such tensors failed on the ANE in FluidAudio pull request 679.",
+        Fix("Reshape or split them into tensors with 4 axes.", SAME),
+    ),
+    LONG_ATTENTION := Advice(
+        "long fused attention",
+        "Fused attention has long keys",
+        "That failed on the ANE in stablehlo-coreml pull request 89.",
+        Fix("Write the attention with `matmul` and `softmax`.", ROUNDED, "Fused attention with a mask"),
+    ),
+    # CoreML-LLM's experiments.
+    QUANTISED_ACTIVATIONS := Advice(
+        "quantised activations",
+        "Activations are quantised",
+        "That has failed on an iPhone's ANE.",
+        Fix("Quantise only the weights.", "The outputs change, and come closer to the original's."),
+    ),
+)
+LONG_KEYS = 1024  # Our guess. The report says only that global attention failed, and that sliding windows did not.
+# CoreML-LLM saw three states fail, but speech-swift runs 28. So this is shown only after Core ML has failed.
+MANY_STATES = Advice(
+    "many states",
+    "The model has many states",
+    "Models with three or more have failed on the ANE, though others run with dozens.",
+    Fix(
+        "Export fewer layers per model, and run the models in turn. Or pack the states into one, or pass the small"
+        " ones as inputs and outputs.",
+        ROUNDED,
+    ),
+)
+MANY_STATES_COUNT = 3
+STATE_SUSPECTS = (STATE_WIDTH, CONCAT_STATE, SHARED_STATES, MANY_STATES)
+
+# -- Precision risks: patterns that gave wrong outputs in fp16 or on the ANE, with no error
+
+RISKS = (
+    # Run in PyTorch's fp16: every output of flan-t5-small's encoder became zero. Also ExecuTorch pull request 19523.
+    SUM_OF_SQUARES := Advice(
+        "sum of squares",
+        "A sum of squares can overflow",
+        "In fp16, a square overflows once a value passes 256. A norm such as RMSNorm then silently returns zeros. It"
+        " is harmless if the values stay small.",
+        Fix(
+            f"Build it on `torch.linalg.vector_norm`. If the values themselves can pass {FP16_MAX:,}, as in T5, that"
+            " is not enough: keep that part of the model in fp32.",
+            "The outputs stay the same where nothing overflowed. Check them against your source model on a real input.",
+            "A sum of squares",
+        ),
+    ),
+    # coremltools issue 2687 on an M4, and ANEForge issue 113 on an M5.
+    SOFTPLUS := Advice(
+        "softplus",
+        "softplus can drop to zero",
+        "On the ANE, softplus silently returns 0 for an input over about 10.4 (coremltools issue 2687). Mish uses it.",
+        Fix("Write it as `F.relu(x) + torch.log(1 + torch.exp(-x.abs()))`.", ROUNDED, "softplus"),
+    ),
+    LOG_SUM_EXP := Advice(
+        "logsumexp",
+        "logsumexp can drop to zero",
+        "On the ANE, it then silently returns 0 (coremltools issue 2690).",
+        Fix("Subtract the maximum first, and add it back afterwards.", ROUNDED, "logsumexp"),
+    ),
+    # sidekick's decision D25, on an M1 Max with macOS 27. ExecuTorch pull request 16057 takes the op apart too.
+    MASKED_ATTENTION := Advice(
+        "fused attention mask",
+        "Fused attention can ignore its mask",
+        "The ANE has silently ignored a mask that is a model input, or that is computed on the CPU.",
+        Fix(
+            'Write it with `matmul` and `softmax`. In transformers, load with `attn_implementation="eager"`.',
+            ROUNDED,
+            "Fused attention with a mask",
+        ),
+    ),
+)
+# The outputs of these ops are small whatever goes in, so their squares can't overflow.
+BOUNDED_OPS = ("sigmoid", "tanh", "softmax", "l2_norm", "sin", "cos")
+
+# coremltools has had these since 8.3.
+FIND_THE_OP = (
+    "To find the op at fault, use `MLModelComparator`, or `MLModelValidator` for a NaN, from"
+    " `coremltools.models.ml_program.experimental.debugging_utils`."
+)
+
+# -- Notes
+
+LARGE_MODEL = Advice(
+    "over 1 GB",
+    "Large model",
+    "The ANE of an iPhone, or of an M1, M2 or M3 Mac, takes about 1 GB. That of an M4 takes 2 GB.",
+    *SPLIT_THE_MODEL,
+)
+# The compile took 40 minutes for one model and under 8 as 32 (coremltools issue 1900). The GPU was the fix in
+# speech-swift pull request 466. The cache goes by the compiled model's path (the coremltools guide).
+SLOW_LOAD = Advice(
+    "slow first load",
+    "Slow first load",
+    "Your app will wait like that at its first launch, while Core ML compiles for the ANE, and again after an OS"
+    " update. Later loads come from a cache.",
+    Fix(
+        "Load the model in the background, and keep the compiled model at one path. Splitting the model has helped"
+        " others, and so has running it on the GPU, which skips this compile.",
+        OTHER_DEVICE,
+    ),
+)
+PADDING = Advice(
+    "padded last axis",
+    "Memory",
+    "The ANE pads the last axis to 64 bytes. That costs memory, but keeps no op off the ANE.",
+    Fix("If memory is short, put a long axis last.", SAME),
+)
+LARGEST_SHAPE = Advice(
+    "largest shape",
+    "At the largest shape",
+    "At the default shape it can.",
+    Fix(
+        "Allow only smaller shapes, and feed a larger input in overlapping chunks.", CHUNKED, "A long input, in chunks"
+    ),
+)
+DEFAULT_SHAPE = Advice("default shape", "Flexible shape", "At other shapes, the ops may run elsewhere.")
+STATEFUL = Advice("states", "States", "States often fail on the ANE, and only a run on a device can show that.")
+OUTSIDE = Advice(
+    "steps outside Core ML",
+    "Steps outside Core ML",
+    "Core ML's plan does not cover them, and each one interrupts Core ML.",
+    Fix(
+        "These steps copy the buffers that the model changes. Pass each buffer as an input and an output instead.",
+        SAME,
+        when=lambda graph, op: all(step.name.startswith("aten::copy_") for step in graph.model.outside),
+    ),
+    Fix(
+        "Export with `CoreMLPartitioner(lower_full_graph=True)` alone, and without `skip_ops_for_coreml_delegation`."
+        " It then names any op that you have to rewrite. Core ML runs these steps in fp16 by default.",
+        LOSSY,
+    ),
+)
+
+
+# ---- 6. The static check ---------------------------------------------------------------------------------------------
 
 # -- Following tensors through a function
 
 
 class FlopCount:
-    """How much an op has to do."""
-
-    @staticmethod
-    def values(shape: Shape) -> float:
-        return min(math.prod((axis or 1 for axis in shape), start=1.0), 1e18)
+    """A rough count of an op's FLOPs: two for each multiply-add, or else one for each output value."""
 
     @staticmethod
     def inner_axis(node: Node) -> int:
@@ -2697,37 +3893,38 @@ class FlopCount:
         return (rows if is_transposed else columns) or 1
 
     @classmethod
-    def flops(cls, node: Node) -> float:
-        """Roughly the op's arithmetic: two per multiply-add, or else one per output value."""
+    def of(cls, node: Node) -> float:
         if not node.outputs:
             return 0.0
-        result = cls.values(node.result.shape)
+        result = node.result.size
         if node.type in ("conv", "linear"):
-            return 2 * result * cls.values(node.arg("weight").shape[1:])
+            return 2 * result * count_values(node.arg("weight").shape[1:])
         if node.type == "conv_transpose":
-            return 2 * cls.values(node.arg("x").shape) * cls.values(node.arg("weight").shape[1:])
+            return 2 * node.arg("x").size * count_values(node.arg("weight").shape[1:])
         if node.type == "matmul":
             return 2 * result * cls.inner_axis(node)
+        if node.type == "einsum":  # MIL's einsum always sums over the last axis of its first operand.
+            return 2 * result * count_values(node.arg("values").shape[-1:])
         if node.type == "scaled_dot_product_attention":
-            return 4 * result * cls.values(node.arg("key").shape[-2:-1])
+            return 4 * result * count_values(node.arg("key").shape[-2:-1])
         if node.type in ("lstm", "gru", "rnn"):
-            weights = sum(cls.values(tensor.shape) for name, tensor in node.args.items() if name.startswith("weight"))
-            return 2 * cls.values(node.arg("x").shape[:2]) * weights
+            weights = sum(tensor.size for name, tensor in node.args.items() if name.startswith("weight"))
+            return 2 * count_values(node.arg("x").shape[:2]) * weights
         if node.type.startswith("reduce_"):
-            return cls.values(node.arg("x").shape)
+            return node.arg("x").size
         return result
 
 
 class Lineage(NamedTuple):
-    """Where a tensor comes from. A set of inputs is a bit mask, so that following it costs the same at each op."""
+    """Where a tensor comes from. A set of inputs is held as a bit mask, with one bit for each input."""
 
     values: int = 0  # The inputs and states whose values it depends on.
     shapes: int = 0  # The flexible inputs whose shape it depends on.
-    index_origin: str = ""  # For whole numbers and masks: "input", "values", or the op that made them.
-    axis_origin: str = ""  # For an oversized axis: "input", or the op that made it so long.
+    index_origin: str = ""  # For integers and masks: FROM_INPUT, FROM_FLOATS, or the op that made them.
+    axis_origin: str = ""  # For an oversized axis: FROM_INPUT, or the op that made it so long.
 
     @classmethod
-    def merged(cls, *lineages: Lineage) -> Lineage:
+    def merged(cls, lineages: Iterable[Lineage]) -> Lineage:
         values = shapes = 0
         index_origin = axis_origin = ""
         for lineage in lineages:
@@ -2740,39 +3937,46 @@ class Lineage(NamedTuple):
 
     @staticmethod
     def _precedence(index_origin: str) -> int:
-        """What an op such as topk has a hand in can't be made in the app, whatever else goes into it."""
-        return {"": 0, "values": 1, "input": 2}.get(index_origin, 3)
+        """An op such as topk outranks the rest: the app can't compute its indices, whatever else goes into them."""
+        return {"": 0, FROM_FLOATS: 1, FROM_INPUT: 2}.get(index_origin, 3)
 
     @property
-    def origin(self) -> str | None:
+    def origin(self) -> str:
         if self.values:
-            return self.index_origin or None
-        return "shape" if self.shapes else "constant"
+            return self.index_origin
+        return FROM_SHAPE if self.shapes else FROM_CONSTANTS
 
 
 class Dataflow:
-    """How the tensors of a function hang together. Each pass is linear in the ops."""
+    """Which op makes and which ops read each tensor of a function, and what follows from that."""
 
-    INDEX_MAKERS = ("topk", "reduce_argmax", "reduce_argmin", "argsort", "non_zero", "non_maximum_suppression")
     SLICE_INDICES = ("begin", "end", "size", "stride")
+    RANDOM_BIT = 1  # Set on the outputs of random_* ops, so that they are not taken for constants.
 
     def __init__(self, function: Function) -> None:
         self.function = function
         self.makers = {tensor.name: node for node in function.nodes for tensor in node.outputs}
-        self.bits = {feature.name: 2 << place for place, feature in enumerate(function.inputs)}  # 1 is for chance.
-        self.flexible = sum(self.bits[feature.name] for feature in function.inputs if feature.is_flexible)
-        self._names: dict[int, list[str]] = {}  # By mask.
+        self.bits = {feature.name: self.RANDOM_BIT << place for place, feature in enumerate(function.inputs, 1)}
+        self.flexible_bits = sum(self.bits[feature.name] for feature in function.inputs if feature.is_flexible)
+        self.type_counts = Counter(node.type for node in function.nodes)
+        self._names_by_mask: dict[int, list[str]] = {}
+
+    @functools.cached_property
+    def readers(self) -> dict[str, list[Node]]:
+        readers = defaultdict(list)
+        for node in self.function.nodes:
+            for tensor in node.operands:
+                readers[tensor.name].append(node)
+        return readers
 
     @functools.cached_property
     def lineages(self) -> dict[str, Lineage]:
-        # A block's own inputs have no maker. They, and a loop's results, may depend on anything.
-        loop = Lineage(sum(self.bits.values()) | 1, index_origin="while_loop")
+        # A nested block's own inputs have no maker. They, and a loop's results, may depend on anything.
+        loop = Lineage(sum(self.bits.values()) | self.RANDOM_BIT, index_origin="while_loop")
         unknown = loop if self.type_counts["while_loop"] else loop._replace(index_origin="")
-        lineages = defaultdict(
-            lambda: unknown, {feature.name: self._of_input(feature) for feature in self.function.inputs}
-        )
+        lineages = {feature.name: self._of_input(feature) for feature in self.function.inputs}
         for node in self.function.nodes:
-            merged = Lineage.merged(*[lineages[tensor.name] for tensor in node.operands])
+            merged = Lineage.merged(lineages.setdefault(tensor.name, unknown) for tensor in node.operands)
             if node.type == "while_loop":
                 merged = loop
             for tensor in node.outputs:
@@ -2780,34 +3984,34 @@ class Dataflow:
         return lineages
 
     def _of_input(self, feature: Feature) -> Lineage:
-        index_origin = "input" if feature.is_integer else ""
-        axis_origin = "input" if max(feature.shape, default=0) > MAX_AXIS else ""
+        index_origin = FROM_INPUT if feature.is_integer else ""
+        axis_origin = FROM_INPUT if max(feature.shape, default=0) > MAX_AXIS else ""
         return Lineage(self.bits[feature.name], 0, index_origin, axis_origin)
 
     def _of_output(self, node: Node, tensor: Tensor, operands: Lineage) -> Lineage:
         values, shapes, index_origin, axis_origin = operands
-        if node.type == "shape" and (flexible := (values | shapes) & self.flexible):
+        if node.type == "shape" and (flexible := (values | shapes) & self.flexible_bits):
             return Lineage(shapes=flexible)
         if node.type.startswith("random_"):
-            values |= 1
+            values |= self.RANDOM_BIT
         if tensor.is_float or not values:
             index_origin = ""
-        elif node.type in self.INDEX_MAKERS:
+        elif node.type in INDEX_MAKERS:
             index_origin = node.type
         else:
-            index_origin = index_origin or "values"
+            index_origin = index_origin or FROM_FLOATS
         if tensor.longest_axis <= MAX_AXIS:
             return Lineage(values, shapes, index_origin)
         return Lineage(values, shapes, index_origin, axis_origin or node.type)
 
     def lineage(self, tensors: Iterable[Tensor]) -> Lineage:
-        return Lineage.merged(*[self.lineages[tensor.name] for tensor in tensors if not tensor.const])
+        return Lineage.merged(self.lineages[tensor.name] for tensor in tensors if not tensor.const)
 
     def input_names(self, lineage: Lineage) -> list[str]:
         mask = lineage.values | lineage.shapes
-        if mask not in self._names:
-            self._names[mask] = sorted(name for name, bit in self.bits.items() if bit & mask)
-        return self._names[mask]
+        if mask not in self._names_by_mask:
+            self._names_by_mask[mask] = sorted(name for name, bit in self.bits.items() if bit & mask)
+        return self._names_by_mask[mask]
 
     @functools.cached_property
     def state_values(self) -> set[str]:
@@ -2821,7 +4025,7 @@ class Dataflow:
         return written
 
     def data_operands(self, node: Node) -> list[Tensor]:
-        """An op's operands, less the indices of a slice inside a model or of a write to a state, which may be int32."""
+        """An op's operands, without the indices that may be int32: those of an inner slice, or of a state write."""
         is_inner_slice = node.type in ("slice_by_index", "slice_by_size") and len(self.function.nodes) > 1
         if is_inner_slice or (node.type == "slice_update" and node.result.name in self.state_values):
             return [arg for name, arg in node.args.items() if name not in self.SLICE_INDICES and not arg.const]
@@ -2830,1001 +4034,106 @@ class Dataflow:
     @functools.cached_property
     def slice_indices(self) -> set[str]:
         """The tensors that serve only to make the indices that data_operands leaves out."""
-        used: set[str] = set()
         used_as_data = set(self.function.outputs)
         indices = set()
         for node in reversed(self.function.nodes):
             name = node.result.name
-            is_only_index = name in used and name not in used_as_data
-            if is_only_index and not node.result.is_float and node.type not in self.INDEX_MAKERS:
+            is_only_index = self.readers[name] and name not in used_as_data
+            if is_only_index and not node.result.is_float and node.type not in INDEX_MAKERS:
                 indices.add(name)
             else:
-                for tensor in self.data_operands(node):
-                    used_as_data.add(tensor.name)
-            for tensor in node.operands:
-                used.add(tensor.name)
+                used_as_data.update(tensor.name for tensor in self.data_operands(node))
         return indices
 
     @functools.cached_property
-    def type_counts(self) -> Counter[str]:
-        return Counter(node.type for node in self.function.nodes)
+    def only_reduced(self) -> set[str]:
+        """The oversized tensors that end in a reduction, and in nothing else."""
+        names: set[str] = set()
+        for node in reversed(self.function.nodes):
+            name = node.result.name
+            if node.result.longest_axis <= MAX_AXIS or name in self.function.outputs:
+                continue
+            if all(reader.type.startswith("reduce_") or reader.result.name in names for reader in self.readers[name]):
+                names.add(name)
+        return names
 
     @functools.cached_property
     def conv1d_tensors(self) -> set[str]:
         convs = (node for node in self.function.nodes if node.type in ("conv", "conv_transpose"))
         return {tensor.name for node in convs for tensor in node.variables if len(tensor.shape) == 3}
 
-    def source(self, tensor: Tensor) -> Node | None:
-        """The op that made a tensor's values, looking through a few ops that only cut or relabel them."""
-        node = self.makers.get(tensor.name)
+    def source(self, tensor: Tensor) -> Node:
+        """The op that made a tensor's values, looking through a few ops that only cut or relabel them.
+
+        For an input or a constant, that is an op with no type.
+        """
         for _ in range(8):
-            if node is None or not node.type.startswith(("slice_", "cast", "reshape", "identity")):
+            node = self.makers.get(tensor.name, Node("", {}, [tensor]))
+            if not node.type.startswith(("slice_", "cast", *RELABELLING_OPS)):
                 break
-            node = self.makers.get(node.arg("update" if node.type == "slice_update" else "x").name)
+            tensor = node.arg("update" if node.type == "slice_update" else "x")
         return node
 
 
 class Modules:
     """Places ops in the user's model. No file has source lines, but a weight keeps its module's path in its name."""
 
-    # The converter's own names have a number after `weight` or `bias`, or nothing before it.
-    WEIGHT_NAME = re.compile(r"(.+?)_(?:weight|bias)(?!_\d)(?:_|$)")
+    # The converter's own names have a number after `weight` or `bias`, and nothing or only `var_7` before it.
+    WEIGHT_NAME = re.compile(r"(?!var_\d+_(?:weight|bias))(.+?)_(?:weight|bias)(?!_\d)(?:_|$)")
 
     def __init__(self, flow: Dataflow) -> None:
-        self.places: dict[str, str] = {}  # By an op's first output.
-        self.owners: set[str] = set()  # The ops that are in their module, not just next to it.
-        owners = [(node, module) for node in flow.function.nodes if (module := self._own_module(node))]
-        lookups = {module for node, module in owners if node.type == "gather"}
-        for node, module in owners:
-            self.places[node.result.name] = module
-            if node.type == "gather" or module not in lookups:  # A tied head only borrows the embedding's weight.
+        nodes = flow.function.nodes
+        self.uses = Counter(tensor.name for node in nodes for tensor in node.args.values() if tensor.const)
+        self.places: dict[str, str | None] = {}  # By an op's first output. None is a module with no name.
+        self.owners: set[str] = set()  # The ops that are in their module, and not just next to it.
+        weighted = [(node, self._own_module(node)) for node in nodes]
+        lookups = {module for node, module in weighted if node.type == "gather"}
+        for node, module in weighted:
+            if module or any(tensor.const and tensor.is_float and tensor.size > 1 for tensor in node.args.values()):
+                self.places[node.result.name] = module
+            if module and (node.type == "gather" or module not in lookups):  # A tied head only borrows its weight.
                 self.owners.add(node.result.name)
+        for node in nodes:
+            if node.type in ("reduce_mean", "reduce_sum", "reduce_sum_square"):
+                self._place_norm(node, flow)
         self._spread(flow)
+
+    def _place_norm(self, reduction: Node, flow: Dataflow) -> None:
+        """A norm that is written out ends in a `mul` by its weight. Its input may be nearer, but is another module."""
+        node = reduction
+        for _ in range(6):
+            readers = flow.readers[node.result.name]
+            if len(readers) != 1 or node.result.name in self.places:
+                break
+            node = readers[0]
+        if node.type == "mul" and node.result.name in self.owners:
+            self.places.setdefault(reduction.result.name, self.places[node.result.name])
 
     def _own_module(self, node: Node) -> str | None:
         for tensor in node.args.values():
-            for name in (tensor.name, *tensor.parts) if tensor.const else ():
+            # The converter merges equal constants, so several modules may share a bias of zeros under one's name.
+            is_merged = self.uses[tensor.name] > 1 and len(tensor.shape) < 2
+            for name in (tensor.name, *tensor.parts) if tensor.const and not is_merged else ():
                 if found := self.WEIGHT_NAME.match(name.removeprefix("p_")):  # torch.export adds that prefix.
                     return found[1]
         return None
 
     def _spread(self, flow: Dataflow) -> None:
-        """Give every other op the module of the nearest op that has one; of two as near, the earlier."""
-        neighbours = defaultdict(list)
-        for node in flow.function.nodes if self.places else ():
-            for tensor in node.operands:
-                if maker := flow.makers.get(tensor.name):
-                    neighbours[maker.result.name].append(node.result.name)
-                    neighbours[node.result.name].append(maker.result.name)
-        neighbours.pop("", None)  # Ops without an output have no name to tell them apart.
-        pending = deque(self.places)
+        """Give each op without weights the module of the nearest op with weights, even if that one has no name."""
+        pending = deque(name for name in self.places if name)
         while pending:
             name = pending.popleft()
-            for neighbour in neighbours[name]:
-                if neighbour not in self.places:
-                    self.places[neighbour] = self.places[name]
-                    pending.append(neighbour)
-
-
-# -- Rules: what is refused, and what to do about it
-
-
-class OpInContext:
-    """One op in its function, as a rule sees it."""
-
-    RELABELLING = ("reshape", "reshape_like", "expand_dims", "squeeze", "flatten2d", "identity")
-
-    def __init__(self, node: Node, flow: Dataflow) -> None:
-        self.node = node
-        self.flow = flow
-        self.type = node.type
-        self.tensors = flow.data_operands(node) + node.outputs
-        # Each op meets every rule, and these two let most rules pass it at a glance.
-        self.dtypes = set()
-        self.longest_axis = 0
-        for tensor in self.tensors:
-            self.dtypes.add(tensor.dtype)
-            self.longest_axis = max(self.longest_axis, tensor.longest_axis)
-
-    def of_dtype(self, dtype: str) -> list[Tensor]:
-        return [tensor for tensor in self.tensors if tensor.dtype == dtype]
-
-    def role(self, tensor: Tensor) -> str:
-        return "its output" if tensor in self.node.outputs else "its input"
-
-    @property
-    def takes_any_axis(self) -> bool:
-        """Published plans have these on the ANE far beyond its limits."""
-        return self.type in self.RELABELLING or self.type == "add"
-
-
-class Offence(NamedTuple):
-    """What a rule objects to in an op."""
-
-    detail: str
-    tensors: list[Tensor]
-    origin: str | None = None
-    extent: int | None = None  # The length that decides between fixes.
-
-
-class Fix(NamedTuple):
-    text: str
-    pte_text: str = ""  # Where ExecuTorch's way differs from coremltools'.
-    when: Callable[[Graph, Op], object] = lambda graph, op: True
-
-    @classmethod
-    def by_origin(cls, origins: Sequence[str], text: str) -> Fix:
-        return cls(text, when=lambda graph, op: op.origin in origins)
-
-
-class Advice:
-    """A cause or a note. Its name stands in verdicts and in the JSON. The first fix that suits is given."""
-
-    def __init__(self, name: str, reason: str, *fixes: Fix | str) -> None:
-        self.name = name
-        self.reason = reason
-        self.fixes = [Fix(fix) if isinstance(fix, str) else fix for fix in fixes]
-
-    def renamed(self, name: str) -> Advice:
-        return Advice(name, self.reason, *self.fixes)
-
-    def fix(self, graph: Graph, op: Op | None = None) -> str:
-        for fix in self.fixes:
-            if fix.when(graph, op or Op("")):
-                return fix.pte_text if graph.method.is_pte and fix.pte_text else fix.text
-        return ""
-
-
-class Rule(Advice):
-    """A refusal of an op: `check` is the static check's test, and `message` matches Core ML's words for it."""
-
-    def __init__(
-        self,
-        name: str,
-        reason: str,
-        *fixes: Fix | str,
-        check: Callable[[OpInContext], Offence | None] | None = None,
-        message: str = "",
-    ) -> None:
-        super().__init__(name, reason, *fixes)
-        self.check = check
-        self.message = message
-
-
-class Check:
-    """The static check's tests. Each gives the offence, or None."""
-
-    @staticmethod
-    def op_type(site: OpInContext) -> Offence:
-        node = site.node
-        tensors = [tensor for tensor in site.tensors if "int" in tensor.dtype] or site.tensors
-        shape = node.arg("x").shape
-        axis = next(iter(node.arg("axis").ints), 0)
-        extent = shape[axis] if -len(shape) <= axis < len(shape) else None
-        detail = f"the ANE has no such op. Its output is {node.result.text}"
-        return Offence(detail, tensors, site.flow.lineage(tensors).origin, extent)
-
-    @staticmethod
-    def fp32(site: OpInContext) -> Offence | None:
-        if "fp32" not in site.dtypes or site.type in ("cast", "while_loop"):  # These only pass it on.
-            return None
-        tensors = site.of_dtype("fp32")
-        return Offence(f"{site.role(tensors[0])} is {tensors[0].text}, and the ANE computes in fp16", tensors)
-
-    @staticmethod
-    def per_block(site: OpInContext) -> Offence | None:
-        for tensor in site.node.args.values():
-            if tensor.per_block:
-                return Offence(f"its weight is {tensor.storage}, and the limit is one scale per channel", [tensor])
-        return None
-
-    @staticmethod
-    def int32(site: OpInContext) -> Offence | None:
-        if "int32" not in site.dtypes:
-            return None
-        tensors = site.of_dtype("int32")
-        tensors = [tensor for tensor in tensors if tensor in site.node.outputs] or tensors
-        detail = f"{site.role(tensors[0])} is {tensors[0].text}, and the ANE takes no int32"
-        if site.node.result.name in site.flow.slice_indices:
-            detail = "it makes the int32 indices of a slice or a cache write"
-        return Offence(detail, tensors, site.flow.lineage(tensors).origin)
-
-    @staticmethod
-    def gather_indices(site: OpInContext) -> Offence | None:
-        if site.type != "gather" or site.node.arg("indices").dtype != "int16":
-            return None
-        indices = site.node.arg("indices")
-        detail = f"its indices are {indices.text}, which the ANE's gather does not take"
-        return Offence(detail, [indices], site.flow.lineage([indices]).origin)
-
-    @staticmethod
-    def long_axis(site: OpInContext) -> Offence | None:
-        if site.longest_axis <= MAX_AXIS or site.takes_any_axis:
-            return None
-        tensors = [tensor for tensor in site.tensors if tensor.longest_axis > MAX_AXIS]
-        detail = f"{site.role(tensors[0])} is {tensors[0].longest_axis:,} long, and the limit is {MAX_AXIS:,}"
-        return Offence(detail, tensors, site.flow.lineage(tensors).axis_origin or None)
-
-    @staticmethod
-    def long_matmul(site: OpInContext) -> Offence | None:
-        if site.type == "matmul" and (length := FlopCount.inner_axis(site.node)) >= REFUSED_INNER_AXIS:
-            return Offence(f"its inner axis is {length:,} long, and the ANE takes 32,768", site.node.operands)
-        return None
-
-    @staticmethod
-    def large_conv(site: OpInContext) -> Offence | None:
-        """Only stride 1 was measured. Strided kernels, such as a ViT's patches, are not ruled out."""
-        if site.type != "conv" or max(site.node.arg("strides").ints, default=1) != 1:
-            return None
-        weight = site.node.arg("weight")
-        kernel = [size or 1 for size in weight.shape[2:]]
-        height, width = [1, 1, *kernel][-2:]
-        if (height < 32 and width < 16) or (height, width) == (16, 16):
-            return None
-        return Offence(f"its kernel is {'x'.join(map(str, kernel))}, and the limit is 15 wide and 31 high", [weight])
-
-    @staticmethod
-    def wide_pool(site: OpInContext) -> Offence | None:
-        if site.type != "max_pool":
-            return None
-        kernel = site.node.arg("kernel_sizes")
-        width = (1, *kernel.ints)[-1]
-        if width <= 8 or width in (32, *site.node.arg("x").shape[-1:]):
-            return None
-        return Offence(f"its kernel is {width} wide, and the limit is 8", [kernel])
-
-
-# What an op's origin says of it holds whatever its type, so these come first.
-ORIGIN_FIXES = (
-    Fix.by_origin(["constant"], "compute it once, outside `forward`, and store it as a buffer with `register_buffer`."),
-    Fix.by_origin(
-        ["while_loop"],
-        "unroll the loop for a fixed number of steps. Where it is a recurrent layer, write its cell with `linear`,"
-        " `sigmoid` and `tanh`, and the same weights.",
-    ),
-)
-INDEX_FIXES = (
-    *ORIGIN_FIXES,
-    Fix.by_origin(
-        ["input"], "build what these integers are for, such as a mask, in the app, and pass that in as fp16."
-    ),
-    Fix.by_origin(["values"], "keep these values in floats, with no `.int()` or `.long()`, and select with a mask."),
-    Fix.by_origin(
-        Dataflow.INDEX_MAKERS,
-        "leave it, as the app can't make such indices; or move that op to the model's end, to save the switches.",
-    ),
-    Fix("store what is constant as a buffer, and build masks and tables in the app, to pass in as fp16."),
-)
-ASIN = "`2 * atan(x / (1 + sqrt((1 - x) * (1 + x))))`"
-COSH = "`(exp(x) + exp(-x)) / 2`"
-# To refuse a whole op type, add it here.
-REFUSED_OPS: dict[str, tuple[Fix | str, ...]] = {
-    "asin": (f"write it as {ASIN}.",),
-    "acos": (f"write it as `pi / 2` minus {ASIN}.",),
-    "atanh": ("write it as `0.5 * log((1 + x) / (1 - x))`. In fp16, that turns an x as small as 0.0001 into 0.",),
-    "cosh": (f"write it as {COSH}, which overflows fp16 beyond 11.",),
-    "sinh": (f"write it as `tanh(x)` times {COSH}. `exp(x) - exp(-x)` has a far larger fp16 error near 0.",),
-    "tan": ("write it as `sin(x) / cos(x)`, which needs an M3. For older chips, compute it in the app.",),
-    "mod": ("write it as `x - y * floor(x / y)` on floats. fp16 is exact only for whole numbers up to 2,000.",),
-    "cumsum": (
-        Fix(
-            "multiply by a constant triangular matrix: `x @ torch.ones(n, n).triu()`, which takes 2 MB at 1,024.",
-            when=lambda graph, op: op.dtype == "fp16" and 0 < (op.extent or 0) <= 1024,
-        ),
-        Fix.by_origin(["input"], "take the running sum in the app, and pass in the mask or table rows that it is for."),
-        "take the running sum in the app, or move it to the start or the end of the model.",
-    ),
-    "band_part": ("select with a constant triangular mask: `torch.where(mask, x, 0.0)`.",),
-    "reduce_prod": ("multiply the slices, `math.prod(x.unbind(-1))`, if the axis is short; or else do it in the app.",),
-    "reduce_argmax argsort": ("return the scores, and rank them in the app.",),
-    "lstm gru rnn": ("unroll the cell into `linear`, `sigmoid` and `tanh`, with the same weights, for a few steps.",),
-    "scatter scatter_along_axis scatter_nd": (
-        "blend with a mask that the app builds: `x * (1 - mask) + update * mask`.",
-    ),
-    "crop_resize": ("crop in the app, and pass the crops in.",),
-    "non_zero": ("keep a fixed shape with `torch.where(keep, x, 0.0)`, and filter in the app.",),
-    "one_hot random_normal range_1d": ("compute it in the app, and pass it in as fp16.",),
-    "sliding_windows": ("stack one strided slice for each element of the window.",),
-}
-OP_RULES = {
-    op: Rule(f"{op} op", f"the ANE has no {op} op.", *ORIGIN_FIXES, *fixes, check=Check.op_type)
-    for ops, fixes in REFUSED_OPS.items()
-    for op in ops.split()
-}
-FINER_WEIGHTS = (
-    " At 4 bits that loses accuracy (one small LLM's perplexity went from 58 to 95), so check it, or take int8 at"
-    " nearly twice the size"
-)
-SPLIT_THE_MODEL = (
-    Fix(
-        "compress the weights, or split the model with `ct.models.utils.bisect_model`.",
-        "quantise the weights, or export the model in several parts.",
-        when=lambda graph, op: graph.can_be_bisected,
-    ),
-    "compress the weights, or export the model in several parts.",
-)
-FIXED_SHAPES = (
-    Fix(
-        "make every shape fixed. If that length also tells the model where to write its cache, pass the position as an"
-        " input instead, and attend over the whole cache with a mask of its full length.",
-        when=lambda graph, op: graph.states,
-    ),
-    Fix(
-        "use fixed shapes, one function or model each, and pad in the app. Enumerated shapes would keep these ops.",
-        when=lambda graph, op: any(op.type == "shape" for op in graph.ops),
-    ),
-    Fix(
-        "convert with fixed shapes, one function or model each, and pad in the app. Failing that, try"
-        " `ct.EnumeratedShapes` (iOS 18 for several inputs), or load with the `reshapeFrequency` hint `Infrequent`.",
-        "export with fixed shapes, one method each, and pad in the app. Failing that, try"
-        " `CoreMLBackend.generate_enumerated_shapes_compile_spec` with `CoreMLPartitioner(lower_full_graph=True)`.",
-    ),
-)
-
-# To add any other rule, add a row. An op is judged by its type first, and then in this order, as is a message.
-RULES = (
-    Rule(
-        "fp32 compute",
-        "the ANE does not compute in fp32.",
-        Fix(
-            "the rest is fp16 already, so look for a finite constant beyond fp16's range, such as -1e9 in a mask"
-            " (use -1e4), or for an `op_selector` given with `compute_precision`.",
-            "the rest is fp16 already, so look for a finite constant beyond fp16's range, such as -1e9 in a mask"
-            " (use -1e4).",
-            when=lambda graph, op: graph.is_mostly_fp16,
-        ),
-        Fix(
-            "convert with `ct.convert(..., compute_precision=ct.precision.FLOAT16)`. Values over 65,504 then overflow.",
-            f"export with `{COMPILE_SPECS}(compute_precision=ct.precision.FLOAT16)`. Values over 65,504 then overflow.",
-        ),
-        check=Check.fp32,
-        message="fp32",
-    ),
-    Rule(
-        "per-block weights",
-        "the weight is compressed per block; the ANE takes that per channel or per tensor.",
-        Fix(
-            f'set `"granularity": "per_channel"` in `{COMPILE_SPECS}(op_linear_quantizer_config=...)`.{FINER_WEIGHTS}.',
-            when=lambda graph, op: "per_block" in graph.facts.compile_specs.get("op_linear_quantizer_config", ""),
-        ),
-        Fix(
-            "compress the original again, with"
-            f' `ct.optimize.coreml.OpLinearQuantizerConfig(granularity="per_channel")`.{FINER_WEIGHTS}. For a'
-            ' palette, use `ct.optimize.coreml.OpPalettizerConfig(granularity="per_grouped_channel")`.',
-            "quantise with torchao's `granularity=PerAxis(0)` in place of `PerGroup` (export_llm:"
-            f" `backend.coreml.quantize=c4w backend.coreml.ios=18`).{FINER_WEIGHTS}, or a grouped-channel palette.",
-        ),
-        check=Check.per_block,
-        message="per-cout",
-    ),
-    INT32 := Rule(
-        "int32 tensors", "the ANE takes no int32 tensors.", *INDEX_FIXES, check=Check.int32, message=r"\bint32"
-    ),
-    GATHER_INDICES := Rule(
-        "gather indices",
-        "the ANE's gather takes no int16 indices.",
-        *INDEX_FIXES,
-        check=Check.gather_indices,
-        message="gather index",
-    ),
-    Rule(
-        "oversized axis",
-        f"an axis is longer than the ANE's limit of {MAX_AXIS:,}.",
-        Fix.by_origin(
-            ["input"],
-            "feed overlapping chunks of at most 16,384 (attention then sees only its chunk), or move the front end"
-            " out, into the app or a model of its own.",
-        ),
-        Fix.by_origin(
-            ["linear", "matmul", "conv"],
-            "return this head as separate outputs of at most 16,384, and join them only in the app. A tied embedding"
-            " is then stored twice.",
-        ),
-        Fix.by_origin(["concat"], "return the pieces as separate outputs, and join them only in the app."),
-        "keep that axis to 16,384 or less: work on shorter chunks, or move this part out of the model.",
-        check=Check.long_axis,
-        message="not within supported range|Tensor dimensions",
-    ),
-    Rule(
-        "long matmul",
-        "the matmul's inner axis is too long for the ANE, which takes 32,768.",
-        "split the inner axis into pieces of 16,384, and add the products. The split itself needs an M4.",
-        check=Check.long_matmul,
-    ),
-    Rule(
-        "palettised large kernel",
-        "the ANE takes no palette on a conv with a large kernel.",
-        "leave this conv out of the palettisation, or split its kernel into pieces of at most 15 taps.",
-        message="(?i)palettized.*large kernel",
-    ),
-    Rule(
-        "large conv kernel",
-        "the conv kernel is too large for the ANE, which takes 15 wide and 31 high.",
-        "split the kernel into pieces of at most 15 taps over shifted slices, and add the results. No retraining.",
-        check=Check.large_conv,
-        message="large kernel",
-    ),
-    Rule(
-        "wide pool kernel",
-        "the max_pool kernel is wider than the ANE's limit of 8.",
-        "chain smaller pools. At stride 1, widths a and b make exactly a + b - 1, so three of 5 make 13.",
-        check=Check.wide_pool,
-        message="Pool kernel",
-    ),
-    # Only Core ML's message names these.
-    Rule(
-        "slice_update op",
-        "the ANE takes no standalone slice_update.",
-        "blend with a mask: `x * (1 - mask) + update * mask`.",
-        message="standalone slice_update",
-    ),
-    FLEXIBLE_SHAPE := Rule(
-        "flexible shape",
-        "the op exists for, or works on, a shape that is not fixed.",
-        "give every input and every slice a fixed shape, with one function or model for each size, and pad in the app.",
-        message="range shape flexibility|non-constant tensor shape",
-    ),
-    Rule(
-        "padded batch or channels",
-        "the ANE pads only the height and the width.",
-        "`concat` a constant block of zeros in place of the `pad`.",
-        message=r"(?i)padding on the .* dimension",
-    ),
-    Rule(
-        "reversed slice",
-        "the ANE takes no slice with a negative step.",
-        "reverse the data in the app, or store the weights that follow in reverse order.",
-        message="(?i)negative step",
-    ),
-    NEWER_CHIP := Rule(
-        "needs a newer chip",
-        "this chip's ANE lacks something that a later one has.",
-        Fix.by_origin(["constant"], "compute it once, outside `forward`, and store it with `register_buffer`."),
-        "compute it in the app, or replace it with an op that this chip has. A new activation needs retraining.",
-        message="doesn't support Neuron",
-    ),
-    UNSUPPORTED_OP := Rule(
-        "unsupported op",
-        "the ANE has no such op, whatever its tensors.",
-        "move it to the start or the end of the model, or into the app, or build it from simpler ops.",
-        message="Unsupported MIL operation|MIL converter not implemented",
-    ),
-    Rule("weights too large", "the weights exceed the ANE's limit.", *SPLIT_THE_MODEL, message="Weight file size"),
-    Rule(
-        "inputs and outputs too large",
-        "the inputs, outputs and states together exceed the ANE's memory.",
-        "shrink the inputs, outputs or states, for example with a shorter context or a smaller batch.",
-        message="live io tensor memory",
-    ),
-    UNRESOLVED_INPUT := Rule(
-        "unresolved input",
-        "the ANE's compiler can't take one of the op's inputs. That is known only of int32 comparisons.",
-        "give the op fp16 inputs, or compute its result in the app.",
-        message="Unable to resolve operation input",
-    ),
-    Rule(
-        "unsupported data type",
-        "the ANE does not take a data type of this op.",
-        "keep the tensor that the message names in fp16, or move the op to the start or the end of the model.",
-        message=r"Invalid \w+ tensor format|Unsupported .*type|Output type .* is not supported|only support",
-    ),
-)
-RULE_CHECKS = [(rule, rule.check) for rule in RULES if rule.check]
-RULES_BY_NAME = {rule.name: rule for rule in (*OP_RULES.values(), *RULES)}
-
-
-class Chip(NamedTuple):
-    """What only this generation of the ANE, and later ones, take."""
-
-    generation: int
-    needed_by: Callable[[OpInContext], object]
-    advice: Advice
-
-    @property
-    def name(self) -> str:
-        return f"M{self.generation}"
-
-    @staticmethod
-    def needed_for(ops: Tally) -> list[Chip]:
-        return [chip for chip in CHIPS if ops.needing(chip.name)]
-
-    @staticmethod
-    def has_long_side(site: OpInContext) -> bool:
-        """The last two axes are the height and the width, but a 1-D conv's tensors have channels there."""
-        if not MAX_AXIS_BEFORE_M4 < site.longest_axis <= MAX_AXIS or site.takes_any_axis:
-            return False
-        for tensor in site.tensors:
-            sides = tensor.shape[-1:] if tensor.name in site.flow.conv1d_tensors else tensor.shape[-2:]
-            if any(side and side > MAX_AXIS_BEFORE_M4 for side in sides):
-                return True
-        return False
-
-
-# The newest first.
-CHIPS = (
-    Chip(
-        4,
-        Chip.has_long_side,
-        Advice(
-            "needs an M4",
-            f"older chips take a height or a width of at most {MAX_AXIS_BEFORE_M4:,}.",
-            Fix(
-                "for those, return this head as separate outputs of at most 16,384. A tied embedding is then stored"
-                " twice.",
-                when=lambda graph, op: op.type == "linear",
-            ),
-            "for those, work on shorter chunks, so that no such axis is longer.",
-        ),
-    ),
-    Chip(
-        3,
-        lambda site: site.type in ("sin", "cos"),
-        Advice(
-            "needs an M3",
-            "older chips have no `sin` or `cos`.",
-            "for those, build tables of sines in the app. An activation has to be replaced, which needs retraining.",
-        ),
-    ),
-    Chip(
-        2,
-        lambda site: site.type in ("topk", "resample"),
-        Advice(
-            "needs an M2",
-            "an M1 has no `topk` or `resample`, and `topk` has been slow on later chips too.",
-            "for those, move the op to the end of the model, or into the app.",
-        ),
-    ),
-)
-
-# -- Causes that lie in the whole model or in Core ML's choice, and notes
-
-APP_EXCLUSIONS = {
-    units: Advice(
-        f"compute_units={units}",
-        f"the .pte's own compile spec says compute_units={units}, and that is what the app runs with.",
-        f"export with `{COMPILE_SPECS}(compute_unit=ct.ComputeUnit.CPU_AND_NE)` (export_llm:"
-        " `backend.coreml.compute_units=cpu_and_ne`). From ExecuTorch 1.3, the app can instead load it with"
-        " `LoadOptionsBuilder::setComputeUnit`.",
-    )
-    for units in UNITS_WITHOUT_ANE
-}
-RANGE_SHAPE = Advice("range shape", "a range shape usually keeps a model off the ANE.", *FIXED_SHAPES)
-COMPILE_FAILED = Advice(
-    "ANE compile failure",
-    "the ANE failed on the whole graph.",
-    Fix(
-        "halve the model with `ct.models.utils.bisect_model` to find the part that fails.",
-        when=lambda graph, op: graph.can_be_bisected and not graph.method.is_pte,
-    ),
-    Fix(
-        "rule out the states, by passing them as inputs and outputs. Then export fewer layers, to find what fails.",
-        when=lambda graph, op: graph.states,
-    ),
-    "export fewer layers, to find the part that fails.",
-)
-UNEXPLAINED = Advice(
-    "unexplained refusal",
-    "Core ML gave no reason, and no rule fits.",
-    "rewrite these ops with simpler ones, or move them to the start or the end of the model.",
-)
-TO_ML_PROGRAM = (
-    'convert it again as an ML program, with `ct.convert(..., convert_to="mlprogram")`, which can be checked.'
-)
-OLD_FORMAT = Advice("refused layers", "Core ML gives no reasons for the layers of a neural network.", TO_ML_PROGRAM)
-NEEDS_MODEL = Advice(
-    "reason not recorded",
-    "Xcode's report has no shapes and no reasons.",
-    "give the model itself as MODEL, and this report as `--plan`.",
-)
-NEIGHBOUR = Advice(
-    "refused neighbour",
-    "switching devices around the refused ops would cost more than the ANE gains.",
-    "fix the refused ops above; these should follow them.",
-)
-TOO_SMALL = Advice(
-    "too small for the ANE",
-    "the work is too small to repay the switch to the ANE.",
-    Fix(
-        "bring the steps between the partitions into Core ML, so that they merge.",
-        when=lambda graph, op: graph.method.outside and len(graph.method.graphs) > 1,
-    ),
-    "give each prediction more work (a larger batch, or several models merged), or leave it on the CPU.",
-)
-PREFERS_GPU = Advice(
-    "GPU preferred",
-    "Core ML expects the GPU to be faster.",
-    Fix(
-        "compare with `--benchmark`; to keep the GPU out, load with `compute_units=ct.ComputeUnit.CPU_AND_NE`.",
-        "compare with `--benchmark`; to keep the GPU out, use"
-        f" `{COMPILE_SPECS}(compute_unit=ct.ComputeUnit.CPU_AND_NE)`.",
-    ),
-)
-PREFERS_CPU = Advice(
-    "CPU preferred",
-    "Core ML expects the CPU to be faster.",
-    Fix(
-        "check its choice by timing each of the compute units there.", when=lambda graph, op: graph.source == "recorded"
-    ),
-    "check its choice with `--benchmark`.",
-)
-EDGE = Advice("edge ops", "casts, token lookups, slice indices, image scaling or labelling; nothing to fix.")
-OVER_1_GB = Advice("over 1 GB", "an iPhone's ANE takes models up to about 1 GB.", *SPLIT_THE_MODEL)
-PADDING = Advice(
-    "padded last axis",
-    "the ANE pads the last axis to 64 bytes, which costs memory but causes no fallback.",
-    "if memory is short, put a long axis last.",
-)
-DEFAULT_SHAPE = Advice("default shape", "the plan is of the shape shown first; other sizes may run elsewhere.")
-UNCHECKED = Advice("neural network", "no rule judges its layers.", TO_ML_PROGRAM)
-STATEFUL = Advice("states", "they are a frequent cause of failure on the ANE, which only a run on a device shows.")
-OUTSIDE = Advice(
-    "steps outside Core ML",
-    "no plan covers them, and each one interrupts Core ML.",
-    Fix(
-        "pass each buffer that the model changes as an input and an output, which needs no copy.",
-        when=lambda graph, op: all(step.name.startswith("aten::copy_") for step in graph.model.outside),
-    ),
-    "export with only `CoreMLPartitioner(lower_full_graph=True)` and no `skip_ops_for_coreml_delegation`;"
-    " it then names any op that has to be rewritten.",
-)
-
-# -- Suspects
-
-
-class Suspect(NamedTuple):
-    """A pattern that made Core ML fail for others. Each has counter-examples, so none is a refusal.
-
-    Its test gives the detail where it applies. One that needs the file is made on each op of a type while reading,
-    and saved with the graph.
-    """
-
-    advice: Advice
-    in_graph: Callable[[Graph], str | None] | None = None
-    at_op: tuple[str, Callable[[OpInContext], str | None]] | None = None
-    is_rare: bool = False  # Reported once, so it is shown only after a failure, or on request.
-
-    def detail(self, graph: Graph) -> str | None:
-        if self.in_graph:
-            return self.in_graph(graph)
-        return graph.facts.patterns.get(self.advice.name)
-
-
-class Spot:
-    """The suspects' tests."""
-
-    LONG_KEYS = 1024  # The report gives no length, only that global attention failed and sliding windows did not.
-
-    @staticmethod
-    def state_width(graph: Graph) -> str | None:
-        for state in graph.states:
-            if state.shape and state.shape[-1] % 32:
-                return f"the state {state.name} is {state.shape[-1]:,} wide, which is no multiple of 32"
-        return None
-
-    @staticmethod
-    def concat_write(site: OpInContext) -> str | None:
-        state = site.node.arg("input").name
-        concat = site.flow.source(site.node.arg("data"))
-        if concat is None or concat.type != "concat":
-            return None
-        for member in filter(None, map(site.flow.source, concat.operands)):
-            if member.type == "read_state" and member.arg("input").name == state:
-                return f"the state {state} is written by `concat`"
-        return None
-
-    @staticmethod
-    def many_states(graph: Graph) -> str | None:
-        return f"{len(graph.states)} states in one model" if len(graph.states) >= 3 else None
-
-    @staticmethod
-    def shared_states(graph: Graph) -> str | None:
-        return "states in a multifunction model" if graph.states and graph.facts.multifunction else None
-
-    @staticmethod
-    def range_shape(graph: Graph) -> str | None:
-        return Words.first_few([feature.signature for feature in graph.facts.inputs if feature.is_range])
-
-    @staticmethod
-    def long_stride(site: OpInContext) -> str | None:
-        stride = max(site.node.arg("strides").ints, default=1)
-        return f"a conv_transpose has a stride of {stride}" if stride > 8 else None
-
-    @staticmethod
-    def enumerated_norm(site: OpInContext) -> str | None:
-        is_enumerated = any(len(feature.enumerated) > 1 for feature in site.flow.function.inputs)
-        return "enumerated shapes with `layer_norm`" if is_enumerated else None
-
-    @staticmethod
-    def grouped_dilated(site: OpInContext) -> str | None:
-        groups = max(site.node.arg("groups").ints, default=1)
-        dilation = max(site.node.arg("dilations").ints, default=1)
-        is_depthwise = site.node.arg("weight").shape[1:2] == (1,)
-        if groups > 1 and dilation > 1 and not is_depthwise:
-            return f"a conv has {groups} groups and a dilation of {dilation}"
-        return None
-
-    @staticmethod
-    def rank_5(graph: Graph) -> str | None:
-        return next((f"{op.output} is {op.tensor}" for op in graph.ops if len(op.shape or ()) == 5), None)
-
-    @staticmethod
-    def long_attention(site: OpInContext) -> str | None:
-        keys = (0, 0, *site.node.arg("key").shape)[-2] or 0
-        if keys >= Spot.LONG_KEYS and site.flow.type_counts[site.type] > 1:
-            return f"{site.flow.type_counts[site.type]} fused attention ops, with {keys:,} keys"
-        return None
-
-
-AS_INPUTS = "pass it as an input and an output, in place of `register_buffer`."
-# To add a suspect, add a row.
-SUSPECTS = (
-    Suspect(
-        Advice(
-            "state width",
-            "such a state failed in coremltools issue 2631.",
-            Fix(
-                "pad its last axis to a multiple of 32, and slice it on reading.",
-                f"pad its last axis to a multiple of 32 and slice it on reading, or {AS_INPUTS}",
-            ),
-        ),
-        Spot.state_width,
-    ),
-    Suspect(
-        Advice(
-            "state written by concat",
-            "that has failed to load for several LLMs.",
-            "blend with a mask, `cache[:] = cache * (1 - mask) + row * mask`. The rows then form a ring, so where their"
-            " order matters, as to a conv, pass the state as an input and an output instead.",
-        ),
-        at_op=("write_state", Spot.concat_write),
-    ),
-    Suspect(
-        Advice(
-            "many states",
-            "three or more have failed at predict time on an iPhone.",
-            "pack them into one buffer, or pass the small ones as inputs and outputs.",
-        ),
-        Spot.many_states,
-    ),
-    Suspect(
-        Advice(
-            "multifunction states",
-            "that has failed to load on an iPhone.",
-            Fix(
-                "save each function as a package of its own, which stores the weights in each.",
-                "give `CoreMLBackend.generate_multimethod_weight_sharing_strategy_compile_spec` the strategy"
-                " `DISABLED`, which stores the weights in each method.",
-            ),
-        ),
-        Spot.shared_states,
-    ),
-    Suspect(RANGE_SHAPE, Spot.range_shape),
-    Suspect(
-        Advice(
-            "conv_transpose stride",
-            "a stride of 16 failed in coremltools issue 2450, where 8 ran.",
-            "use two layers of a smaller stride, such as 4 and 4 for 16, which needs retraining.",
-        ),
-        at_op=("conv_transpose", Spot.long_stride),
-    ),
-    Suspect(
-        Advice(
-            "enumerated layer_norm",
-            "that left the ANE in coremltools issue 1909.",
-            "use fixed shapes, one function or model each, or else a range shape.",
-        ),
-        at_op=("layer_norm", Spot.enumerated_norm),
-        is_rare=True,
-    ),
-    Suspect(
-        Advice(
-            "grouped dilated conv",
-            "that crashed in ExecuTorch issue 11688.",
-            "no fix is known. To confirm it, export the model without that layer.",
-        ),
-        at_op=("conv", Spot.grouped_dilated),
-        is_rare=True,
-    ),
-    Suspect(
-        Advice("rank 5", "such tensors failed in FluidAudio pull request 679.", "reshape or split them to rank 4."),
-        Spot.rank_5,
-        is_rare=True,
-    ),
-    Suspect(
-        Advice(
-            "long fused attention",
-            "that failed in stablehlo-coreml pull request 89.",
-            "write the attention with `matmul` and `softmax`.",
-        ),
-        at_op=("scaled_dot_product_attention", Spot.long_attention),
-        is_rare=True,
-    ),
-    Suspect(
-        Advice("quantised activations", "they have failed on an iPhone.", "quantise only the weights."),
-        at_op=("quantize", lambda site: f"{site.node.result.name} is a quantised activation"),
-        is_rare=True,
-    ),
-)
-
-# -- Routes, and our forecast of them
-
-
-SWITCH_MS = 0.125  # Every recorded launch and switch.
-
-
-class Route:
-    """The cheapest way through some ops, as Core ML finds it, given each one's cost on the ANE and on the CPU."""
-
-    # In switches. Going to the ANE takes a launch too, and a route that ends there has to come back.
-    LAUNCH = 1
-    TO_ANE = LAUNCH + 1
-    TO_CPU = 1
-
-    def __init__(self, costs: Iterable[tuple[float, float]]) -> None:
-        on_ane: float = self.LAUNCH  # The prices of the cheapest ways so far that end on each device.
-        on_cpu = 0.0
-        self.leads = []  # After each op, how much cheaper it is to be on the ANE.
-        for ane, cpu in costs:
-            if on_cpu + self.TO_ANE < on_ane:
-                on_ane = on_cpu + self.TO_ANE
-            elif on_ane + self.TO_CPU < on_cpu:
-                on_cpu = on_ane + self.TO_CPU
-            on_ane += ane
-            on_cpu += cpu
-            self.leads.append(on_cpu - on_ane)
-        self.price = min(on_cpu, on_ane + self.TO_CPU)
-
-    def uses_ane(self) -> list[bool]:
-        """For each op. It is worked out from the last, as an op needs less of a lead if the next is on the ANE."""
-        backwards = []
-        is_on_ane = False
-        for lead in reversed(self.leads):
-            is_on_ane = lead > (-self.TO_ANE if is_on_ane else self.TO_CPU)
-            backwards.append(is_on_ane)
-        return backwards[::-1]
-
-
-class Roofline:
-    """Our estimate of what Core ML thinks an op costs on an M4. docs/forecast.md says how it was fitted."""
-
-    SWITCH_NS = SWITCH_MS * 1e6
-    # Each is (ANE, CPU), in GB/s or GFLOP/s.
-    BYTES = (73.014, 60.845)
-    BYTES_BY_TYPE: ClassVar = {
-        "relu": (100, 100),
-        "add": (53.9, 21.83),
-        "mul": (53.9, 21.83),
-        "transpose": (68.8, 87.4),
-        "concat": (200, 23.0),
-        "upsample_bilinear": (198, 1.312),
-        "gather": (73.014, 23.05),
-    }
-    WIDE_ARITHMETIC = (53.9, 63.4)  # add and mul on 4-byte types.
-    FLOPS = (16_152, 754.49)
-    LINEAR = (580.43, 22.544)
-    THIN_CONV = (436.8, 31.37)  # Under 12 flops a byte.
-    OTHER_CONV = (7_161, 388.06)
-    WIDTHS: ClassVar = {"fp32": 4, "int32": 4, "bool": 1, "int8": 1, "uint8": 1}  # Others take 2 bytes.
-    FITTED_TYPES = ("linear", "conv", "conv_transpose")  # Core ML's own rates for these are not public.
-
-    @classmethod
-    def cost(cls, node: Node, flops: float) -> dict[str, float]:
-        """In switches, so that nobody takes it for a time."""
-        size = ane = cpu = 0.0
-        for tensor in (*node.args.values(), node.result):
-            size += FlopCount.values(tensor.shape) * cls.WIDTHS.get(tensor.dtype, 2)
-        for work, (ane_rate, cpu_rate) in cls._bounds(node, size, flops):
-            ane = max(ane, work / ane_rate)
-            cpu = max(cpu, work / cpu_rate)
-        return {"ANE": ane / cls.SWITCH_NS, "CPU": cpu / cls.SWITCH_NS}
-
-    @classmethod
-    def _bounds(cls, node: Node, size: float, flops: float) -> list[tuple[float, tuple[float, float]]]:
-        """Amounts of work with their rates. The slowest decides."""
-        if node.type == "linear":
-            return [(flops, cls.LINEAR)]
-        if node.type in cls.FITTED_TYPES:
-            return [(flops, cls._conv_rates(node, flops / size))]
-        if node.type in ("add", "mul") and cls.WIDTHS.get(node.result.dtype) == 4:
-            return [(size, cls.WIDE_ARITHMETIC)]
-        if node.type == "matmul":
-            return [(size, cls.BYTES), (flops, cls.FLOPS)]
-        if node.type.endswith("_pool"):
-            return [(size, cls.BYTES), (flops * abs(FlopCount.values(node.arg("kernel_sizes").ints)), cls.FLOPS)]
-        return [(size, cls.BYTES_BY_TYPE.get(node.type, cls.BYTES))]
-
-    @classmethod
-    def _conv_rates(cls, node: Node, flops_per_byte: float) -> tuple[float, float]:
-        if flops_per_byte < 12:
-            return cls.THIN_CONV
-        channels = min(FlopCount.values(tensor.shape[1:2]) for tensor in (node.arg("x"), node.result))
-        if channels >= 32 and FlopCount.values(node.arg("weight").shape[2:]) > 1:
-            return cls.FLOPS
-        return cls.OTHER_CONV
-
-
-class Forecast:
-    """Where we expect Core ML to put the ops of a static result, on an M4 under cpu_and_ne. It is never Core ML's."""
-
-    TIE = 1 - 1e-6  # An op that costs the same on both, as a relu does, stays on the ANE.
-    DOUBT = 8  # How far off the fitted rates can be, either way.
-
-    def __init__(self, graph: Graph) -> None:
-        self.all = Tally(graph.ops)
-
-    @staticmethod
-    def obstacle(graph: Graph) -> str | None:
-        """Why a program can have no forecast."""
-        if any(op.type == "while_loop" for op in graph.ops):
-            return "a loop runs an unknown number of times"
-        if any(feature.is_flexible for feature in graph.facts.inputs) or Tally(graph.ops).flexible:
-            return "a flexible shape leaves the sizes open"
-        return None
-
-    @classmethod
-    def make(cls, graph: Graph, function: Function) -> None:
-        if function.kind != ML_PROGRAM or cls.obstacle(graph):
-            return
-        for op, node in zip(graph.ops, function.nodes, strict=True):
-            op.forecast_cost = Roofline.cost(node, op.flops)
-        for op, is_on_ane in zip(graph.ops, cls(graph).route().uses_ane(), strict=True):
-            op.forecast = "ANE" if is_on_ane else "CPU"
-
-    @classmethod
-    def of(cls, graph: Graph) -> Forecast | None:
-        devices = set(FORECASTS)
-        has_costs = all(op.forecast and op.forecast_cost.keys() == devices for op in graph.ops)
-        return cls(graph) if graph.ops and has_costs else None
-
-    def route(self, mended: Iterable[Op] = (), scale: float = 1) -> Route:
-        """The route if some refused ops were mended, or if the fitted rates were off by a factor."""
-        barred = set(self.all.refused.ops).difference(mended)
-        costs = []
-        for op in self.all.ops:
-            factor = scale if op.type in Roofline.FITTED_TYPES else 1
-            ane = math.inf if op in barred else op.forecast_cost["ANE"] * self.TIE
-            costs.append((ane * factor, op.forecast_cost["CPU"] * factor))
-        return Route(costs)
-
-    def moved(self, route: Route) -> Tally:
-        """The ops that another route puts on the other device."""
-        pairs = zip(self.all.ops, route.uses_ane(), strict=True)
-        return Tally(op for op, is_on_ane in pairs if is_on_ane != (op.forecast == "ANE"))
-
-    @functools.cached_property
-    def price(self) -> float:
-        return self.route().price
-
-    @functools.cached_property
-    def _mended(self) -> Route:
-        return self.route(self.all.without_normal.ops)
-
-    @functools.cached_property
-    def is_close_call(self) -> bool:
-        routes = (self.route(scale=scale) for scale in (self.DOUBT, 1 / self.DOUBT))
-        return any(2 * self.moved(route).flops > self.all.flops for route in routes)
-
-    @property
-    def is_too_small(self) -> bool:
-        if self.all.forecast_on("ANE") or self.is_close_call:
-            return False
-        return not any(self._mended.uses_ane())
-
-    def gain(self, ops: Tally) -> tuple[float, Tally]:
-        """What mending some ops would save, now or as the last fix of all, and which ops it would move now."""
-        others = set(self.all.without_normal.refused.ops).difference(ops.ops)
-        alone = self.route(ops.ops) if others else self._mended
-        saving = self.price - alone.price
-        if others:
-            saving = max(saving, self.route(others).price - self._mended.price)
-        return saving, self.moved(alone)
-
-
-# -- From a function to its ops
+            node = flow.makers[name]
+            makers = [flow.makers[tensor.name] for tensor in node.operands if tensor.name in flow.makers]
+            readers = [reader for tensor in node.outputs for reader in flow.readers[tensor.name]]
+            for neighbour in makers + readers:
+                if neighbour.result.name and neighbour.result.name not in self.places:
+                    self.places[neighbour.result.name] = self.places[name]
+                    pending.append(neighbour.result.name)
 
 
 class Edges:
-    """Finds the ops that are normal off the ANE: edge casts, token lookups, slice indices, image scaling, labelling."""
+    """Finds the ops that normally run on the CPU: input and output casts, token lookups, slice indices, and so on."""
 
     # What converters put between token ids and their table, to wrap negative indices and narrow the type.
     INDEX_OPS = ("cast", "greater_equal", "less", "add", "select", "reshape", "squeeze", "expand_dims", "identity")
@@ -3876,229 +4185,621 @@ class Edges:
                 self.positions.add(position)
 
     def _find_slice_indices(self, flow: Dataflow) -> None:
-        """Those that a flexible shape needs are that shape's fault."""
+        """Indices that come from a flexible shape are not normal: a fixed shape would remove them."""
         for position, node in enumerate(self.function.nodes):
-            if node.result.name in flow.slice_indices and flow.lineage(node.outputs).origin != "shape":
+            if node.result.name in flow.slice_indices and flow.lineage(node.outputs).origin != FROM_SHAPE:
                 self.positions.add(position)
 
 
-class StaticCheck:
-    """Judges the ops of one function from its file alone. No op gets a device."""
+# -- The tests of the rules, the suspects and the precision risks
 
-    def __init__(self, function: Function) -> None:
-        self.function = function
-        self.flow = Dataflow(function)
 
-    def ops(self) -> list[Op]:
-        ops = list(map(self._describe, self.function.nodes))
-        if self.function.kind == ML_PROGRAM:
-            for position in Edges(self.flow).positions:
-                ops[position].edge = True
-            for op, node in zip(ops, self.function.nodes, strict=True):
-                self._judge(op, OpInContext(node, self.flow))
-        return ops
+class OpInContext:
+    """One op with its function's dataflow, as a test sees it."""
+
+    def __init__(self, node: Node, flow: Dataflow) -> None:
+        self.node = node
+        self.flow = flow
+        self.type = node.type
+        self.tensors = flow.data_operands(node) + node.outputs
+
+    def of_dtype(self, dtype: str) -> list[Tensor]:
+        return [tensor for tensor in self.tensors if tensor.dtype == dtype]
+
+    def longer_than(self, limit: int) -> list[Tensor]:
+        if self.type in ANY_AXIS_OPS:
+            return []
+        return [tensor for tensor in self.tensors if tensor.longest_axis > limit]
+
+    def role(self, tensor: Tensor) -> str:
+        return "Its output" if tensor in self.node.outputs else "Its input"
+
+
+class Offence(NamedTuple):
+    """What a rule objects to in an op."""
+
+    detail: str
+    tensors: list[Tensor]
+    origin: str = ""
+    figures: Mapping[str, str] = {}  # What the rule's fixes quote, or choose by.
+    extent: int | None = None
+
+
+class RefusalTests:
+    """The static check's test of each rule. A test returns the offence, or None."""
 
     @staticmethod
-    def _describe(node: Node) -> Op:
-        result = node.result
-        op = Op(node.type, output=result.name or None, dtype=result.dtype or None)
-        if result.dtype or result.shape:
-            op.shape = list(result.shape)
-        return op
+    def op_type(op: OpInContext) -> Offence:
+        tensors = [tensor for tensor in op.tensors if "int" in tensor.dtype] or op.tensors
+        shape = op.node.arg("x").shape
+        axis = next(iter(op.node.arg("axis").ints), 0)
+        extent = shape[axis] if -len(shape) <= axis < len(shape) else None
+        figures = {"length": str(extent)} if extent else {}
+        return Offence(OP_RULES[op.type].why, tensors, op.flow.lineage(tensors).origin, figures, extent)
 
     @classmethod
-    def _judge(cls, op: Op, site: OpInContext) -> None:
-        op.flops = FlopCount.flops(site.node)
-        op.needs_chip = cls._chip_needed(site)
-        rules = cls._refusals(site)
-        op.ane_supported = not rules
-        if rules:
-            op.reason = rules[0].reason
-            op.reason_source = "rules"
-            op.rule, *op.further_rules = (rule.name for rule in rules)
+    def fp32(cls, op: OpInContext) -> Offence | None:
+        tensors = op.of_dtype("fp32")
+        if not tensors or op.type in FP32_PASSING_OPS:
+            return None
+        detail = f"{op.role(tensors[0])} is {tensors[0].text}. {FP32.why}"
+        for name, tensor in op.node.args.items():
+            if cls._may_overflow_fp16(tensor, op.type):
+                return Offence(detail, tensors, figures={"large_constant": name})
+        return Offence(detail, tensors)
 
     @staticmethod
-    def _chip_needed(site: OpInContext) -> str | None:
-        for chip in CHIPS:
-            if chip.needed_by(site):
-                return chip.name
+    def _may_overflow_fp16(tensor: Tensor, op_type: str) -> bool:
+        """We read only scalars. Of the larger constants, one that is added or selected may be a mask."""
+        if tensor.number is not None:
+            return FP16_MAX < abs(tensor.number) < 1e38  # coremltools turns a larger one into fp16's infinity.
+        is_table = tensor.const and tensor.is_float and sum(axis != 1 for axis in tensor.shape) > 1
+        return is_table and op_type in ("add", "sub", "select", "scaled_dot_product_attention")
+
+    @staticmethod
+    def per_block(op: OpInContext) -> Offence | None:
+        for tensor in op.node.args.values():
+            if tensor.per_block:
+                return Offence(f"Its weight is stored as {tensor.storage}. {PER_BLOCK.why}", [tensor])
         return None
 
     @staticmethod
-    def _refusals(site: OpInContext) -> list[Rule]:
-        if site.type in OP_RULES:
-            return [OP_RULES[site.type]]
-        return [rule for rule, check in RULE_CHECKS if check(site)]
+    def int32(op: OpInContext) -> Offence | None:
+        tensors = op.of_dtype("int32")
+        if not tensors:
+            return None
+        tensors = [tensor for tensor in tensors if tensor in op.node.outputs] or tensors
+        fact = f"{op.role(tensors[0])} is {tensors[0].text}."
+        if op.node.result.name in op.flow.slice_indices:
+            fact = "It computes the int32 indices of a slice or a cache write."
+        return Offence(f"{fact} {INT32.why}", tensors, op.flow.lineage(tensors).origin)
 
-    def explain(self, ops: list[Op]) -> None:
-        """Once it is settled which ops are off the ANE, say where each is, and what of it is refused."""
-        for op in ops:
-            op.module = op.detail = op.depends_on = op.origin = op.extent = None
-            op.in_module = False
-            if op.output and op.output in self.flow.makers and op.is_off_ane:
-                op.module = self._modules.places.get(op.output)
-                op.in_module = op.output in self._modules.owners
-                if op.is_refused and self.function.kind == ML_PROGRAM:
-                    self._explain_refusal(op, OpInContext(self.flow.makers[op.output], self.flow))
+    @staticmethod
+    def gather_indices(op: OpInContext) -> Offence | None:
+        indices = op.node.arg("indices")
+        if op.type != "gather" or indices.dtype != "int16":
+            return None
+        return Offence(GATHER_INDICES.why, [indices], op.flow.lineage([indices]).origin)
+
+    @staticmethod
+    def _length_figures(length: int) -> dict[str, str]:
+        return {"length": f"{length:,}", "pieces": f"{math.ceil(length / MAX_SIDE_BEFORE_M4):,}"}
+
+    @classmethod
+    def long_axis(cls, op: OpInContext) -> Offence | None:
+        tensors = op.longer_than(MAX_AXIS)
+        if not tensors:
+            return None
+        length = tensors[0].longest_axis
+        origin = op.flow.lineage(tensors).axis_origin
+        figures = cls._length_figures(length)
+        if origin in RELABELLING_OPS and all(tensor.name in op.flow.only_reduced for tensor in tensors):
+            figures["flattened"] = tensors[0].name
+        detail = f"{op.role(tensors[0])} has an axis of {length:,}. The ANE allows {MAX_AXIS:,}."
+        return Offence(detail, tensors, origin, figures)
+
+    @classmethod
+    def long_side(cls, op: OpInContext) -> Offence | None:
+        """What needs an M4. The last two axes are the height and the width, but a 1-D conv has its channels there."""
+        for tensor in op.longer_than(MAX_SIDE_BEFORE_M4):
+            sides = tensor.shape[-1:] if tensor.name in op.flow.conv1d_tensors else tensor.shape[-2:]
+            length = max(side or 1 for side in sides)
+            if length > MAX_SIDE_BEFORE_M4 and not op.longer_than(MAX_AXIS):
+                detail = f"{op.role(tensor)} is {tensor.text}."
+                return Offence(detail, [tensor], figures={"side": detail, **cls._length_figures(length)})
+        return None
+
+    @staticmethod
+    def long_matmul(op: OpInContext) -> Offence | None:
+        if op.type != "matmul" or (length := FlopCount.inner_axis(op.node)) < REFUSED_INNER_AXIS:
+            return None
+        figures = {"inner_axis": f"{length:,}", "matmuls": f"{math.ceil(length / MAX_SIDE_BEFORE_M4):,}"}
+        detail = f"Its inner axis is {length:,} long. The ANE allows {MAX_INNER_AXIS:,}."
+        return Offence(detail, op.node.operands, figures=figures)
+
+    @staticmethod
+    def large_kernel(op: OpInContext) -> Offence | None:
+        if op.type != "conv" or max(op.node.arg("strides").ints, default=1) != 1:
+            return None
+        weight = op.node.arg("weight")
+        kernel = [size or 1 for size in weight.shape[2:]]
+        height, width = [1, 1, *kernel][-2:]
+        if width > MAX_KERNEL_WIDTH and (height, width) not in OTHER_KERNELS:
+            detail = f"Its kernel is {width} wide. The ANE allows {MAX_KERNEL_WIDTH}."
+        elif height > MAX_KERNEL_HEIGHT:
+            detail = f"Its kernel is {height} high. The ANE allows {MAX_KERNEL_HEIGHT}."
+        else:
+            return None
+        convs = math.prod(math.ceil(size / MAX_KERNEL_WIDTH) for size in kernel)
+        return Offence(detail, [weight], figures={"kernel": "x".join(map(str, kernel)), "convs": str(convs)})
+
+    @classmethod
+    def wide_pool(cls, op: OpInContext) -> Offence | None:
+        if op.type != "max_pool":
+            return None
+        kernel = op.node.arg("kernel_sizes")
+        width = (1, *kernel.ints)[-1]
+        x = op.node.arg("x")
+        if width <= MAX_POOL_WIDTH or width in (*OTHER_POOL_WIDTHS, *x.shape[-1:]):  # The last is a global pool.
+            return None
+        figures = {}
+        keeps_size = x.shape == op.node.result.shape and all(size % 2 for size in kernel.ints)
+        if keeps_size and width < MAX_AXIS:
+            figures = {"kernel": "x".join(map(str, kernel.ints)), "pools": cls._pool_chain(kernel.ints)}
+        return Offence(f"Its kernel is {width} wide. The ANE allows {MAX_POOL_WIDTH}.", [kernel], figures=figures)
+
+    @staticmethod
+    def _pool_chain(kernel: Sequence[int]) -> str:
+        """Pools that do the work of one with odd sides, at stride 1. Their paddings have to add up to its padding."""
+        most_padding = (MAX_POOL_WIDTH - 1) // 2
+        count = math.ceil(kernel[-1] // 2 / most_padding)
+        paddings = Counter(tuple((size // 2 + place) // count for size in kernel) for place in range(count))
+        pools = []
+        for padding, times in paddings.items():
+            size = "x".join(str(2 * side + 1) for side in padding)
+            sides = padding[0] if len(set(padding)) == 1 else padding
+            pools.append(f"{Words.count(times, 'pool')} of {size} (stride 1, padding {sides})")
+        return Words.listed(pools)
+
+
+# An op is judged by its type first, and then by these in turn.
+REFUSAL_TESTS: dict[Advice, Callable[[OpInContext], Offence | None]] = {
+    FP32: RefusalTests.fp32,
+    PER_BLOCK: RefusalTests.per_block,
+    INT32: RefusalTests.int32,
+    GATHER_INDICES: RefusalTests.gather_indices,
+    LONG_AXIS: RefusalTests.long_axis,
+    LONG_MATMUL: RefusalTests.long_matmul,
+    LARGE_KERNEL: RefusalTests.large_kernel,
+    WIDE_POOL: RefusalTests.wide_pool,
+}
+
+
+class PatternTests:
+    """The tests of the suspects and precision risks that lie in one op. A test returns what it saw, or None."""
+
+    @staticmethod
+    def concat_state(op: OpInContext) -> str | None:
+        state = op.node.arg("input").name
+        concat = op.flow.source(op.node.arg("data"))
+        for member in map(op.flow.source, concat.operands if concat.type == "concat" else ()):
+            if member.type == "read_state" and member.arg("input").name == state:
+                return f"The state {state} is written by `concat`."
+        return None
+
+    @staticmethod
+    def long_stride(op: OpInContext) -> str | None:
+        stride = max(op.node.arg("strides").ints, default=1)
+        return f"It has a stride of {stride}." if stride > MAX_TRANSPOSE_STRIDE else None
+
+    @staticmethod
+    def grouped_dilated(op: OpInContext) -> str | None:
+        groups = max(op.node.arg("groups").ints, default=1)
+        dilation = max(op.node.arg("dilations").ints, default=1)
+        is_depthwise = op.node.arg("weight").shape[1:2] == (1,)
+        if groups > 1 and dilation > 1 and not is_depthwise:
+            return f"It has {groups} groups and a dilation of {dilation}."
+        return None
+
+    @staticmethod
+    def long_attention(op: OpInContext) -> str | None:
+        keys = (0, 0, *op.node.arg("key").shape)[-2] or 0
+        count = op.flow.type_counts[op.type]
+        if keys >= LONG_KEYS and count > 1:
+            return f"It has {keys:,} keys, and is one of {count} fused attention ops."
+        return None
+
+    @classmethod
+    def sum_of_squares(cls, op: OpInContext) -> str | None:
+        square = op.node if op.type == "reduce_sum_square" else op.flow.source(op.node.arg("x"))
+        x = square.arg("x")
+        y = square.arg("y")
+        is_square = (
+            square.type in ("square", "reduce_sum_square")
+            or (square.type == "pow" and y.number == 2)
+            or (square.type == "mul" and x == y)
+        )
+        is_small = op.flow.source(x).type in BOUNDED_OPS or cls._is_scaled_by_maximum(x, "real_div", op.flow)
+        return "It adds up squares." if is_square and not is_small else None
+
+    @classmethod
+    def log_sum_exp(cls, op: OpInContext) -> str | None:
+        x = op.node.arg("x")
+        if cls._is_scaled_by_maximum(x, "sub", op.flow):
+            return None
+        count = max(x.size / op.node.result.size, 1)
+        return f"Over {count:,.0f} values, its sum overflows fp16 once they pass {math.log(FP16_MAX / count):.1f}."
+
+    @staticmethod
+    def _is_scaled_by_maximum(tensor: Tensor, op_type: str, flow: Dataflow) -> bool:
+        """Whether a maximum was subtracted from it, or it was divided by one, which is the usual guard."""
+        guard = flow.source(tensor)
+        peak = flow.source(guard.arg("y"))
+        if peak.type in ("maximum", "clip", "add"):  # These keep a divisor away from zero.
+            peak = flow.source(peak.arg("x"))
+        return guard.type == op_type and peak.type == "reduce_max"
+
+    @staticmethod
+    def masked_attention(op: OpInContext) -> str | None:
+        mask = op.node.args.get("attn_mask")
+        if mask is None or mask.const:
+            return None
+        source = op.flow.source(mask)
+        if source.type:
+            return "The model computes its mask, and Core ML may do that on the CPU."
+        return f"Its mask comes straight from the model's input {source.result.name}."
+
+
+# For each suspect or precision risk: the op types that can have it, and its test.
+PATTERN_TESTS: dict[Advice, tuple[Sequence[str], Callable[[OpInContext], str | None]]] = {
+    CONCAT_STATE: (["write_state"], PatternTests.concat_state),
+    LONG_STRIDE: (["conv_transpose"], PatternTests.long_stride),
+    GROUPED_DILATED: (["conv"], PatternTests.grouped_dilated),
+    LONG_ATTENTION: (["scaled_dot_product_attention"], PatternTests.long_attention),
+    QUANTISED_ACTIVATIONS: (["quantize"], lambda op: "It quantises an activation."),
+    SUM_OF_SQUARES: (["reduce_mean", "reduce_sum", "reduce_sum_square"], PatternTests.sum_of_squares),
+    SOFTPLUS: (["softplus"], lambda op: "We can't see how large its input gets."),
+    LOG_SUM_EXP: (["reduce_log_sum_exp"], PatternTests.log_sum_exp),
+    MASKED_ATTENTION: (["scaled_dot_product_attention"], PatternTests.masked_attention),
+}
+
+# -- The check itself
+
+
+class StaticCheck:
+    """Adds what the file shows to a graph. It runs after the plan, so it can't cost the plan, and never overrules it.
+
+    `ops` has the graph's Op for each node of the function, in the same order.
+    """
+
+    def __init__(self, graph: Graph, function: Function, ops: list[Op]) -> None:
+        self.graph = graph
+        self.facts = graph.facts
+        self.function = function
+        self.is_placed = graph.is_placed
+        self.flow = Dataflow(function.with_shapes(function.default_shapes) if function.default_shapes else function)
+        self.nodes = dict(zip(ops, self.flow.function.nodes, strict=True))
+
+    def run(self) -> None:
+        edges = Edges(self.flow).positions
+        for position, (op, node) in enumerate(self.nodes.items()):
+            op.edge = position in edges
+            op.flops = FlopCount.of(node)
+            context = OpInContext(node, self.flow)
+            self._note_chip(op, context)
+            self._judge(op, context)
+            if op.is_off_ane or op.needs_chip:
+                self._locate(op)
+        self.facts.unsized_ops = sum(map(self._is_unsized, self.nodes.values()))
+        self.facts.leaders = self._leaders()
+        self._find_patterns()
+        if self.function.largest_shapes:
+            self._check_largest(Dataflow(self.function.with_shapes(self.function.largest_shapes)))
+
+    @staticmethod
+    def _is_unsized(node: Node) -> bool:
+        return any(None in tensor.shape for tensor in node.variables)
+
+    def _note_chip(self, op: Op, context: OpInContext) -> None:
+        long_side = RefusalTests.long_side(context)
+        chip = M4.name if long_side else next((chip.name for chip in CHIPS if op.type in chip.op_types), None)
+        if op.ane_supported and self.graph.model.machine.is_older_than(chip):
+            return  # Core ML says that an older chip runs it after all.
+        op.needs_chip = chip
+        if long_side:
+            self._keep_figures(op, long_side)
+
+    def _keep_figures(self, op: Op, offence: Offence) -> None:
+        if op.output and offence.figures:
+            self.facts.figures.setdefault(op.output, {}).update(offence.figures)
+
+    @staticmethod
+    def _offences(context: OpInContext) -> dict[Advice, Offence]:
+        if context.type in OP_RULES:
+            return {OP_RULES[context.type]: RefusalTests.op_type(context)}
+        return {rule: offence for rule, test in REFUSAL_TESTS.items() if (offence := test(context))}
+
+    def _judge(self, op: Op, context: OpInContext) -> None:
+        offences = self._offences(context)
+        if not self.graph.is_planned:
+            op.ane_supported = not offences
+        elif offences and not self.is_placed:  # An empty plan says nothing, so our refusals stand.
+            op.ane_supported = False
+        if not op.is_refused:
+            return
+        rule = self._rule(op, list(offences))
+        if rule:
+            op.rule = rule.name
+            if not op.reason:
+                op.reason = rule.why
+                op.reason_source = "rules"
+        for further in offences:
+            self._keep_figures(op, offences[further])
+            if further is not rule:
+                op.further_rules.append(further.name)
+                op.further_origins[further.name] = Origin(offences[further].origin) or None
+        # If we have no test that objects, only Core ML knows which of the op's tensors is at fault.
+        unknown = Offence("", context.tensors, self.flow.lineage(context.tensors).origin)
+        offence = offences.get(rule, unknown) if rule else unknown
+        op.detail = offence.detail or None
+        op.origin = Origin(offence.origin) or None
+        op.extent = offence.extent
+        op.depends_on = self.flow.input_names(self.flow.lineage(offence.tensors))
+
+    def _rule(self, op: Op, guesses: list[Advice]) -> Advice | None:
+        """The rule behind a refusal. If Core ML gave a message that no rule knows, our guess does not replace it."""
+        message = op.core_ml_message
+        if not message:
+            is_too_old = self.is_placed and self.graph.model.machine.is_older_than(op.needs_chip)
+            return next(iter(guesses), NEWER_CHIP if is_too_old else None)
+        rule = next((rule for rule in RULES if rule.message and re.search(rule.message, message)), None)
+        if op.type in OP_RULES and rule in (INT32, UNSUPPORTED_OP):  # An argmax is int32 by nature.
+            return OP_RULES[op.type]
+        if rule is UNRESOLVED_INPUT and guesses[:1] == [INT32]:
+            return INT32
+        return rule
 
     @functools.cached_property
     def _modules(self) -> Modules:
         return Modules(self.flow)
 
-    def _explain_refusal(self, op: Op, site: OpInContext) -> None:
-        offence = self._offence(op.rule, site)
-        op.further_origins = {name: self._offence(name, site).origin for name in op.further_rules}
-        op.detail = offence.detail
-        op.origin = offence.origin
-        op.extent = offence.extent
-        op.depends_on = self.flow.input_names(self.flow.lineage(offence.tensors))
+    def _locate(self, op: Op) -> Op:
+        if op.output:
+            op.module = self._modules.places.get(op.output)
+            op.in_module = op.output in self._modules.owners
+        return op
 
-    def _offence(self, rule_name: str | None, site: OpInContext) -> Offence:
-        rule = RULES_BY_NAME.get(rule_name or "")
-        if rule and rule.check and (offence := rule.check(site)):
-            return offence
-        # Only Core ML knows what it objects to.
-        return Offence(f"its output is {site.node.result.text}", site.tensors, self.flow.lineage(site.tensors).origin)
+    def _leaders(self) -> dict[str, str]:
+        """An int32 op that a refused op type feeds, or that feeds nothing else, goes away when that op is fixed."""
+        refused = [op for op in self.nodes if op.is_refused]
+        first_ops = {self.nodes[op]: op for op in refused if op.type in OP_RULES}
+        in_loop = next((op for op in first_ops.values() if op.origin == "while_loop"), None)
+        leaders = dict(first_ops)
+        integer_ops = [op for op in refused if op.rule in (INT32.name, GATHER_INDICES.name)]
+        for op in integer_ops:
+            node = self.nodes[op]
+            makers = (self.flow.makers.get(tensor.name) for tensor in node.operands if not tensor.is_float)
+            if leader := next((leaders[maker] for maker in makers if maker in leaders), None):
+                leaders[node] = leader
+            elif in_loop and op.origin == "while_loop":  # We can't follow a tensor from one step to the next.
+                leaders[node] = in_loop
+        for op in reversed(integer_ops):
+            readers = self.flow.readers[op.output or ""]
+            if readers and all(reader in leaders for reader in readers):
+                leaders.setdefault(self.nodes[op], leaders[readers[0]])
+        return {node.result.name: op.output or "" for node, op in leaders.items() if node not in first_ops}
 
-    def patterns(self) -> dict[str, str]:
-        """The details of the suspects that only the file shows, by name."""
-        nodes = group_by(self.function.nodes, lambda node: node.type)
-        found = {}
-        for suspect in SUSPECTS:
-            if suspect.at_op:
-                op_type, test = suspect.at_op
-                details = (test(OpInContext(node, self.flow)) for node in nodes.get(op_type, ()))
-                found[suspect.advice.name] = next(filter(None, details), "")
-        return {name: detail for name, detail in found.items() if detail}
+    def _sighting(self, advice: Advice, details: dict[Op, str]) -> Sighting:
+        first = next(iter(details))
+        place = self._locate(replace(first)).place(list(self.nodes).index(first) + 1, len(self.nodes))
+        return Sighting(advice.name, len(details), place, details[first], first.dtype or "")
 
-    def weights(self) -> list[str]:
-        """How the weights are stored, the commonest way first."""
-        constants = {arg for node in self.function.nodes for arg in node.args.values() if arg.const}
-        sizes: dict[str, float] = defaultdict(float)
-        for tensor in constants:
-            if tensor.is_float and len(tensor.shape) > 1:
-                sizes[tensor.storage or tensor.dtype] += FlopCount.values(tensor.shape)
-        return sorted(sizes, key=lambda storage: (-sizes[storage], storage))
+    def _find_patterns(self) -> None:
+        risks = []
+        for advice, (op_types, test) in PATTERN_TESTS.items():
+            by_dtype: dict[str | None, dict[Op, str]] = defaultdict(dict)
+            for op, node in self.nodes.items():
+                if node.type in op_types and (detail := test(OpInContext(node, self.flow))):
+                    by_dtype[op.dtype][op] = detail
+            sightings = [self._sighting(advice, details) for details in by_dtype.values()]
+            if advice in RISKS:
+                risks += sightings
+            elif sightings:
+                self.facts.patterns[advice.name] = f"{sightings[0].place}. {sightings[0].detail}"
+        self.facts.risks = risks
 
-    def outputs(self) -> list[str]:
-        tensors = {tensor.name: tensor for node in self.function.nodes for tensor in node.outputs}
-        return [Words.join(" ", name, tensors.get(name, NO_TENSOR).text) for name in self.function.outputs]
-
-
-BACKEND_DEVICES: dict[str, Device] = {
-    "ane": "ANE",
-    "mps_graph": "GPU",
-    "bnns": "CPU",
-    "classic_cpu": "CPU",
-    "mlc": "CPU",
-    "e5_minimal_cpu": "CPU",
-}
+    def _check_largest(self, flow: Dataflow) -> None:
+        """Find what is refused at the largest allowed shape, and not at the default one."""
+        found: dict[Advice, dict[Op, str]] = defaultdict(dict)
+        for (op, default), largest in zip(self.nodes.items(), flow.function.nodes, strict=True):
+            if self._is_unsized(largest) and not self._is_unsized(default):
+                return  # The largest shape stays unchecked.
+            already = self._offences(OpInContext(default, self.flow))
+            for rule, offence in self._offences(OpInContext(largest, flow)).items():
+                if rule not in already and not op.edge:
+                    found[rule][op] = offence.detail
+        self.facts.largest_refusals = [self._sighting(rule, details) for rule, details in found.items()]
 
 
-class Placement:
-    """Lets Core ML's word on each op overrule the static check's, which remains only as a likely reason."""
+# ---- 7. Routes, and our forecast of them -----------------------------------------------------------------------------
+
+
+class Route:
+    """The cheapest way through a graph's ops, found as Core ML finds it.
+
+    Each op has a cost on each backend that can run it. Starting the ANE and changing backends cost extra.
+    """
+
+    def __init__(self, costs: Iterable[Mapping[str, float]], switch_ms: Mapping[str, float]) -> None:
+        self.switch_ms = switch_ms
+        move_ms = functools.cache(self._move_ms)
+        prices = {"": 0.0}  # Of the cheapest way so far, by the backend that it ends on.
+        self.came_from: list[dict[str, str]] = []  # For each op and backend, the backend of the op before it.
+        for cost in costs:
+            reached = dict.fromkeys(cost, math.inf)
+            came_from = {}
+            for before, so_far in prices.items():
+                for backend, ms in cost.items():
+                    price = so_far + move_ms(before, backend) + ms
+                    if price < reached[backend]:
+                        reached[backend] = price
+                        came_from[backend] = before
+            prices = reached
+            self.came_from.append(came_from)
+        if "ane" in prices:  # The result has to come back from the ANE.
+            prices["ane"] += move_ms("ane", "bnns")
+        self.last = min(prices, key=prices.__getitem__)
+        self.price = prices[self.last]
+
+    def _move_ms(self, source: str, target: str) -> float:
+        if source == target:
+            return 0
+        launch = self.switch_ms.get(f"Launch_{target}_ms", SWITCH_MS if target == "ane" else 0)
+        if not source:
+            return launch
+        return launch + self.switch_ms.get(f"Src_{source}_Dest_{target}_ms", SWITCH_MS)
+
+    def uses_ane(self) -> list[bool]:
+        """For each op, whether this route runs it on the ANE."""
+        backwards = []
+        backend = self.last
+        for came_from in reversed(self.came_from):
+            backwards.append(backend == "ane")
+            backend = came_from[backend]
+        return backwards[::-1]
+
+
+class Roofline:
+    """Our estimate of what Core ML thinks an op costs on an M4: its bytes or its FLOPs, over a rate."""
+
+    BYTES_PER_VALUE: ClassVar = {"fp32": 4, "int32": 4, "bool": 1, "int8": 1, "uint8": 1}  # The others take 2.
+    FITTED_TYPES = ("linear", "conv", "conv_transpose")  # Core ML's own rates for these are not public.
 
     @classmethod
-    def recorded(cls, check: StaticCheck) -> list[Op]:
-        """The ops of an analytics.mil, with the devices, costs and messages that Core ML wrote."""
-        function = check.function
-        ops = check.ops()
-        analyses = [node.analysis for node in function.nodes if node.analysis]
-        total = sum(analysis.estimates_ms.get(analysis.backend, 0) for analysis in analyses)
-        # Under compute units without the ANE, "unsupported" says nothing about an op.
-        mentions_ane = any(analysis.ane_supported or analysis.message for analysis in analyses)
-        ane_allowed = mentions_ane or "Launch_ane_ms" in function.switch_ms
-        for op, node in zip(ops, function.nodes, strict=True):
-            analysis = node.analysis
-            if analysis is None:
-                cls._overrule(op, None, None)
-                continue
-            cls._overrule(op, analysis.ane_supported if ane_allowed else None, analysis.message)
-            op.device = BACKEND_DEVICES.get(analysis.backend, "unknown")
-            op.backend = analysis.backend
-            op.estimates_ms = analysis.estimates_ms
-            if total and op.backend in op.estimates_ms:
-                op.cost = op.estimates_ms[op.backend] / total
-        return ops
+    def cost(cls, node: Node, flops: float) -> dict[str, float]:
+        """The cost on each device, in multiples of one switch, so that nobody takes it for a latency."""
+        size = sum(
+            tensor.size * cls.BYTES_PER_VALUE.get(tensor.dtype, 2) for tensor in (*node.args.values(), node.result)
+        )
+        bounds = cls._bounds(node, size, flops)
+        switch_ns = SWITCH_MS * 1e6
+        return {
+            "ANE": max(work / rate.ane for work, rate in bounds) / switch_ns,
+            "CPU": max(work / rate.cpu for work, rate in bounds) / switch_ns,
+        }
 
     @classmethod
-    def planned(cls, plan: list[PlannedOp], static: list[Op], recorded: list[Op], ane_allowed: bool) -> list[Op]:
-        """Join a plan to the file's ops and to analytics.mil by output name. The plan wins; misses are fine."""
-        twins = {op.output: op for op in recorded if op.output}
-        known = twins | {op.output: op for op in static if op.output}
-        blank = Op("")
-        ops = []
-        for row in plan:
-            op_type = re.sub(r"^ios\d+\.", "", row.operator)
-            if row.device is None and Node.is_constant(op_type):
-                continue
-            twin = twins.get(row.output or "", blank)
-            op = replace(
-                known.get(row.output or "", blank),
-                type=op_type,
-                operator=row.operator,
-                output=row.output,
-                device=row.device,
-                cost=row.cost,
-                backend=cls._backend(twin, row.device),
-                estimates_ms=twin.estimates_ms,
-            )
-            cls._overrule(op, row.ane_supported if ane_allowed else None, twin.core_ml_message)
-            ops.append(op)
-        return ops
+    def _bounds(cls, node: Node, size: float, flops: float) -> list[tuple[float, Rate]]:
+        """Amounts of work with their rates. The slowest decides."""
+        if node.type == "linear":
+            return [(flops, LINEAR_FLOP_RATE)]
+        if node.type in cls.FITTED_TYPES:
+            return [(flops, cls._conv_rate(node, flops / size))]
+        if node.type in ("add", "mul") and cls.BYTES_PER_VALUE.get(node.result.dtype) == 4:
+            return [(size, WIDE_ADD_BYTE_RATE)]
+        if node.type == "transpose" and node.arg("perm").ints[-1:] not in ((), (-1,), (len(node.result.shape) - 1,)):
+            return [(size, LAST_AXIS_TRANSPOSE_BYTE_RATE)]
+        if node.type == "matmul":
+            return [(size, BYTE_RATE), (flops, FLOP_RATE)]
+        if node.type.endswith("_pool"):
+            return [(size, BYTE_RATE), (flops * abs(count_values(node.arg("kernel_sizes").ints)), FLOP_RATE)]
+        return [(size, BYTE_RATES_BY_TYPE.get(node.type, BYTE_RATE))]
 
     @staticmethod
-    def _backend(twin: Op, device: Device | None) -> str | None:
-        """The recorded backend if it is of the plan's device, or else that device's quickest."""
-        backends = [backend for backend in twin.estimates_ms if BACKEND_DEVICES.get(backend, "") == device]
-        if twin.backend in backends:
-            return twin.backend
-        return min(backends, key=twin.estimates_ms.__getitem__, default=None)
+    def _conv_rate(node: Node, flops_per_byte: float) -> Rate:
+        if flops_per_byte < 12:
+            return THIN_CONV_FLOP_RATE
+        channels = min(count_values(tensor.shape[1:2]) for tensor in (node.arg("x"), node.result))
+        if channels >= 32 and count_values(node.arg("weight").shape[2:]) > 1:
+            return FLOP_RATE
+        return OTHER_CONV_FLOP_RATE
+
+
+class Forecast:
+    """Where we expect Core ML to put the ops of a static result, on an M4 under cpu_and_ne. It is never Core ML's."""
+
+    ANE_WINS_TIES = 1 - 1e-6  # So that an op that costs the same on both devices, as a relu does, stays on the ANE.
+    RATE_ERROR = 8  # How many times too high or too low the fitted rates can be.
+
+    def __init__(self, graph: Graph) -> None:
+        self.all = Tally(graph.ops)
 
     @staticmethod
-    def _overrule(op: Op, supported: bool | None, message: str | None) -> None:
-        op.ane_supported = supported
-        op.forecast = None
-        op.forecast_cost = {}
-        if not op.is_refused:
-            op.reason = op.reason_source = op.rule = None
-            op.further_rules = []
-        elif message:
-            op.reason = message
-            op.reason_source = "coreml"
-            guesses = [op.rule, *op.further_rules]
-            op.rule = Placement._rule_named_by(message, op)
-            op.further_rules = [name for name in guesses if name and name != op.rule]
+    def obstacle(graph: Graph) -> str | None:
+        """Why a graph can have no forecast."""
+        if graph.app_excludes_ane:
+            return "the export settings rule out the ANE"
+        if any(op.type == "while_loop" for op in graph.ops):
+            return "a loop runs an unknown number of times"
+        if graph.flexible_inputs or Tally(graph.ops).flexible:
+            return "a shape is flexible"
+        return None
 
-    @staticmethod
-    def _rule_named_by(message: str, op: Op) -> str | None:
-        """Our own guess never stands in for a message that no rule knows."""
-        rule = next((rule for rule in RULES if rule.message and re.search(rule.message, message)), None)
-        if op.type in OP_RULES and rule in (INT32, UNSUPPORTED_OP):  # An argmax is int32 by nature.
-            rule = OP_RULES[op.type]
-        if rule is UNRESOLVED_INPUT and op.rule == INT32.name:
-            rule = INT32
-        return rule.name if rule else None
+    @classmethod
+    def make(cls, graph: Graph, function: Function) -> None:
+        if cls.obstacle(graph):
+            return
+        for op, node in zip(graph.ops, function.nodes, strict=True):
+            op.forecast_cost = Roofline.cost(node, op.flops)
+        for op, is_on_ane in zip(graph.ops, cls(graph).route().uses_ane(), strict=True):
+            op.forecast = "ANE" if is_on_ane else "CPU"
 
-    @staticmethod
-    def settle(graph: Graph, function: Function) -> None:
-        """Bring what we say of each op into line with the plan, and with the chip that it is of."""
-        for op in graph.ops:
-            if not graph.model.machine.is_older_than(op.needs_chip):
-                continue
-            if op.ane_supported:
-                op.needs_chip = None
-            elif op.is_refused and not op.reason:
-                op.rule = NEWER_CHIP.name
-                op.reason = f"it needs an {op.needs_chip} or later."
-                op.reason_source = "rules"
-        StaticCheck(function).explain(graph.ops)
+    @classmethod
+    def of(cls, graph: Graph) -> Forecast | None:
+        has_costs = all(op.forecast and op.forecast_cost.keys() == {"ANE", "CPU"} for op in graph.ops)
+        return cls(graph) if graph.ops and has_costs and not graph.app_excludes_ane else None
+
+    def route(self, fixed: Iterable[Op] = (), scale: float = 1) -> Route:
+        """The route if some refused ops were fixed, or if the fitted rates were off by a factor."""
+        barred = set(self.all.refused.ops).difference(fixed)
+        costs = []
+        for op in self.all.ops:
+            to_ms = SWITCH_MS * (scale if op.type in Roofline.FITTED_TYPES else 1)
+            cost = {"bnns": op.forecast_cost["CPU"] * to_ms}
+            if op not in barred:
+                cost["ane"] = op.forecast_cost["ANE"] * to_ms * self.ANE_WINS_TIES
+            costs.append(cost)
+        return Route(costs, {})
+
+    def moved(self, route: Route) -> Tally:
+        """The ops that another route puts on the other device."""
+        pairs = zip(self.all.ops, route.uses_ane(), strict=True)
+        return Tally(op for op, is_on_ane in pairs if is_on_ane != (op.forecast == "ANE"))
+
+    @functools.cached_property
+    def price(self) -> float:
+        return self.route().price
+
+    @functools.cached_property
+    def _all_fixed(self) -> Route:
+        return self.route(self.all.without_normal.ops)
+
+    @functools.cached_property
+    def is_close_call(self) -> bool:
+        routes = (self.route(scale=scale) for scale in (self.RATE_ERROR, 1 / self.RATE_ERROR))
+        return any(2 * self.moved(route).flops > self.all.flops for route in routes)
+
+    @property
+    def is_too_small(self) -> bool:
+        if self.all.forecast_on("ANE") or self.is_close_call:
+            return False
+        return not any(self._all_fixed.uses_ane())
+
+    def gain(self, ops: Tally) -> tuple[float, Tally]:
+        """What fixing some ops would save, as the first fix or as the last, and which ops it would move now."""
+        others = set(self.all.without_normal.refused.ops).difference(ops.ops)
+        alone = self.route(ops.ops) if others else self._all_fixed
+        saving = self.price - alone.price
+        if others:
+            saving = max(saving, self.route(others).price - self._all_fixed.price)
+        return saving, self.moved(alone)
 
 
-# ---- 5. The Core ML worker -------------------------------------------------------------------------------------------
+# ---- 8. The worker process -------------------------------------------------------------------------------------------
 
 # Core ML can abort, hang while it holds the GIL, and print to stdout. So it runs in a child process of this file,
-# which takes a Request from one JSON file and writes a Reply to another.
+# which takes a Request from one JSON file and writes a Reply to another. Shape inference runs there too, since it
+# imports all of coremltools, and patches it.
 
 WORKER_FLAG = "--worker"
 
@@ -4115,29 +4816,11 @@ class Compilation:
 
 
 @dataclass
-class PlanTask:
-    """Plan a model with these compute units."""
+class Prediction:
+    """One function of one model, and what to feed it."""
 
     model: Compilation
-    units: str
-
-
-@dataclass
-class PlanAnswer:
-    """The plan, and whether Core ML lists an ANE."""
-
-    functions: list[PlannedFunction] = field(default_factory=list)
-    has_ane: bool | None = None
-
-    @property
-    def ops(self) -> list[PlannedOp]:
-        return [op for function in self.functions for op in function.ops]
-
-
-@dataclass
-class Feed:
-    """What to give one prediction."""
-
+    function: str | None
     inputs: list[Feature]
     table_rows: dict[str, int]  # For an input of token ids, the rows of its table.
     npz: str | None = None
@@ -4145,52 +4828,52 @@ class Feed:
 
 
 @dataclass
-class Prediction:
-    """One function of one model, and its inputs."""
+class Sizing:
+    """One function whose tensor shapes are to be inferred. The reply has the same record, with the shapes."""
 
-    model: Compilation
-    function: str | None
-    feed: Feed
-
-
-@dataclass
-class PredictTask:
-    """Load each model in turn, and time its predictions."""
-
-    predictions: list[Prediction]
-    units: str
-    warmup: int
-    iterations: int
-    warmup_seconds: float = 0  # The warm-up lasts at least this long.
-    sustain: bool = False  # For --power: after answering, predict until stopped.
-
-
-@dataclass
-class PredictAnswer:
-    """The times of a task's last model."""
-
-    load_ms: float = 0
-    runs_ms: list[float] = field(default_factory=list)
-    clock: str = "wall"
+    path: str  # These three are the Span of the model's protobuf.
+    offset: int
+    size: int
+    stage: str
+    function: str
+    inputs: list[Feature]
+    default_shapes: dict[str, list[int | None]] | None = None
+    largest_shapes: dict[str, list[int | None]] | None = None
 
 
 @dataclass
 class Request:
-    """From the parent: one of these."""
+    """From the parent: a model to plan, predictions to time, or shapes to infer."""
 
-    plan: PlanTask | None = None
-    predict: PredictTask | None = None
+    units: str = ""
+    plan: Compilation | None = None
+    sizings: list[Sizing] = field(default_factory=list)
+    predictions: list[Prediction] = field(default_factory=list)
+    warmup: int = 0
+    warmup_seconds: float = 0  # The warm-up lasts at least this long.
+    iterations: int = 0
+    outputs_file: str | None = None  # Where to save the first prediction's outputs.
+    sustain: bool = False  # For --power: after answering, predict until stopped.
 
 
 @dataclass
 class Reply:
-    """From the worker: the answer to the request, or an error."""
+    """From the worker: the fields that answer the request, or an error."""
 
-    plan: PlanAnswer = field(default_factory=PlanAnswer)
-    predict: PredictAnswer = field(default_factory=PredictAnswer)
+    functions: list[PlannedFunction] = field(default_factory=list)
+    has_ane: bool | None = None
+    sizings: list[Sizing] = field(default_factory=list)
+    load_ms: float = 0  # Of the plan, or of the last model that predicted.
+    runs_ms: list[float] = field(default_factory=list)
+    clock: str = "wall"
+    output_names: list[str] = field(default_factory=list)  # Those in the outputs file, in its order.
     error: str | None = None
     no_library: bool = False
     no_inputs: bool = False  # We could not make them.
+
+    @property
+    def ops(self) -> list[PlannedOp]:
+        return [op for function in self.functions for op in function.ops]
 
 
 class Mailbox:
@@ -4203,6 +4886,11 @@ class Mailbox:
         self.request = folder / "request.json"
         self.reply = folder / "reply.json"
         self.log = folder / "log"
+
+    @property
+    def worker_command(self) -> list[str]:
+        # -u unbuffers C's stdout too, where Core ML's messages would otherwise be lost in a crash.
+        return [sys.executable, "-u", os.path.abspath(__file__), WORKER_FLAG, str(self.folder)]
 
     def post(self, path: Path, message: Request | Reply) -> None:
         """The file appears whole or not at all."""
@@ -4229,17 +4917,95 @@ def _device_name(device: object) -> str:
     return type(device).__name__
 
 
+def import_coremltools() -> Any:
+    """coremltools also imports each framework that it finds, which can take ten times as long. We need none of them."""
+    logging.disable(logging.WARNING)  # Its import warnings would crowd out what Core ML prints.
+    frameworks = "torch torchvision torchaudio torchao executorch tensorflow transformers sklearn scipy xgboost"
+    for name in frameworks.split():
+        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+    return importlib.import_module("coremltools")
+
+
+class ShapeInference:
+    """Has coremltools work out every tensor's shape, by loading a function with sizes written into its inputs.
+
+    It replaces two private functions of coremltools, so that no weight is read and no large tensor is computed.
+    """
+
+    MOST_VALUES = 4096  # The tensors that shapes are computed from are far smaller.
+
+    def __init__(self) -> None:
+        self.ct = import_coremltools()
+        self.np = importlib.import_module("numpy")
+        loader: Any = importlib.import_module("coremltools.converters.mil.frontend.milproto.load")
+        self.loader = loader
+        self.load_value = loader._load_value
+        loader._load_value = self._value_or_zeros
+        operation = self.ct.converters.mil.mil.Operation
+        compute_values = operation._auto_val
+
+        def compute_small_values(op: Any, output_types: Any) -> Any:
+            shapes = [kind.get_shape() for kind in output_types if self.loader.types.is_tensor(kind)]
+            if op.op_type != "const" and any(map(self._is_large, shapes)):
+                return [None] * len(output_types)
+            return compute_values(op, output_types)
+
+        operation._auto_val = compute_small_values
+
+    def _is_large(self, shape: Any) -> bool:
+        return count_values(self._known(shape)) > self.MOST_VALUES
+
+    def _known(self, shape: Any) -> list[int | None]:
+        """An axis that is still open is a sympy symbol."""
+        return [None if getattr(axis, "free_symbols", None) else int(axis) for axis in shape]
+
+    def _value_or_zeros(self, context: Any, value: Any) -> Any:
+        shape = [axis.constant.size for axis in value.type.tensorType.dimensions]
+        if not (value.HasField("blobFileValue") or self._is_large(shape)):
+            return self.load_value(context, value)
+        builtin = self.loader.types.PROTO_TO_BUILTIN_TYPE[value.type.tensorType.dataType]
+        return self.np.broadcast_to(self.np.zeros((), self.loader.types.nptype_from_builtin(builtin)), shape)
+
+    def fill(self, sizing: Sizing) -> None:
+        """Each shape that can't be inferred stays None."""
+        with suppress(Exception):
+            spec = Protobuf.read(Span(Path(sizing.path), sizing.offset, sizing.size), "Model")
+            for number in filter(None, sizing.stage.split(".")):
+                pipeline = getattr(spec, spec.WhichOneof("Type"))
+                spec = getattr(pipeline, "pipeline", pipeline).models[int(number) - 1]
+            sizing.default_shapes = self._shapes(spec, sizing.function, {one.name: one.shape for one in sizing.inputs})
+            largest = {one.name: one.largest_shape for one in sizing.inputs}
+            sizing.largest_shapes = self._shapes(spec, sizing.function, largest)
+
+    def _shapes(self, spec: Any, name: str, inputs: Mapping[str, Sequence[int | None]]) -> dict[str, list[int | None]]:
+        program = self.ct.proto.MIL_pb2.Program(version=1)
+        function = program.functions[name]
+        function.ParseFromString(spec.mlProgram.functions[name].SerializeToString())
+        for named in function.inputs:
+            # They are matched from the end, since an image's shape is only its height and width.
+            axes = zip(reversed(named.type.tensorType.dimensions), reversed(inputs.get(named.name, [])), strict=False)
+            for axis, size in axes:
+                if size is not None:
+                    axis.constant.size = max(size, 1)
+        loaded = self.loader.load_mil_proto(program, spec.specificationVersion).functions[name]
+        tensors = [*loaded.inputs.values(), *self._outputs(loaded)]
+        return {tensor.name: self._known(tensor.shape) for tensor in tensors if self._is_tensor(tensor)}
+
+    def _is_tensor(self, variable: Any) -> bool:
+        return bool(self.loader.types.is_tensor(variable.sym_type))
+
+    def _outputs(self, block: Any) -> Iterator[Any]:
+        for op in block.operations:
+            yield from op.outputs
+            for nested in op.blocks:
+                yield from self._outputs(nested)
+
+
 class Library:
     """coremltools, with its native library."""
 
-    # coremltools imports each of these if it can, which takes ten times as long as the rest. None is needed here.
-    HEAVY_IMPORTS = "torch torchvision torchaudio torchao executorch tensorflow transformers sklearn scipy xgboost"
-
     def __init__(self) -> None:
-        logging.disable(logging.WARNING)  # Its import warnings would crowd out Core ML's last words.
-        for name in self.HEAVY_IMPORTS.split():
-            sys.modules.setdefault(name, None)  # type: ignore[arg-type]
-        self.ct = importlib.import_module("coremltools")
+        self.ct = import_coremltools()
         if Words.version(self.ct.__version__) < (8, 2):
             raise ImportError(f"coremltools {self.ct.__version__} is older than 8.2")
         importlib.import_module("coremltools.libcoremlpython")
@@ -4272,7 +5038,7 @@ class Library:
         descriptor = self.ct.models.utils.MultiFunctionDescriptor()
         descriptor.add_function(source, src_function_name=function, target_function_name="main")
         descriptor.default_function_name = "main"
-        with self._scratch(), redirect_stderr(io.StringIO()):  # Its progress bars are not Core ML's last words.
+        with self._scratch(), redirect_stderr(io.StringIO()):  # Its progress bars would end up in an error.
             self.ct.models.utils.save_multifunction(descriptor, target)
 
     def has_ane(self) -> bool | None:
@@ -4335,19 +5101,19 @@ GREY_IMAGES = ("GRAYSCALE", "GRAYSCALE_FLOAT16")  # Any other colour space is fe
 
 
 class InputMaker:
-    """Makes the dict that predict takes. Of arrays that is only writable float32, float64 and int32."""
+    """Makes the dict of inputs for predict, whose arrays have to be writable, and float32, float64 or int32."""
 
-    def __init__(self, feed: Feed) -> None:
+    def __init__(self, prediction: Prediction) -> None:
         self.np = importlib.import_module("numpy")
         self.random = self.np.random.default_rng(0)
-        self.feed = feed
+        self.prediction = prediction
 
     def make(self) -> dict[str, object]:
         inputs = {}
-        for feature in self.feed.inputs:
+        for feature in self.prediction.inputs:
             is_spare = feature.kind == "sequence" and feature.optional
-            if feature.name in self.feed.given:
-                inputs[feature.name] = self._convert(feature, self.np.load(self.feed.npz)[feature.name])
+            if feature.name in self.prediction.given:
+                inputs[feature.name] = self._convert(feature, self.np.load(self.prediction.npz)[feature.name])
             elif not feature.is_state and not is_spare:
                 inputs[feature.name] = self._convert(feature, self._invent(feature))
         return inputs
@@ -4356,7 +5122,7 @@ class InputMaker:
         """Values that a model is sure to accept: attend to everything, start at position 0, stay in the table."""
         name = feature.name.lower()
         shape = feature.shape or [1]
-        table_rows = self.feed.table_rows.get(feature.name)
+        table_rows = self.prediction.table_rows.get(feature.name)
         is_whole = table_rows or feature.is_integer or re.search(r"(^|_)(ids?|tokens?)$", name)
         if feature.is_image:
             return self.random.integers(0, 256, shape if feature.dtype in GREY_IMAGES else [*shape, 3])
@@ -4390,31 +5156,48 @@ class Predictor:
 
     def __init__(self, library: Library, prediction: Prediction, units: str, inputs: dict[str, object]) -> None:
         self.inputs = inputs
+        self.first_outputs: dict[str, Any] | None = None  # Only these compare: later ones depend on the states.
         self.clock = "wall"
         path = library.compile(prediction.model)
         start = time.perf_counter()
         self.model = library.load_model(path, units, prediction.function)
         self.load_ms = self._elapsed_ms(start, "get_load_duration_in_nano_seconds")
         self.state = None
-        if any(feature.is_state for feature in prediction.feed.inputs):
+        if any(feature.is_state for feature in prediction.inputs):
             self.state = self.model.make_state()
 
     def predict(self) -> float:
         start = time.perf_counter()
-        self.model.predict(self.inputs, state=self.state)
+        outputs = self.model.predict(self.inputs, state=self.state)
+        if self.first_outputs is None:
+            self.first_outputs = outputs
         return self._elapsed_ms(start, "get_last_predict_duration_in_nano_seconds")
 
-    def measure(self, task: PredictTask) -> PredictAnswer:
-        warm_at = time.monotonic() + task.warmup_seconds
-        for _ in range(task.warmup):
+    def measure(self, request: Request) -> Reply:
+        warm_at = time.monotonic() + request.warmup_seconds
+        for _ in range(request.warmup):
             self.predict()
         while time.monotonic() < warm_at:
             self.predict()
-        runs_ms = [self.predict() for _ in range(task.iterations)]
-        return PredictAnswer(self.load_ms, runs_ms, self.clock)
+        runs_ms = [self.predict() for _ in range(request.iterations)]
+        reply = Reply(load_ms=self.load_ms, runs_ms=runs_ms, clock=self.clock)
+        if request.outputs_file and self.first_outputs:
+            with suppress(Exception):  # The times are worth having without the outputs.
+                self._save(self.first_outputs, request.outputs_file)
+                reply.output_names = list(self.first_outputs)
+        return reply
+
+    @staticmethod
+    def _save(outputs: dict[str, Any], path: str) -> None:
+        np = importlib.import_module("numpy")
+        arrays = []
+        for value in outputs.values():
+            is_scores = isinstance(value, dict)  # A classifier's scores, by label.
+            arrays.append(np.asarray([value[label] for label in sorted(value)] if is_scores else value))
+        np.savez(path, *arrays)
 
     def _elapsed_ms(self, start: float, getter: str) -> float:
-        """By Core ML's clock, which leaves out the copies, or else by the wall's."""
+        """Use Core ML's own clock if we can, since it leaves out the time that Python takes to copy arrays."""
         ms = (time.perf_counter() - start) * 1e3
         self.clock = "wall"
         with suppress(Exception):  # CompiledMLModel has no public getter.
@@ -4424,7 +5207,7 @@ class Predictor:
 
 
 class Worker:
-    """The child process. It takes plans until it is stopped, as starting one costs more than a small plan."""
+    """The child process. It takes one plan after another, since starting a process costs more than a small plan."""
 
     def __init__(self, mailbox: Mailbox) -> None:
         self.mailbox = mailbox
@@ -4438,44 +5221,55 @@ class Worker:
         tempfile.tempdir = str(self.mailbox.folder)
         library = None
         try:
-            library = Library()
             request = self._next_request()
-            while request.plan:
-                self._plan(library, request.plan)
-                request = self._next_request()
-            if request.predict:
-                self._predict(library, request.predict)
+            if request.sizings:
+                self._infer_shapes(request.sizings)
+            else:
+                library = Library()
+                while request.plan:
+                    self._plan(library, request.plan, request.units)
+                    request = self._next_request()
+                self._predict(library, request)
         except ComputePlanError as error:
             self.mailbox.post(self.mailbox.reply, Reply(error=str(error), no_inputs=True))
         except Exception as error:
             self.mailbox.post(self.mailbox.reply, Reply(error=self._words(error), no_library=library is None))
-        os._exit(0)  # Without running any destructor.
+        os._exit(0)  # Core ML can crash while Python frees its objects, so we skip that.
 
     def _next_request(self) -> Request:
         while not self.mailbox.request.exists():
             time.sleep(Mailbox.POLL_SECONDS)
         return self.mailbox.take(self.mailbox.request, Request)
 
-    def _plan(self, library: Library, task: PlanTask) -> None:
-        has_ane = library.has_ane()
-        plan = library.load_plan(library.compile(task.model), task.units)
-        self.kept.append(plan)
-        answer = PlanAnswer(list(PlanWalker(plan).functions(plan.model_structure)), has_ane)
-        self.mailbox.post(self.mailbox.reply, Reply(plan=answer))
+    def _infer_shapes(self, sizings: list[Sizing]) -> None:
+        inference = ShapeInference()
+        for sizing in sizings:
+            inference.fill(sizing)
+        self.mailbox.post(self.mailbox.reply, Reply(sizings=sizings))
 
-    def _predict(self, library: Library, task: PredictTask) -> None:
-        for prediction in task.predictions:
-            inputs = InputMaker(prediction.feed).make()
+    def _plan(self, library: Library, model: Compilation, units: str) -> None:
+        reply = Reply(has_ane=library.has_ane())
+        path = library.compile(model)
+        start = time.perf_counter()
+        plan = library.load_plan(path, units)
+        reply.load_ms = (time.perf_counter() - start) * 1e3
+        self.kept.append(plan)
+        reply.functions = list(PlanWalker(plan).functions(plan.model_structure))
+        self.mailbox.post(self.mailbox.reply, reply)
+
+    def _predict(self, library: Library, request: Request) -> None:
+        for prediction in request.predictions:
+            inputs = InputMaker(prediction).make()
             self.kept.append(inputs)
-            self.predictor = predictor = Predictor(library, prediction, task.units, inputs)
-            answer = predictor.measure(task)
-        self.mailbox.post(self.mailbox.reply, Reply(predict=answer))
-        while task.sustain:
+            self.predictor = predictor = Predictor(library, prediction, request.units, inputs)
+            reply = predictor.measure(request)
+        self.mailbox.post(self.mailbox.reply, reply)
+        while request.sustain:
             predictor.predict()
 
     @staticmethod
     def _words(error: Exception) -> str:
-        """An NSError is a printed dictionary. One with more than its description is kept whole, for the cause in it."""
+        """Core ML's errors are printed dictionaries. Unwrap one that has only a description, and keep others whole."""
         text = re.sub(r'^\s*\{\s*NSLocalizedDescription = "(.*)";\s*\}\s*$', r"\1", str(error))
         return text.replace('\\"', '"') or repr(error)
 
@@ -4501,6 +5295,7 @@ class Outcome(NamedTuple):
     fault: Fault | None = None
     error: str = ""
     compile_failure: str | None = None
+    reused_cache: bool = False  # For a plan: Core ML wrote no new analytics.mil.
 
     @property
     def blames_core_ml(self) -> bool:
@@ -4532,12 +5327,6 @@ def child_process(
 class WorkerLog:
     """What a worker printed during one request. Core ML can flood it, so it is read a piece at a time."""
 
-    # Core ML's words for a failed compile, load or prediction. The load often succeeds all the same, on the CPU.
-    ANE_FAILURE = (
-        r"(MILCompilerForANE|ANECCompile\(.{0,1000}?\) FAILED|ANE model load has failed"
-        r"|ANEProgramProcessRequestDirect(\(\))? Failed"
-        r"|Failed to build the model execution plan.{0,1000}?error code:? -?14\b).{0,1000}"
-    )
     OVERLAP = 4096  # So that a message is found whole where two pieces meet.
 
     def __init__(self, path: Path, offset: int) -> None:
@@ -4551,9 +5340,9 @@ class WorkerLog:
         lines = window[-self.OVERLAP :].decode("utf-8", "replace").strip().splitlines()
         self.last_words = Words.tail(Privacy.message(" ".join(lines[-3:])), 400)
 
-    @classmethod
-    def find_ane_failure(cls, text: str) -> str | None:
-        if found := re.search(cls.ANE_FAILURE, text):
+    @staticmethod
+    def find_ane_failure(text: str) -> str | None:
+        if found := re.search(ANE_FAILURE, text):
             return Words.shorten(Privacy.message(found[0]), 300)
         return None
 
@@ -4565,8 +5354,6 @@ class WorkerProcess:
 
     def __init__(self, folder: Path, home: Path | None) -> None:
         self.mailbox = Mailbox(folder)
-        # -u unbuffers C's stdout too, where Core ML's messages would otherwise be lost in a crash.
-        self.command = [sys.executable, "-u", os.path.abspath(__file__), WORKER_FLAG, str(folder)]
         self.variables = {}
         if home:  # Then Core ML's cache, and with it analytics.mil, lands there.
             home.mkdir(exist_ok=True)
@@ -4577,7 +5364,7 @@ class WorkerProcess:
 
     def _start(self) -> subprocess.Popen[bytes]:
         with self.mailbox.log.open("ab") as log:
-            process = child_process(self.command, log, os.environ | self.variables, grace=0)  # It has nothing to save.
+            process = child_process(self.mailbox.worker_command, log, os.environ | self.variables, grace=0)
             child = self.running.enter_context(process)
         # If we are killed, this pipe closes. A shell watches it, since no thread of a hung worker could.
         watch = ["/bin/sh", "-c", f"read line; kill -9 -{child.pid}"]
@@ -4625,7 +5412,7 @@ class WorkerProcess:
             return Outcome(reply, compile_failure=log.ane_failure)
         compile_failure = log.ane_failure or WorkerLog.find_ane_failure(error)
         if log.last_words:
-            error += f" Its last words: {log.last_words}"
+            error += f" The last thing it printed was: {log.last_words}"
         if re.search(self.NO_SPACE, error) or shutil.disk_usage(self.mailbox.folder).free < CHUNK:
             return Outcome(reply, Fault.FULL_DISK, Words.sentence(FULL_DISK))
         return Outcome(reply, fault, error, compile_failure)
@@ -4638,11 +5425,10 @@ class WorkerProcess:
 
     def _death(self, status: int | None, timeout: float) -> tuple[Fault, str]:
         if self.mailbox.request.exists():
-            how = f"within {timeout:g} s; raise --timeout" if status is None else f"(status {status})"
+            how = f"within {timeout:g} s. Raise --timeout" if status is None else f"(status {status})"
             return Fault.NO_START, f"The Python process that was to call Core ML did not start {how}."
         if status is None:
-            advice = "raise --timeout if the model is large"
-            return Fault.TIMEOUT, f"Core ML timed out after {timeout:g} s and was stopped; {advice}."
+            return Fault.TIMEOUT, f"Core ML timed out after {timeout:g} s. If the model is large, raise --timeout."
         if status == -signal.SIGKILL:
             return Fault.CORE_ML, "Core ML was killed (SIGKILL), which often means that memory ran out."
         if status < 0:
@@ -4651,7 +5437,7 @@ class WorkerProcess:
         return Fault.CORE_ML, f"Core ML's process ended with status {status} and no answer."
 
 
-# ---- 6. The Mac ------------------------------------------------------------------------------------------------------
+# ---- 9. The Mac ------------------------------------------------------------------------------------------------------
 
 
 @contextmanager
@@ -4676,10 +5462,12 @@ class Mac:
     """The system's commands, found on PATH and run without a shell, and what they say of this machine."""
 
     @staticmethod
-    def run(*command: str, timeout: float = 30, grace: float = 2) -> tuple[int, str]:
+    def run(
+        *command: str, timeout: float = 30, grace: float = 2, env: Mapping[str, str] | None = None
+    ) -> tuple[int, str]:
         """Give the command's status and output, or -1 and what went wrong."""
         try:
-            with child_process(command, subprocess.PIPE, grace=grace) as process:
+            with child_process(command, subprocess.PIPE, env, grace) as process:
                 output, _ = process.communicate(timeout=timeout)
                 return process.returncode, output.decode("utf-8", "replace").strip()
         except subprocess.TimeoutExpired:
@@ -4689,7 +5477,7 @@ class Mac:
 
     @classmethod
     def probe(cls, *command: str) -> str:
-        """The answer, or "": no probe is worth losing the report for."""
+        """The command's output, or "" if it fails, so that a missing fact never costs the report."""
         status, output = cls.run(*command)
         return output if status == 0 else ""
 
@@ -4743,7 +5531,7 @@ class PowerMeter:
 
     @classmethod
     def sample(cls) -> dict[str, float]:
-        for samplers in ("cpu_power,gpu_power,ane_power", "cpu_power,gpu_power"):  # The ANE's line is cpu_power's.
+        for samplers in ("cpu_power,gpu_power,ane_power", "cpu_power,gpu_power"):  # cpu_power has the ANE's line.
             status, output = Mac.run("sudo", "-n", "powermetrics", "--samplers", samplers, *cls.SAMPLING)
             if "unrecognized sampler" not in output:
                 break
@@ -4773,10 +5561,20 @@ class PowerMeter:
         return {device: median(values) for device, values in readings.items()}
 
 
+TRACE_WARNING = (
+    "Take care before you share this trace. It holds the environment variables of the program that it recorded, which"
+    " may include API tokens."
+)
+
+
 class Xcode:
     """The tools that come only with full Xcode."""
 
     TIME_LIMIT_STATUS = 54  # xctrace ended the program at the time limit. The trace is good.
+    # A trace holds the whole environment of the process that it recorded.
+    SECRET = re.compile(
+        r"(?i)TOKEN|SECRET|PASS|KEY|CREDENTIAL|AUTH|COOKIE|SESSION|PRIVATE|WEBHOOK|_(PAT|PWD|DSN|UR[IL])$"
+    )
     NEEDED = (
         "--trace needs full Xcode, not only its command line tools. Install it, then select it with"
         " `sudo xcode-select -s /Applications/Xcode.app`, or set DEVELOPER_DIR."
@@ -4804,13 +5602,19 @@ class Xcode:
         return ["--template", "Time Profiler", *instruments]
 
     @classmethod
-    def record(cls, template: list[str], path: str, command: list[str], env: dict[str, str], seconds: float) -> None:
+    def record(
+        cls, template: list[str], path: str, command: list[str], env: dict[str, str], seconds: float, is_ours: bool
+    ) -> None:
+        """Trace a command. The user's own command may need its secrets, so only ours runs without them."""
+        inherited = {name: value for name, value in os.environ.items() if not (is_ours and cls.SECRET.search(name))}
         arguments = [*template, "--output", os.path.abspath(path), "--time-limit", f"{math.ceil(seconds)}s"]
         for name, value in env.items():
             arguments += ["--env", f"{name}={value}"]
         arguments += ["--no-prompt", "--launch", "--", *command]
         # After the time limit, or a Ctrl-C, xctrace needs a while to save the trace. A second Ctrl-C does not wait.
-        status, output = Mac.run("xcrun", "xctrace", "record", *arguments, timeout=seconds + 300, grace=60)
+        status, output = Mac.run(
+            "xcrun", "xctrace", "record", *arguments, timeout=seconds + 300, grace=60, env=inherited
+        )
         if status not in (0, cls.TIME_LIMIT_STATUS) or not os.path.exists(path):
             words = Words.tail(Privacy.message(output, [os.path.abspath(path), command[0]]), 400)
             raise ComputePlanError(f"xctrace failed (status {status}), so any trace it left may be empty: {words}")
@@ -4821,63 +5625,7 @@ class Xcode:
         return next(folder.glob("*.swift"), None)
 
 
-# ---- 7. Collecting ---------------------------------------------------------------------------------------------------
-
-
-@dataclass
-class Options:
-    """The flags. docs/reference.md describes each."""
-
-    models: list[str] = field(default_factory=list)
-    compute_units: str = "cpu_and_ne"
-    function: str | None = None
-    static: bool = False
-    extract: str | None = None
-    timeout: float = 900
-    benchmark: bool = False
-    warmup: int | None = None
-    iterations: int = 10
-    shape: list[tuple[str, list[int]]] = field(default_factory=list)
-    inputs: str | None = None
-    power: bool = False
-    trace: str | None = None
-    trace_command: list[str] = field(default_factory=list)
-    plan: str | None = None
-    baseline: str | None = None
-    min_ane: float | None = None
-    min_ane_compute: float | None = None
-    no_regression: bool = False
-    show_non_ane: bool = False
-    show_ops: bool = False
-    format: str = "text"
-    save: str | None = None
-    given: frozenset[str] = frozenset()  # The fields that the user set, even to their default.
-
-    @property
-    def paths(self) -> list[str]:
-        others = [self.plan, self.baseline, self.extract, self.inputs, self.trace, self.save, *self.trace_command[:1]]
-        return self.models + list(filter(None, others))
-
-    def for_baseline(self, path: str) -> Options:
-        """An earlier model is planned and timed as the new one is, and nothing else is done with it."""
-        options = Options(
-            [path], self.compute_units, self.function, self.static or bool(self.plan), timeout=self.timeout
-        )
-        if self.benchmark and Format.of(Path(path)) is not SAVED_REPORT:
-            return replace(
-                options,
-                benchmark=True,
-                warmup=self.warmup,
-                iterations=self.iterations,
-                shape=self.shape,
-                inputs=self.inputs,
-            )
-        return options
-
-    @property
-    def measurements(self) -> list[str]:
-        flags = {"--benchmark": self.benchmark, "--power": self.power, "--trace": self.trace}
-        return [flag for flag, is_given in flags.items() if is_given]
+# ---- 10. Collecting --------------------------------------------------------------------------------------------------
 
 
 class Problems:
@@ -4887,13 +5635,14 @@ class Problems:
         self.report = report
         self.typed_paths = typed_paths
         self.texts: list[str] = []
+        self.bugs: list[str] = []  # Those of the texts that are about a bug in this script.
 
-    def add(self, text: str, subject: object = None) -> None:
-        """The subject is the record that shows the problem in the report. Without one, it goes under `errors`."""
+    def add(self, text: str, is_in_report: bool = False) -> None:
+        """The problem also goes under the report's `errors`, unless another of its fields shows it already."""
         if text in self.texts:
             return
         self.texts.append(text)
-        if subject is None:
+        if not is_in_report:
             self.report.errors.append(Privacy.own_message(text, self.typed_paths))
 
     @contextmanager
@@ -4905,6 +5654,24 @@ class Problems:
             self.add(str(error))
         except OSError as error:
             self.add(f"Could not {what}: {Words.os_error(error)}")
+        except MemoryError:
+            self.add(f"Could not {what}: there is not enough memory.")
+        except Exception as error:
+            text = self._bug_report(what, error)
+            if text not in self.texts:
+                self.bugs.append(text)
+            self.add(text)
+
+    @staticmethod
+    def _bug_report(what: str, error: Exception) -> str:
+        frames = traceback.extract_tb(error.__traceback__)
+        ours = [f"{frame.name} (line {frame.lineno})" for frame in frames if frame.filename == frames[0].filename]
+        message = Words.shorten(Privacy.message(f"{type(error).__name__}: {error}"), 200)
+        return (
+            f"Could not {what}. This is a bug in this script, not in your model. Please report it to {PROGRAM} with"
+            f" these details: version {__version__}, Python {platform.python_version()}, {message}, in"
+            f" {' > '.join(ours[-3:])}."
+        )
 
 
 class Progress:
@@ -4961,7 +5728,7 @@ class Job:
     in_zip: bool = False
     functions: dict[Graph, Function] = field(default_factory=dict)
     copy: Path | None = None  # Ours, once Core ML needs one.
-    private_home: bool = False  # A plan taken with one used the ANE, so predictions may have one too.
+    private_home: bool = False  # Set once a plan has used the ANE with a private home, so predictions may too.
     place: tuple[int, int] = (1, 1)  # Its number, and how many jobs there are.
 
     @property
@@ -4970,7 +5737,7 @@ class Job:
 
     @property
     def embedded(self) -> bool:
-        """Then --extract has something to unpack."""
+        """It lies inside another file, so --extract has something to unpack."""
         return self.in_pte or self.in_zip
 
     def explain(self, error: str) -> str:
@@ -4995,14 +5762,14 @@ class Workspace:
         return Path(tempfile.mkdtemp(dir=self.temp))
 
     def copy_for_core_ml(self, job: Job) -> Compilation:
-        """Core ML goes by suffix and trips over symlinks, and coremltools rewrites manifests."""
+        """Core ML gets a copy: it needs the right suffix and no symlinks, and coremltools rewrites manifests."""
         if job.package.aborts_core_ml:
             raise ComputePlanError(job.package.defect)
         if job.copy is None:
             copy = self.new_folder() / (job.name + job.package.suffix)
             job.package.files.copy_to(copy)
             job.copy = copy
-            if job.in_zip:  # What was unzipped is ours too, and is done with.
+            if job.in_zip:  # We no longer need what we unzipped, so its space is given back.
                 job.package.files.empty()
         return Compilation(str(job.copy), str(job.copy.with_suffix(".mlmodelc")))
 
@@ -5054,13 +5821,85 @@ class Workspace:
 # -- Read
 
 
+class Placement:
+    """Makes a graph's ops, and writes on them what Core ML says: the device, the cost, and why it refuses one."""
+
+    @classmethod
+    def ops_of(cls, function: Function) -> list[Op]:
+        """An Op for each node. Those of an analytics.mil have their devices already."""
+        ops = []
+        for node in function.nodes:
+            result = node.result
+            shape = list(result.shape) if result.dtype or result.shape else None
+            ops.append(Op(node.type, output=result.name or None, dtype=result.dtype or None, shape=shape))
+        analyses = {op: node.analysis for op, node in zip(ops, function.nodes, strict=True) if node.analysis}
+        total = sum(analysis.estimates_ms.get(analysis.backend, 0) for analysis in analyses.values())
+        # Under compute units without the ANE, "unsupported" says nothing about an op.
+        mentions_ane = any(analysis.ane_supported or analysis.message for analysis in analyses.values())
+        ane_allowed = mentions_ane or "Launch_ane_ms" in function.switch_ms
+        for op, analysis in analyses.items():
+            cls._set_support(op, analysis.ane_supported if ane_allowed else None, analysis.message)
+            op.device = BACKEND_DEVICES.get(analysis.backend, "unknown")
+            op.backend = analysis.backend
+            op.estimates_ms = analysis.estimates_ms
+            if total and op.backend in op.estimates_ms:
+                op.cost = op.estimates_ms[op.backend] / total
+        return ops
+
+    @classmethod
+    def apply_plan(cls, graph: Graph, plan: list[PlannedOp], recorded: list[Op], ane_allowed: bool) -> None:
+        """Make the plan's ops the graph's. They are joined to the file's ops and to analytics.mil by output name."""
+        twins = {op.output: op for op in recorded if op.output}
+        unplaced = group_by(reversed(graph.ops), lambda op: op.output or op.type)
+        graph.ops = []
+        for row in plan:
+            op_type = re.sub(r"^ios\d+\.", "", row.operator)
+            if row.device is None and Node.is_constant(op_type):
+                continue
+            twin = twins.get(row.output or "", Op(""))
+            namesakes = unplaced.get(row.output or op_type)
+            op = namesakes.pop() if namesakes else Op("", output=row.output, dtype=twin.dtype, shape=twin.shape)
+            op.type = op_type
+            op.operator = row.operator
+            op.device = row.device
+            op.cost = row.cost
+            op.backend = cls._backend(twin, row.device)
+            op.estimates_ms = twin.estimates_ms
+            cls._set_support(op, row.ane_supported if ane_allowed else None, twin.core_ml_message)
+            graph.ops.append(op)
+
+    @staticmethod
+    def _backend(twin: Op, device: Device | None) -> str | None:
+        """The recorded backend if it is of the plan's device, or else that device's quickest."""
+        backends = [backend for backend in twin.estimates_ms if BACKEND_DEVICES.get(backend, "") == device]
+        if twin.backend in backends:
+            return twin.backend
+        return min(backends, key=twin.estimates_ms.__getitem__, default=None)
+
+    @staticmethod
+    def _set_support(op: Op, supported: bool | None, message: str | None) -> None:
+        op.ane_supported = supported
+        if op.is_refused and message:
+            op.reason = message
+            op.reason_source = "coreml"
+
+
+class GraphSource(NamedTuple):
+    """What a graph was read from, which the static check needs and a report does not keep."""
+
+    function: Function
+    ops: list[Op]  # One for each of the function's nodes, in order.
+
+
 class ModelBuilder:
-    """Turns what a reader gives into a model of the report, and the jobs that it offers."""
+    """Turns what a reader returns into a model of the report, and the jobs that it offers Core ML."""
 
     def __init__(self, model: ModelResult, is_zipped: bool) -> None:
         self.model = model
         self.is_zipped = is_zipped
         self.jobs: dict[Package, Job] = {}
+        self.sources: dict[Graph, GraphSource] = {}
+        self.traits: dict[Graph, Traits] = {}  # From Xcode's report.
         self.op_count = 0
 
     def add_package(self, package: Package) -> None:
@@ -5071,7 +5910,7 @@ class ModelBuilder:
             graph = self._add_graph(self.model.methods[-1], job, function)
         self.model.size_bytes = graph.facts.size_bytes
         if self.model.graphs[0].is_planned:
-            self.model.machine = Machine()  # Not this one, and the file does not say which.
+            self.model.machine = Machine()  # An analytics.mil does not say which machine wrote it.
         if package.suffix:
             self.jobs[package] = job
 
@@ -5093,11 +5932,13 @@ class ModelBuilder:
         model.format = XcodeReader.FORMAT
         model.size_bytes = report.size_bytes
         model.machine = report.machine
-        ane_allowed = report.machine.allows_ane(report.units)
         for function in report.functions:
             method = model.add_method(function.name, is_named=len(report.functions) > 1)
-            ops = Placement.planned(function.ops, [], [], ane_allowed)
-            method.graphs.append(Graph(method, function.name, ops, Plan("recorded", report.units)))
+            graph = Graph(method, function.name, [], Plan("recorded", report.units))
+            graph.facts.recorded_from = report.model_name
+            Placement.apply_plan(graph, function.ops, [], report.machine.allows_ane(report.units))
+            method.graphs.append(graph)
+            self.traits[graph] = report.traits[function.name]
         if report.timing:
             model.methods[0].measurements.append(Measurement(model.graphs[:1], [report.timing]))
 
@@ -5116,22 +5957,18 @@ class ModelBuilder:
         MAX_OPS.check(self.op_count)
         if function.stage:
             part = Words.join(", ", part, f"stage {function.stage}")
-        check = StaticCheck(function)
-        graph = Graph(method, function.name, [], part=part or None, facts=self._facts(job.package, check))
+        ops = Placement.ops_of(function)
+        graph = Graph(method, function.name, ops, part=part or None, facts=self._facts(job.package, function))
         if function.is_recorded:
             graph.plan = Plan("recorded")
-            graph.ops = Placement.recorded(check)
-        else:
-            graph.ops = check.ops()
-            Forecast.make(graph, function)
-        check.explain(graph.ops)
         method.graphs.append(graph)
         job.functions[graph] = function
+        self.sources[graph] = GraphSource(function, ops)
         return graph
 
     @staticmethod
-    def _facts(package: Package, check: StaticCheck) -> FileFacts:
-        function = check.function
+    def _facts(package: Package, function: Function) -> FileFacts:
+        is_flexible = any(feature.is_flexible for feature in function.inputs)
         return FileFacts(
             kind=function.kind,
             opset=function.opset,
@@ -5141,20 +5978,20 @@ class ModelBuilder:
             switch_ms=function.switch_ms,
             unreadable=bool(function.unreadable),
             defect=package.defect or function.unreadable,
-            outputs=check.outputs(),
-            weights=check.weights(),
+            outputs=function.output_texts,
+            weights=function.weights,
             export_route=package.export_route,
             multifunction=bool(package.default) and len(package.functions) > 1,
-            patterns=check.patterns(),
+            check_failed=function.kind == ML_PROGRAM,  # Until the check has finished.
+            size_inference="compiled" if is_flexible and not package.spec else None,
         )
 
 
-class Input(NamedTuple):
-    """One file, read."""
+class LoadedFile(NamedTuple):
+    """The models that one file gave."""
 
     report: Report
-    jobs: list[Job]
-    origin: str  # What tells its model from one of the same name: a saved report's name, or its folder's.
+    qualifier: str  # What tells its model from one of the same name: a saved report's name, or its folder's.
     is_saved: bool = False
 
 
@@ -5166,6 +6003,8 @@ class InputPath(NamedTuple):
     shown: str  # For an error: as the user typed it, or by the way there from what the user typed.
     folder: str  # What tells its model from one of the same name.
     zips: int = 0  # How many zips it lies in.
+    unzipped: Sequence[Path] = ()  # The models found beside the zip that it is, or that it lies in.
+    hint: str = ""  # What may explain an error in reading it.
 
     @classmethod
     def given(cls, typed: str) -> InputPath:
@@ -5175,60 +6014,88 @@ class InputPath(NamedTuple):
         return cls(path, name, name if os.path.exists(path) else typed, folder)
 
     def inner(self, path: Path) -> InputPath:
-        way = Privacy.without_device_name(FileName.to_text(path.relative_to(self.path).as_posix()))
-        folder = posixpath.basename(posixpath.dirname(way))
-        return InputPath(path, posixpath.basename(way), f"{self.shown}/{way}", folder, self.zips)
+        steps = [self.path / step for step in reversed(path.relative_to(self.path).parents)][1:]
+        *folders, name = map(Privacy.path, [*steps, path])
+        shown = "/".join([self.shown, *folders, name])
+        return self._replace(path=path, name=name, shown=shown, folder=folders[-1] if folders else "")
 
 
 class Loader:
     """Reads each MODEL: a model, a saved report, or each one in a folder or a zip."""
 
+    SYMLINK_HINT = "The zip holds symlinks, which we leave out. Zip the files themselves, with `zip -r` and no `-y`."
+
     def __init__(self, machine: Machine, workspace: Workspace, problems: Problems) -> None:
         self.machine = machine
         self.workspace = workspace
         self.problems = problems
-        self.inputs: list[Input] = []
+        self.files: list[LoadedFile] = []
+        self.jobs: list[Job] = []
+        self.sources: dict[Graph, GraphSource] = {}
+        self.traits: dict[Graph, Traits] = {}
+        self.skipped: list[str] = []
         self.aliases: dict[str, str] = {}  # What to call a path whose own name may be private.
 
     def load(self, paths: list[str]) -> None:
         for number, typed in enumerate(paths, 1):
             place = InputPath.given(typed)
-            input_count = len(self.inputs)
-            problem_count = len(self.problems.texts)
+            file_count = len(self.files)
             with Progress(f"Reading {place.name}", number, len(paths)):
-                self._load(place)
-            models = [model for part in self.inputs[input_count:] for model in part.report.models]
+                self._load(place, must_hold_a_model=True)
+            models = [model for file in self.files[file_count:] for model in file.report.models]
             if any(model.format == XcodeReader.FORMAT for model in models):  # Also under another suffix.
                 self.aliases[typed] = Privacy.XCODE_REPORT
-            if len(self.inputs) == input_count and len(self.problems.texts) == problem_count:
-                suffixes = ", ".join(MODEL_SUFFIXES)
-                self.problems.add(f"{place.shown} holds no model. Give a {suffixes}, or a folder with some.")
 
-    def _load(self, place: InputPath) -> None:
-        inner_places = []
-        with self.problems.attempt(f"read {place.shown}"), reading(place.shown):
-            found = Format.of(place.path)
-            if found is ZIP:
-                place = self._unzip(place)
+    def _load(self, place: InputPath, must_hold_a_model: bool) -> None:
+        inner_places = None
+        with self.problems.attempt(f"read {place.shown}"):
+            inner_places = self._read(place, must_hold_a_model)
+        if inner_places is None:
+            self.skipped.append(Privacy.own_message(place.shown, self.problems.typed_paths))
+        for inner in inner_places or ():
+            self._load(inner, must_hold_a_model=inner.path.suffix.lower() in MODEL_SUFFIXES)
+
+    def _read(self, place: InputPath, must_hold_a_model: bool) -> list[InputPath]:
+        """Read a model or a report. For a folder or a zip, return what is to be read in it."""
+        try:
+            with reading(place.shown):
                 found = Format.of(place.path)
-            if found.read:
-                model = ModelResult(place.name, found.name, place.path.stat().st_size, self.machine)
-                self._add(found.read(place.path), ModelBuilder(model, is_zipped=place.zips > 0), place.folder)
-            else:
-                inner_places = list(map(place.inner, FolderSearch(place.path).find()))
-        for inner in inner_places:
-            self._load(inner)
+                if found is ZIP:
+                    place = self._unzip(place)
+                    found = Format.of(place.path)
+                if not found.read:
+                    return self._search(place, must_hold_a_model)
+                if not (place.zips and found.suffix and self._is_also_unzipped(place)):
+                    model = ModelResult(place.name, found.name, place.path.stat().st_size, self.machine)
+                    self._add(found.read(place.path), ModelBuilder(model, is_zipped=place.zips > 0), place.folder)
+        except ComputePlanError as error:
+            raise ComputePlanError(Words.join(" ", str(error), place.hint)) from None
+        return []
+
+    @staticmethod
+    def _search(place: InputPath, must_hold_a_model: bool) -> list[InputPath]:
+        paths = FolderSearch(place.path).find()
+        if must_hold_a_model and not paths:
+            raise ComputePlanError(f"holds no model. Give a {', '.join(MODEL_SUFFIXES)}, or a folder with some.")
+        if not place.zips:
+            place = place._replace(unzipped=[path for path in paths if path.suffix.lower() != ".zip"])
+        return list(map(place.inner, paths))
+
+    @staticmethod
+    def _is_also_unzipped(place: InputPath) -> bool:
+        files = Files.of(place.path)
+        return any(files.are_same_as(Files.of(path)) for path in place.unzipped if path.exists())
 
     def _unzip(self, place: InputPath) -> InputPath:
         MAX_ZIPS.check(place.zips + 1)
         folder = self.workspace.new_folder()
         with Zip(place.path) as archive:
-            archive.unpack(folder)
-        return place._replace(path=folder, name=re.sub(r"(?i)\.zip$", "", place.name), zips=place.zips + 1)
+            hint = self.SYMLINK_HINT if archive.unpack(folder) else ""
+        return place._replace(path=folder, name=re.sub(r"(?i)\.zip$", "", place.name), zips=place.zips + 1, hint=hint)
 
     def _add(self, content: Content, builder: ModelBuilder, folder: str) -> None:
         if isinstance(content, Report):
-            self.inputs.append(Input(content, [], builder.model.name, is_saved=True))
+            self.files.append(LoadedFile(content, builder.model.name, is_saved=True))
             return
         if isinstance(content, Pte):
             builder.add_pte(content)
@@ -5237,44 +6104,80 @@ class Loader:
             folder = content.machine.device or ""
         else:
             builder.add_package(content)
-        self.inputs.append(Input(Report(models=[builder.model]), list(builder.jobs.values()), folder))
+        self.files.append(LoadedFile(Report(models=[builder.model]), folder))
+        self.jobs += builder.jobs.values()
+        self.sources |= builder.sources
+        self.traits |= builder.traits
 
-    def merge_into(self, report: Report) -> list[Job]:
-        """Join the inputs into one report, in which no two models share a name, nor two jobs."""
+    def merge_into(self, report: Report) -> None:
+        """Join the files into one report, in which no two models share a name, nor two jobs."""
         self._name_models()
-        if len(self.inputs) == 1 and self.inputs[0].is_saved:
-            saved = self.inputs[0].report
+        if len(self.files) == 1 and self.files[0].is_saved:
+            saved = self.files[0].report
             report.version = saved.version
             report.command = saved.command
             report.machine = saved.machine
             report.baseline = saved.baseline
-        jobs = []
-        for part in self.inputs:
-            report.models += part.report.models
-            report.errors += part.report.errors
-            report.trace = report.trace or part.report.trace
-            jobs += part.jobs
+            report.baseline_models = saved.baseline_models
+        report.skipped += self.skipped
+        for file in self.files:
+            report.models += file.report.models
+            report.errors += file.report.errors
+            report.skipped += file.report.skipped
+            report.trace = report.trace or file.report.trace
         names = UniqueNames("{}_{}")
-        for number, job in enumerate(jobs, 1):
+        for number, job in enumerate(self.jobs, 1):
             job.name = names.take(job.name)
-            job.place = (number, len(jobs))
-        return jobs
+            job.place = (number, len(self.jobs))
 
     @property
     def fresh_models(self) -> list[ModelResult]:
-        return [part.report.models[0] for part in self.inputs if not part.is_saved]
+        return [file.report.models[0] for file in self.files if not file.is_saved]
 
     def _name_models(self) -> None:
         """Where a saved model and a fresh one share a name, the fresh one keeps it."""
-        everywhere = Counter(model.name for part in self.inputs for model in part.report.models)
+        everywhere = Counter(model.name for file in self.files for model in file.report.models)
         fresh = Counter(model.name for model in self.fresh_models)
         names = UniqueNames("{} ({})")
-        for part in self.inputs:
-            namesakes = everywhere if part.is_saved else fresh
-            for model in part.report.models:
-                if part.origin and namesakes[model.name] > 1:
-                    model.name += f" ({part.origin})"
+        for file in self.files:
+            namesakes = everywhere if file.is_saved else fresh
+            for model in file.report.models:
+                if file.qualifier and namesakes[model.name] > 1:
+                    model.name += f" ({file.qualifier})"
                 model.name = names.take(model.name)
+
+
+class Sizer:
+    """Has a worker infer the tensor shapes of one model's functions that have a flexible input."""
+
+    MOST_SECONDS = 60  # It takes a few. The limit keeps an optional step from holding up the plan.
+
+    def __init__(self, jobs: list[Job]) -> None:
+        self.functions: list[Function] = []
+        self.sizings = []
+        for job in jobs:
+            for graph, function in job.functions.items():
+                if job.package.spec and function.kind == ML_PROGRAM and graph.flexible_inputs:
+                    graph.facts.size_inference = "failed"  # Until the worker has answered.
+                    path, offset, size = job.package.spec
+                    self.functions.append(function)
+                    self.sizings.append(
+                        Sizing(str(path.absolute()), offset, size, function.stage, function.name, function.inputs)
+                    )
+
+    def infer(self, workspace: Workspace) -> None:
+        """If this fails, the report says that the sizes were not checked."""
+        if not (self.sizings and CoreML.can_start_workers()):
+            return
+        with suppress(OSError, subprocess.TimeoutExpired), Progress("Inferring tensor sizes"):
+            mailbox = Mailbox(workspace.new_folder())
+            mailbox.post(mailbox.request, Request(sizings=self.sizings))
+            with mailbox.log.open("wb") as log:
+                command = mailbox.worker_command
+                subprocess.call(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, timeout=self.MOST_SECONDS)
+            for function, sizing in zip(self.functions, mailbox.take(mailbox.reply, Reply).sizings, strict=False):
+                function.default_shapes = sizing.default_shapes
+                function.largest_shapes = sizing.largest_shapes
 
 
 # -- Plan
@@ -5283,7 +6186,7 @@ class Loader:
 class CoreML:
     """Gives work to workers, and remembers what can't be asked of this Mac."""
 
-    # A planning worker is replaced once it has seen this much, since Core ML may keep the memory, and keeps a cache.
+    # A worker is replaced once it has planned this many bytes of models, to free Core ML's memory and its cache.
     BYTES_PER_WORKER = 100_000_000
 
     def __init__(self, machine: Machine, workspace: Workspace, timeout: float) -> None:
@@ -5291,11 +6194,16 @@ class CoreML:
         self.workspace = workspace
         self.timeout = timeout
         self.unreachable: str | None = None  # Why no worker can reach Core ML.
-        if not os.path.isfile(globals().get("__file__", "")):
+        if not self.can_start_workers():
             self.unreachable = "A plan runs this script again, so save it to a file first, and run that file."
         self.planners: dict[bool, WorkerProcess] = {}  # By whether it has a private home.
         self.planned_bytes = 0
         self.hung: list[Job] = []  # Those that timed out with the ANE.
+
+    @staticmethod
+    def can_start_workers() -> bool:
+        """A script that was piped into Python has no file to run again."""
+        return os.path.isfile(globals().get("__file__", ""))
 
     @property
     def prediction_home(self) -> Path:
@@ -5310,27 +6218,31 @@ class CoreML:
         if self.machine.virtual and units != "cpu_only":
             raise ComputePlanError(
                 "This Mac is a virtual machine, where Core ML can hang unless it is kept to the CPU."
-                " Use a real Mac, or `--compute_units cpu_only`; for a gate, add `--static`."
+                " Use a real Mac, or `--compute_units cpu_only`. For a gate, use `--static`."
             )
 
     def require_no_timeout(self, job: Job, units: str, is_plan: bool) -> None:
-        """One hang costs a .pte only that partition's plan, and a second ends them all. Any ends the ANE's timings."""
+        """After one ANE timeout, skip this model's ANE timings but plan its other partitions. After two, stop."""
         hung = [other for other in self.hung if other.model is job.model]
         is_spared = is_plan and len(hung) == 1 and job not in hung
         if hung and not is_spared and units not in UNITS_WITHOUT_ANE:
-            raise ComputePlanError("Not tried, since this model has timed out with the ANE already.")
+            raise ComputePlanError("We did not try, since this model has already timed out with the ANE.")
 
-    def plan(self, job: Job, task: PlanTask, private_home: bool) -> tuple[Outcome, list[Path]]:
-        """Give the outcome, and the analytics.mil files that Core ML wrote meanwhile."""
+    def plan(self, job: Job, request: Request, private_home: bool) -> tuple[Outcome, list[Path]]:
+        """Return the outcome, and copies of the analytics.mil files that Core ML wrote meanwhile.
+
+        If it wrote none, it may have reused a twin model's cache entry, so the earlier files are returned instead.
+        """
         worker = self._planner(private_home)
-        outcome = self._judged(worker.ask(Request(plan=task), self.timeout), job, task.units)
-        files = []
-        for path in sorted(worker.mailbox.folder.rglob("analytics.mil")):  # Moved, or they would be found again.
-            files.append(path.rename(self.workspace.new_folder() / path.name))
+        before = {path: path.stat().st_mtime_ns for path in worker.mailbox.folder.rglob("analytics.mil")}
+        outcome = self._judged(worker.ask(request, self.timeout), job, request.units)
+        cached = sorted(worker.mailbox.folder.rglob("analytics.mil"))
+        written = [path for path in cached if path.stat().st_mtime_ns != before.get(path)]
+        files = [Path(shutil.copy(path, self.workspace.new_folder())) for path in written or cached]
         self.planned_bytes += job.package.files.size
         if outcome.fault or outcome.compile_failure or self.planned_bytes > self.BYTES_PER_WORKER:
             self.stop_planners()
-        return outcome, files
+        return outcome._replace(reused_cache=not written), files
 
     def _planner(self, private_home: bool) -> WorkerProcess:
         self.require_reachable()
@@ -5351,17 +6263,17 @@ class CoreML:
         self.require_reachable()
         return closing(WorkerProcess(self.workspace.new_folder(), self.prediction_home if private_home else None))
 
-    def predict(self, job: Job, task: PredictTask, meanwhile: Callable[[], None] | None) -> Outcome:
-        """`meanwhile` is called while a sustained task goes on predicting."""
+    def predict(self, job: Job, request: Request, meanwhile: Callable[[], None] | None) -> Outcome:
+        """`meanwhile` is called while a sustained request goes on predicting."""
         with self.predictor(job.private_home) as worker:
-            outcome = worker.ask(Request(predict=task), self.timeout)
+            outcome = worker.ask(request, self.timeout)
             if meanwhile and not outcome.fault:
                 meanwhile()
                 if worker.has_ended:
                     outcome = worker.outcome(self.timeout)
         if outcome.fault:  # A cache entry that is half written aborts every later load.
             self.drop_cache()
-        return self._judged(outcome, job, task.units)
+        return self._judged(outcome, job, request.units)
 
     def drop_cache(self) -> None:
         shutil.rmtree(self.prediction_home, ignore_errors=True)
@@ -5376,7 +6288,8 @@ class CoreML:
             self.require_reachable()
         if outcome.fault is Fault.TIMEOUT and units not in UNITS_WITHOUT_ANE:
             self.hung.append(job)
-            warning = "ANECompilerService may still be at work on it, and can fill the disk; see Activity Monitor."
+            next(iter(job.functions)).timed_out = True
+            warning = "ANECompilerService may still be at work on it and can fill the disk, so check Activity Monitor."
             return outcome._replace(error=f"{outcome.error} {warning}")
         return outcome
 
@@ -5384,50 +6297,6 @@ class CoreML:
         if Words.version(self.machine.python) >= (3, 14):  # There, only a pre-release has the native library.
             return "pip install --pre -U coremltools"
         return "pip install -U --only-binary coremltools coremltools"
-
-
-class Recording(NamedTuple):
-    """A function of an analytics.mil that Core ML wrote while it planned."""
-
-    path: Path | None
-    function: Function
-
-    @classmethod
-    def matching(cls, function: Function, recordings: list[Recording]) -> Recording:
-        """The one that shares most tensors with a function: a pipeline leaves a file for each stage."""
-        tensors = {tensor for node in function.nodes for tensor in node.outputs}
-
-        def shared(recording: Recording) -> int:
-            return sum(tensor in tensors for node in recording.function.nodes for tensor in node.outputs)
-
-        nothing = cls(None, Function())
-        best = max(recordings, key=lambda one: (shared(one), one.function.name == function.name), default=nothing)
-        if function.stage and not shared(best):
-            return nothing
-        return best
-
-
-class PlanRequest(NamedTuple):
-    """One plan to take: of a whole model, or of one of its functions `alone`."""
-
-    job: Job
-    alone: str | None
-    graphs: list[Graph]
-
-    @classmethod
-    def of(cls, job: Job) -> list[PlanRequest]:
-        groups = defaultdict(list)
-        for graph, function in job.functions.items():
-            if function.kind in KINDS_WITH_OPS:
-                is_covered = job.package.is_default(function) or job.package.suffix != ".mlpackage"
-                groups[None if is_covered else function.name].append(graph)
-        requests = [cls(job, alone, graphs) for alone, graphs in groups.items()]
-        # The whole model comes last, as its compiled copy may be kept, and would lie beside each function's.
-        return sorted(requests, key=lambda request: request.alone is None)
-
-    @property
-    def name(self) -> str:
-        return Words.join(".", self.job.name, self.alone and FileName.safe(self.alone))
 
 
 class Planner:
@@ -5445,11 +6314,28 @@ class Planner:
         return self.machine.allows_ane(self.units)
 
     def plan(self, job: Job) -> None:
-        """Raises what is no fault of this model, but of the Mac."""
-        for request in PlanRequest.of(job):
+        """A failure of this model is recorded on its graphs. One that lies with the Mac is raised."""
+        for alone, graphs in self._groups(job):
             self._require_able()
-            with Progress(f"Planning {request.graphs[0].label}", *job.place):
-                self._try(request)
+            try:
+                with Progress(f"Planning {graphs[0].label}", *job.place):
+                    self._plan(job, alone, graphs)
+            except OSError as error:
+                self._fail(graphs, PlanFailure(f"Could not hand it to Core ML: {Words.os_error(error)}"))
+            except ComputePlanError as error:
+                self.core_ml.require_reachable()
+                self._fail(graphs, PlanFailure(str(error)))
+
+    @staticmethod
+    def _groups(job: Job) -> list[tuple[str | None, list[Graph]]]:
+        """The graphs that each plan covers, with the name of their function if it has to be planned alone."""
+        groups = defaultdict(list)
+        for graph, function in job.functions.items():
+            if function.kind in KINDS_WITH_OPS:
+                is_covered = job.package.is_default(function) or job.package.suffix != ".mlpackage"
+                groups[None if is_covered else function.name].append(graph)
+        # The whole model comes last, so that its compiled copy is not on the disk while the others are made.
+        return sorted(groups.items(), key=lambda group: group[0] is None)
 
     def _require_able(self) -> None:
         macos = self.machine.macos
@@ -5458,167 +6344,216 @@ class Planner:
         self.core_ml.require_safe(self.units)
         self.core_ml.require_reachable()
 
-    def _try(self, request: PlanRequest) -> None:
-        try:
-            self._plan(request)
-        except OSError as error:
-            self._fail(request, PlanFailure(f"Could not hand it to Core ML: {Words.os_error(error)}"))
-        except ComputePlanError as error:
-            self.core_ml.require_reachable()
-            self._fail(request, PlanFailure(str(error)))
-
-    def _fail(self, request: PlanRequest, failure: PlanFailure) -> None:
-        for graph in request.graphs:
+    def _fail(self, graphs: list[Graph], failure: PlanFailure) -> None:
+        for graph in graphs:
             graph.plan = failure
-            self.problems.add(f"No plan for {graph.label}: {failure.reason}", graph)
+            self.problems.add(f"No plan for {graph.label}: {failure.reason}", is_in_report=True)
 
-    def _plan(self, request: PlanRequest) -> None:
-        job = request.job
+    def _plan(self, job: Job, alone: str | None, graphs: list[Graph]) -> None:
         self.core_ml.require_no_timeout(job, self.units, is_plan=True)
+        name = Words.join(".", job.name, alone and FileName.safe(alone))
         model = self.workspace.copy_for_core_ml(job)
-        if request.alone:
-            compiled = self.workspace.new_folder() / f"{request.name}.mlmodelc"
-            model = Compilation(model.source, str(compiled), request.alone)
-        outcome, recordings = self._take(job, PlanTask(model, self.units))
+        if alone:
+            model = Compilation(model.source, str(self.workspace.new_folder() / f"{name}.mlmodelc"), alone)
+        outcome, files = self._take(job, Request(self.units, plan=model))
         if not job.package.is_compiled and os.path.exists(model.compiled):
-            self.workspace.keep(Path(model.compiled), f"{request.name}.mlmodelc", request.graphs)
-        if request.alone:
+            self.workspace.keep(Path(model.compiled), f"{name}.mlmodelc", graphs)
+        if alone:
             shutil.rmtree(model.compiled, ignore_errors=True)
-        for graph in request.graphs:
+        for graph in graphs:
             graph.compile_failure = outcome.compile_failure
         if outcome.fault:
-            self._fail(request, PlanFailure(job.explain(outcome.error), self.units if outcome.blames_core_ml else None))
-        else:
-            self._give(request, outcome.reply.plan, recordings)
-
-    def _take(self, job: Job, task: PlanTask) -> tuple[Outcome, list[Recording]]:
-        """Plan with a private home, which yields analytics.mil. Where that answer is in doubt, ask again without."""
-        first, files = self.core_ml.plan(job, task, private_home=True)
+            self._fail(graphs, PlanFailure(job.explain(outcome.error), self.units if outcome.blames_core_ml else None))
+            return
         recordings = self._recordings(files)
-        if first.reply.plan.has_ane:  # A "no" may be the private home's doing.
-            self._learn(first.reply.plan)
-        if first.fault in (Fault.TIMEOUT, Fault.FULL_DISK) or self._is_credible(first.reply.plan):
-            job.private_home |= any(op.device == "ANE" for op in first.reply.plan.ops)
-            return first, recordings
-        second, _ = self.core_ml.plan(job, task, private_home=False)
-        self._learn(second.reply.plan)
+        for graph in graphs:
+            function = job.functions[graph]
+            planned = self._planned_function(function, outcome.reply, by_name=not (alone or function.unreadable))
+            if planned.is_placed or alone or job.package.is_default(function):
+                recording = self._recording_of(graph, function, recordings, outcome.reused_cache)
+                self._give(graph, planned, recording, outcome.reply)
+                stage = function.stage and f"stage{FileName.safe(function.stage)}"
+                if recording:
+                    self.workspace.keep(recordings[recording], Words.join(".", name, stage, "analytics.mil"), [graph])
+            else:
+                graph.plan = PlanFailure(
+                    "coremltools plans only the default function of a compiled model. Give the .mlpackage."
+                )
+
+    def _take(self, job: Job, request: Request) -> tuple[Outcome, list[Path]]:
+        """Plan with a private home, which yields analytics.mil. Where that answer is in doubt, ask again without."""
+        first, files = self.core_ml.plan(job, request, private_home=True)
+        if first.reply.has_ane:  # A "no" may be the private home's doing.
+            self._learn(first.reply)
+        if first.fault in (Fault.TIMEOUT, Fault.FULL_DISK) or self._is_credible(first.reply):
+            job.private_home |= any(op.device == "ANE" for op in first.reply.ops)
+            return first, files
+        second, _ = self.core_ml.plan(job, request, private_home=False)
+        self._learn(second.reply)
         if second.fault and not first.fault:
             if second.fault is Fault.TIMEOUT:
                 self.problems.add(f"The plan of {job.model.name} could not be confirmed: {second.error}")
-            return first, recordings
-        if self._placements(first.reply.plan) != self._placements(second.reply.plan):
+            return first, files
+        if self._placements(first.reply) != self._placements(second.reply):
             return second, []
-        return second._replace(compile_failure=second.compile_failure or first.compile_failure), recordings
+        compile_failure = second.compile_failure or first.compile_failure
+        return second._replace(compile_failure=compile_failure, reused_cache=first.reused_cache), files
 
-    def _learn(self, answer: PlanAnswer) -> None:
+    def _learn(self, reply: Reply) -> None:
         if self.machine.has_ane is None:
-            self.machine.has_ane = answer.has_ane
+            self.machine.has_ane = reply.has_ane
 
-    def _is_credible(self, answer: PlanAnswer) -> bool:
+    def _is_credible(self, reply: Reply) -> bool:
         """An empty plan, or one that rules the ANE out for every op, may be the private home's doing."""
-        placed = [op for op in answer.ops if op.device]
+        placed = [op for op in reply.ops if op.device]
         if self.ane_allowed:
             return any(op.ane_supported for op in placed)
         return bool(placed)
 
     @staticmethod
-    def _placements(answer: PlanAnswer) -> Counter[object]:
-        return Counter((op.operator, op.output, op.device, op.ane_supported) for op in answer.ops)
+    def _placements(reply: Reply) -> Counter[object]:
+        return Counter((op.operator, op.output, op.device, op.ane_supported) for op in reply.ops)
 
     @staticmethod
-    def _recordings(files: list[Path]) -> list[Recording]:
-        recordings = []
-        for path in files:
-            with suppress(ComputePlanError), reading(path.name):  # Only the reasons are lost.
-                recordings += [Recording(path, function) for function in MilReader(Span.of_file(path)).read()]
-        return recordings
-
-    def _give(self, request: PlanRequest, answer: PlanAnswer, recordings: list[Recording]) -> None:
-        kept = set()
-        for graph in request.graphs:
-            function = request.job.functions[graph]
-            planned = self._planned_function(request, function, answer)
-            if not (planned.is_placed or request.alone or request.job.package.is_default(function)):
-                reason = "coremltools plans only the default function of a compiled model; give the .mlpackage."
-                graph.plan = PlanFailure(reason)
-                continue
-            recording = Recording.matching(function, recordings)
-            recorded = Placement.recorded(StaticCheck(recording.function))
-            graph.ops = Placement.planned(planned.ops, graph.ops, recorded, self.ane_allowed)
-            graph.plan = Plan("plan", self.units)
-            Placement.settle(graph, function)
-            graph.facts.switch_ms = recording.function.switch_ms
-            stage = function.stage and f"stage{FileName.safe(function.stage)}"
-            name = Words.join(".", request.name, stage, "analytics.mil")
-            if recording.path and name not in kept:
-                kept.add(name)
-                self.workspace.keep(recording.path, name, [graph])
-
-    @staticmethod
-    def _planned_function(request: PlanRequest, function: Function, answer: PlanAnswer) -> PlannedFunction:
-        offered = [planned for planned in answer.functions if planned.stage == function.stage]
-        has_our_name = not (request.alone or function.unreadable)
-        if has_our_name:
+    def _planned_function(function: Function, reply: Reply, by_name: bool) -> PlannedFunction:
+        offered = [planned for planned in reply.functions if planned.stage == function.stage]
+        if by_name:
             offered = [planned for planned in offered if planned.name == function.name]
         return max(offered, key=lambda planned: planned.is_placed, default=PlannedFunction("", "", []))
 
+    @staticmethod
+    def _recordings(files: list[Path]) -> dict[Function, Path]:
+        """The functions of some analytics.mil files. A file that we can't read costs only its reasons."""
+        recordings: dict[Function, Path] = {}
+        for path in files:
+            with suppress(ComputePlanError), reading(path.name):
+                recordings |= dict.fromkeys(MilReader(Span.of_file(path)).read(), path)
+        return recordings
+
+    @staticmethod
+    def _recording_of(
+        graph: Graph, function: Function, recordings: Iterable[Function], are_earlier: bool
+    ) -> Function | None:
+        """The recording that shares most tensors with a function. A pipeline leaves a file for each stage."""
+        tensors = {tensor for node in function.nodes for tensor in node.outputs}
+
+        def shared(recording: Function) -> int:
+            return sum(tensor in tensors for node in recording.nodes for tensor in node.outputs)
+
+        best = max(recordings, key=lambda one: (shared(one), one.name == function.name), default=None)
+        if best is None or (function.stage and not shared(best)):
+            return None
+        if are_earlier:  # It was written for another model, so it serves only if that one is this one's twin.
+            has_same_ops = [node.outputs for node in best.nodes] == [node.outputs for node in function.nodes]
+            if not has_same_ops or any(Traits.of(graph, function).differences(Traits.of(graph, best))):
+                return None
+        return best
+
+    def _give(self, graph: Graph, planned: PlannedFunction, recording: Function | None, reply: Reply) -> None:
+        graph.plan = Plan("plan", self.units)
+        if self.ane_allowed:
+            graph.plan_ms = reply.load_ms
+        if not planned.is_placed:
+            self.machine.free_bytes = shutil.disk_usage(self.workspace.temp).free
+            return
+        recorded = Placement.ops_of(recording) if recording else []
+        Placement.apply_plan(graph, planned.ops, recorded, self.ane_allowed)
+        if recording:
+            graph.facts.switch_ms = recording.switch_ms
+
 
 class PlanJoiner:
-    """For --plan: gives a plan that was recorded elsewhere to the graph that it is of."""
+    """For --plan: gives each plan that was recorded elsewhere to the graph that it is of, and to no other."""
 
-    LEAST_LIKENESS = 0.9  # No document promises that a plan has just the file's ops.
+    LEAST_LIKENESS = 0.9  # The share of op names that must agree. No document promises that they all do.
 
-    def __init__(self, jobs: list[Job]) -> None:
+    def __init__(self, jobs: list[Job], problems: Problems) -> None:
         require(jobs, "--plan needs the model itself as MODEL, for its shapes and names.")
         self.jobs = {graph: job for job in jobs for graph in job.functions}
+        self.problems = problems
+        self.matches: dict[Graph, list[Graph]] = defaultdict(list)  # The plans that fit each graph.
 
-    def join(self, plans: list[Graph]) -> None:
-        matches = [(plan, graph) for plan in plans if (graph := self._match(plan))]
-        require(matches, "The plan given by --plan is of another model, or another export: its ops are not this one's.")
-        for plan, graph in matches:
-            self._give(plan, graph)
+    def offer(self, name: str, plans: dict[Graph, Traits]) -> None:
+        """Match the plans of one --plan. It may also hold plans of other models or functions, but one must fit."""
+        require(plans, f"--plan needs Xcode's performance report or an analytics.mil, and {name} has no plan.")
+        is_used = False
+        for recorded_model in group_by(plans, lambda plan: plan.model).values():
+            namesakes = [
+                (plan, graph) for plan in recorded_model for graph in self.jobs if self._has_its_ops(plan, graph)
+            ]
+            differences = {(plan, graph): self._difference(graph, plans[plan]) for plan, graph in namesakes}
+            if namesakes and all(differences.values()):
+                plan, graph = namesakes[0]
+                raise ComputePlanError(
+                    f"The plan in {name}{self._origin(plan)} is of another export than {graph.label}:"
+                    f" {differences[plan, graph]}. Record the plan again from this export."
+                )
+            fitting = [pair for pair in namesakes if not differences[pair]]
+            for plan, pairs in group_by(fitting, lambda pair: pair[0]).items():
+                self.matches[self._best(plan, [graph for _, graph in pairs])].append(plan)
+                is_used = True
+        origin = self._origin(next(iter(plans)))
+        require(is_used, f"The plan in {name}{origin} is of another model, or another export: its ops are not these.")
 
-    def _match(self, plan: Graph) -> Graph | None:
-        ranks = {graph: self._rank(plan, graph) for graph in self.jobs}
-        top = max(ranks.values())
-        best = [graph for graph, rank in ranks.items() if rank == top]
-        likeness, *_ = top
-        if likeness < self.LEAST_LIKENESS:
-            return None
-        if len(best) > 1:
-            labels = Words.first_few([graph.label for graph in best], separator="; ")
-            raise ComputePlanError(
-                f"The plan fits several graphs ({labels}). Add --function, or record a file as --extract names it."
-            )
+    @staticmethod
+    def _origin(plan: Graph) -> str:
+        return f", which was recorded from {plan.facts.recorded_from}," if plan.facts.recorded_from else ""
+
+    @staticmethod
+    def _likeness(plan: Graph, graph: Graph) -> float:
+        ours = {(op.type, op.output) for op in graph.ops}
+        theirs = {(op.type, op.output) for op in plan.ops if not Node.is_constant(op.type)}
+        return len(ours & theirs) / max(len(ours), len(theirs), 1)
+
+    def _has_its_ops(self, plan: Graph, graph: Graph) -> bool:
+        return self._likeness(plan, graph) >= self.LEAST_LIKENESS
+
+    def _difference(self, graph: Graph, recorded: Traits) -> str | None:
+        function = self.jobs[graph].functions[graph]
+        traits = Traits.of(graph, function)
+        traits.add_counts(Counter(node.type for node in function.nodes) + function.constexpr_counts)
+        return next(traits.differences(recorded), None)
+
+    def _best(self, plan: Graph, graphs: list[Graph]) -> Graph:
+        """Twins are told apart by the name of the recorded file, and then by that of the function."""
+
+        def rank(graph: Graph) -> tuple[float, bool, bool]:
+            is_its_file = plan.model.name.split(".")[0] == self.jobs[graph].name
+            return self._likeness(plan, graph), is_its_file, plan.function == graph.function
+
+        ranked = group_by(graphs, rank)
+        best = ranked[max(ranked)]
+        labels = Words.first_few([graph.label for graph in best], separator="; ")
+        remedy = "Add --function, or record the package under the name that --extract gives it."
+        require(len(best) == 1, f"The plan fits several graphs ({labels}). {remedy}")
         return best[0]
 
-    def _rank(self, plan: Graph, graph: Graph) -> tuple[float, bool, bool]:
-        """By the share of ops that agree; between twins, by the name of the file and then of the function."""
-        ours = {(op.type, op.output): op for op in graph.ops}
-        theirs = {(op.type, op.output): op for op in plan.ops if not Node.is_constant(op.type)}
-        agreeing = sum(key in ours and self._have_one_shape(op, ours[key]) for key, op in theirs.items())
-        is_its_file = plan.model.name.split(".")[0] == self.jobs[graph].name
-        return agreeing / max(len(ours), len(theirs), 1), is_its_file, plan.function == graph.function
+    def join(self) -> None:
+        for model, graphs in group_by(self.matches, lambda graph: graph.model).items():
+            plans = [plan for graph in graphs for plan in self.matches[graph]]
+            machines = {(plan.model.machine.name, plan.model.machine.os) for plan in plans}
+            if len(plans) > len(graphs):
+                label = next(graph.label for graph in graphs if len(self.matches[graph]) > 1)
+                self.problems.add(f"More than one plan fits {label}, so none was used. Give one plan for each graph.")
+            elif len(machines) > 1:
+                self.problems.add(f"The plans for {model.name} are from different devices. Give those of one device.")
+            else:
+                for graph, plan in zip(graphs, plans, strict=True):
+                    self._give(plan, graph)
 
     @staticmethod
-    def _have_one_shape(first: Op, second: Op) -> bool:
-        are_known = all(op.shape is not None and None not in op.shape for op in (first, second))
-        return first.shape == second.shape or not are_known
-
-    @staticmethod
-    def _rows(plan: Graph, graph: Graph) -> list[PlannedOp]:
-        """The plan's ops, and with no device those of the file that it lacks, so that they don't drop out of sight."""
+    def _give(plan: Graph, graph: Graph) -> None:
         rows = [PlannedOp(op.operator or op.type, op.output, op.device, op.ane_supported, op.cost) for op in plan.ops]
         planned = {(op.type, op.output) for op in plan.ops}
-        return rows + [PlannedOp(op.type, op.output) for op in graph.ops if (op.type, op.output) not in planned]
-
-    def _give(self, plan: Graph, graph: Graph) -> None:
-        graph.ops = Placement.planned(self._rows(plan, graph), graph.ops, plan.ops, ane_allowed=True)
+        # The file's other ops stay in the report, with no device.
+        rows += [PlannedOp(op.type, op.output) for op in graph.ops if (op.type, op.output) not in planned]
+        Placement.apply_plan(graph, rows, plan.ops, ane_allowed=True)
         graph.plan = Plan("recorded", plan.planned_units)
+        graph.compile_failure = plan.compile_failure
         graph.facts.switch_ms = plan.facts.switch_ms
+        graph.facts.recorded_from = plan.facts.recorded_from
         graph.model.machine = plan.model.machine
         graph.method.measurements += [Measurement([graph], measured.timings) for measured in plan.method.measurements]
-        Placement.settle(graph, self.jobs[graph].functions[graph])
 
 
 # -- Time, sample and trace
@@ -5629,14 +6564,14 @@ class Target(NamedTuple):
 
     job: Job
     measurement: Measurement
-    feed: Feed
+    inputs: list[Feature]  # At the shapes to run with.
+    given: list[str]  # The inputs that --inputs has.
 
 
 class InputChoice:
     """Applies --shape and --inputs wherever they fit. Each must fit somewhere."""
 
     def __init__(self, options: Options) -> None:
-        self.npz = options.inputs
         self.shapes = dict(options.shape)
         self.arrays = self._load(options.inputs) if options.inputs else {}
         if self.arrays.keys() & self.shapes.keys():
@@ -5666,11 +6601,11 @@ class InputChoice:
     def _targets_of(self, job: Job) -> Iterator[Target]:
         for graph, function in job.functions.items():
             if function.stage:
-                yield Target(job, Measurement(list(job.functions)), self._feed(job.package.inputs, function))
+                yield self._target(job, list(job.functions), job.package.inputs)
                 return
-            yield Target(job, Measurement([graph]), self._feed(function.inputs, function))
+            yield self._target(job, [graph], function.inputs)
 
-    def _feed(self, inputs: list[Feature], function: Function) -> Feed:
+    def _target(self, job: Job, graphs: list[Graph], inputs: list[Feature]) -> Target:
         self.offered += inputs
         chosen = {}
         for feature in inputs:
@@ -5683,7 +6618,7 @@ class InputChoice:
             replace(feature, shape=self._follow(feature, chosen.get(feature.name), leaders)) for feature in inputs
         ]
         given = [name for name in chosen if name in self.arrays]
-        return Feed(shaped, Edges(Dataflow(function)).table_rows, self.npz and os.path.abspath(self.npz), given)
+        return Target(job, Measurement(graphs), shaped, given)
 
     def _chosen_shape(self, feature: Feature) -> list[int] | None:
         if feature.name in self.arrays:
@@ -5711,7 +6646,7 @@ class InputChoice:
 
     @staticmethod
     def _follow(feature: Feature, shape: list[int] | None, leaders: list[tuple[Feature, list[int]]]) -> list[int]:
-        """Enumerated inputs must move together, and twins such as ids and mask do."""
+        """An input with paired enumerated shapes, or with the same ranges, follows the one that the user shaped."""
         for leader, lead in leaders:
             if 1 < len(feature.enumerated) == len(leader.enumerated) and lead in leader.enumerated:
                 pairs = zip(feature.enumerated, leader.enumerated, strict=True)
@@ -5731,6 +6666,93 @@ class InputChoice:
             raise ComputePlanError(f"{'; '.join(unused)} fits no input. The model takes: {takes or 'none'}.")
 
 
+class OutputComparison:
+    """Compares what one model returned under each choice of compute units. No value of it reaches the report."""
+
+    # Ops whose results can differ between two correct runs, in ML programs and in neural networks.
+    UNSTEADY_OP = re.compile(r"(?i)random|non_?maximum|arg_?(max|min|sort)|topk|non_?zero")
+    FP16_STEP = 2**-14  # fp16's smallest normal number. A difference this small is rounding, even next to zero.
+
+    def __init__(self, folder: Path) -> None:
+        self.np = importlib.import_module("numpy")
+        self.folder = folder
+        self.names: dict[str, list[str]] = {}  # By compute units: the outputs that a worker saved.
+        self.not_finite: set[str] = set()
+        self.errors: dict[tuple[str, str], float] = defaultdict(float)  # By compute units and their reference.
+
+    def file(self, units: str) -> str:
+        return str(self.folder / f"{units}.npz")
+
+    def judge(self, measurement: Measurement, functions: list[Function]) -> None:
+        ran = [timing for timing in measurement.timings if self.names.get(timing.compute_units)]
+        names = self.names[ran[0].compute_units] if ran else []
+        unsteady = self._unsteady(functions, names)
+        for name in names:
+            arrays = {timing.compute_units: self._load(timing.compute_units, name) for timing in ran}
+            if not self._compare(arrays, is_steady=name not in unsteady):
+                measurement.uncompared_outputs.append(name)
+        usable = {timing.compute_units for timing in ran} - self.not_finite
+        reference = next((units for units in ("cpu_only", "cpu_and_gpu") if units in usable), None)
+        for timing in ran:
+            if timing.compute_units in self.not_finite:
+                timing.outputs = "not finite"
+            elif reference and measurement.uncompared_outputs != names:
+                timing.output_reference = reference
+                timing.output_error = self.errors[timing.compute_units, reference]
+                timing.outputs = "same" if timing.output_error <= MAX_OUTPUT_ERROR else "differ"
+                is_like_gpu = (
+                    "cpu_and_gpu" in usable and self.errors[timing.compute_units, "cpu_and_gpu"] <= MAX_OUTPUT_ERROR
+                )
+                timing.agrees_with_gpu = timing.outputs == "differ" and is_like_gpu
+
+    def _load(self, units: str, name: str) -> Any:
+        with self.np.load(self.file(units)) as archive:
+            return archive[f"arr_{self.names[units].index(name)}"]
+
+    def _unsteady(self, functions: list[Function], outputs: list[str]) -> set[str]:
+        """The outputs that depend on random numbers, or on a choice that a near tie can flip."""
+        kinds = [node.type for function in functions for node in function.nodes] + [one.kind for one in functions]
+        function = functions[0]
+        if len(functions) > 1 or function.kind != ML_PROGRAM or {"while_loop", "cond"} & set(kinds):
+            return set(outputs) if any(map(self.UNSTEADY_OP.search, kinds)) else set()  # We can't follow their tensors.
+        unsteady: set[str] = set()
+        for node in function.nodes:
+            is_fed = any(tensor.name in unsteady for tensor in node.operands)
+            for tensor in node.outputs:
+                is_top_values = node.type == "topk" and tensor.is_float  # A tie changes only the indices.
+                if is_fed or (self.UNSTEADY_OP.match(node.type) and not is_top_values):
+                    unsteady.add(tensor.name)
+        flow = Dataflow(function)
+        for name in outputs:
+            source = flow.source(Tensor(name))
+            if source.result.dtype == "bool" or "int" in source.result.dtype:  # Integers that were cast to floats.
+                unsteady.add(name)
+        return unsteady
+
+    def _compare(self, arrays: dict[str, Any], is_steady: bool) -> bool:
+        """Note the faults of one output under each setting. Return whether its values could be compared."""
+        np = self.np
+        first = next(iter(arrays.values()))
+        is_image = first.dtype == np.uint8
+        if first.dtype.kind != "f" and not is_image:
+            return False
+        self.not_finite.update(units for units, array in arrays.items() if np.isnan(array).any())
+        if not is_steady or any(array.shape != first.shape for array in arrays.values()):
+            return False
+        arrays = {units: array.astype(float) for units, array in arrays.items() if not np.isnan(array).any()}
+        # An infinity that every setting returns in the same place is meant, as in masked scores.
+        first = next(iter(arrays.values()), first)
+        is_meant = np.all([np.isinf(array) & (array == first) for array in arrays.values()], axis=0)
+        arrays = {units: np.where(is_meant, 0, array) for units, array in arrays.items()}
+        self.not_finite.update(units for units, array in arrays.items() if np.isinf(array).any())
+        rounding = (1 if is_image else self.FP16_STEP) * math.sqrt(max(first.size, 1))
+        for units, reference in itertools.permutations(arrays.keys() - self.not_finite, 2):
+            scale = max(np.linalg.norm(arrays[reference]), rounding / MAX_OUTPUT_ERROR)
+            error = min(float(np.linalg.norm(arrays[units] - arrays[reference]) / scale), 1e30)
+            self.errors[units, reference] = max(self.errors[units, reference], error)
+        return True
+
+
 class Meter:
     """Runs predictions for --benchmark and --power."""
 
@@ -5745,25 +6767,35 @@ class Meter:
     def measure(self, target: Target) -> None:
         self.core_ml.stop_planners()  # Nothing else of ours runs during a measurement.
         measurement = target.measurement
-        for units in UNITS if self.options.benchmark else ():
-            with Progress(f"Timing {units.upper()}: {measurement.label}", *target.job.place):
-                measurement.timings.append(self._timing(target, units))
+        if self.options.benchmark:
+            self._benchmark(target)
         if self.options.power and self._idle_mw is not None:
             with Progress(f"Sampling power: {measurement.label}", *target.job.place):
                 measurement.power = self._power(target, self._idle_mw)
         Mac.note_conditions(self.core_ml.machine)
 
-    def _timing(self, target: Target, units: str) -> Timing:
+    def _benchmark(self, target: Target) -> None:
+        measurement = target.measurement
+        with tempfile.TemporaryDirectory(dir=self.core_ml.workspace.temp) as folder:
+            outputs = OutputComparison(Path(folder))
+            for units in UNITS:
+                with Progress(f"Timing {units.upper()}: {measurement.label}", *target.job.place):
+                    measurement.timings.append(self._timing(target, units, outputs))
+            with self.problems.attempt("compare the outputs"):
+                outputs.judge(measurement, [target.job.functions[graph] for graph in measurement.graphs])
+
+    def _timing(self, target: Target, units: str, outputs: OutputComparison) -> Timing:
         try:
-            task = self.task([target], units)
+            request = self.request([target], units)
+            request.outputs_file = outputs.file(units)
             if self.options.warmup is None:
-                task.warmup_seconds = self.WARMUP_SECONDS
-            answer = self._predict(target, task)
+                request.warmup_seconds = self.WARMUP_SECONDS
+            reply = self._predict(target, request)
         except ComputePlanError as error:
-            timing = Timing(units, error=str(error))
-            self.problems.add(f"No {units.upper()} timing for {target.measurement.label}: {error}", timing)
-            return timing
-        return Timing.of_runs(units, answer.runs_ms, answer.load_ms, answer.clock)
+            self.problems.add(f"No {units.upper()} timing for {target.measurement.label}: {error}", is_in_report=True)
+            return Timing(units, error=str(error))
+        outputs.names[units] = reply.output_names
+        return Timing.of_runs(units, reply.runs_ms, reply.load_ms, reply.clock)
 
     @functools.cached_property
     def _idle_mw(self) -> dict[str, float] | None:
@@ -5774,35 +6806,39 @@ class Meter:
     def _power(self, target: Target, idle_mw: dict[str, float]) -> Power:
         power = Power(self.options.compute_units, idle_mw)
         try:
-            task = replace(self.task([target], power.compute_units), sustain=True)
-            self._predict(target, task, lambda: power.busy_mw.update(PowerMeter.sample()))
+            request = replace(self.request([target], power.compute_units), sustain=True)
+            self._predict(target, request, lambda: power.busy_mw.update(PowerMeter.sample()))
         except ComputePlanError as error:
             power = Power(power.compute_units, idle_mw, error=str(error))
-            self.problems.add(f"No power reading for {target.measurement.label}: {error}", power)
+            self.problems.add(f"No power reading for {target.measurement.label}: {error}", is_in_report=True)
         return power
 
-    def _predict(self, target: Target, task: PredictTask, meanwhile: Callable[[], None] | None = None) -> PredictAnswer:
-        outcome = self.core_ml.predict(target.job, task, meanwhile)
+    def _predict(self, target: Target, request: Request, meanwhile: Callable[[], None] | None = None) -> Reply:
+        outcome = self.core_ml.predict(target.job, request, meanwhile)
         graph = target.measurement.graphs[0]
         graph.compile_failure = graph.compile_failure or outcome.compile_failure
         graph.prediction_failed |= outcome.blames_core_ml
         if outcome.fault:
             raise ComputePlanError(target.job.explain(outcome.error))
-        return outcome.reply.predict
+        return outcome.reply
 
-    def task(self, targets: list[Target], units: str) -> PredictTask:
+    def request(self, targets: list[Target], units: str) -> Request:
         self.core_ml.require_safe(units)
         for target in targets:
             self.core_ml.require_no_timeout(target.job, units, is_plan=False)
         warmup = self.WARMUP_RUNS if self.options.warmup is None else self.options.warmup
-        return PredictTask(list(map(self._prediction, targets)), units, warmup, self.options.iterations)
+        predictions = list(map(self._prediction, targets))
+        return Request(units, predictions=predictions, warmup=warmup, iterations=self.options.iterations)
 
     def _prediction(self, target: Target) -> Prediction:
-        job, measurement, feed = target
-        measurement.inputs = {feature.name: feature.shape for feature in feed.inputs if not feature.is_state}
+        job, measurement, inputs, given = target
+        measurement.inputs = {feature.name: feature.shape for feature in inputs if not feature.is_state}
+        measurement.made_up_inputs = [name for name in measurement.inputs if name not in given]
         graph = measurement.graphs[0]
-        is_named = job.package.default and not graph.facts.unreadable
-        return Prediction(self.core_ml.workspace.copy_for_core_ml(job), graph.function if is_named else None, feed)
+        function = graph.function if job.package.default and not graph.facts.unreadable else None
+        table_rows = Edges(Dataflow(job.functions[graph])).table_rows
+        npz = self.options.inputs and os.path.abspath(self.options.inputs)
+        return Prediction(self.core_ml.workspace.copy_for_core_ml(job), function, inputs, table_rows, npz, given)
 
 
 class Tracer:
@@ -5829,13 +6865,13 @@ class Tracer:
 
     @staticmethod
     def _app_executable(bundle: str) -> str | None:
-        with suppress(Exception):  # Then it is no app. plistlib passes on whatever its XML parser raises.
+        with suppress(Exception):  # Then it is not an app. plistlib passes on whatever its XML parser raises.
             info = plistlib.loads(Path(bundle, "Contents", "Info.plist").read_bytes())
             return os.path.join(bundle, "Contents", "MacOS", info["CFBundleExecutable"])
         return None
 
     def _trace_predictions(self, targets: list[Target]) -> None:
-        request = Request(predict=self.meter.task(targets, self.options.compute_units))
+        request = self.meter.request(targets, self.options.compute_units)
         with self.meter.core_ml.predictor(all(target.job.private_home for target in targets)) as worker:
             with Progress("Loading for the trace"):  # A first run keeps the ANE compile out of the trace.
                 outcome = worker.ask(request, self.options.timeout * len(targets))
@@ -5844,7 +6880,7 @@ class Tracer:
             worker.stop()
             worker.post(request)
             inherited = {name: value for name, value in os.environ.items() if name == "PYTHONPATH"}
-            self._record(worker.command, inherited | worker.variables)
+            self._record(worker.mailbox.worker_command, inherited | worker.variables)
             if worker.outcome(0).fault:  # xctrace does not say how its program fared.
                 raise ComputePlanError(
                     "The traced predictions did not finish, so the trace may be short. Try a longer --timeout."
@@ -5854,7 +6890,8 @@ class Tracer:
         trace = Trace(Privacy.path(self.path), ", ".join(self.template[1::2]))
         try:
             with Progress("Recording the trace"):
-                Xcode.record(self.template, self.path, command, env, self.options.timeout)
+                is_ours = not self.options.trace_command
+                Xcode.record(self.template, self.path, command, env, self.options.timeout, is_ours)
         except KeyboardInterrupt:  # The natural way to end the trace of an app.
             if os.path.exists(self.path):
                 self.report.trace = trace
@@ -5875,7 +6912,7 @@ class MacWork:
         self.writes_swift = bool(self.workspace.extract_folder) and Xcode.is_installed()
 
     def run(self, report: Report, jobs: list[Job], targets: list[Target]) -> None:
-        """What can fail at once, or needs the user, comes before the long work."""
+        """Look for Xcode and ask for the password first, so that the user need not wait for either."""
         options = self.options
         tracer = None
         if options.trace:
@@ -5915,7 +6952,7 @@ class MacWork:
 
 
 class Collector:
-    """Fills a report: read, extract, plan, time, sample, trace. An interruption keeps what had finished."""
+    """Fills a report: read, extract, plan, measure, and check the file. An interruption keeps what had finished."""
 
     def __init__(self, options: Options, cleanup: ExitStack) -> None:
         self.options = options
@@ -5926,50 +6963,76 @@ class Collector:
         self.aliases: dict[str, str] = {}
 
     def collect(self) -> None:
+        self.report.machine = Mac.machine()
+        loader = Loader(self.report.machine, self.workspace, self.problems)
+        try:
+            self._read(loader)
+            self._ask_core_ml(self.report.machine)
+        finally:
+            for graph in self.report.graphs:
+                if graph in loader.sources:
+                    self._check(graph, loader.sources[graph])
+        self.jobs = []  # They hold each file's own graphs, which take more memory than the report.
+
+    def _read(self, loader: Loader) -> None:
+        try:
+            loader.load(self.options.models)
+        finally:
+            loader.merge_into(self.report)
+            self.aliases |= loader.aliases
+        self.jobs = loader.jobs
+        for model in loader.fresh_models:
+            if not model.graphs:
+                self.problems.add(f"{model.name} {CORE_AI if model.is_core_ai else NO_PARTITION}", is_in_report=True)
+        if self.options.function and loader.files:
+            self._select(self.options.function)
+
+    def _ask_core_ml(self, machine: Machine) -> None:
         """A wrong option raises before any long work."""
         options = self.options
-        machine = self.report.machine = Mac.machine()
-        self._read(machine)
         targets = []
         if options.measurements and self.jobs:
             targets = InputChoice(options).targets(self.jobs)
         if options.extract and self.report.models:
             with self.problems.attempt(f"extract to {options.extract}"):
                 self.workspace.extract(self.jobs, options.extract)
+        for jobs in group_by(self.jobs, lambda job: job.model).values():
+            with self.problems.attempt("infer the tensor sizes"):
+                Sizer(jobs).infer(self.workspace)
         if options.plan and self.report.models:
             with self.problems.attempt("use --plan"):
-                self._join_plan(options.plan, machine)
+                self._join_plans(machine)
         elif machine.macos and not options.static:
             MacWork(options, CoreML(machine, self.workspace, options.timeout)).run(self.report, self.jobs, targets)
         self._note_idle_flags(machine)
-        for graph in self.report.graphs:
-            if graph.facts.unreadable and not graph.is_planned:
-                self.problems.add(f"{graph.label}: {graph.facts.defect}", graph)
-        self.jobs.clear()  # They hold each file's own graphs, which take more memory than the report.
 
-    def _read(self, machine: Machine) -> None:
-        loader = Loader(machine, self.workspace, self.problems)
-        try:
-            loader.load(self.options.models)
-        finally:  # An interruption keeps the inputs that were read.
-            self.jobs = loader.merge_into(self.report)
+    def _check(self, graph: Graph, source: GraphSource) -> None:
+        if graph.facts.unreadable and not graph.is_planned:
+            self.problems.add(f"{graph.label}: {graph.facts.defect}", is_in_report=True)
+        if graph.facts.kind != ML_PROGRAM:
+            return
+        if source.function.default_shapes:
+            graph.facts.size_inference = "done"
+        with self.problems.attempt("finish the static check"):
+            StaticCheck(graph, *source).run()
+            graph.facts.check_failed = False
+            if not graph.is_planned:
+                Forecast.make(graph, source.function)
+
+    def _join_plans(self, machine: Machine) -> None:
+        joiner = PlanJoiner(self.jobs, self.problems)
+        for path in self.options.plan:
+            loader = Loader(machine, self.workspace, self.problems)
+            loader.load([path])
             self.aliases |= loader.aliases
-        for model in loader.fresh_models:
-            if model.is_core_ai:
-                self.problems.add(f"{model.name} {CORE_AI}", model)
-            elif not model.graphs:
-                self.problems.add(f"{model.name} has no Core ML partition. Export it with `CoreMLPartitioner`.", model)
-        if self.options.function and loader.inputs:
-            self._select(self.options.function)
-
-    def _join_plan(self, path: str, machine: Machine) -> None:
-        loader = Loader(machine, self.workspace, self.problems)
-        loader.load([path])
-        self.aliases |= loader.aliases
-        recorded = [graph for part in loader.inputs for graph in part.report.graphs if graph.is_planned]
-        if loader.inputs:
-            require(recorded, "--plan needs Xcode's performance report or an analytics.mil, and this has no plan.")
-            PlanJoiner(self.jobs).join(recorded)
+            plans = {}
+            for graph in (graph for file in loader.files for graph in file.report.graphs if graph.is_planned):
+                function = loader.sources[graph].function if graph in loader.sources else None
+                plans[graph] = loader.traits.get(graph) or Traits.of(graph, function)
+            if loader.files:
+                with self.problems.attempt("use --plan"):
+                    joiner.offer(self.aliases.get(path) or Privacy.path(path), plans)
+        joiner.join()
 
     def _select(self, name: str) -> None:
         """Keep only that function or method in each model that has one. Other models stay whole."""
@@ -5988,7 +7051,7 @@ class Collector:
         options = self.options
         flags = options.measurements
         if flags and not machine.macos:
-            verb = "needs" if len(flags) == 1 else "need"
+            verb = Words.agree(len(flags), "needs", "need")
             self.problems.add(f"{' and '.join(flags)} {verb} macOS, and this is not a Mac.")
         if self.jobs:
             return
@@ -6003,26 +7066,229 @@ class Collector:
             )
 
 
-# ---- 8. Findings -----------------------------------------------------------------------------------------------------
+# ---- 11. Findings ----------------------------------------------------------------------------------------------------
+
+# -- What the answer does not cover
+
+
+class GateEffect(Enum):
+    """What something unchecked does to a gate."""
+
+    NAMED = auto()  # It is named beside the gate's result.
+    DOUBT = auto()  # A gate that would be met can't judge.
+    NO_RESULT = auto()  # There is nothing to judge by.
+
+
+class Unchecked(NamedTuple):
+    """Something that the answer does not cover."""
+
+    name: str
+    label: str  # Of the first graph that it concerns, or of the file.
+    detail: str
+    effect: GateEffect = GateEffect.NAMED
+    hides: Sequence[Advice] = ()  # The causes and warnings that it could hide.
+    hides_types: Sequence[str] = ()  # The op types whose refusal it could hide.
+
+    @property
+    def text(self) -> str:
+        return f"Not checked: {self.name}. {self.detail}"
+
+    @staticmethod
+    def names(gaps: Iterable[Unchecked]) -> str:
+        """The short form, for where the details stand elsewhere."""
+        names = list(dict.fromkeys(gap.name for gap in gaps))
+        return f"Not checked: {Words.first_few(names, 8, '; ')}." if names else ""
+
+
+class Coverage:
+    """Works out what is unknown about a model. The verdict, the baseline and the gates all read it from here."""
+
+    SIZES = "tensor sizes"
+    OUTSIDE = "ops outside Core ML"
+    WHY_UNSIZED: ClassVar = {
+        "compiled": "An input has a flexible shape, and a compiled model does not say what sizes follow from it. Give"
+        " the .mlpackage to have them checked.",
+        "failed": "An input has a flexible shape, and coremltools could not work out the sizes that follow from it."
+        " Give an export with fixed shapes to have them checked.",
+        "done": "They depend on values that the model computes as it runs, or on a loop.",
+        None: "The version that saved this report did not infer them. Give the model itself to have them checked.",
+    }
+
+    def __init__(self, model: ModelResult) -> None:
+        self.model = model
+        gaps = [gap for graph in model.graphs if graph.facts.kind in KINDS_WITH_OPS for gap in self._of_graph(graph)]
+        self.unchecked = [*self._outside(), *map(self._merge, group_by(gaps, lambda gap: gap.name).values())]
+        self.unchecked += self._outputs()
+
+    def _merge(self, alike: list[Unchecked]) -> Unchecked:
+        """Say each kind once, and name the graphs that it concerns."""
+        whole = max(alike, key=lambda gap: gap.effect.value)
+        if len(self.model.graphs) == 1:
+            return whole
+        labels = [gap.label.removeprefix(f"{self.model.name}: ") for gap in [whole, *alike]]
+        where = Words.first_few(list(dict.fromkeys(labels)), separator="; ")
+        return whole._replace(
+            detail=f"{whole.detail} (In {where}.)",
+            hides=[advice for gap in alike for advice in gap.hides],
+            hides_types=[op_type for gap in alike for op_type in gap.hides_types],
+        )
+
+    def _of_graph(self, graph: Graph) -> Iterator[Unchecked]:
+        if obstacle := self._obstacle(graph):
+            yield Unchecked(obstacle[0], graph.label, obstacle[1], GateEffect.NO_RESULT)
+        elif graph.is_placed:
+            yield from self._unplaced(graph)
+        if graph.facts.kind != ML_PROGRAM or graph.facts.check_failed:
+            return
+        yield from self._sizes(graph)
+        if graph.facts.risks is None or graph.facts.unreadable:
+            detail = (
+                "Finding patterns that give wrong outputs takes the model's own ops, which this file does not show."
+            )
+            yield Unchecked("precision risks", graph.label, detail, hides=RISKS)
+
+    def _obstacle(self, graph: Graph) -> tuple[str, str] | None:
+        """What leaves us with no result for a graph: its name and its detail."""
+        if graph.is_planned and not graph.is_placed:
+            detail = "Core ML's plan is empty. That is often not the model's fault: it has happened with under 12 GB"
+            free = self.model.machine.free_bytes
+            ending = f", and this Mac has {Words.size(free)}" if free else ""
+            return "where the ops run", f"{detail} of free disk space{ending}."
+        if graph.facts.check_failed:
+            return "our rules", "The static check did not finish, so it may have missed causes and risks."
+        if graph.is_planned:
+            return None
+        if self._has_recording:
+            return "parts without a plan", "The recorded plan does not cover them. Give a --plan for each."
+        if graph.facts.unreadable:
+            return "the ops", f"They could not be read: {graph.facts.defect}"
+        if graph.facts.kind == NEURAL_NETWORK:
+            detail = "The model is a neural network, Core ML's older format, and our rules are for ML programs."
+            return "the layers", f"{detail} {Remedy.of(OLD_FORMAT, graph).text()}"
+        return None
+
+    @functools.cached_property
+    def _has_recording(self) -> bool:
+        return any(graph.source == "recorded" for graph in self.model.graphs)
+
+    @staticmethod
+    def _unplaced(graph: Graph) -> Iterator[Unchecked]:
+        """A gate counts these ops as off the ANE, so it is in doubt only if it can't weigh them."""
+        # An identity does no work, and a write to a state has no output by which a plan could name it.
+        unplaced = Tally(graph.ops).where(lambda op: not op.device and op.output and op.type != "identity")
+        heavy = unplaced.where(lambda op: HEAVY_OP.search(op.type))
+        types = Counter(op.type for op in heavy.ops + unplaced.ops)
+        if unplaced:
+            detail = (
+                f"Core ML's plan gives {Words.count(unplaced.count, 'op')} no device: {Words.first_few(list(types))}."
+            )
+            cannot_weigh = heavy and (graph.unsized_count or not heavy.flops)
+            effect = GateEffect.DOUBT if cannot_weigh else GateEffect.NAMED
+            yield Unchecked("ops with no device", graph.label, detail, effect, hides_types=list(types))
+
+    def _sizes(self, graph: Graph) -> Iterator[Unchecked]:
+        facts = graph.facts
+        hides = [M4.advice] if graph.is_placed else [M4.advice, *SIZE_RULES]  # Core ML itself knows the sizes.
+        if graph.unsized_count:
+            why = self.WHY_UNSIZED[facts.size_inference if graph.flexible_inputs else "done"]
+            detail = f"We don't know them for {Words.count(graph.unsized_count, 'op')}, so the FLOPs are too low"
+            yield Unchecked(self.SIZES, graph.label, f"{detail} and a size limit may be passed. {why}", hides=hides)
+        elif graph.flexible_inputs and facts.size_inference == "done" and facts.largest_refusals is None:
+            detail = "We checked the default shape, but could not work out the sizes at the largest one."
+            yield Unchecked("the largest shape", graph.label, detail, hides=hides)
+
+    @staticmethod
+    def is_heavy(step: Step) -> bool:
+        """Another backend's partition could hold anything."""
+        return step.kind == "delegate" or bool(HEAVY_OP.search(step.name))
+
+    def _outside(self) -> Iterator[Unchecked]:
+        methods = [method for method in self.model.methods if any(map(self.is_heavy, method.outside))]
+        steps = [step.name for method in methods for step in method.outside if self.is_heavy(step)]
+        if steps and self.model.graphs:
+            detail = (
+                f"We can't see the size of {Words.counted(steps)}, which may be most of the model's work. The shares"
+                " here leave that out."
+            )
+            yield Unchecked(self.OUTSIDE, methods[0].label, detail, GateEffect.DOUBT)
+
+    def _outputs(self) -> Iterator[Unchecked]:
+        timed = [one for one in self.model.measurements if any(t.ms and not t.is_xcodes for t in one.timings)]
+        if not timed:
+            return
+        label = timed[0].label
+        if skipped := [name for one in timed for name in one.uncompared_outputs]:
+            detail = (
+                f"We did not compare {Words.first_few(skipped)}. Integers and random values can differ in right runs."
+            )
+            yield Unchecked("some outputs", label, detail)
+        elif any(timing.ms and not timing.outputs for one in timed for timing in one.timings):
+            yield Unchecked("the outputs", label, "They could not be compared between the compute units.")
+        if made_up := list(dict.fromkeys(name for one in timed for name in one.made_up_inputs)):
+            detail = (
+                f"We made up the inputs ({Words.first_few(made_up)}), and outputs that agree on those prove little."
+                " Give real ones with `--inputs`."
+            )
+            yield Unchecked("the outputs on real data", label, detail)
+
 
 # -- Causes
+
+CODE_LABEL = 'Code: "'
+
+
+class Remedy(NamedTuple):
+    """The fix of some advice that suits a model."""
+
+    advice: Advice
+    fix: Fix | None
+    is_pte: bool
+
+    @classmethod
+    def of(cls, advice: Advice, graph: Graph, op: Op | None = None) -> Remedy:
+        op = op or Op("")
+        suitable = (
+            fix for fix in advice.fixes if (op.origin in fix.origins or not fix.origins) and fix.when(graph, op)
+        )
+        return cls(advice, next(suitable, None), graph.method.is_pte)
+
+    def text(self, figures: Iterable[Mapping[str, str]] = ()) -> str:
+        """The fix in whole sentences, worked out for the figures of some ops."""
+        fix = self.fix
+        if fix is None:
+            return ""
+        worked = []
+        for values in figures:
+            with suppress(KeyError):  # This op lacks a figure, so the general words have to do.
+                worked.append(string.Template(fix.worked).substitute(values))
+        text = fix.pte_text if self.is_pte and fix.pte_text else fix.text
+        return Words.join(" ", text, *dict.fromkeys(worked), fix.outputs, fix.code and f'{CODE_LABEL}{fix.code}".')
+
+    def risk_text(self, graphs: Iterable[Graph]) -> str:
+        """The precision risks that this fix would bring: some graphs escape them only because their ops are fp32."""
+        if self.advice is not FP32:
+            return ""
+        notes = Note.merged(note for graph in graphs for note in Notes.risks(graph, "fp32"))
+        return " ".join(
+            f"{note.advice.title} once this is fp16, at {note.detail} {note.advice.why} {note.fix}" for note in notes
+        )
 
 
 class Pricer:
     """Prices moving some ops of a plan to the ANE, by Core ML's own estimates."""
 
-    MOST_BACKENDS = 16  # Core ML has six, and a route's time grows with their square.
+    MOST_BACKENDS = 16  # Core ML has six, and the time to find a route grows with their square.
 
     def __init__(self, graph: Graph, own_ms: dict[Op, float]) -> None:
         self.switch_ms = graph.facts.switch_ms
         self.own_ms = own_ms
-        self.chosen = self._cheapest({op.backend or "": ms} for op, ms in own_ms.items())
-        # Our model of the route can beat Core ML's choice a little by itself, which is no gain from a fix.
-        self.to_beat = min(self.chosen, self._cheapest(op.estimates_ms for op in own_ms)) * (1 - 1e-9)
+        self.chosen = Route(({op.backend or "": ms} for op, ms in own_ms.items()), self.switch_ms).price
+        # Our cheapest route can beat Core ML's choice a little with no fix at all, so a fix has to beat both.
+        self.to_beat = min(self.chosen, Route((op.estimates_ms for op in own_ms), self.switch_ms).price) * (1 - 1e-9)
 
     @classmethod
     def of(cls, graph: Graph) -> Pricer | None:
-        """There is one only where the estimates cover the graph."""
+        """Return None unless Core ML's estimates cover nearly all of the graph."""
         own_ms = {op: op.estimates_ms[op.backend] for op in graph.ops if op.backend in op.estimates_ms}
         if any(len(op.estimates_ms) > cls.MOST_BACKENDS for op in own_ms):
             return None
@@ -6035,34 +7301,10 @@ class Pricer:
         choices = {op: op.estimates_ms for op in self.own_ms}
         for op in choices.keys() & moved.ops:
             choices[op] = op.estimates_ms | {"ane": self.own_ms[op]}
-        fixed = self._cheapest(choices.values())
+        fixed = Route(choices.values(), self.switch_ms).price
         if fixed < self.to_beat and Words.digits(fixed) != Words.digits(self.chosen):
             return self.chosen, fixed
         return None
-
-    def _cheapest(self, choices: Iterable[dict[str, float]]) -> float:
-        """The price of a Route, but over any backends, and with the recorded costs of moving between them."""
-        move_ms = functools.cache(self._move_ms)
-        prices = {"": 0.0}  # Of the cheapest way so far, by the backend that it ends on.
-        for times in choices:
-            reached = dict.fromkeys(times, math.inf)
-            for before, so_far in prices.items():
-                for backend, ms in times.items():
-                    price = so_far + move_ms(before, backend) + ms
-                    if price < reached[backend]:
-                        reached[backend] = price
-            prices = reached
-        if "ane" in prices:
-            prices["ane"] += move_ms("ane", "bnns")
-        return min(prices.values())
-
-    def _move_ms(self, source: str, target: str) -> float:
-        if source == target:
-            return 0
-        launch = self.switch_ms.get(f"Launch_{target}_ms", SWITCH_MS if target == "ane" else 0)
-        if not source:
-            return launch
-        return launch + self.switch_ms.get(f"Src_{source}_Dest_{target}_ms", SWITCH_MS)
 
 
 NEGLIGIBLE = 0.01  # Of a graph's work, and of its route's price.
@@ -6072,40 +7314,73 @@ CauseSource = Literal["coreml", "likely", "static", "setting"]
 
 @dataclass
 class Cause:
-    """Why some ops are off the ANE. Over several graphs, the figures are those of the graph where it costs most."""
+    """Why some ops are off the ANE. Over several graphs, `ops` and the shares are of the first, where it costs most."""
 
     kind: CauseKind
-    advice: Advice
-    reasons: list[str]
+    remedy: Remedy
     source: CauseSource
-    fix: str
-    graph: Graph
+    graphs: list[Graph]
+    ops: Tally
     op_count: int
-    costliest: list[Op] = field(default_factory=list)
-    origin: str | None = None
-    depends_on: list[str] = field(default_factory=list)
-    graph_count: int = 1
+    origin: Origin | None = None
     cost_share: float | None = None
     flops_share: float | None = None
     route_ms: tuple[float, float] | None = None  # As chosen, and if these ops could run on the ANE.
     loss_ms: float | None = None  # The ops' own time plus that saving.
     forecast_gain: float | None = None  # What fixing it saves by our forecast. It only ranks, and is never shown.
     forecast_moved: int | None = None  # How many ops would then join the ANE.
-    weight: float = 0.0  # Ranks the causes where there is neither.
+    weight: float = 0.0  # Ranks the causes where there is neither a loss nor a gain.
     is_negligible: bool = False
+
+    @property
+    def advice(self) -> Advice:
+        return self.remedy.advice
 
     @property
     def name(self) -> str:
         return self.advice.name
 
     @property
-    def is_cheap(self) -> bool:
-        """In its own ops, whatever they do to the route."""
-        return max(self.cost_share or 0, self.flops_share or 0) < NEGLIGIBLE
+    def graph(self) -> Graph:
+        return self.graphs[0]
+
+    @functools.cached_property
+    def costliest(self) -> list[Op]:
+        """Up to five ops. Those that break the rule itself come before those that only go with them."""
+        if self.kind == "excluded":
+            return []
+        return sorted(self.ops.ops, key=lambda op: (op.rule != self.name, -(op.cost or 0), -op.flops))[:5]
+
+    @property
+    def messages(self) -> list[str]:
+        """What Core ML said of its ops, the commonest message first."""
+        if self.advice is COMPILE_FAILED and self.graph.compile_failure:
+            return [self.graph.compile_failure]
+        messages = Counter(op.core_ml_message for op in self.ops.ops if self.kind == "refused")
+        return [message for message, _ in messages.most_common() if message]
+
+    @property
+    def depends_on(self) -> list[str]:
+        ops = self.ops.where(lambda op: op.origin == self.origin and self.kind == "refused").ops
+        return sorted({name for op in ops for name in op.depends_on or ()})
+
+    @property
+    def fix(self) -> str:
+        own_ops = [op for op in self.costliest if op.rule == self.name]
+        return self.remedy.text(map(self.graph.figures, own_ops))
+
+    @property
+    def risk(self) -> str:
+        return self.remedy.risk_text(self.graphs)
+
+    @property
+    def is_guess(self) -> bool:
+        """We inferred it, since Core ML's plan gave no reason."""
+        return self.source == "likely" and self.advice not in (UNEXPLAINED, OLD_FORMAT, NEEDS_MODEL)
 
     @property
     def tier(self) -> int:
-        """A setting comes first, and a consequence follows the causes of it."""
+        """A setting comes first, and a consequence comes after its causes."""
         if self.kind == "excluded":
             return 0
         return {NEIGHBOUR: 2, EDGE: 3}.get(self.advice, 1)
@@ -6117,7 +7392,7 @@ class Ranking:
     def __init__(self, causes: list[Cause]) -> None:
         self.is_timed = all(cause.loss_ms is not None for cause in causes)
         self.is_forecast = all(cause.forecast_gain is not None for cause in causes if cause.tier == 1)
-        groups = group_by(sorted(causes, key=self._order), lambda cause: (cause.kind, cause.name, cause.fix))
+        groups = group_by(sorted(causes, key=self._order), lambda cause: (cause.kind, cause.name, cause.remedy.fix))
         self.causes = sorted(map(self._merge, groups.values()), key=self._order)
 
     def _order(self, cause: Cause) -> tuple[float, ...]:
@@ -6126,7 +7401,7 @@ class Ranking:
         return cause.tier, -(loss or 0), -(gain or 0), -cause.weight, -(cause.flops_share or 0), -cause.op_count
 
     def _merge(self, alike: list[Cause]) -> Cause:
-        whole = replace(alike[0], graph_count=len(alike))
+        whole = replace(alike[0], graphs=list(dict.fromkeys(cause.graph for cause in alike)))
         whole.op_count = sum(cause.op_count for cause in alike)
         whole.weight = sum(cause.weight for cause in alike)
         whole.is_negligible = all(cause.is_negligible for cause in alike)
@@ -6137,67 +7412,47 @@ class Ranking:
         return whole
 
 
-class Blame(NamedTuple):
-    """What makes ops one finding."""
+class Explainer:
+    """Picks the advice for an op that is off the ANE in one graph."""
 
-    advice: Advice
-    fix: str
-    origin: str | None = None
-
-
-class Refusals:
-    """Sorts the refused ops of a graph into findings. Ops with one origin are one finding."""
-
-    def __init__(self, graph: Graph, refused: Tally) -> None:
+    def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.refused = refused
-        self.renamed = functools.cache(Advice.renamed)
-        # The int32 ops that feed a refused op, or that it feeds, go when it goes.
-        refused_by_type = refused.where(lambda op: self._rule(op) in OP_RULES.values())
-        self.leaders = {self._root(op): op for op in refused_by_type.ops}
+        self.all = Tally(graph.ops)
+        self.by_output = {op.output: op for op in self.all.refused.ops}
+        self.named = functools.cache(self._named)  # So that ops with one message share one piece of advice.
 
-    def findings(self) -> dict[Blame, Tally]:
-        return self.refused.split(self._blame)
-
-    @staticmethod
-    def _rule(op: Op) -> Rule | None:
-        return RULES_BY_NAME.get(op.rule or "")
-
-    @staticmethod
-    def _root(op: Op) -> tuple[object, ...]:
-        """Whole numbers from inputs are told apart by those inputs; others by what made them."""
-        if op.origin in ("input", "values"):
-            return op.origin, *(op.depends_on or ())
-        return (op.origin,)
-
-    def _blame(self, op: Op) -> Blame:
-        if op.origin and self._rule(op) in (INT32, GATHER_INDICES):
-            op = self.leaders.get(self._root(op), op)
-        advice = self._advice(op)
-        if advice is RANGE_SHAPE:
-            return self._range_blame
-        return Blame(advice, advice.fix(self.graph, op), op.origin if isinstance(advice, Rule) else None)
-
-    @functools.cached_property
-    def _range_blame(self) -> Blame:
-        return Blame(RANGE_SHAPE, RANGE_SHAPE.fix(self.graph), "shape")
-
-    def _advice(self, op: Op) -> Advice:
-        rule = self._rule(op)
-        if op.origin == "shape" or rule is FLEXIBLE_SHAPE:
-            return RANGE_SHAPE if self.graph.has_range else FLEXIBLE_SHAPE
+    def of_refused(self, op: Op) -> tuple[Remedy, Origin | None]:
+        """Ops with the same remedy and origin are one cause."""
+        op = self.by_output.get(self.graph.facts.leaders.get(op.output or "", ""), op)
+        rule = RULES_BY_NAME.get(op.rule or "")
+        if op.origin == FROM_SHAPE or rule is FLEXIBLE_SHAPE:
+            return self._flexible_shape, FROM_SHAPE
         if rule is UNSUPPORTED_OP:
-            return self.renamed(rule, f"{op.type} op")
+            rule = self.named(rule, f"{op.type} op", f"The ANE can't run {op.type}")
         if rule:
-            return rule
-        if op.reason:  # A message that no rule knows is its own cause; sizes in it do not make it another.
-            return self.renamed(UNEXPLAINED, re.sub(r"\b\d+\b", "N", op.reason).rstrip("."))
-        return self._unexplained
+            return Remedy.of(rule, self.graph, op), op.origin
+        if op.reason:  # A message that no rule knows is a cause of its own, whatever the sizes in it.
+            name = re.sub(r"\b\d+\b", "N", op.reason).rstrip(".")
+            return Remedy.of(self.named(UNEXPLAINED, name, f'Core ML says "{name}"'), self.graph), None
+        return self._unexplained, FROM_SHAPE if self._unexplained.advice is RANGE_SHAPE else None
+
+    @staticmethod
+    def _named(advice: Advice, name: str, title: str) -> Advice:
+        return Advice(name, title, advice.why, *advice.fixes)
 
     @functools.cached_property
-    def _unexplained(self) -> Advice:
-        """The likeliest reason for a refusal that has neither a message nor a rule."""
+    def _flexible_shape(self) -> Remedy:
+        return Remedy.of(RANGE_SHAPE if self.graph.has_range else FLEXIBLE_SHAPE, self.graph)
+
+    @functools.cached_property
+    def _unexplained(self) -> Remedy:
+        return Remedy.of(self._likeliest_refusal(), self.graph)
+
+    def _likeliest_refusal(self) -> Advice:
+        """For a refusal that has neither a message nor a rule."""
         graph = self.graph
+        if self._is_too_heavy():
+            return HEAVY_WEIGHTS
         if graph.has_range:
             return COMPILE_FAILED if graph.compile_failure else RANGE_SHAPE
         if graph.facts.kind == NEURAL_NETWORK:
@@ -6205,52 +7460,78 @@ class Refusals:
         if graph.model.format == XcodeReader.FORMAT:
             return NEEDS_MODEL
         # A failed compile shows as a plan in which no op supports the ANE, for no reason of the ops' own.
-        every = Tally(graph.ops)
-        all_refused = not every.supported and every.where(lambda op: not op.reason).count > 1
+        all_refused = not self.all.supported and self.all.where(lambda op: not op.reason).count > 1
         if graph.compile_failure or all_refused:
             return COMPILE_FAILED
         return UNEXPLAINED
+
+    def _is_too_heavy(self) -> bool:
+        is_large = (self.graph.facts.size_bytes or 0) > MAX_BYTES_BEFORE_M4
+        return is_large and self.graph.model.machine.is_older_than(M4.name) and not self.all.on("ANE")
+
+    def of_passed_over(self, ops: Tally, follows_refusals: bool) -> Advice:
+        """Core ML gives no reason for an op that the ANE supports, so this is an inference."""
+        if self._is_too_heavy():
+            return HEAVY_WEIGHTS
+        if self.graph.has_range:
+            return RANGE_SHAPE
+        if follows_refusals:
+            return NEIGHBOUR
+        if ops.on("GPU"):
+            return PREFERS_GPU
+        is_whole = all(op.device or op.type == "identity" for op in self.all.ops)
+        if is_whole and not self.graph.unsized_count and 0 < ops.flops < SMALL_FLOPS:
+            return TOO_SMALL
+        return PREFERS_CPU
+
+    def exclusions(self) -> Iterator[Advice]:
+        """The settings that rule the ANE out, whatever the ops are: the .pte's own first, then the plan's."""
+        graph = self.graph
+        placed = self.all.placed
+        if graph.facts.app_compute_units in APP_EXCLUSIONS:
+            yield APP_EXCLUSIONS[graph.facts.app_compute_units]
+        if graph.source == "plan" and graph.planned_units in PLAN_EXCLUSIONS:
+            yield PLAN_EXCLUSIONS[graph.planned_units]
+        elif placed and graph.model.machine.lacks_ane:
+            yield NO_ANE
+        elif placed and not placed.judged and not placed.on("ANE"):
+            yield RECORDED_WITHOUT_ANE
 
 
 class CauseFinder:
     """Finds why the ops of one graph are off the ANE, and what each cause costs."""
 
-    SMALL_FLOPS = 2 * 512**3  # An fp16 matmul moved to an M4's ANE at this size.
     MOST_PRICED = 12  # Each price walks the whole graph.
 
     def __init__(self, graph: Graph, forecast: Forecast | None) -> None:
         self.graph = graph
         self.forecast = forecast
         self.all = Tally(graph.ops)
-        self.off = self.all.judged.off_ane
         self.pricer = Pricer.of(graph)
-        self.guess: CauseSource = "likely" if graph.is_planned else "static"
+        self.guess: CauseSource = "likely" if graph.is_placed else "static"
 
     def find(self) -> list[Cause]:
         if not self.all:
             return []
-        causes = [self._cause("excluded", advice, self.all, "setting") for advice in self._exclusions()]
-        refused = self.off.without_normal.refused
-        findings = sorted(Refusals(self.graph, refused).findings().items(), key=self._size)
-        for place, (blame, ops) in enumerate(findings):
-            causes.append(self._refusal(blame, ops, is_priced=place < self.MOST_PRICED))
-        if passed_over := self.off.without_normal.supported:
-            causes.append(self._cause("not chosen", self._why_not_chosen(passed_over, refused), passed_over, "likely"))
-        if self.off.normal:
-            causes.append(self._cause("normal", EDGE, self.off.normal, self.guess))
+        explainer = Explainer(self.graph)
+        off = self.all.judged.off_ane
+        causes = [self._cause("excluded", advice, self.all, "setting") for advice in explainer.exclusions()]
+        refused = off.without_normal.refused
+        groups = sorted(refused.split(explainer.of_refused).items(), key=lambda one: (-one[1].cost, -one[1].flops))
+        for place, ((remedy, origin), ops) in enumerate(groups):
+            causes.append(self._refusal(remedy, origin, ops))
+            if place < self.MOST_PRICED:
+                self._price(causes[-1])
+        if passed_over := off.without_normal.supported:
+            follows_refusals = refused and (not self.pricer or self.pricer.price(refused))
+            advice = explainer.of_passed_over(passed_over, bool(follows_refusals))
+            causes.append(self._cause("not chosen", advice, passed_over, "likely"))
+        if off.normal:
+            causes.append(self._cause("normal", EDGE, off.normal, self.guess))
         return causes
 
-    @staticmethod
-    def _size(finding: tuple[Blame, Tally]) -> tuple[float, float]:
-        _, ops = finding
-        return -ops.cost, -ops.flops
-
     def _cause(self, kind: CauseKind, advice: Advice, ops: Tally, source: CauseSource) -> Cause:
-        cause = Cause(kind, advice, [advice.reason], source, advice.fix(self.graph), self.graph, ops.count)
-        if kind != "excluded":
-            costliest = sorted(ops.ops, key=lambda op: (op.rule != advice.name, -(op.cost or 0), -op.flops))[:5]
-            # On macOS 14.5, a plan's weights add up to less than 1.
-            cause.costliest = [replace(op, cost=op.cost and op.cost / self.all.cost) for op in costliest]
+        cause = Cause(kind, Remedy.of(advice, self.graph), source, [self.graph], ops, ops.count)
         cause.cost_share = ops.cost_share(self.all)
         cause.flops_share = ops.flops_share(self.all)
         share = cause.cost_share if self.all.cost else cause.flops_share
@@ -6259,169 +7540,186 @@ class CauseFinder:
             cause.loss_ms = sum(self.pricer.own_ms.get(op, 0) for op in ops.ops)
         return cause
 
-    def _refusal(self, blame: Blame, ops: Tally, is_priced: bool) -> Cause:
-        cause = self._cause("refused", blame.advice, ops, self.guess)
-        cause.fix = blame.fix
-        cause.origin = blame.origin
-        of_origin = ops.where(lambda op: op.origin == blame.origin)
-        cause.depends_on = sorted({name for op in of_origin.ops for name in op.depends_on or ()})
-        if messages := Counter(filter(None, (op.core_ml_message for op in ops.ops))):
-            cause.reasons = [message for message, _ in messages.most_common()]
+    def _refusal(self, remedy: Remedy, origin: Origin | None, ops: Tally) -> Cause:
+        cause = self._cause("refused", remedy.advice, ops, self.guess)
+        cause.remedy = remedy
+        cause.origin = origin
+        if cause.messages:
             cause.source = "coreml"
-        if blame.advice is RANGE_SHAPE:  # At stake is every op on a flexible axis, not just the shape's arithmetic.
+        if remedy.advice is RANGE_SHAPE:  # Every op on a flexible axis is at stake, not just those that compute it.
             cause.weight += self.all.flexible.flops
         if self.forecast:
             cause.forecast_gain = 0
-        if is_priced:
-            self._price(cause, ops)
         return cause
 
-    def _price(self, cause: Cause, ops: Tally) -> None:
+    def _price(self, cause: Cause) -> None:
         """A cheap op can cost much by splitting the route, so only a priced cause is called negligible."""
         if self.pricer:
-            cause.route_ms = self.pricer.price(ops)
+            cause.route_ms = self.pricer.price(cause.ops)
             chosen, fixed = cause.route_ms or (0, 0)
             cause.loss_ms = (cause.loss_ms or 0) + chosen - fixed
             cause.is_negligible = cause.loss_ms < NEGLIGIBLE * self.pricer.chosen
         elif self.forecast:
-            cause.forecast_gain, moved = self.forecast.gain(ops)
+            cause.forecast_gain, moved = self.forecast.gain(cause.ops)
             cause.forecast_moved = moved.forecast_on("CPU").count
-            cause.is_negligible = cause.is_cheap and cause.forecast_gain < NEGLIGIBLE * self.forecast.price
-
-    def _exclusions(self) -> Iterator[Advice]:
-        """The settings that rule the ANE out, whatever the ops are: the .pte's own first, then the plan's."""
-        graph = self.graph
-        if graph.facts.app_compute_units in APP_EXCLUSIONS:
-            yield APP_EXCLUSIONS[graph.facts.app_compute_units]
-        placed = self.all.placed
-        if graph.source == "plan" and graph.planned_units in UNITS_WITHOUT_ANE:
-            setting = f"--compute_units {graph.planned_units}"
-            fix = "plan with `--compute_units cpu_and_ne`, and see that the app's compute units allow the ANE too."
-            yield Advice(setting, f"{setting} does not allow the ANE.", fix)
-        elif placed and graph.model.machine.lacks_ane:
-            fix = "run this on Apple silicon, with an arm64 Python."
-            yield Advice("the hardware", "this Mac has no ANE (Intel Macs have none).", fix)
-        elif placed and not placed.judged and not placed.on("ANE"):
-            fix = "record it again with the ANE allowed, or plan the model itself on a Mac."
-            yield Advice("the recording's compute units", "it was recorded without the ANE.", fix)
-
-    def _why_not_chosen(self, ops: Tally, refused: Tally) -> Advice:
-        """Core ML gives no reason for an op that the ANE supports, so this is an inference."""
-        if self.graph.has_range:
-            return RANGE_SHAPE
-        if refused and (not self.pricer or self.pricer.price(refused)):
-            return NEIGHBOUR
-        if ops.on("GPU"):
-            return PREFERS_GPU
-        is_whole = all(op.device or op.type == "identity" for op in self.all.ops)  # A partial plan hides sizes.
-        if is_whole and 0 < ops.flops < self.SMALL_FLOPS:
-            return TOO_SMALL
-        return PREFERS_CPU
+            is_cheap = (cause.flops_share or 0) < NEGLIGIBLE
+            cause.is_negligible = is_cheap and cause.forecast_gain < NEGLIGIBLE * self.forecast.price
 
 
-# -- Notes and suspects
+# -- Precision risks, suspects and notes
 
 
 class Note(NamedTuple):
-    """A note or a suspect: what was seen and where, why it matters, and what to do."""
+    """A precision risk, a suspect or a note: what was seen, and in which graphs."""
 
     advice: Advice
-    graph: Graph
-    detail: str
-    op: Op | None = None
-    graph_count: int = 1
+    graphs: list[Graph]
+    detail: str  # Of the first graph.
+    op: Op | None = None  # The op that its fix is worked out for.
+
+    @property
+    def remedy(self) -> Remedy:
+        return Remedy.of(self.advice, self.graphs[0], self.op)
 
     @property
     def fix(self) -> str:
-        return self.advice.fix(self.graph, self.op)
+        figures = [self.graphs[0].figures(self.op)] if self.op else []
+        return Words.join(" ", self.remedy.text(figures), self.remedy.risk_text(self.graphs))
 
     @staticmethod
     def merged(notes: Iterable[Note]) -> list[Note]:
-        """Each is said once, of the first graph that has it."""
-        groups = group_by(notes, lambda note: (note.advice, note.fix)).values()
-        return [alike[0]._replace(graph_count=len(alike)) for alike in groups]
+        groups = group_by(notes, lambda note: note.remedy).values()
+        return [alike[0]._replace(graphs=[graph for note in alike for graph in note.graphs]) for alike in groups]
+
+
+class Suspects:
+    """Finds the suspects of a graph. Those that lie in one op were found by the static check, and are in its facts."""
+
+    @classmethod
+    def of(cls, graph: Graph, with_rare: bool = False) -> Iterator[Note]:
+        if Tally(graph.ops).on("ANE") and not graph.has_failed:
+            return  # The plan shows that the model compiles for the ANE.
+        shown = [*SUSPECTS]
+        if with_rare or graph.has_failed:
+            shown += RARE_SUSPECTS
+        if graph.has_failed:
+            shown.append(MANY_STATES)
+        details = graph.facts.patterns | {advice.name: detail for advice, detail in cls._details(graph)}
+        yield from (Note(advice, [graph], details[advice.name]) for advice in shown if advice.name in details)
+
+    @staticmethod
+    def _details(graph: Graph) -> Iterator[tuple[Advice, str]]:
+        states = graph.states
+        if odd := next((state for state in states if state.shape and state.shape[-1] % STATE_WIDTH_STEP), None):
+            yield STATE_WIDTH, f"The state {odd.name} is {odd.shape[-1]:,} wide."
+        if len(states) >= MANY_STATES_COUNT:
+            yield MANY_STATES, f"Its {len(states)} states are {Words.first_few([state.name for state in states])}."
+        if states and graph.facts.multifunction:
+            yield SHARED_STATES, f"The function {graph.function} has {Words.count(len(states), 'state')}."
+        if graph.flexible_inputs:
+            inputs = Words.first_few([feature.signature for feature in graph.flexible_inputs])
+            yield RANGE_SHAPE if graph.has_range else ENUMERATED_SHAPES, f"The model takes {inputs}."
+        if op := next((op for op in graph.ops if len(op.shape or ()) == 5), None):
+            yield RANK_5, f"{graph.place(op)}."
 
 
 class Notes:
-    """What is worth knowing of a model, though it refuses no op here. To add a note, yield it from one of these."""
+    """What is worth knowing of a model, though it keeps no op off the ANE here. To add a note, yield it from `of`."""
+
+    LEAST_PADDING_BYTES = 1e6
 
     @staticmethod
-    def suspects(model: ModelResult, show_rare: bool) -> Iterator[Note]:
-        """Those that no plan rules out."""
-        for graph in model.graphs:
-            if Tally(graph.ops).on("ANE") and not graph.has_failed:
-                continue
-            for suspect in SUSPECTS:
-                is_shown = show_rare or graph.has_failed or not suspect.is_rare
-                if is_shown and (detail := suspect.detail(graph)):
-                    yield Note(suspect.advice, graph, detail)
+    def _sighting_text(sighting: Sighting) -> str:
+        others = f", and {sighting.op_count - 1:,} more like it" if sighting.op_count > 1 else ""
+        return f"{sighting.place}{others}. {sighting.detail}"
 
     @classmethod
-    def of_model(cls, model: ModelResult, forecasts: dict[Graph, Forecast]) -> Iterator[Note]:
-        for graph in model.graphs:
-            yield from cls._further_refusals(graph)
-            yield from (Note(advice, graph, detail) for advice, detail in cls._of_graph(graph))
-            if graph in forecasts and forecasts[graph].is_too_small:
-                detail = "our forecast keeps these ops on the CPU, refused or not; check again after any fix"
-                yield Note(TOO_SMALL, graph, detail)
-        yield from cls._chips(model)
-        if model.graphs and model.outside:
-            steps = Counter(step.name for step in model.outside).most_common()
-            names = [f"{name} x{count}" if count > 1 else name for name, count in steps]
-            yield Note(OUTSIDE, model.graphs[0], Words.first_few(names, 5))
+    def risks(cls, graph: Graph, dtype: str = "fp16") -> Iterator[Note]:
+        for risk, sighting in itertools.product(RISKS, graph.facts.risks or ()):
+            if (sighting.name, sighting.dtype) == (risk.name, dtype):
+                yield Note(risk, [graph], cls._sighting_text(sighting))
 
-    @staticmethod
-    def _chips(model: ModelResult) -> Iterator[Note]:
-        every = Tally.of(model.graphs)
-        for chip in Chip.needed_for(every):
-            ops = every.needing(chip.name)
-            heaviest = max(ops.ops, key=lambda op: op.flops)
-            graph = next(graph for graph in model.graphs if heaviest in graph.ops)
-            count = f"{Words.count(ops.count, 'op')} (such as {heaviest.type}, {heaviest.tensor})"
-            share = Words.percent(ops.flops_share(every) or 0)
-            yield Note(chip.advice, graph, f"{count}, {share} of the arithmetic", heaviest)
+    @classmethod
+    def of(cls, model: ModelResult, forecasts: dict[Graph, Forecast], with_padding: bool) -> Iterator[Note]:
+        if model.graphs and model.outside:
+            names = Words.counted([step.name for step in model.outside])
+            yield Note(OUTSIDE, model.graphs[:1], f"{model.name} runs {names} outside Core ML.")
+        for graph in model.graphs:
+            yield from (Note(advice, [graph], detail) for advice, detail in cls._of_graph(graph))
+            yield from cls._further_refusals(graph)
+            yield from cls._chips(graph)
+            yield from cls._slow_load(graph)
+            if graph in forecasts and forecasts[graph].is_too_small:
+                yield Note(TOO_SMALL, [graph], "By our forecast, it will probably stay on the CPU.")
+            if with_padding:
+                yield from cls._padding(graph)
 
     @classmethod
     def _of_graph(cls, graph: Graph) -> Iterator[tuple[Advice, str]]:
         if graph.compile_failure:
-            yield COMPILE_FAILED, f"Core ML printed: {graph.compile_failure.rstrip('.')}"
-        if graph.is_planned:
-            if graph.has_range:
-                yield DEFAULT_SHAPE, Spot.range_shape(graph) or ""
-        elif graph.states:
-            yield STATEFUL, Words.first_few([state.name for state in graph.states])
-        elif graph.facts.kind == NEURAL_NETWORK:
-            yield UNCHECKED, Words.count(len(graph.ops), "layer")
-        size = graph.facts.size_bytes or 0
-        if size > 1e9:
-            yield OVER_1_GB, f"the Core ML model takes {Words.size(size)}"
-        worst = max(graph.ops, key=cls._padding_bytes, default=Op(""))
-        if (waste := cls._padding_bytes(worst)) >= 1e6:
-            growth = f"{cls._padding_factor(worst):.3g}x its size, {Words.size(waste)} more"
-            yield PADDING, f"{worst.output} {worst.tensor} takes {growth}"
+            yield COMPILE_FAILED, Words.sentence(f"Core ML printed: {graph.compile_failure}")
+        if graph.is_placed and graph.flexible_inputs and not any(Suspects.of(graph)):
+            inputs = Words.first_few([feature.name + Words.dims(feature.shape) for feature in graph.flexible_inputs])
+            yield DEFAULT_SHAPE, f"The plan is for the default shape, {inputs}."
+        suspects = {note.advice for note in Suspects.of(graph)}
+        if graph.states and not graph.is_planned and suspects.isdisjoint(STATE_SUSPECTS):
+            yield STATEFUL, f"The model keeps state in {Words.first_few([state.name for state in graph.states])}."
+        if (graph.facts.size_bytes or 0) > MAX_PHONE_BYTES:
+            yield LARGE_MODEL, f"The Core ML model takes {Words.size(graph.facts.size_bytes or 0)}."
+        for sighting in graph.facts.largest_refusals or ():
+            shapes = Words.first_few([one.name + Words.dims(one.largest_shape) for one in graph.flexible_inputs])
+            yield LARGEST_SHAPE, f"With {shapes}, the ANE can't run {cls._sighting_text(sighting)}"
 
     @staticmethod
     def _further_refusals(graph: Graph) -> Iterator[Note]:
         """What the user would otherwise learn only after the first fix."""
         ops = Tally(graph.ops).without_normal.ops
         shown = {op.rule for op in ops}
-        further = {name: op for op in ops for name in op.further_rules if name not in shown}
+        further = {name: op for op in reversed(ops) for name in op.further_rules if name not in shown}
         for name, op in further.items():
             if name in RULES_BY_NAME:
-                detail = f"behind its first refusal, {op.place} has this one too"
-                yield Note(RULES_BY_NAME[name], graph, detail, replace(op, origin=op.further_origins.get(name)))
+                detail = f"Once its first cause is fixed, this will still hold back {graph.place(op)}."
+                yield Note(RULES_BY_NAME[name], [graph], detail, replace(op, origin=op.further_origins.get(name)))
 
     @staticmethod
-    def _padding_factor(op: Op) -> float:
-        width = op.shape[-1] if op.shape else None
-        if op.dtype != "fp16" or op.is_refused or not width or width > 8:
-            return 1
-        return 32 / width
+    def _chips(graph: Graph) -> Iterator[Note]:
+        every = Tally(graph.ops)
+        by_chip = every.where(lambda op: not op.is_refused).without_normal.split(lambda op: op.needs_chip)
+        for chip in CHIPS:
+            if ops := by_chip.get(chip.name):
+                heaviest = max(ops.ops, key=lambda op: op.flops)
+                count = Words.count(ops.count, "more op")
+                share = Words.percent(ops.flops_share(every) or 0)
+                sentences = [
+                    f"On {chip.older}, {count} ({share} of the FLOPs) {Words.agree(ops.count, 'leaves', 'leave')} the"
+                    f" ANE{Words.agree(ops.count, ':', ', such as')} {graph.place(heaviest)}.",
+                    graph.figures(heaviest).get("side"),
+                ]
+                if graph.model.machine.device and ops.on("ANE").count == ops.count:
+                    sentences.append(f"The {graph.model.machine.device} of this plan runs them on its ANE.")
+                yield Note(chip.advice, [graph], Words.join(" ", *sentences), heaviest)
+
+    @staticmethod
+    def _slow_load(graph: Graph) -> Iterator[Note]:
+        timings = [timing for one in graph.method.measurements if one.graphs[0] is graph for timing in one.timings]
+        loads_ms = [timing.load_ms for timing in timings if graph.model.machine.allows_ane(timing.compute_units)]
+        slowest = max(filter(None, [graph.plan_ms, *loads_ms]), default=0)
+        if graph.timed_out:
+            yield Note(SLOW_LOAD, [graph], "Core ML was still preparing the model for the ANE when we stopped it.")
+        elif slowest >= SLOW_LOAD_MS:
+            yield Note(SLOW_LOAD, [graph], f"Core ML took {slowest / 1e3:,.0f} s to prepare the model for the ANE.")
 
     @classmethod
-    def _padding_bytes(cls, op: Op) -> float:
-        factor = cls._padding_factor(op)
-        return 2 * FlopCount.values(tuple(op.shape or ())) * (factor - 1) if factor > 1 else 0
+    def _padding(cls, graph: Graph) -> Iterator[Note]:
+        wasted_bytes = {}
+        for op in graph.ops:
+            width = op.shape[-1] if op.shape else None
+            if op.dtype == "fp16" and not op.is_refused and width and width <= PADDED_VALUES / 4:
+                wasted_bytes[op] = 2 * count_values(op.shape or ()) * (PADDED_VALUES / width - 1)
+        worst = max(wasted_bytes, key=wasted_bytes.__getitem__, default=None)
+        if worst and wasted_bytes[worst] >= cls.LEAST_PADDING_BYTES:
+            detail = f"{worst.output} {worst.tensor} takes {Words.size(wasted_bytes[worst])} more on the ANE."
+            yield Note(PADDING, [graph], detail)
 
 
 # -- Measurements
@@ -6436,9 +7734,11 @@ class AneEvidence(Enum):
     FALLBACK = auto()
 
 
-class Verdict(NamedTuple):
+class Observation(NamedTuple):
+    """A sentence about a measurement, and what it says of the ANE."""
+
     text: str
-    sign: AneEvidence = AneEvidence.NOTHING
+    evidence: AneEvidence = AneEvidence.NOTHING
 
 
 class PowerJudge:
@@ -6452,41 +7752,43 @@ class PowerJudge:
         return power.busy_mw.get("ANE", 0) - idle > max(cls.ACTIVE_MW, idle / 2)
 
     @classmethod
-    def verdict(cls, power: Power, planned: Tally, timed: AneEvidence | None) -> Verdict:
+    def observe(cls, power: Power, planned: Tally, timed: AneEvidence | None) -> Observation:
         """`timed` is what the timings say, if there are any."""
         idle = power.idle_mw.get("ANE")
         busy = power.busy_mw.get("ANE")
         if power.error or idle is None or busy is None:
-            return Verdict(f"Unavailable: {power.error or 'powermetrics gave no ANE reading.'}")
+            return Observation(f"Unavailable: {power.error or 'powermetrics gave no ANE reading.'}")
         if power.compute_units in UNITS_WITHOUT_ANE:
-            return Verdict(f"Nothing to judge: --compute_units {power.compute_units} does not allow the ANE.")
+            return Observation(f"Nothing to judge: --compute_units {power.compute_units} does not allow the ANE.")
         if cls.ane_rose(power):
-            return Verdict(f"ANE active: it drew {busy - idle:,.0f} mW more while predicting.", AneEvidence.ANE_WORKS)
+            return Observation(
+                f"ANE active: it drew {busy - idle:,.0f} mW more while predicting.", AneEvidence.ANE_WORKS
+            )
         if not power.busy_mw.get("CPU") or power.busy_mw == power.idle_mw:
-            return Verdict("Unavailable: the power counters did not move, so a reading of 0 proves nothing.")
+            return Observation("Unavailable: the power counters did not move, so a reading of 0 proves nothing.")
         if idle > cls.ACTIVE_MW:
-            return Verdict("Unavailable: another program was using the ANE already.")
+            return Observation("Unavailable: another program was using the ANE already.")
         return cls._of_idle_ane(planned, timed)
 
     @staticmethod
-    def _of_idle_ane(planned: Tally, timed: AneEvidence | None) -> Verdict:
+    def _of_idle_ane(planned: Tally, timed: AneEvidence | None) -> Observation:
         if timed is AneEvidence.ANE_WORKS:
-            return Verdict(
-                "Overruled: the ANE read idle, as a busy one does on some Macs, but the times show it at work."
+            return Observation(
+                "The ANE read as idle, but the times show it at work. Some Macs read 0 mW from a busy ANE."
             )
         if planned.judged and not planned.on("ANE"):
-            return Verdict("ANE idle: the model fell back to the CPU or the GPU, as the plan forecast.")
+            return Observation("ANE idle: the model fell back to the CPU or the GPU, as the plan says.")
         if timed is AneEvidence.FALLBACK:
-            return Verdict(
+            return Observation(
                 "Silent fallback: the ANE stayed idle while predicting, and the times agree.", AneEvidence.FALLBACK
             )
         doubt = (
-            "Suspect a silent fallback: the ANE read idle while predicting, though some Macs read 0 mW from a busy one."
+            "Suspect a silent fallback: the ANE read as idle while predicting. But some Macs read 0 mW from a busy ANE."
         )
-        return Verdict(doubt if timed else f"{doubt} Check with --benchmark.", AneEvidence.POWER_DOUBT)
+        return Observation(doubt if timed else f"{doubt} Check with --benchmark.", AneEvidence.POWER_DOUBT)
 
 
-class Comparison:
+class TimingComparison:
     """The timings of one thing that an app calls, judged."""
 
     SWIFT_UNITS: ClassVar = {
@@ -6503,10 +7805,10 @@ class Comparison:
         self.ran = {timing.compute_units: timing for timing in self.timings if timing.ms}
         self.fastest = min(self.ran, key=lambda units: self.ran[units].ms, default=None)
         self.planned = Tally.of(graph for part in parts for graph in part.graphs).placed
-        self.verdicts = list(self._verdicts(self.fastest)) if self.fastest else []
+        self.observations = list(self._observations(self.fastest)) if self.fastest else []
 
     @classmethod
-    def of(cls, method: MethodResult) -> Comparison | None:
+    def of(cls, method: MethodResult) -> TimingComparison | None:
         parts = method.measurements
         if method.is_pte:  # A partition counts as often as it is called.
             measured = {measurement.graphs[0]: measurement for measurement in parts}
@@ -6519,21 +7821,29 @@ class Comparison:
         return len(self.parts) > 1
 
     @property
-    def sign(self) -> AneEvidence:
-        return next(
-            (verdict.sign for verdict in self.verdicts if verdict.sign is not AneEvidence.NOTHING), AneEvidence.NOTHING
-        )
+    def evidence(self) -> AneEvidence:
+        found = (one.evidence for one in self.observations if one.evidence is not AneEvidence.NOTHING)
+        return next(found, AneEvidence.NOTHING)
 
     def _summed(self, units: str) -> Timing:
         timings = [timing for part in self.parts for timing in part.timings if timing.compute_units == units]
-        total = Timing(units, spread_ms=sum(timing.spread for timing in timings))
-        if len(timings) < len(self.parts) or any(timing.error for timing in timings):
-            return replace(total, error="not every partition was timed.")
-        total.median_ms = sum(timing.ms for timing in timings)
-        total.min_ms = sum(timing.min_ms or 0 for timing in timings)
-        total.max_ms = sum(timing.max_ms or 0 for timing in timings)
-        total.load_ms = sum(timing.load_ms or 0 for timing in timings)
-        return total
+        # The sum has the outputs of its worst part.
+        severity = ["same", None, "differ", "not finite"]
+        worst = max(
+            timings, key=lambda one: (severity.index(one.outputs), one.output_error or 0), default=Timing(units)
+        )
+        errors = [timing.error for timing in timings if timing.error]
+        if errors or len(timings) < len(self.parts):
+            return Timing(units, error=Words.join(" ", "Not every partition was timed.", *errors[:1]))
+        return replace(
+            worst,
+            median_ms=sum(timing.ms for timing in timings),
+            min_ms=sum(timing.min_ms or 0 for timing in timings),
+            max_ms=sum(timing.max_ms or 0 for timing in timings),
+            load_ms=sum(timing.load_ms or 0 for timing in timings),
+            spread_ms=sum(timing.spread for timing in timings),
+            runs_ms=[],
+        )
 
     @staticmethod
     def is_noisy(timing: Timing) -> bool:
@@ -6558,55 +7868,101 @@ class Comparison:
             return self.ran["all"].ms / self.ran[self.fastest].ms
         return None
 
-    def _verdicts(self, fastest: str) -> Iterator[Verdict]:
-        yield from self._ane_verdicts()
-        yield from map(Verdict, self._verdicts_on_all())
+    def _observations(self, fastest: str) -> Iterator[Observation]:
+        yield from self._on_the_ane()
+        yield from map(Observation, self._on_all())
         if (gain := self.gain(fastest, "cpu_and_ne")) >= 2:
-            yield Verdict(f"CPU_AND_NE is far slower: it takes {gain:.2f}x the time of {fastest.upper()}.")
+            yield Observation(f"CPU_AND_NE is far slower: it takes {gain:.2f}x the time of {fastest.upper()}.")
         if "all" in self.ran and fastest != "all" and not self.gain(fastest, "all"):
-            yield Verdict(f"{fastest.upper()}'s lead over ALL is within the runs' own spread.")
+            yield Observation(f"{fastest.upper()}'s lead over ALL is too small to tell from noise.")
 
-    def _ane_verdicts(self) -> Iterator[Verdict]:
+    def _on_the_ane(self) -> Iterator[Observation]:
         on_ane = self.planned.on("ANE")
         gain = self.gain("cpu_and_ne", "cpu_only")
         least_gain = 1 if on_ane else 1.5  # Unless the plan uses the ANE, only a wide gap shows it at work.
         if gain > least_gain and not self.method.model.machine.lacks_ane:
-            yield Verdict(f"The ANE is working: CPU_AND_NE is {gain:.2f}x faster than CPU_ONLY.", AneEvidence.ANE_WORKS)
+            yield Observation(
+                f"The ANE is working: CPU_AND_NE is {gain:.2f}x faster than CPU_ONLY.", AneEvidence.ANE_WORKS
+            )
         # A few cheap ops on the ANE would not show in the time, so they are no ground for suspicion.
         share = on_ane.cost_share(self.planned) or on_ane.count / max(self.planned.count, 1)
         if share < 0.3 or not self.are_alike("cpu_and_ne", "cpu_only"):
             return
         powers = [part.power for part in self.parts if part.power]
         if any(map(PowerJudge.ane_rose, powers)):
-            yield Verdict("The ANE draws power, but is no faster than the CPU here.")
+            yield Observation("The ANE draws power, but is no faster than the CPU here.")
             return
         suspicion = "Suspect a silent fallback: the plan says ANE, but CPU_AND_NE runs like CPU_ONLY."
-        yield Verdict(suspicion if powers else f"{suspicion} Check with --power.", AneEvidence.FALLBACK)
+        yield Observation(suspicion if powers else f"{suspicion} Check with --power.", AneEvidence.FALLBACK)
 
-    def _verdicts_on_all(self) -> Iterator[str]:
+    def _on_all(self) -> Iterator[str]:
         if gain := self.gain("cpu_and_gpu", "all"):
             is_unusable = self.method.model.machine.lacks_ane or 0 < self.planned.refused.count == self.planned.count
             why = "" if is_unusable else ": switching devices costs more than the ANE gains"
             yield f"CPU_AND_GPU beats ALL by {gain:.2f}x{why}."
         if self.gain("cpu_only", "all") or self.are_alike("cpu_only", "all"):
             if self.gain("cpu_and_gpu", "cpu_only") or self.gain("cpu_and_ne", "cpu_only"):
-                yield "ALL is no faster than CPU_ONLY, so ALL chooses badly."
+                yield "ALL is no faster than CPU_ONLY, so Core ML chooses badly under ALL."
             else:
-                yield "ALL is no faster than CPU_ONLY: no accelerator helps."
+                yield "ALL is no faster than CPU_ONLY: neither the GPU nor the ANE helps."
+
+    @property
+    def is_disputed(self) -> bool:
+        """The GPU and the ANE agree against the CPU. Both compute in fp16, so either side may be the wrong one."""
+        return "cpu_and_ne" in self.ran and self.ran["cpu_and_ne"].agrees_with_gpu
+
+    @property
+    def output_warning(self) -> str | None:
+        bad = group_by((timing for timing in self.timings if timing.has_bad_outputs), lambda timing: timing.outputs)
+        names = {fault: Words.listed(timing.compute_units.upper() for timing in bad[fault]) for fault in bad}
+        sentences = []
+        if "not finite" in bad:
+            sentences.append(f"Under {names['not finite']}, the model returns NaN or infinity, so don't use that.")
+        if "differ" in bad:
+            worst = max(bad["differ"], key=lambda timing: timing.output_error or 0)
+            gap = f"from {(worst.output_reference or 'cpu_only').upper()}'s by {worst.output_error or 0:,.0%}"
+            if self.is_disputed:
+                sentences.append(
+                    f"The outputs of the GPU and the ANE agree with each other, but differ {gap}. We can't tell which"
+                    " are right, so compare them with your source model's before you choose a setting."
+                )
+            else:
+                sentences.append(f"Under {names['differ']}, the outputs differ {gap}, so don't use that.")
+        return " ".join([*sentences, FIND_THE_OP]) if sentences else None
+
+    @property
+    def recommended(self) -> str | None:
+        """The fastest setting with no fault in its outputs. ALL is Core ML's default, so it wins a tie."""
+        usable = [units for units, timing in self.ran.items() if not timing.has_bad_outputs]
+        if self.is_disputed or not usable:
+            return None
+        best = min(usable, key=lambda units: self.ran[units].ms)
+        return "all" if "all" in usable and not self.gain(best, "all") else best
 
     @property
     def recommendation(self) -> str | None:
-        if not self.fastest:
+        units = self.recommended
+        if units is None:
             return None
-        if self.fastest == "all" or "all" not in self.ran or self.gain(self.fastest, "all"):
-            return f"Use {self.fastest.upper()}. {self._setting(self.fastest)}."
-        return f"Use ALL, as no other is clearly faster. {self._setting('all')}."
-
-    def _setting(self, units: str) -> str:
         name = f"ct.ComputeUnit.{units.upper()}"
         if self.method.is_pte:
-            return f"ExecuTorch: `{COMPILE_SPECS}(compute_unit={name})`"
-        return f"Swift: `configuration.computeUnits = .{self.SWIFT_UNITS[units]}`; Python: `compute_units={name}`"
+            return f"Use {units.upper()}: export with `{COMPILE_SPECS}(compute_unit={name})`."
+        swift = f"configuration.computeUnits = .{self.SWIFT_UNITS[units]}"
+        return f"Use {units.upper()}: that is `{swift}` in Swift, and `compute_units={name}` in Python."
+
+    @property
+    def result(self) -> str | None:
+        """The times, in a sentence."""
+        if not self.fastest:
+            return "No prediction could be timed."
+        in_order = sorted(self.ran.values(), key=lambda timing: timing.ms)
+        fastest, *others = (f"{Words.digits(one.ms)} ms under {one.compute_units.upper()}" for one in in_order)
+        text = f"A prediction takes {fastest}"
+        if others:
+            text += f", against {Words.listed(others)}"
+        if self.recommended == "all" and self.fastest != "all" and not in_order[0].has_bad_outputs:
+            return f"{text}. No setting is clearly faster than ALL."
+        return f"{text}."
 
 
 class Conditions:
@@ -6625,7 +7981,7 @@ class Conditions:
 
     @staticmethod
     def _is_uneven(timing: Timing) -> bool:
-        return Comparison.is_noisy(timing) or (timing.max_ms or 0) > 3 * (timing.min_ms or 0)
+        return TimingComparison.is_noisy(timing) or (timing.max_ms or 0) > 3 * (timing.min_ms or 0)
 
     @staticmethod
     def _of_machine(machine: Machine) -> list[str]:
@@ -6639,107 +7995,136 @@ class Conditions:
         return [text for text, holds in conditions.items() if holds]
 
 
-# -- Verdicts
+# -- The answer
 
 
 class ModelVerdict:
     """The answer on one model, in a few sentences."""
 
+    NOTABLE_SHARE = 0.05  # From here on, the normal ops' share is worth a mention.
+
     def __init__(self, model: ModelResult, causes: list[Cause], suspects: list[Note]) -> None:
         self.model = model
         self.suspects = suspects
         self.graphs = model.graphs
-        self.planned = model.planned
+        self.placed = [graph for graph in self.graphs if graph.is_placed]
+        self.unplaced = [graph for graph in self.graphs if not graph.is_placed]
         self.main = next((cause for cause in Ranking(causes).causes if cause.kind != "normal"), None)
+        self.unchecked = Coverage(model).unchecked
+
+    def sentences(self) -> Iterator[str]:
+        """Whose word this is, and where the ops run."""
+        model = self.model
+        if not self.graphs:
+            yield f"{model.name} {CORE_AI if model.is_core_ai else NO_PARTITION}"
+            return
+        yield from self._source()
+        if any(graph.compile_failure for graph in self.graphs):
+            yield "Core ML reported a failure of the ANE, so the model may not run there, whatever the rest says."
+        if excluded := [graph for graph in self.graphs if graph.app_excludes_ane]:
+            which = "it" if excluded == self.graphs else f"{len(excluded)} of its {len(self.graphs)} partitions"
+            yield (
+                f"The model was exported with compute_units={excluded[0].facts.app_compute_units}, so the app never"
+                f" runs {which} on the ANE. The rest shows what would happen if it could."
+            )
+        if self.placed:
+            yield from self._placement()
+        yield from self._refusals()
+        if model.outside:
+            count = len(model.outside)
+            yield f"{Words.count(count, 'more step')} {Words.agree(count, 'runs', 'run')} outside Core ML."
+        if any(any(Notes.risks(graph)) for graph in self.graphs):
+            yield "Check the outputs: the model has a pattern that has given others wrong results in fp16."
+
+    def _source(self) -> Iterator[str]:
+        with_ops = [graph for graph in self.graphs if graph.facts.kind in KINDS_WITH_OPS]
+        recorded = [graph for graph in self.placed if graph.source == "recorded"]
+        if not with_ops:
+            yield f"This is a {self.graphs[0].facts.kind} model, which has no ops to place on a device."
+        elif recorded:
+            files = list(dict.fromkeys(filter(None, (graph.facts.recorded_from for graph in recorded))))
+            where = f"by Xcode from {Words.first_few(files)}" if files else "elsewhere"
+            device = self.model.machine.device
+            yield f"This plan is Core ML's, recorded {where}{f' on an {device}' if device else ''}."
+        elif self.placed:
+            return
+        elif any(graph.plan for graph in self.graphs):
+            yield "Static check of the file, since Core ML gave no plan of where its ops run."
+        elif self.model.machine.macos:
+            yield "Static check of the file, not Core ML's own plan."
+        else:
+            yield "Static check of the file. Run this on a Mac to get Core ML's own plan."
+
+    def _placement(self) -> Iterator[str]:
+        every = Tally.of(self.placed).placed
+        ops = every.without_normal or every
+        on_ane = ops.on("ANE")
+        count = f"{on_ane.count:,} of {Words.count(ops.count, 'op')}"
+        text = f"Core ML's plan puts {count} on the Neural Engine (ANE)."
+        share = self.share(on_ane, every)
+        yield f"{text} That is {share}." if on_ane and share else text
+        yield from self._normal(every)
+
+    def _refusals(self) -> Iterator[str]:
+        """What the static check says of the graphs that have no placement."""
+        graphs = [graph for graph in self.unplaced if graph.facts.kind == ML_PROGRAM and not graph.facts.check_failed]
+        every = Tally.of(graphs)
+        if not every:
+            return
+        ops = every.without_normal or every
+        total = Words.count(ops.count, "op")
+        lead = f"There is no plan for {Words.first_few([one.short_label for one in graphs], separator='; ')}. "
+        lead = f"{lead}By our static check, " if self.placed else ""
+        if ops.refused:
+            share = Words.percent(ops.refused.flops_share(every) or 0)
+            known = "the FLOPs that we can count" if any(graph.unsized_count for graph in graphs) else "the FLOPs"
+            count = f"{ops.refused.count:,} of {total}"
+            yield f"{lead}{count} can't run on the Neural Engine (ANE). That is {share} of {known}."
+        else:
+            scope = ", as far as we could check" if self.unchecked else ""
+            yield Words.sentence(f"{lead}none of its {total} breaks a known limit of the Neural Engine (ANE){scope}")
+        if not self.placed:
+            yield from self._normal(every)
+
+    def _normal(self, every: Tally) -> Iterator[str]:
+        normal = every.normal
+        if not (normal and every.without_normal):
+            return
+        kinds = Words.listed(dict.fromkeys(map(self._normal_kind, normal.ops)))
+        verb = Words.agree(normal.count, "stays", "stay")
+        text = f"{Words.count(normal.count, 'more op')} ({kinds}) {verb} off the ANE, which is normal."
+        if max(normal.cost_share(every) or 0, normal.flops_share(every) or 0) >= self.NOTABLE_SHARE:
+            text += f" That is {self.share(normal, every)}."
+        yield text
+
+    @staticmethod
+    def _normal_kind(op: Op) -> str:
+        kinds = {"cast": "casts", "gather": "token lookups", "classify": "class labels"}
+        return kinds.get(op.type, "image scaling" if (op.dtype or "").startswith("fp") else "index calculations")
+
+    def has_costs(self, every: Tally) -> bool:
+        """Core ML's costs are shares of one graph, so those of several can't be added up."""
+        return bool(every.cost) and len(self.placed) == 1
+
+    def share(self, ops: Tally, every: Tally) -> str | None:
+        """In the measure that the table of op types uses."""
+        if self.has_costs(every):
+            return f"{Words.percent(ops.cost / every.cost)} of Core ML's estimated cost"
+        return f"{Words.percent(ops.flops / every.flops)} of the FLOPs" if every.flops else None
 
     @property
-    def names_its_model(self) -> bool:
-        return not self.graphs or bool(self.app_exclusion)
-
-    @property
-    def app_exclusion(self) -> str | None:
-        excluded = [graph for graph in self.graphs if graph.app_excludes_ane]
-        if not excluded:
-            return None
-        which = "it" if excluded == self.graphs else f"{len(excluded)} of its {len(self.graphs)} partitions"
-        shown = "plan" if excluded[0].is_planned else "static check"
-        return (
-            f"{self.model.name} was exported with compute_units={excluded[0].facts.app_compute_units},"
-            f" so the app never runs {which} on the ANE, whatever the {shown} says."
-        )
+    def culprit(self) -> str | None:
+        if self.main and self.main.is_negligible:
+            return "Fixing that would gain next to nothing."
+        if self.main:
+            return f"{'Likely main cause' if self.main.is_guess else 'Main cause'}: {self.main.advice.title}."
+        if self.suspects:
+            return f"Main suspect: {self.suspects[0].advice.title}."
+        return None
 
     @property
     def text(self) -> str:
-        if self.model.is_core_ai:
-            return f"{self.model.name} {CORE_AI}"
-        if not self.graphs:
-            return f"{self.model.name} has no Core ML partition, so none of it runs in Core ML."
-        if self.app_exclusion:
-            return self.app_exclusion
-        if self.main and self.main.kind == "excluded":
-            return f"No op is on the ANE, because {self.main.reasons[0]}"
-        return " ".join(self._sentences())
-
-    def _sentences(self) -> Iterator[str]:
-        unplanned = [graph for graph in self.model.unplanned if graph.facts.kind in KINDS_WITH_OPS]
-        if unplanned and any(graph.plan for graph in self.graphs):
-            yield f"There is no plan for {Words.count(len(unplanned), 'graph')}."
-        yield self._placement() if self.planned else self._static_result()
-        yield from self._culprit()
-        for chip in Chip.needed_for(Tally.of(self.graphs))[:1]:
-            yield f"Chips before the {chip.name} refuse more."
-        if any(graph.compile_failure for graph in self.graphs):
-            yield "Core ML reported a failure of the ANE."
-        if self.model.outside:
-            yield f"Outside Core ML: {Words.count(len(self.model.outside), 'step')}."
-
-    def _culprit(self) -> Iterator[str]:
-        if self.main and self.main.is_negligible:
-            yield f"The cause, {self.main.name}, is negligible."
-        elif self.main:
-            lead = {"coreml": "Main cause", "static": "Main refusal"}.get(self.main.source, "Likely main cause")
-            yield f"{lead}: {self.main.name}."
-        elif self.suspects:
-            yield f"Main suspect: {self.suspects[0].advice.name}."
-
-    @staticmethod
-    def without_normal(ops: Tally) -> tuple[Tally, str]:
-        if ops.normal and ops.without_normal:
-            return ops.without_normal, f", not counting {Words.count(ops.normal.count, 'normal edge op')}"
-        return ops, ""
-
-    def _placement(self) -> str:
-        every = Tally.of(self.planned)
-        if not every.placed:
-            return "Core ML's plan is empty, so it says nothing about where the ops run."
-        ops, aside = self.without_normal(every.placed)
-        text = f"Core ML puts {ops.on('ANE').count:,} of {Words.count(ops.count, 'op')} on the ANE"
-        if len(self.planned) == 1 and ops.cost:
-            text += f" ({Words.percent(ops.on('ANE').cost / ops.cost)} of the estimated compute)"
-        if unplaced := every.count - every.placed.count:
-            aside += f"; it gives {unplaced:,} more no device"
-        return f"{text}{aside}."
-
-    @functools.cached_property
-    def refused_count(self) -> str | None:
-        """Of the graphs that have only the static check."""
-        judged = Tally.of(self.model.unplanned).judged
-        if not judged:
-            return None
-        ops, aside = self.without_normal(judged)
-        if not ops.refused:
-            return f"none of {Words.count(ops.count, 'op')}{aside}"
-        share = Words.percent(ops.refused.flops_share(ops) or 0)
-        return f"{ops.refused.count:,} of {Words.count(ops.count, 'op')} ({share} of the arithmetic){aside}"
-
-    def _static_result(self) -> str:
-        if self.refused_count:
-            return f"Static check, not Core ML's plan: the ANE refuses {self.refused_count}."
-        if any(graph.facts.unreadable for graph in self.graphs):
-            return "Its ops could not be read."
-        if Tally.of(self.graphs):
-            return "Static check only, which has no rules for neural-network layers."
-        return "No ops to place."
+        return Words.join(" ", *self.sentences(), self.culprit)
 
 
 class Findings:
@@ -6747,174 +8132,107 @@ class Findings:
 
     def __init__(self, report: Report, options: Options) -> None:
         self.report = report
-        self.forecasts = {graph: forecast for graph in report.graphs if (forecast := Forecast.of(graph))}
-        self.by_graph = {graph: CauseFinder(graph, self.forecasts.get(graph)).find() for graph in report.graphs}
-        self.causes = Ranking(self.causes_of(report.graphs)).causes
+        graphs = report.graphs
+        self.forecasts = {graph: forecast for graph in graphs if (forecast := Forecast.of(graph))}
+        self.by_graph = {graph: CauseFinder(graph, self.forecasts.get(graph)).find() for graph in graphs}
+        self.causes = Ranking(self.causes_of(graphs)).causes
         self.real_causes = [cause for cause in self.causes if cause.kind != "normal"]
-        suspects = {model: list(Notes.suspects(model, options.show_ops)) for model in report.models}
-        self.suspects = Note.merged(itertools.chain(*suspects.values()))
-        self.models = {model: ModelVerdict(model, self.causes_of(model.graphs), suspects[model]) for model in suspects}
-        self.comparisons = list(filter(None, map(Comparison.of, report.methods)))
-        self.power: dict[Measurement, Verdict] = {}
-        self.signs: dict[AneEvidence, list[MethodResult]] = defaultdict(list)
+        self.risks = Note.merged(note for graph in graphs for note in Notes.risks(graph))
+        self.suspects = Note.merged(note for graph in graphs for note in Suspects.of(graph, options.show_ops))
+        self.models = {}
+        for model in report.models:
+            suspects = [note for graph in model.graphs for note in Suspects.of(graph)]
+            self.models[model] = ModelVerdict(model, self.causes_of(model.graphs), suspects)
+        self.skipped = [Unchecked(name, name, "It could not be read.") for name in report.skipped]
+        self.comparisons = list(filter(None, map(TimingComparison.of, report.methods)))
+        self.power: dict[Measurement, Observation] = {}
+        self.fallbacks: dict[AneEvidence, list[MethodResult]] = defaultdict(list)
         self._judge_measurements()
-        self.notes = Note.merged(note for model in report.models for note in Notes.of_model(model, self.forecasts))
         self.warnings = Conditions.warnings(report)
-
-    @functools.cached_property
-    def changes(self) -> Changes | None:
-        if self.report.baseline is None:
-            return None
-        return Changes(self.report.baseline, Snapshots(self).take())
-
-    def _judge_measurements(self) -> None:
-        """One sign for each method, from all its evidence: the times' if they give one, or else the power's."""
-        timed = {comparison.method: comparison.sign for comparison in self.comparisons}
-        for method in self.report.methods:
-            signs = {timed.get(method)}
-            for measurement in method.measurements:
-                if measurement.power:
-                    planned = Tally.of(measurement.graphs).placed
-                    self.power[measurement] = PowerJudge.verdict(measurement.power, planned, timed.get(method))
-                    signs.add(self.power[measurement].sign)
-            if sign := next((sign for sign in (AneEvidence.FALLBACK, AneEvidence.POWER_DOUBT) if sign in signs), None):
-                self.signs[sign].append(method)
-
-    @property
-    def measured_verdict(self) -> str:
-        wording = {
-            AneEvidence.FALLBACK: "The measurements point to a silent fallback{}.",
-            AneEvidence.POWER_DOUBT: "Power alone suggests a silent fallback{}, which is not proven.",
-        }
-        sentences = []
-        for sign, methods in self.signs.items():
-            where = f" in {Words.first_few([method.label for method in methods])}"
-            sentences.append(wording[sign].format(where if len(self.report.methods) > 1 else ""))
-        return " ".join(sentences)
 
     def causes_of(self, graphs: list[Graph]) -> list[Cause]:
         return [cause for graph in graphs for cause in self.by_graph[graph]]
 
-    def word(self, note: Note) -> str:
-        """A note or a suspect in a line, without a fix that a cause has given."""
-        text = note.detail
-        model = f"in {note.graph.model.name}" if len(self.models) > 1 else ""
-        others = f"and in {Words.count(note.graph_count - 1, 'more graph')}" if note.graph_count > 1 else ""
-        if model or others:
-            text += f" ({Words.join(', ', model, others)})"
-        text += f". {Words.sentence(note.advice.reason)}"
-        if note.fix and all(cause.fix != note.fix for cause in self.causes):
-            text += f" Try: {note.fix}"
-        return text
+    def notes(self, with_padding: bool) -> list[Note]:
+        """Without those that only repeat a cause."""
+        told = {(cause.advice, graph) for cause in self.causes for graph in cause.graphs}
+        notes = (note for model in self.models for note in Notes.of(model, self.forecasts, with_padding))
+        return Note.merged(note for note in notes if (note.advice, note.graphs[0]) not in told)
+
+    def _judge_measurements(self) -> None:
+        """For each method, the times are believed first, and the power reading second."""
+        timed = {comparison.method: comparison.evidence for comparison in self.comparisons}
+        for method in self.report.methods:
+            evidence = {timed.get(method)}
+            for measurement in method.measurements:
+                if measurement.power:
+                    planned = Tally.of(measurement.graphs).placed
+                    self.power[measurement] = PowerJudge.observe(measurement.power, planned, timed.get(method))
+                    evidence.add(self.power[measurement].evidence)
+            if AneEvidence.FALLBACK in evidence:
+                self.fallbacks[AneEvidence.FALLBACK].append(method)
+            elif AneEvidence.POWER_DOUBT in evidence:
+                self.fallbacks[AneEvidence.POWER_DOUBT].append(method)
+
+    def measured(self) -> Iterator[str]:
+        """What the measurements show. A fault in the outputs comes before any time."""
+        for tell in (lambda one: one.output_warning, lambda one: one.result, lambda one: one.recommendation):
+            for text, alike in group_by(self.comparisons, tell).items():
+                if text:
+                    labels = Words.first_few([one.method.label for one in alike])
+                    yield text if len(alike) == len(self.comparisons) else f"{labels}: {text}"
+        wording = {
+            AneEvidence.FALLBACK: "The measurements suggest that {} silently fell back from the ANE.",
+            AneEvidence.POWER_DOUBT: "The power reading hints that {} fell back from the ANE, but does not prove it.",
+        }
+        for evidence, methods in self.fallbacks.items():
+            labels = Words.first_few([method.label for method in methods])
+            yield wording[evidence].format(labels if len(self.report.methods) > 1 else "the model")
 
     @property
-    def note_texts(self) -> list[str]:
-        texts = [f"{Words.sentence(note.advice.name)}: {self.word(note)}" for note in self.notes]
-        incomplete = (graph for graph in self.report.graphs if graph.facts.defect and not graph.failure)
-        defects = {graph.model.name: graph.facts.defect for graph in incomplete}
-        return texts + [f"Incomplete file: in {model}, {defect}" for model, defect in defects.items()]
+    def placement_verdict(self) -> str:
+        verdicts = list(self.models.values())
+        sentences = []
+        if len(verdicts) > 2:  # One paragraph can't hold them all.
+            sentences.append(f"The summary has all {len(verdicts)} models, and this is the first to look at.")
+            verdicts = [self.models[self.causes[0].graph.model] if self.causes else verdicts[0]]
+        for verdict in verdicts:
+            sentences.append(verdict.text if len(self.models) == 1 else f"{verdict.model.name}: {verdict.text}")
+        return " ".join(sentences)
 
     @property
-    def verdict(self) -> str:
-        models = self.report.models
-        text = " ".join(map(self._model_verdict, models))
-        if len(models) > 2:  # One line can't hold them all, so it names the model with the costliest cause.
-            worst = self.causes[0].graph.model if self.causes else models[0]
-            text = f"{len(models)} models; the summary has each. {self._model_verdict(worst)}"
-        return Words.join(" ", text, self.measured_verdict)
+    def unchecked(self) -> list[Unchecked]:
+        return [gap for verdict in self.models.values() for gap in verdict.unchecked] + self.skipped
 
-    def _model_verdict(self, model: ModelResult) -> str:
-        verdict = self.models[model]
-        if len(self.models) == 1 or verdict.names_its_model:
-            return verdict.text
-        return f"{model.name}: {verdict.text}"
-
-
-class NextSteps:
-    """What to do after reading the report."""
-
-    def __init__(self, findings: Findings) -> None:
-        self.findings = findings
-        self.report = findings.report
-        self.graphs = [graph for graph in self.report.graphs if graph.ops]
-        self.settings = self._settings()
-
-    def beside_the_causes(self) -> list[str]:
-        """For a report that shows each fix with its cause, and says at its top if it is no plan."""
-        return [*self.settings, *self._after_fallback(), *self._next_run()]
-
-    def with_the_first_fix(self) -> list[str]:
-        lines = [*self.settings, *self._after_fallback()]
-        for fix in self._fixes():
-            lines.append(f"{'Then' if lines else 'First'}, for {fix}")
-        lines += self._next_run()
-        if any(graph.plan is None for graph in self.graphs) and not self.report.errors:
-            lines.append(
-                "For the real placement, get Core ML's plan: that takes a Mac with Apple silicon, and no --static."
-            )
-        return lines
-
-    def _settings(self) -> list[str]:
-        groups = group_by(self.findings.comparisons, lambda comparison: comparison.recommendation)
-        settings = {text: [one.method.label for one in group] for text, group in groups.items() if text}
-        if len(settings) == 1:
-            return list(settings)
-        return [f"{Words.first_few(labels)}: {text}" for text, labels in settings.items()]
-
-    def _after_fallback(self) -> Iterator[str]:
-        if AneEvidence.POWER_DOUBT in self.findings.signs and not self.findings.comparisons:
+    def next_steps(self) -> Iterator[str]:
+        """What to run next, where this report is not the last word."""
+        graphs = [graph for graph in self.report.graphs if graph.ops]
+        failed = [graph for graph in graphs if graph.failure and not graph.facts.defect]
+        unplaced = [graph for graph in graphs if 2 * Tally(graph.ops).placed.count < len(graph.ops)]
+        if self.fallbacks and not self.comparisons:
             yield "Check the suspected fallback with `--benchmark`."
-        elif self.findings.signs:
+        elif self.fallbacks:
             yield "Look for `ANECCompile() FAILED` in the app's log, and record `--trace` to see what runs instead."
-
-    def _fixes(self) -> list[str]:
-        """The first fix; and the second too, if the first is only a setting."""
-        causes = self.findings.real_causes
-        if self.settings:  # Once the compute units are timed, that setting replaces the advice on them.
-            causes = [cause for cause in causes if cause.kind != "excluded"]
-        if not causes:
-            notes = self.findings.suspects + self.findings.notes
-            return [f"{note.advice.name}: {note.fix}" for note in notes if note.fix][:1]
-        fixes = []
-        for cause in causes[: 2 if causes[0].kind == "excluded" else 1]:
-            where = f" in {cause.graph.label}" if len(self.report.models) > 1 else ""
-            fixes.append(f"{cause.name}{where}: {cause.fix}")
-        return fixes
-
-    def _next_run(self) -> Iterator[str]:
-        """What to run next, where Core ML was asked and its answer is not the last word."""
-        failed = [graph for graph in self.graphs if graph.failure and not graph.facts.defect]
-        unplaced = [graph for graph in self.graphs if 2 * Tally(graph.ops).placed.count < len(graph.ops)]
         if any(graph.asked_units in ("all", "cpu_and_ne") for graph in failed):
-            yield "Core ML failed to plan. If `--compute_units cpu_only` works, suspect the ANE's or GPU's compiler."
-        elif self.report.errors or {graph.source for graph in self.graphs} != {"plan"}:
+            yield "Try `--compute_units cpu_only`. If that gives a plan, suspect the ANE's or the GPU's compiler."
+        elif self.report.errors or {graph.source for graph in graphs} != {"plan"}:
             return  # Each error has its own remedy.
         elif any(graph.planned_units == "all" for graph in unplaced):
             yield "A plan under `all` is often empty. Try `--compute_units cpu_and_ne`."
         elif unplaced:
-            yield "The plan says too little. Add `--benchmark` to measure, or `--static` to see what the ANE refuses."
-        elif not (self._fixes() or self.findings.comparisons or self.findings.signs):
-            yield self._after_clean_plan()
-
-    def _after_clean_plan(self) -> str:
-        step = "Nothing to change in the plan. If the model is still slow, add `--benchmark`"
-        if any(graph.facts.app_compute_units == "all" and graph.planned_units != "all" for graph in self.graphs):
-            step += ", and `--compute_units all` to plan as the app runs"
-        return f"{step}."
+            yield "The plan says too little. Add `--benchmark` to measure the model instead."
+        elif not (self.real_causes or self.comparisons or self.fallbacks or any(one.has_failed for one in graphs)):
+            step = "If the model is still slow, add `--benchmark` to measure it"
+            if any(graph.facts.app_compute_units == "all" and graph.planned_units != "all" for graph in graphs):
+                step += ", and `--compute_units all` to plan it as the app runs it"
+            yield f"{step}."
 
 
-# -- Baselines and gates
-
-
-class Remark(NamedTuple):
-    """A sentence for stderr, and the exit status that it calls for."""
-
-    status: int
-    text: str
+# -- Baselines
 
 
 class AneShare:
-    """How much of some graphs is on the ANE: by a plan, or as far as the static check does not rule it out."""
+    """How much of some graphs is on the ANE: what a plan puts there, or what the static check lets run there."""
 
     @staticmethod
     def ops(graph: Graph) -> Tally:
@@ -6925,70 +8243,106 @@ class AneShare:
         return Tally(graph.ops).supported
 
     @classmethod
-    def of(cls, graphs: list[Graph]) -> float | None:
-        """The share of the compute, without normal edge ops. Graphs weigh as their arithmetic: costs are per graph."""
+    def of(cls, graphs: list[Graph], leave_out: Callable[[Op], bool] = lambda op: op.is_normal) -> float | None:
+        """The share of the work. Core ML's costs are per graph, so the graphs are weighed by their FLOPs."""
         on_ane = total = 0.0
         for graph in graphs:
-            work = Tally(graph.ops).without_normal
-            share = cls._of_graph(graph, work)
+            work = Tally(itertools.filterfalse(leave_out, graph.ops))
+            share = cls._of_work(work, cls.ops(graph).where(lambda op: not leave_out(op)))
             if share is not None:
                 on_ane += share * (work.flops or 1)
                 total += work.flops or 1
         return on_ane / total if total else None
 
-    @classmethod
-    def _of_graph(cls, graph: Graph, work: Tally) -> float | None:
+    @staticmethod
+    def _of_work(work: Tally, on_ane: Tally) -> float | None:
         if not work.cost:
-            return cls.ops(graph).flops_share(work)
+            return on_ane.flops_share(work)
         placed_share = work.placed.flops_share(work) or 1  # An op with no device has no cost, but is work too.
-        return placed_share * cls.ops(graph).cost / work.cost
+        return placed_share * on_ane.cost / work.cost
 
 
-class Snapshots:
-    """Takes the snapshot of a report."""
+class SnapshotTaker:
+    """Takes the snapshot of some models of a report."""
 
-    def __init__(self, findings: Findings) -> None:
+    def __init__(self, findings: Findings, models: list[ModelResult]) -> None:
         self.findings = findings
-        self.report = findings.report
-        self.graphs = [graph for graph in self.report.graphs if graph.ops]
+        self.models = models
+        self.graphs = [graph for model in models for graph in model.graphs if graph.ops]
+        self.all = Tally.of(self.graphs)
+        self.unchecked = [gap for model in models for gap in findings.models[model].unchecked]
+
+    @classmethod
+    def whole(cls, findings: Findings) -> Snapshot:
+        snapshot = cls(findings, findings.report.models).take()
+        snapshot.hides_anything |= bool(findings.skipped)
+        return snapshot
+
+    @classmethod
+    def each(cls, findings: Findings) -> list[Snapshot]:
+        return [cls(findings, [model]).take() for model in findings.report.models]
 
     def take(self) -> Snapshot:
-        causes = self.findings.real_causes
-        refused = Tally.of(self.graphs).without_normal.refused
-        warnings = [note.advice.name for note in self.findings.suspects]
-        warnings += [chip.advice.name for chip in Chip.needed_for(Tally.of(self.graphs))]
+        models = self.models
+        causes = [cause for cause in Ranking(self.findings.causes_of(self.graphs)).causes if cause.kind != "normal"]
+        refused = self.all.without_normal.refused
+        warnings = self._warnings()
+        at_largest = [sighting.name for graph in self.graphs for sighting in graph.facts.largest_refusals or ()]
         rules = [name for op in refused.ops for name in (op.rule, *op.further_rules) if name]
-        if refused.where(lambda op: op.origin == "shape"):  # Whichever kind of flexible shape it is for.
+        if refused.where(lambda op: op.origin == FROM_SHAPE):  # So that trading one for the other is no fix.
             rules += [RANGE_SHAPE.name, FLEXIBLE_SHAPE.name]
-        sizes = [model.size_bytes for model in self.report.models]
-        is_judged = bool(self.graphs) and all(Tally(graph.ops).judged for graph in self.graphs)
+        sizes = [model.size_bytes for model in models]
+        is_judged = bool(self.graphs) and all(map(self._is_judged, (one for model in models for one in model.graphs)))
+        outside = [step for model in models for step in model.outside]
         return Snapshot(
-            Words.first_few([model.name for model in self.report.models]),
-            self.report.version,
+            Words.first_few([model.name for model in models]),
+            self.findings.report.version,
             bases=list(dict.fromkeys(map(ResultKind.of, self.graphs))),
-            chips=list(dict.fromkeys(model.machine.name for model in self.report.models)),
-            sees_causes=is_judged and all(model.format != XcodeReader.FORMAT for model in self.report.models),
-            causes={cause.name: self._op_type(cause) for cause in reversed(causes)},
+            chips=list(dict.fromkeys(model.machine.name for model in models)),
+            sees_causes=is_judged and all(model.format != XcodeReader.FORMAT for model in models),
+            causes={cause.name: cause.costliest[0].type if cause.costliest else "" for cause in reversed(causes)},
             refusals=[cause.name for cause in causes if self._is_seen_statically(cause)],
-            present=sorted({*(cause.name for cause in causes), *rules, *warnings}),
+            present=sorted({*(cause.name for cause in causes), *rules, *warnings, *at_largest}),
             warnings=warnings,
             refused_ops=refused.count,
-            share=AneShare.of(self.graphs) if is_judged else None,
+            # Without edge ops on any device, so that dropping an input cast from the ANE is no regression.
+            share=AneShare.of(self.graphs, lambda op: op.edge) if is_judged else None,
             switches=self._switches(),
-            outside_steps=sum(len(model.outside) for model in self.report.models),
+            outside_steps=len(outside),
             size_bytes=sum(filter(None, sizes)) if all(sizes) else None,
             times_ms=dict(self._times()),
+            cause_ops=sum((Counter({cause.name: cause.op_count}) for cause in causes), Counter()),
+            at_largest=at_largest,
+            refusal_switches=sum(map(self._refusal_switches, self.graphs)),
+            ane_ops=self.all.on("ANE").count,
+            flops=self.all.flops,
+            outside=Counter(step.name for step in outside),
+            unchecked=list(dict.fromkeys(gap.name for gap in self.unchecked)),
+            hidden_causes=[advice.name for gap in self.unchecked for advice in gap.hides],
+            hidden_types=[op_type for gap in self.unchecked for op_type in gap.hides_types],
+            hides_anything=any(step.kind == "delegate" for step in outside),
+            compile_failure=any(graph.compile_failure for graph in self.graphs),
+            ops_digest=self._ops_digest(),
         )
 
     @staticmethod
-    def _op_type(cause: Cause) -> str:
-        return cause.costliest[0].type if cause.costliest else ""
+    def _is_judged(graph: Graph) -> bool:
+        """Whether we would see a refusal in it. A plan without the ANE, or an empty one, would not show any."""
+        ops = Tally(graph.ops)
+        if graph.facts.check_failed or (graph.facts.unreadable and not graph.is_placed):
+            return False
+        return not ops or bool(ops.placed.judged if graph.is_planned else ops.judged)
+
+    def _warnings(self) -> list[str]:
+        notes = [note for graph in self.graphs for note in (*Suspects.of(graph), *Notes.risks(graph))]
+        chips = {op.needs_chip for op in self.all.without_normal.ops}
+        advice = [note.advice for note in notes] + [chip.advice for chip in CHIPS if chip.name in chips]
+        return list(dict.fromkeys(one.name for one in advice))
 
     @staticmethod
     def _is_seen_statically(cause: Cause) -> bool:
-        if cause.kind == "excluded":
-            return cause.advice is APP_EXCLUSIONS.get(cause.graph.facts.app_compute_units or "")
-        return cause.origin == "shape" or (isinstance(cause.advice, Rule) and cause.advice.check is not None)
+        has_test = cause.advice in REFUSAL_TESTS or cause.advice in OP_RULES.values()
+        return has_test or cause.origin == FROM_SHAPE or cause.advice in APP_EXCLUSIONS.values()
 
     def _switches(self) -> int | None:
         tallies = [Tally(graph.ops) for graph in self.graphs]
@@ -6996,19 +8350,30 @@ class Snapshots:
             return sum(tally.switches for tally in tallies)
         return None
 
+    @staticmethod
+    def _refusal_switches(graph: Graph) -> int:
+        ops = Tally(graph.ops).without_normal.ops
+        return sum(first.is_refused != second.is_refused for first, second in itertools.pairwise(ops))
+
+    def _ops_digest(self) -> str:
+        ops = [
+            (graph.facts.app_compute_units, op.type, op.output, op.shape) for graph in self.graphs for op in graph.ops
+        ]
+        return hashlib.sha256(json.dumps(ops).encode()).hexdigest()
+
     def _times(self) -> Iterator[tuple[str, float]]:
         compared = {comparison.method: comparison.timings for comparison in self.findings.comparisons}
-        for method in self.report.methods:
+        for method in (method for model in self.models for method in model.methods):
             recorded = [timing for measurement in method.measurements for timing in measurement.timings]
             inputs = [shape for measurement in method.measurements[:1] for shape in measurement.inputs.values()]
+            shapes = "".join(map(Words.dims, inputs))  # In the name, so that times at other shapes are not compared.
             for timing in compared.get(method, recorded):
-                if timing.ms:  # A time at another shape is another time.
-                    shapes = "".join(map(Words.dims, inputs))
+                if timing.ms:
                     yield Words.join(" ", method.shown_name, shapes, timing.compute_units.upper()), timing.ms
 
 
-class Changes:
-    """What changed since a baseline. Results of different sources or machines are compared on what they share."""
+class Change:
+    """How one result differs from its earlier self. Results of different kinds are compared on what both can show."""
 
     TOLERANCE = 0.0005  # A share that is smaller by less does not show in a report.
 
@@ -7017,162 +8382,392 @@ class Changes:
         self.after = after
         self.is_like_for_like = set(before.bases) == set(after.bases)
         self.compares_causes = before.sees_causes and after.sees_causes
+        self.moved_out = Counter(after.outside) - Counter(before.outside)
         old = self._comparable_causes(before)
         new = self._comparable_causes(after)
-        self.fixed = sorted({name for name in old if name not in after.present})
-        self.new = sorted({name for name in new if name not in before.present})
-        self.remaining = sorted({name for name in new if name in before.present})
+        gone = old.difference(after.present)
+        self.out_of_sight = sorted(filter(self._is_out_of_sight, gone))
+        self.fixed = sorted(filter(self._is_proven_fixed, gone.difference(self.out_of_sight)))
+        self.new = sorted(new.difference(before.present))
+        self.remaining = sorted(new.intersection(before.present) | old.intersection(after.at_largest))
 
-    def _comparable_causes(self, snapshot: Snapshot) -> list[str]:
+    def _comparable_causes(self, snapshot: Snapshot) -> set[str]:
         if not self.compares_causes:
-            return []
-        return list(snapshot.causes) if self.is_like_for_like else snapshot.refusals
+            return set()
+        return set(snapshot.causes if self.is_like_for_like else snapshot.refusals)
+
+    def _is_out_of_sight(self, name: str) -> bool:
+        after = self.after
+        op_type = self.before.causes.get(name)
+        if op_type == "":  # It is a setting, which is always in sight.
+            return False
+        could_have_left = after.hides_anything or bool(self.moved_out)
+        return could_have_left or name in after.hidden_causes or op_type in after.hidden_types
+
+    def _is_proven_fixed(self, name: str) -> bool:
+        """A cause that we only inferred may give way to another guess, while its ops stay where they were."""
+        is_inferred = name not in self.before.refusals and self.before.causes.get(name) != ""
+        return not is_inferred or self.after.ane_ops > self.before.ane_ops or not self.new_guesses
+
+    @property
+    def new_guesses(self) -> set[str]:
+        return self.after.causes.keys() - self.before.causes.keys()
 
     @property
     def shares(self) -> tuple[float, float] | None:
-        if self.is_like_for_like and self.before.share is not None and self.after.share is not None:
-            return self.before.share, self.after.share
+        """The share on the ANE before and after, where they measure the same thing."""
+        before = self.before
+        after = self.after
+        count_flops_alike = (Coverage.SIZES in before.unchecked) == (Coverage.SIZES in after.unchecked)
+        if self.is_like_for_like and (count_flops_alike or after.is_plan):
+            return self._both_shares
         return None
 
-    def lines(self) -> list[str]:
-        groups = {"Fixed": self.fixed, "New": self.new, "Remaining": list(map(self._with_move, self.remaining))}
+    @property
+    def _both_shares(self) -> tuple[float, float] | None:
+        if self.before.share is None or self.after.share is None:
+            return None
+        return self.before.share, self.after.share
+
+    def _fall(self, shares: tuple[float, float] | None) -> str | None:
+        if shares and shares[1] < shares[0] - self.TOLERANCE:
+            return f"from {Words.percent(shares[0])} to {Words.percent(shares[1])}"
+        return None
+
+    @property
+    def switches(self) -> tuple[int, int]:
+        if self.before.switches is None or self.after.switches is None:
+            return self.before.refusal_switches, self.after.refusal_switches
+        return self.before.switches, self.after.switches
+
+    @property
+    def only_our_rules_changed(self) -> bool:
+        before = self.before
+        after = self.after
+        is_same_file = (before.size_bytes, before.ops_digest) == (after.size_bytes, after.ops_digest)
+        return is_same_file and before.version != after.version
+
+    def regressions(self) -> Iterator[str]:
+        """What is known to be worse."""
+        before = self.before
+        after = self.after
+        if after.compile_failure and not before.compile_failure:
+            yield "Core ML reported a failure of the ANE."
+        if after.outside_steps > before.outside_steps:
+            yield f"The steps outside Core ML rose from {before.outside_steps:,} to {after.outside_steps:,}."
+        if self.only_our_rules_changed and after.ane_ops >= before.ane_ops * self.is_like_for_like:
+            return
+        if self.new:
+            yield f"There is a new cause: {Words.listed(self.new)}."
+        if fall := self._fall(self.shares):
+            yield f"The ANE's share fell {fall}."
+        old_switches, new_switches = self.switches
+        if self.is_like_for_like and new_switches > old_switches:
+            for name in self.remaining:
+                old, new = before.cause_ops.get(name, 0), after.cause_ops.get(name, 0)
+                if 0 < old < new:
+                    yield (
+                        f"The cause {name} grew from {old:,} to {new:,} ops, and the switches between devices from"
+                        f" {old_switches:,} to {new_switches:,}."
+                    )
+
+    def doubts(self) -> Iterator[str]:
+        """What may be worse, though we can't see it."""
+        before = self.before
+        after = self.after
+        if self.out_of_sight:
+            yield (
+                f"The baseline has {Words.listed(self.out_of_sight)}, which may now lie in what was not checked. Make"
+                " that part checkable, or save a new baseline."
+            )
+        are_other_plans = before.is_plan and after.is_plan and not self.is_like_for_like
+        if are_other_plans and (fall := self._fall(self._both_shares)):
+            yield f"The ANE's share fell {fall}, but the chip or the compute units differ too. Save a baseline here."
+        heavy_op_left = any(map(HEAVY_OP.search, self.moved_out))
+        backend_grew = after.hides_anything and (self.moved_out or after.flops < before.flops)
+        if Coverage.OUTSIDE in after.unchecked and (heavy_op_left or backend_grew):
+            yield "Heavy ops may have left Core ML, where we can't see them. Bring them back, or save a new baseline."
+
+    @property
+    def can_compare(self) -> bool:
+        return self.compares_causes or bool(self.shares)
+
+    def differences(self) -> Iterator[str]:
+        groups = {
+            "Fixed": self.fixed,
+            "New": self.new,
+            "Still there": list(map(self._with_move, self.remaining)),
+            "Out of sight, so perhaps not fixed": self.out_of_sight,
+        }
         if self.is_like_for_like:
-            groups["Warnings gone"] = self._warnings_only_in(self.before, self.after)
+            gone = self._warnings_only_in(self.before, self.after)
+            groups["Warnings gone"] = [name for name in gone if not self._is_out_of_sight(name)]
             groups["New warnings"] = self._warnings_only_in(self.after, self.before)
-        lines = [f"{title}:  {'; '.join(names)}" for title, names in groups.items() if names]
-        if self.compares_causes and not lines:
-            lines = ["No cause before, and none now."]
-        return [*lines, *self._figures(), *self._caveats()]
+        yield from (f"{title}: {'; '.join(names)}." for title, names in groups.items() if names)
 
     @staticmethod
     def _warnings_only_in(one: Snapshot, other: Snapshot) -> list[str]:
-        return [name for name in one.warnings if name not in other.present and name not in one.causes]
+        elsewhere = {*other.present, *other.hidden_causes, *one.causes}
+        return [name for name in one.warnings if name not in elsewhere]
 
     def _with_move(self, name: str) -> str:
         old = self.before.causes.get(name)
         new = self.after.causes.get(name)
-        if old and new and old != new:
-            return f"{name}, now in the {new}"
-        return name
+        if not new:
+            return f"{name}, now only at the largest shape"
+        return f"{name}, now in the {new}" if old and old != new else name
 
-    def _figures(self) -> Iterator[str]:
+    def figures(self) -> Iterator[tuple[str, str, str]]:
+        """The name of each figure that both have, and its two values."""
         before = self.before
         after = self.after
-        is_static = after.bases == [ResultKind()]
-        if self.shares:
-            what = "Arithmetic not refused" if is_static else "Compute on the ANE"
-            yield f"{what}:  {' -> '.join(map(Words.percent, self.shares))}"
+        if shares := self.shares:
+            what = "Estimated cost on the ANE" if after.is_plan else "FLOPs that can run on the ANE"
+            yield f"{what}, without casts and lookups", Words.percent(shares[0]), Words.percent(shares[1])
         if self.is_like_for_like and self.compares_causes:
-            yield f"Refused ops:  {before.refused_ops:,} -> {after.refused_ops:,}"
+            yield "Ops that can't run on the ANE", f"{before.refused_ops:,}", f"{after.refused_ops:,}"
         if self.is_like_for_like and before.switches is not None and after.switches is not None:
-            what = "Switches in our forecast" if is_static else "Switches"
-            yield f"{what}:  {before.switches:,} -> {after.switches:,}"
+            what = "Switches between devices" if after.is_plan else "Switches in our forecast"
+            yield what, f"{before.switches:,}", f"{after.switches:,}"
         if before.outside_steps != after.outside_steps:
-            yield f"Steps outside Core ML:  {before.outside_steps:,} -> {after.outside_steps:,}"
+            yield "Steps outside Core ML", f"{before.outside_steps:,}", f"{after.outside_steps:,}"
         if before.size_bytes and after.size_bytes:
-            yield f"Size:  {Words.size(before.size_bytes)} -> {Words.size(after.size_bytes)}"
+            yield "Size", Words.size(before.size_bytes), Words.size(after.size_bytes)
         for name, ms in after.times_ms.items():
             if name in before.times_ms and before.chips == after.chips and all(after.chips):
-                yield f"Time of {name}:  {Words.digits(before.times_ms[name])} -> {Words.digits(ms)} ms"
+                yield f"Time of {name}", Words.digits(before.times_ms[name]), f"{Words.digits(ms)} ms"
 
-    def _caveats(self) -> Iterator[str]:
+    def caveats(self) -> Iterator[str]:
         if not self.is_like_for_like:
             yield (
-                f"The baseline is {self.before.basis_text} and this is {self.after.basis_text},"
-                " so only what both can show is compared."
+                f"The baseline is {self.before.kind_text} and this is {self.after.kind_text}, so we compare only what"
+                " both can show."
             )
         if not self.compares_causes:
-            yield "Causes are not compared, since one of the two results can't show them."
+            yield "We did not compare the causes, since one of the two results can't show them."
+        if self.only_our_rules_changed:
+            yield "The file has the same size and ops as the baseline, so we put other differences down to our rules."
         if self.before.version != self.after.version:
-            yield f"The baseline was judged by version {self.before.version}, whose rules differ. Save it again."
-
-    def gate(self) -> Remark:
-        if not (self.compares_causes or self.shares):
-            return Remark(1, "--no_regression can't judge: neither the causes nor the shares can be compared.")
-        faults = [f"a new cause, {name}" for name in self.new]
-        old_share, new_share = self.shares or (0, 0)
-        if new_share < old_share - self.TOLERANCE:
-            faults.append(f"a smaller share for the ANE, {Words.percent(old_share)} -> {Words.percent(new_share)}")
-        if self.after.outside_steps > self.before.outside_steps:  # The shares leave these out.
-            faults.append("more steps outside Core ML")
-        if faults:
-            return Remark(3, Words.join(" ", f"--no_regression not met: {'; '.join(faults)}.", *self._caveats()))
-        return Remark(0, Words.join(" ", "--no_regression met.", *self._caveats()))
+            yield f"Version {self.before.version} saved the baseline, and its rules differ. Save the baseline again."
 
 
-class Gate:
-    """Judges one model for --min_ane and --min_ane_compute. Neither suspects nor our forecast count."""
+class Changes:
+    """What changed since the baseline. Each model is compared with the earlier model of its name."""
 
-    def __init__(self, model: ModelResult, accepts_static: bool) -> None:
-        self.model = model
-        self.accepts_static = accepts_static
-        is_planned = all(graph.is_planned for graph in model.graphs if graph.ops)
-        self.state = "on the ANE" if is_planned else "not ruled out for the ANE"
-        self.work = "compute" if is_planned else "arithmetic"
+    def __init__(self, findings: Findings, baseline: Snapshot) -> None:
+        self.baseline = baseline
+        self.whole = Change(baseline, SnapshotTaker.whole(findings))
+        earlier = {snapshot.name: snapshot for snapshot in findings.report.baseline_models}
+        self.pairs = [self.whole]
+        self.came: list[str] = []
+        self.went: list[str] = []
+        if earlier and len(earlier) + len(findings.models) > 2:
+            now = {snapshot.name: snapshot for snapshot in SnapshotTaker.each(findings)}
+            self.came = [name for name in now if name not in earlier]
+            self.went = [name for name in earlier if name not in now]
+            pairs = [Change(earlier[name], now[name]) for name in now if name in earlier]
+            # If no name matches, as when a model is split in parts, the two are compared whole.
+            self.pairs = [pair for pair in pairs if pair.before.bases or pair.after.bases] or self.pairs
 
-    def min_ane(self, minimum: float) -> Remark:
-        model = self.model
-        if reason := self._obstacle():
-            return Remark(1, f"--min_ane can't judge {model.name}: {reason}")
-        every = Tally.of(model.graphs)
-        on_ane = sum(AneShare.ops(graph).count for graph in model.graphs)
-        total = every.count + len(model.outside)
-        share = f"{on_ane:,} of {Words.count(total, 'op')} ({Words.percent(on_ane / total)}) {self.state}"
-        if every.normal:
-            share += f", counting {Words.count(every.normal.count, 'normal edge op')} as off it"
-        remark = self._judge("--min_ane", minimum, on_ane / total, share)
-        compute = AneShare.of(model.graphs)
-        if remark.status == 0 and compute is not None and compute < 0.5:
-            caveat = f"But that is only {Words.percent(compute)} of its {self.work}; see --min_ane_compute."
-            return Remark(0, f"{remark.text} {caveat}")
-        return remark
+    def names(self, pick: Callable[[Change], list[str]]) -> list[str]:
+        return sorted({name for pair in self.pairs for name in pick(pair)})
 
-    def min_ane_compute(self, minimum: float) -> Remark:
-        share = AneShare.of(self.model.graphs)
-        reason = self._obstacle()
-        if reason or share is None:
-            reason = reason or "its ops have no cost to count."
-            return Remark(1, f"--min_ane_compute can't judge {self.model.name}: {reason}")
-        text = f"{Words.percent(share)} of its {self.work} {self.state}"
-        if self.model.outside:
-            text += f", not counting {Words.count(len(self.model.outside), 'step')} outside Core ML"
-        return self._judge("--min_ane_compute", minimum, share, text)
+    @property
+    def new(self) -> list[str]:
+        return sorted({*self.names(lambda pair: pair.new), *(self.whole.new if self.came else ())})
 
-    def _judge(self, flag: str, minimum: float, share: float, text: str) -> Remark:
+    @property
+    def fixed(self) -> list[str]:
+        """Those that no model has any more."""
+        not_fixed = {*self.whole.after.present, *self.names(lambda pair: pair.out_of_sight)}
+        return [name for name in self.names(lambda pair: pair.fixed) if name not in not_fixed]
+
+    def _each(self, tell: Callable[[Change], Iterable[str]]) -> list[str]:
+        if self.pairs == [self.whole]:
+            return list(tell(self.whole))
+        return [f"{pair.after.name}: {text}" for pair in self.pairs for text in tell(pair)]
+
+    def regressions(self) -> list[str]:
+        texts = self._each(Change.regressions)
+        if self.came and self.went:  # A model may only have been renamed, so the totals count too.
+            return texts or list(self.whole.regressions())
+        if self.came and self.whole.new:
+            return texts or [f"There is a new cause: {Words.listed(self.whole.new)}."]
+        return texts
+
+    def doubts(self) -> list[str]:
+        return self._each(Change.doubts)
+
+    def caveats(self) -> list[str]:
+        caveats = list(dict.fromkeys(text for pair in self.pairs for text in pair.caveats()))
+        if self.came:
+            caveats.append(f"The baseline does not have {Words.first_few(self.came, 8)}.")
+        if self.went:
+            caveats.append(f"This report does not have the baseline's {Words.first_few(self.went, 8)}.")
+        return caveats
+
+    def lines(self) -> list[str]:
+        lines = self._each(Change.differences)
+        if not lines and all(pair.compares_causes for pair in self.pairs):
+            lines = ["We found no cause in either."]
+        lines += self._each(self._figure_lines)
+        if any(pair.fixed for pair in self.pairs):
+            lines.append(f"A fix can change the outputs, and we have not checked them. {HOW_TO_COMPARE}")
+        return lines + self.caveats()
+
+    def _figure_lines(self, pair: Change) -> Iterator[str]:
+        for name, old, new in pair.figures():
+            if old != new or pair is self.whole:  # Of several models, only what changed is worth a line.
+                yield f"{name}: {old} -> {new}"
+
+
+# -- Gates
+
+
+class GateResult(NamedTuple):
+    """How one gate came out."""
+
+    flag: str
+    outcome: Literal["met", "not met", "can't judge"]
+    detail: str
+    is_error: bool = False  # There was nothing to judge by. That is exit 1, even if another gate is not met.
+
+    @property
+    def text(self) -> str:
+        return Words.join(" ", f"{self.flag}: {self.outcome}.", self.detail)
+
+
+class Gates:
+    """Judges --min_ane, --min_ane_compute and --no_regression. Suspects and precision risks count in none."""
+
+    def __init__(self, findings: Findings, options: Options) -> None:
+        self.findings = findings
+        self.options = options
+
+    def results(self, changes: Changes | None) -> Iterator[GateResult]:
+        options = self.options
+        for verdict in self.findings.models.values():
+            if options.min_ane is not None:
+                yield self._share_gate("--min_ane", options.min_ane, verdict, self._share_of_ops)
+            if options.min_ane_compute is not None:
+                yield self._share_gate("--min_ane_compute", options.min_ane_compute, verdict, self._share_of_compute)
+        if options.no_regression and self.findings.models:
+            yield self._no_regression(changes)
+
+    def _share_gate(
+        self,
+        flag: str,
+        minimum: float,
+        verdict: ModelVerdict,
+        measure: Callable[[ModelResult], tuple[float, str] | None],
+    ) -> GateResult:
+        model = verdict.model
+        flag = f"{flag} {minimum:g}"
+        obstacle = self._obstacle(verdict)
+        measured = None if obstacle else measure(model)
+        if measured is None:
+            return GateResult(flag, "can't judge", f"{model.name}: {obstacle or 'It has no work to count.'}", True)
+        share, text = measured
+        whose = "our static check" if model.unplanned else "Core ML's plan"
+        text = f"In {model.name}, by {whose}, {text}"
+        unchecked = Unchecked.names(verdict.unchecked + self.findings.skipped)
         if 100 * share < minimum - 1e-9:
-            return Remark(3, f"{flag} {minimum:g} not met: {self.model.name} has {text}.")
-        if any(graph.has_range for graph in self.model.unplanned):
-            text += ", though its range shape may keep it all off"
-        return Remark(0, f"{flag} {minimum:g} met: {self.model.name} has {text}.")
+            return GateResult(flag, "not met", Words.join(" ", text, unchecked))
+        if any(graph.compile_failure for graph in model.graphs):
+            detail = f"Core ML reported a failure of the ANE on {model.name}, so its plan can't be relied on."
+            return GateResult(flag, "not met", Words.join(" ", detail, unchecked))
+        if doubts := [gap.text for gap in verdict.unchecked if gap.effect is GateEffect.DOUBT]:
+            remedy = f"Get those ops of {model.name} into Core ML's plan, or gate with --no_regression instead."
+            return GateResult(flag, "can't judge", " ".join([*doubts, remedy]))
+        return GateResult(flag, "met", Words.join(" ", text, *self._reservations(model), unchecked))
 
-    def _obstacle(self) -> str | None:
-        """Why there is nothing to judge the model by."""
-        for graph in self.model.graphs:
-            if graph.facts.kind in KINDS_WITH_OPS and (reason := self._graph_obstacle(graph)):
-                return reason
-        return None if Tally.of(self.model.graphs) else "it has no ops to place."
-
-    def _graph_obstacle(self, graph: Graph) -> str | None:
-        if graph.is_planned:
-            if not Tally(graph.ops).placed:
-                return f"the plan of {graph.label} is empty."
-            return "this Mac has no ANE." if self.model.machine.lacks_ane else None
-        if any(other.source == "recorded" for other in self.model.graphs):
-            return f"the recorded plan does not cover {graph.label}."
-        if not self.accepts_static:
-            return f"{graph.label} has no plan from Core ML. To gate on the static check, add --static."
-        if graph.facts.kind == NEURAL_NETWORK or graph.facts.unreadable:
-            return f"the static check can't judge the ops of {graph.label}."
+    def _obstacle(self, verdict: ModelVerdict) -> str | None:
+        model = verdict.model
+        if gap := next((gap for gap in verdict.unchecked if gap.effect is GateEffect.NO_RESULT), None):
+            return gap.text
+        if not self.options.static and any(graph.facts.kind in KINDS_WITH_OPS for graph in model.unplanned):
+            return "There is no plan from Core ML for all of it. To gate on the static check, add --static."
+        if model.planned and model.machine.lacks_ane:
+            return "This Mac has no ANE. Use Apple silicon, or add --static."
         return None
 
+    @staticmethod
+    def _on_ane(model: ModelResult) -> str:
+        return "can run on the ANE" if model.unplanned else "will run on the ANE"
 
-# ---- 9. Rendering ----------------------------------------------------------------------------------------------------
+    @classmethod
+    def _share_of_ops(cls, model: ModelResult) -> tuple[float, str] | None:
+        every = Tally.of(model.graphs)
+        if not every:
+            return None
+        on_ane = sum(AneShare.ops(graph).count for graph in model.graphs)
+        total = every.count + len(model.outside)
+        text = f"{on_ane:,} of {Words.count(total, 'op')} ({Words.percent(on_ane / total)}) {cls._on_ane(model)}."
+        if every.normal or model.outside:
+            text += " This gate also counts normal CPU ops, and steps outside Core ML."
+        compute = AneShare.of(model.graphs)
+        if compute is not None and compute < 0.5 <= on_ane / total:
+            text += f" They are only {Words.percent(compute)} of the work, which --min_ane_compute would judge."
+        return on_ane / total, text
+
+    @classmethod
+    def _share_of_compute(cls, model: ModelResult) -> tuple[float, str] | None:
+        share = AneShare.of(model.graphs)
+        if share is None:
+            return None
+        work = "the FLOPs" if model.unplanned else "the estimated cost"
+        text = f"{Words.percent(share) if share else 'none'} of {work} {cls._on_ane(model)}."
+        if Tally.of(model.graphs).normal or model.outside:
+            text += " This gate leaves out normal CPU ops, and steps outside Core ML."
+        return share, text
+
+    @staticmethod
+    def _reservations(model: ModelResult) -> Iterator[str]:
+        """What a gate that is met should not hide."""
+        if any(graph.has_range for graph in model.unplanned):
+            yield "Its range shape may still keep it all off the ANE."
+        if any(graph.facts.largest_refusals for graph in model.graphs):
+            yield "That is at the default shape. At the largest, more ops can't run on the ANE."
+
+    def _no_regression(self, changes: Changes | None) -> GateResult:
+        flag = "--no_regression"
+        if changes is None:
+            return GateResult(flag, "can't judge", "The baseline could not be read.", True)
+        context = [*changes.caveats(), Unchecked.names(self.findings.unchecked)]
+        if not all(pair.can_compare for pair in changes.pairs):
+            detail = (
+                "Neither the causes nor the shares can be compared. Get both results the same way, as with --static."
+            )
+            return GateResult(flag, "can't judge", Words.join(" ", detail, context[-1]), True)
+        if regressions := changes.regressions():
+            return GateResult(flag, "not met", Words.join(" ", *regressions, *context))
+        if doubts := changes.doubts():
+            return GateResult(flag, "can't judge", Words.join(" ", *doubts, *context))
+        detail = f"By {changes.whole.after.kind_text}, nothing is worse than in {changes.baseline.name}."
+        return GateResult(flag, "met", Words.join(" ", detail, *context))
+
+
+class Conclusions(NamedTuple):
+    """Everything that a report shows beyond its facts."""
+
+    findings: Findings
+    changes: Changes | None
+    gates: list[GateResult]
+
+    @classmethod
+    def of(cls, report: Report, options: Options) -> Conclusions:
+        findings = Findings(report, options)
+        changes = Changes(findings, report.baseline) if report.baseline else None
+        return cls(findings, changes, list(Gates(findings, options).results(changes)))
+
+
+# ---- 12. Rendering ---------------------------------------------------------------------------------------------------
 
 # What the default report shows, so that it fits on a screen.
 TOP_ROWS = 8
 TOP_CAUSES = 4
 TOP_METHODS = 4
-TOP_STEPS = 12
+TOP_STRETCHES = 5  # Runs of ops on one device.
 
 # -- What a page is made of
 
@@ -7185,10 +8780,12 @@ class Lines(NamedTuple):
 
 
 class Table(NamedTuple):
+    """Rows of cells under a header."""
+
     header: list[str]
     rows: list[list[str]]
     numbers: Sequence[int] = ()  # The columns that are aligned to the right.
-    top: int | None = None  # Text shows only so many rows; Markdown folds a much longer table away.
+    top: int | None = None  # Text shows only so many rows.
 
     def columns(self, limit: int | None) -> Iterator[tuple[bool, list[str]]]:
         """Each column that is not empty: whether it has numbers, and its header and first cells."""
@@ -7198,21 +8795,26 @@ class Table(NamedTuple):
 
 
 class Entry(NamedTuple):
+    """One finding: its title, and lines such as "Why" and "Fix" by their labels."""
+
     title: str
-    details: list[str]
+    details: dict[str, str]
 
 
 class Entries(NamedTuple):
-    """Numbered items, each with lines of its own."""
+    """Numbered findings."""
 
     rows: list[Entry]
-    top: int | None = None
+    first_number: int = 1
+    top: int | None = None  # Text shows only so many.
 
 
 Block = Lines | Table | Entries
 
 
 class Section(NamedTuple):
+    """Some blocks under one heading."""
+
     title: str | None
     blocks: Sequence[Block]
     style: Literal["plain", "folded", "flush"] = "plain"  # Folded in Markdown; flush is not indented in text.
@@ -7220,43 +8822,6 @@ class Section(NamedTuple):
     @property
     def content(self) -> list[Block]:
         return [block for block in self.blocks if block.rows]
-
-
-class Chain:
-    """Writes a sequence with its repeats folded: a, b, a, b, c gives (a > b) x2 > c."""
-
-    LONGEST_UNIT = 64
-
-    @classmethod
-    def text(cls, items: Sequence[str], limit: int | None = None) -> str:
-        folded = list(cls._fold(items))
-        text = " > ".join(folded[:limit])
-        if limit and len(folded) > limit:
-            text += f" > ... ({len(folded) - limit} more)"
-        return text
-
-    @classmethod
-    def _fold(cls, items: Sequence[str]) -> Iterator[str]:
-        start = 0
-        while start < len(items):
-            length, times = cls._longest_repeat(items, start)
-            if times == 1:
-                yield items[start]
-            else:
-                yield f"({cls.text(items[start : start + length])}) x{times}"
-            start += length * times
-
-    @classmethod
-    def _longest_repeat(cls, items: Sequence[str], start: int) -> tuple[int, int]:
-        best = (1, 1)
-        for length in range(1, min(cls.LONGEST_UNIT, (len(items) - start) // 2) + 1):
-            unit = items[start : start + length]
-            times = 1
-            while items[start + times * length : start + (times + 1) * length] == unit:
-                times += 1
-            if times > 1 and length * times > math.prod(best):
-                best = (length, times)
-        return best
 
 
 # -- From the findings to sections
@@ -7289,7 +8854,18 @@ class GraphView:
             yield Lines([heading, *(f"  {count:5d}  {name}" for name, count in counts)], verbatim=True)
 
     def op_table(self) -> Table:
-        header = ["No.", "Op", "Output", "Tensor", "Device", "Forecast", "Cost", "Needs", "Module", "Refused because"]
+        header = [
+            "No.",
+            "Op",
+            "Output",
+            "Tensor",
+            "Device",
+            "Forecast",
+            "Cost",
+            "Needs chip",
+            "Module",
+            "Why it can't run on the ANE",
+        ]
         ops = self.graph.ops if self.options.show_ops else []
         return Table(header, list(itertools.starmap(self._op_row, enumerate(ops, 1))), (0, 6))
 
@@ -7302,293 +8878,269 @@ class GraphView:
         cells = [op.output, op.tensor, device, op.forecast, cost, op.needs_chip, op.module, reason]
         return [str(number), op.type, *(cell or "" for cell in cells)]
 
+    @staticmethod
+    def all_device_lines(views: list[GraphView]) -> Lines:
+        lines = []
+        for view in views:
+            if rows := [f"  {row}" for block in view.device_lines() for row in block.rows]:
+                lines += [f"=== {view.graph.label} ===", *rows]
+        return Lines(lines, verbatim=True)
+
 
 class ModelView:
-    """Where the ops of one model run. To add a line to a report, yield it from `lines` or from what that calls."""
+    """Where the ops of one model run. To add a line to a report, yield it from `details`."""
 
-    def __init__(self, model: ModelResult, findings: Findings, options: Options) -> None:
-        self.model = model
-        self.findings = findings
+    def __init__(self, verdict: ModelVerdict, findings: Findings, options: Options) -> None:
+        self.verdict = verdict
+        self.model = verdict.model
+        self.forecasts = findings.forecasts
         self.options = options
-        self.planned = model.planned
-        self.static = model.unplanned
 
-    def lines(self, with_counts: bool) -> Lines:
-        """The counts are left out where a verdict or a summary gives them."""
-        counts = self._counts() if with_counts else ()
-        return Lines([*counts, *self._circumstances(), *self._routes(), *self._steps(), *self._extracted()])
+    def details(self) -> Iterator[str]:
+        """The lines that follow the verdict's own sentences."""
+        model = self.model
+        yield from (gap.text for gap in self.verdict.unchecked)
+        for reason, graphs in group_by(model.graphs, lambda graph: graph.failure and graph.failure.reason).items():
+            where = Words.first_few([graph.short_label for graph in graphs], separator="; ")
+            if reason:
+                yield f"No plan for {where}: {reason}" if len(model.graphs) > 1 else f"No plan: {reason}"
+        yield from self._per_method(self._route)
+        yield from self._per_method(self._steps)
+        if names := list(dict.fromkeys(name for graph in model.graphs for name in graph.extracted)):
+            yield f"--extract kept {Words.first_few(names, 4)}."
 
-    def _counts(self) -> Iterator[str]:
-        verdict = self.findings.models[self.model]
-        if self.planned:
-            yield from self._planned_counts()
-        elif any(graph.facts.kind in KINDS_WITH_OPS for graph in self.static):
-            remedy = "" if self.model.machine.macos else " For that, run this on a Mac."
-            yield f"Static check, not Core ML's plan.{remedy}"
-        if verdict.refused_count:
-            which = f" in the {Words.count(len(self.static), 'graph')} without a plan" if self.planned else ""
-            yield f"Refused by the ANE{which}:  {verdict.refused_count}"
-        if verdict.app_exclusion:
-            yield verdict.app_exclusion
-        if not self.model.graphs:
-            yield verdict.text
-
-    def _planned_counts(self) -> Iterator[str]:
-        every = Tally.of(self.planned)
-        ops, aside = ModelVerdict.without_normal(every.placed)
-        if len(self.model.graphs) > 1 and ops:
-            yield f"On the ANE:  {ops.on('ANE').count:,} of {Words.count(ops.count, 'op')}{aside}"
-        elif ops.cost:
-            shares = {device: ops.on(device).cost_share(ops) for device in DEVICES}
-            listed = ", ".join(f"{device} {Words.percent(share)}" for device, share in shares.items() if share)
-            yield f"Estimated compute:  {listed}{aside}"
-        if unplaced := every.count - every.placed.count:
-            yield f"Not counted:  {Words.count(unplaced, 'op')} with no device in the plan"
-
-    def _circumstances(self) -> Iterator[str]:
-        """Where a graph's plan is from, or what keeps it from having one, each said once."""
-        for text, graphs in group_by(self.model.graphs, self._circumstance).items():
-            if text and len(graphs) < len(self.model.graphs):
-                yield f"{text} (in {Words.first_few([graph.short_label for graph in graphs], separator='; ')})"
-            elif text:
-                yield text
-
-    @staticmethod
-    def _circumstance(graph: Graph) -> str | None:
-        if graph.source == "recorded":
-            return "This plan is Core ML's, recorded elsewhere."
-        if graph.failure:
-            return f"No plan: {graph.failure.reason}"
-        if graph.facts.kind not in KINDS_WITH_OPS:
-            return f"A {graph.facts.kind} model has no ops to place, so there is no plan and no static check."
-        if graph.facts.unreadable and not graph.is_planned:
-            return f"Its ops could not be read: {graph.facts.defect}"
-        return None
-
-    def _routes(self) -> Iterator[str]:
-        methods = [method for method in self.model.methods if Tally.of(method.graphs)]
-        groups = group_by(methods, self._route)
-        groups.pop("", None)
-        for route, alike in list(groups.items())[: None if self.options.show_ops else TOP_METHODS]:
-            yield route if len(methods) == 1 else f"{route} (in {Words.first_few([method.name for method in alike])})"
+    def _per_method(self, tell: Callable[[MethodResult], str]) -> Iterator[str]:
+        """Say once what several methods share, and name them unless it is all of them."""
+        methods = [method for method in self.model.methods if method.graphs or method.steps]
+        groups = {text: alike for text, alike in group_by(methods, tell).items() if text}
+        for text, alike in list(groups.items())[: None if self.options.show_ops else TOP_METHODS]:
+            yield text if len(methods) == 1 else f"In {Words.first_few([method.name for method in alike])}: {text}"
 
     def _route(self, method: MethodResult) -> str:
         graphs = [graph for graph in method.graphs if graph.ops]
-        if all(graph.is_planned for graph in graphs):
-            if not Tally.of(graphs).placed:
-                return ""
-            switches = sum(Tally(graph.ops).switches for graph in graphs)
-            aside = f"  ({Words.count(switches, 'switch')})" if switches else ""
-            return f"Route:  {self._chain(method)}{aside}"
-        if all(graph in self.findings.forecasts for graph in graphs):
-            is_close = any(self.findings.forecasts[graph].is_close_call for graph in graphs)
-            aside = "  (a close call)" if is_close else ""
-            return f"Our forecast for an M4:  {self._chain(method)}{aside}"
-        obstacles = (Forecast.obstacle(graph) for graph in graphs if not graph.is_planned)
-        if obstacle := next(filter(None, obstacles), None):
-            return f"No forecast, since {obstacle}."
-        return ""
+        if graphs and all(graph.is_placed for graph in graphs):
+            return self._switches(graphs)
+        if graphs and all(graph in self.forecasts for graph in graphs):
+            ops = Tally.of(graphs)
+            counts = (
+                f"{Words.count(ops.forecast_on('ANE').count, 'op')} on the ANE and {ops.forecast_on('CPU').count:,}"
+            )
+            return Words.join(" ", f"Our forecast for an M4 Mac: {counts} on the CPU.", self._switches(graphs))
+        static = [graph for graph in graphs if not graph.is_planned and graph.facts.kind == ML_PROGRAM]
+        obstacle = next(filter(None, map(Forecast.obstacle, static)), None)
+        text = f"We make no forecast of where the ops run, since {obstacle}." if obstacle else ""
+        sized = [one for graph in static if graph.facts.size_inference == "done" for one in graph.flexible_inputs]
+        if sized:
+            shapes = Words.first_few([feature.name + Words.dims(feature.shape) for feature in sized])
+            return f"The figures are for the default shape, {shapes}. {text}"
+        return text
 
     @staticmethod
-    def _chain(method: MethodResult) -> str:
-        stretches = []
-        for step in method.steps or [Step("coreml", "", graph) for graph in method.graphs]:
-            stretches += Tally(step.graph.ops).stretches if step.graph else ["outside"]
-        return Chain.text(stretches, TOP_ROWS)
+    def _switches(graphs: list[Graph]) -> str:
+        count = sum(Tally(graph.ops).switches for graph in graphs)
+        if not count:
+            return ""
+        where = " inside its parts" if len(graphs) > 1 else ""
+        text = f"The model makes {Words.count(count, 'switch')} between devices{where}, and each switch costs time."
+        stretches = Tally(graphs[0].ops).stretches
+        if len(graphs) > 1 or len(stretches) > TOP_STRETCHES:
+            return text
+        return f"{text} In order: {', '.join(f'{length:,} on the {device}' for device, length in stretches)}."
 
-    def _steps(self) -> Iterator[str]:
-        """A method that is one partition and nothing else reads like a package."""
-        methods = [method for method in self.model.methods if len(method.steps) > 1 or method.outside]
-        for chain, alike in group_by(methods, self._step_chain).items():
-            yield f"Steps of {Words.first_few([method.name for method in alike])}:  {chain}"
+    def _steps(self, method: MethodResult) -> str:
+        """The order of a method's steps, where it fits whole. A single partition reads like a package."""
+        fits = self.options.show_ops or len(method.steps) <= TOP_ROWS
+        if len(method.steps) > 1 and not fits:
+            return f"It runs {Words.count(len(method.graphs), 'Core ML partition')} in {len(method.steps):,} steps."
+        if len(method.steps) > 1 or method.outside:
+            names = [(step.graph and step.graph.part) or step.name for step in method.steps]
+            return f"Its steps are: {' > '.join(names)}"
+        return ""
 
-    def _step_chain(self, method: MethodResult) -> str:
-        if self.options.show_ops or len(method.steps) <= TOP_STEPS:
-            return Chain.text([(step.graph and step.graph.part) or step.name for step in method.steps])
-        # Without their numbers, repeated partitions fold.
-        return Chain.text(["partition" if step.graph else step.name for step in method.steps], 2 * TOP_STEPS)
+    def type_table(self) -> Table:
+        """The op types by device: the heavy ones first, then those that are off the ANE."""
+        verdict = self.verdict
+        every = Tally.of(verdict.placed).placed or Tally.of(verdict.unplaced)
+        has_costs = verdict.has_costs(every)
+        columns = self._type_columns(every)
+        ranked = []
+        for name, ops in every.split(lambda op: op.type).items():
+            share = ops.cost_share(every) if has_costs else ops.flops_share(every)
+            is_heavy = (share or 0) >= verdict.NOTABLE_SHARE
+            is_off = bool(ops.without_normal.off_ane)
+            row = [
+                name,
+                *(f"{pick(ops).count:,}" for pick in columns.values()),
+                "" if share is None else Words.percent(share),
+            ]
+            ranked.append(((is_heavy, is_heavy or is_off, share or 0, ops.count), row))
+        ranked.sort(key=lambda item: item[0], reverse=True)
+        header = ["Op type", *columns, "Estimated cost" if has_costs else "FLOPs"]
+        top = None if self.options.show_ops else TOP_ROWS
+        return Table(header, [row for _, row in ranked], range(1, len(header)), top)
 
-    def _extracted(self) -> Iterator[str]:
-        if names := list(dict.fromkeys(name for graph in self.model.graphs for name in graph.extracted)):
-            yield f"Kept by --extract:  {Words.first_few(names, 4)}"
-
-
-class TypeTable:
-    """The op types of a whole model by device."""
-
-    HEAVY = 0.05
-
-    def __init__(self, model: ModelResult) -> None:
-        planned = model.planned
-        self.ops = Tally.of(planned).placed or Tally.of(model.unplanned)
-        self.has_costs = bool(self.ops.cost) and len(planned) == 1  # Each graph's costs are shares of that graph.
-
-    def table(self, top: int | None) -> Table:
-        columns = self._columns()
-        groups = sorted(self.ops.by_type(), key=lambda group: self._rank(group[1]))
-        rows = []
-        for name, ops in groups:
-            share = self._share(ops)
-            counts = (str(pick(ops).count or ".") for pick in columns.values())
-            rows.append([name, *counts, "" if share is None else Words.percent(share)])
-        header = ["Op type", *columns, "Cost" if self.has_costs else "Arithmetic"]
-        return Table(header, rows, range(1, len(header)), top)
-
-    def _columns(self) -> dict[str, Callable[[Tally], Tally]]:
-        if self.ops.placed:
-            devices = DEVICES if self.ops.on("unknown") else DEVICES[:3]
+    def _type_columns(self, every: Tally) -> dict[str, Callable[[Tally], Tally]]:
+        if every.placed:
+            devices = DEVICES if every.on("unknown") else DEVICES[:3]
             return {device: functools.partial(Tally.on, device=device) for device in devices}
         columns: dict[str, Callable[[Tally], Tally]] = {"Count": lambda ops: ops}
-        if all(op.forecast for op in self.ops.ops):
-            columns = {
-                f"Forecast {device}": functools.partial(Tally.forecast_on, device=device) for device in FORECASTS
-            }
-        if self.ops.without_normal.refused:
-            columns["Refused"] = lambda ops: ops.without_normal.refused
+        if all(graph in self.forecasts for graph in self.model.graphs if graph.ops):
+            columns["Forecast on ANE"] = lambda ops: ops.forecast_on("ANE")
+        if every.without_normal.refused:
+            columns["Can't run on ANE"] = lambda ops: ops.without_normal.refused
         return columns
 
-    def _rank(self, ops: Tally) -> tuple[bool, ...]:
-        """The heavy types come first, then the refused, then whatever else is off the ANE."""
-        is_heavy = (self._share(ops) or 0) >= self.HEAVY
-        return not is_heavy, not (is_heavy or ops.without_normal.refused), not (is_heavy or ops.elsewhere)
+    def summary_row(self) -> list[str]:
+        model = self.model
+        every = Tally.of(model.graphs)
+        ops = every.without_normal
+        is_placed = ops.placed and not self.verdict.unplaced  # The count of a part would mislead.
+        sources = {"plan": "Core ML's plan", "recorded": "recorded plan", "static": "static check"}
+        main = self.verdict.main
+        return [
+            model.name,
+            " + ".join(sorted({sources[graph.source] for graph in model.graphs})),
+            f"{ops.count:,}",
+            f"{ops.on('ANE').count:,}" if is_placed else "",
+            f"{ops.refused.count:,}" if ops.judged else "",
+            main.name if main else "",
+            ", ".join(gap.name for gap in self.verdict.unchecked),
+        ]
 
-    def _share(self, ops: Tally) -> float | None:
-        return ops.cost_share(self.ops) if self.has_costs else ops.flops_share(self.ops)
 
+class FindingsView:
+    """The causes, precision risks, suspects and notes: each with where it is, why it matters, and the fix."""
 
-class SummaryView:
-    """A row for each of several models."""
-
-    def __init__(self, findings: Findings) -> None:
+    def __init__(self, findings: Findings, options: Options) -> None:
         self.findings = findings
+        self.report = findings.report
+        self.options = options
+        self.given: dict[Fix | None, int] = {}  # For each fix, the number of the first cause that has it.
+        for number, cause in enumerate(findings.real_causes, 1):
+            self.given.setdefault(cause.remedy.fix, number)
 
-    def section(self) -> Section:
-        report = self.findings.report
-        title = "Summary"
-        if {graph.source for graph in report.graphs} == {"static"}:
-            title += " (static check, not Core ML's plan)"
-        header = ["Model", "Source", "Ops", "On ANE", "ANE compute", "Refused", "Outside", "Main cause"]
-        return Section(title, [Table(header, list(map(self._row, report.models)), range(2, 7))])
+    def blocks(self) -> list[Block]:
+        findings = self.findings
+        causes = [self._cause(cause, number) for number, cause in enumerate(findings.real_causes, 1)]
+        named = {cause.advice for cause in findings.causes}
+        warnings = [self._warning("Check the outputs", note) for note in findings.risks]
+        warnings += [self._warning("Suspect", note) for note in findings.suspects if note.advice not in named]
+        notes = self.note_texts(with_padding=self.options.show_ops)
+        texts = [*notes, *(text for entry in causes + warnings for text in entry.details.values())]
+        has_code = any(CODE_LABEL in text for text in texts)
+        return [
+            Entries(causes, top=None if self.options.show_ops else TOP_CAUSES),
+            Entries(warnings, len(causes) + 1),
+            Lines(notes),
+            Lines([f'Each "Code" names a section of docs/causes.md in {PROGRAM}.'] if has_code else []),
+        ]
 
-    def _row(self, model: ModelResult) -> list[str]:
-        ops = Tally.of(model.graphs).without_normal
-        on_ane = compute = ""
-        if ops.placed and not model.unplanned:  # Part of a model would mislead.
-            share = AneShare.of(model.graphs)
-            on_ane = str(ops.on("ANE").count)
-            compute = "" if share is None else Words.percent(share)
-        sources = " + ".join(sorted({graph.source for graph in model.graphs}))
-        refused = str(ops.refused.count) if ops.judged else ""
-        main = self.findings.models[model].main
-        outside = str(len(model.outside) or "")
-        return [model.name, sources, str(ops.count), on_ane, compute, refused, outside, main.name if main else ""]
+    def _cause(self, cause: Cause, number: int) -> Entry:
+        first = self.given[cause.remedy.fix]
+        is_repeat = first != number and self.findings.real_causes[first - 1].fix == cause.fix
+        fix = f"The same as for {first}." if is_repeat else cause.fix
+        if cause.kind == "excluded":
+            where = self.report.where(cause.graphs) if len(cause.graphs) < len(self.report.graphs) else ""
+            return Entry(cause.advice.title, {"Where": where, "Why": cause.advice.why, "Fix": fix})
+        size = Words.count(cause.op_count, "op")
+        if len(self.report.graphs) == 1:
+            size = Words.join(", ", size, self._share(cause))
+        details = {"Where": self._where(cause), "Why": self._why(cause), "Gain": self._gain(cause), "Fix": fix}
+        return Entry(f"{cause.advice.title} ({size})", details | {"Risk": cause.risk})
 
-
-class CauseView:
-    """One cause: what it costs, where it is, where it comes from, and what to try."""
-
-    EXAMPLES = 2
-
-    def __init__(self, cause: Cause, report: Report) -> None:
-        self.cause = cause
-        self.report = report
-
-    def entry(self, fix: str) -> Entry:
-        if self.cause.kind == "excluded":
-            return Entry(self._exclusion(), [f"Try: {fix}"])
-        return Entry(f"{self._name()}: {self._cost()}", [*self._details(), f"Try: {fix}"])
-
-    def _exclusion(self) -> str:
-        cause = self.cause
-        if len(self.report.models) > 1:
-            return f"Excluded, in {cause.graph.model.name}: {cause.advice.reason}"
-        if cause.advice in APP_EXCLUSIONS.values():  # The answer above has said why.
-            return f"Excluded by {cause.name}"
-        return f"Excluded: {cause.advice.reason}"
-
-    def _name(self) -> str:
-        cause = self.cause
-        if cause.kind == "not chosen":
-            return f"Not chosen (likely reason), {cause.name}"
-        if cause.source == "likely" and cause.advice not in (UNEXPLAINED, OLD_FORMAT, NEEDS_MODEL):
-            return f"Refused (likely reason), {cause.name}"
-        return f"Refused, {cause.name}"
-
-    def _cost(self) -> str:
-        cause = self.cause
-        text = Words.count(cause.op_count, "op")
-        if cause.graph_count > 1:
-            text += f" in {cause.graph_count:,} graphs"
+    @staticmethod
+    def _share(cause: Cause) -> str:
         if cause.cost_share is not None:
-            text += f", {Words.percent(cause.cost_share)} of the compute"
-        elif cause.flops_share is not None:
-            text += f", {Words.percent(cause.flops_share)} of the arithmetic"
-        if len(self.report.models) > 1:
-            text += f" of {cause.graph.label}"
-        elif len(self.report.graphs) > 1:
-            text += f" of {cause.graph.short_label}"
-        return f"{text} (negligible)" if cause.is_negligible else text
+            return f"{Words.percent(cause.cost_share)} of the estimated cost"
+        return "" if cause.flops_share is None else f"{Words.percent(cause.flops_share)} of the FLOPs"
 
-    def _details(self) -> Iterator[str]:
-        cause = self.cause
-        if cause.source == "coreml":
-            yield from (f"Core ML says: {message}" for message in cause.reasons[:2])
-        elif not any(op.rule for op in cause.costliest) or cause.advice is RANGE_SHAPE:
-            yield Words.sentence(cause.advice.reason)
-        distinct = group_by(cause.costliest, lambda op: op.detail).values()
-        for op, *_ in list(distinct)[: self.EXAMPLES]:
-            yield Words.join(": ", op.place, op.detail or op.tensor) + "."
-        if origin := self._origin():
-            yield origin
-        if cause.route_ms:
-            before, after = map(Words.digits, cause.route_ms)
-            yield f"Fixing it: about {before} -> {after} ms (from Core ML's estimates)"
-        if (cause.forecast_moved or 0) > cause.op_count and not cause.is_negligible:
-            yield f"Fixing it: by our forecast, {cause.forecast_moved:,} ops would move to the ANE."
+    def _where(self, cause: Cause) -> str:
+        text = cause.graph.place(cause.costliest[0])
+        if 1 < cause.ops.count == Tally(cause.graph.ops).without_normal.count:
+            text = "every op"
+        elif cause.ops.count > 1:
+            text += f", and {Words.count(cause.ops.count - 1, 'more op')}"
+        if graph := self.report.where([cause.graph]):
+            share = self._share(cause)
+            text = f"In {graph}{share and f' ({share} there)'}: {text}"
+        if len(cause.graphs) > 1:
+            text += f". Also in {self.report.where(cause.graphs[1:])}"
+        return f"{text}."
 
-    def _origin(self) -> str | None:
-        cause = self.cause
+    def _why(self, cause: Cause) -> str:
+        sentences = [Words.sentence(f"Core ML says: {message}") for message in cause.messages[:2]]
+        if cause.is_guess:
+            sentences.append("Core ML gives no reason, so this is our best guess.")
+        example = cause.costliest[0]
+        detail = example.detail if example.rule == cause.name else None
+        if detail or not example.core_ml_message:
+            sentences.append(Words.sentence(detail or cause.advice.why))
+        return Words.join(" ", *sentences, self._origin(cause))
+
+    @staticmethod
+    def _origin(cause: Cause) -> str | None:
         inputs = Words.first_few(cause.depends_on)
-        if cause.origin == "constant":
-            return "It depends on no input."
-        if cause.origin == "shape":
-            return f"It comes from the shape of {self._flexible_inputs() or 'a tensor'}."
-        if cause.origin == "input":
-            noun = "input" if len(cause.depends_on) == 1 else "inputs"
-            return f"It comes from the {noun} {inputs}."
-        if cause.origin == "values":
-            return f"It comes from floats that depend on {inputs}."
-        if cause.origin in Dataflow.INDEX_MAKERS and cause.advice in (INT32, GATHER_INDICES):
-            aside = ", and the ops themselves cost next to nothing" if cause.is_cheap else ""
-            return f"These indices come from {cause.origin}{aside}."
+        if cause.origin == FROM_CONSTANTS:
+            return "Its result depends on no input."
+        if cause.origin == FROM_SHAPE:
+            flexible = cause.graph.flexible_inputs
+            culprits = [feature for feature in flexible if feature.name in cause.depends_on] or flexible
+            return f"The model takes {Words.first_few([one.signature for one in culprits])}." if culprits else None
+        if cause.origin == FROM_INPUT:
+            return f"It comes from the {Words.agree(len(cause.depends_on), 'input', 'inputs')} {inputs}."
+        if cause.origin == FROM_FLOATS:
+            return f"The integers are made from floats that depend on {inputs}."
         if cause.origin not in (None, cause.costliest[0].type):
-            return f"It comes from a {cause.origin} op."
+            return f"It comes from an earlier {cause.origin} op."
         return None
 
-    def _flexible_inputs(self) -> str:
-        flexible = [feature for feature in self.cause.graph.facts.inputs if feature.is_flexible]
-        culprits = [feature for feature in flexible if feature.name in self.cause.depends_on]
-        return Words.first_few([feature.signature for feature in culprits or flexible])
+    @staticmethod
+    def _gain(cause: Cause) -> str:
+        if cause.is_negligible:
+            return "Fixing it would save under 1% of the time, so you can leave it."
+        if cause.route_ms:
+            before, after = map(Words.digits, cause.route_ms)
+            return f"By Core ML's estimates, fixing it takes a prediction from {before} to {after} ms."
+        if (cause.forecast_moved or 0) > cause.op_count:
+            return f"By our forecast, fixing it moves {cause.forecast_moved:,} ops to the ANE."
+        return ""
+
+    def _warning(self, kind: str, note: Note) -> Entry:
+        graphs = self.report.where(note.graphs)
+        details = {"Where": Words.join(" ", note.detail, graphs and f"(In {graphs}.)"), "Why": note.advice.why}
+        return Entry(f"{kind}: {note.advice.title}", details | {"Fix": note.fix})
+
+    def note_texts(self, with_padding: bool) -> list[str]:
+        texts = []
+        for note in self.findings.notes(with_padding):
+            graphs = "" if note.advice is OUTSIDE else self.report.where(note.graphs)
+            title = f"{note.advice.title} (in {graphs}):" if graphs else f"{note.advice.title}:"
+            fix = note.fix if note.remedy.fix not in self.given else ""
+            texts.append(Words.join(" ", title, note.detail, note.advice.why, fix and f"Fix: {fix}"))
+        incomplete = (graph for graph in self.report.graphs if graph.facts.defect and not graph.failure)
+        defects = {graph.model.name: graph.facts.defect for graph in incomplete}
+        return texts + [f"Incomplete file: in {model}, {defect}" for model, defect in defects.items()]
 
 
 class MeasurementsView:
-    """The sections of --power, --benchmark and --trace."""
+    """The sections of --benchmark, --power and --trace."""
 
     def __init__(self, findings: Findings) -> None:
         self.findings = findings
         self.report = findings.report
+        self.summed = [part for one in findings.comparisons if one.is_sum for part in dict.fromkeys(one.parts)]
 
     def sections(self) -> Iterator[Section]:
-        warnings = Lines([f"Warning: {text}" for text in self.findings.warnings])
-        if not self.findings.comparisons:
-            yield Section("Power Check", [*self._power(), warnings])
-            yield Section("Xcode's times", list(self._timings()))
-        else:
-            yield Section("Power Check", list(self._power()))
-            yield Section("Compute Unit Comparison", list(self._timings()))
-            yield Section("Fastest Config", [Lines(list(self._fastest())), warnings])
+        title = "Compute Unit Comparison" if self.findings.comparisons else "Xcode's times"
+        whole = [measurement for measurement in self.report.measurements if measurement not in self.summed]
+        yield Section(title, [*self._timings(whole), *self._sums(), Lines(list(self._fastest()))])
+        yield Section("Power Check", list(self._power()))
+        yield Section(None, [Lines([f"Warning: {text}" for text in self.findings.warnings])])
         if self.report.trace:
             yield Section("Trace", [self._trace(self.report.trace)])
+
+    def partitions(self) -> Section:
+        return Section("The times of each partition", list(self._timings(self.summed)), "folded")
 
     @staticmethod
     def _inputs(measurement: Measurement) -> str:
@@ -7610,43 +9162,57 @@ class MeasurementsView:
     def _milliwatts(readings: dict[str, float]) -> list[str]:
         return [f"{readings[device]:,.0f}" if device in readings else "" for device in DEVICES[:3]]
 
-    def _timings(self) -> Iterator[Block]:
-        for measurement in self.report.measurements:
+    def _timings(self, measurements: list[Measurement]) -> Iterator[Block]:
+        for measurement in measurements:
             if measurement.timings:
                 yield Lines([self._caption(measurement)])
                 yield self._timing_table(measurement.timings)
+
+    def _sums(self) -> Iterator[Block]:
         for comparison in self.findings.comparisons:
             if comparison.is_sum:
-                yield Lines([f"{comparison.method.label}, the sum of its partitions"])
+                yield Lines([f"{comparison.method.label}, as the sum of its Core ML partitions:"])
                 yield self._timing_table(comparison.timings)
-        if any(comparison.method.is_pte for comparison in self.findings.comparisons):
-            yield Lines(["Only Core ML partitions are timed: the steps between them are left out."])
+        if any(comparison.method.outside for comparison in self.findings.comparisons):
+            yield Lines(["The steps outside Core ML are not timed, so the app will take longer."])
 
     def _caption(self, measurement: Measurement) -> str:
         method = measurement.graphs[0].method
         label = f"{method.label}, the whole pipeline" if method.is_pipeline else measurement.label
         first = measurement.timings[0]
         if first.is_xcodes:
-            loads = first.loads_ms and f"; the median load took {Words.digits(median(first.loads_ms))} ms"
-            return f"{label}, timed by Xcode in {Words.count(len(first.runs_ms), 'run')}{loads or ''}"
+            caption = f"Xcode timed {label} in {Words.count(len(first.runs_ms), 'run')}."
+            if first.loads_ms:
+                caption += f" The median load took {Words.digits(median(first.loads_ms))} ms."
+            return caption
         caption = f"{label}, timed with {self._inputs(measurement)}"
         if runs := max(len(timing.runs_ms) for timing in measurement.timings):
             by_wall = any(timing.clock == "wall" for timing in measurement.timings)
             clock = "the wall clock" if by_wall else "Core ML's clock"
-            caption += f"; {Words.count(runs, 'run')} each, by {clock}"
-        return caption
+            caption += f" in {Words.count(runs, 'run')} each, by {clock}"
+        if any(timing.outputs for timing in measurement.timings):
+            caption += ", on made-up values" if measurement.made_up_inputs else ", on your values from --inputs"
+        return f"{caption}:"
 
-    @staticmethod
-    def _timing_table(timings: list[Timing]) -> Table:
+    @classmethod
+    def _timing_table(cls, timings: list[Timing]) -> Table:
         best = min((timing.ms for timing in timings if timing.ms), default=1)
         rows = []
         for timing in timings:
             times = (timing.median_ms, timing.min_ms, timing.max_ms, timing.load_ms)
             cells = ("" if ms is None else Words.digits(ms) for ms in times)
             relative = f"{timing.ms / best:.2f}x" if timing.ms else ""
-            rows.append([timing.compute_units.upper(), *cells, relative, timing.error or ""])
-        header = ["Compute units", "Median ms", "Min ms", "Max ms", "First load ms", "Relative", "Failed because"]
-        return Table(header, rows, range(1, 6))
+            rows.append([timing.compute_units.upper(), *cells, relative, cls._outputs(timing), timing.error or ""])
+        header = ["Compute units", "Median ms", "Min ms", "Max ms", "First load ms", "Relative", "Output error"]
+        return Table([*header, "Failed because"], rows, range(1, len(header)))
+
+    @staticmethod
+    def _outputs(timing: Timing) -> str:
+        if timing.output_reference == timing.compute_units:
+            return "(reference)"
+        if timing.output_error is None:
+            return "NaN or infinity" if timing.has_bad_outputs else ""
+        return f"{timing.output_error:,.1%}"
 
     def _fastest(self) -> Iterator[str]:
         for comparison in self.findings.comparisons:
@@ -7657,14 +9223,17 @@ class MeasurementsView:
                 line += f" ({comparison.speedup_over_all:.2f}x faster than ALL)"
             if len(self.findings.comparisons) > 1:
                 line += f" for {comparison.method.label}"
+            if comparison.ran[comparison.fastest].has_bad_outputs:
+                line += ", but its outputs may be wrong"
             yield line
-            yield from (verdict.text for verdict in comparison.verdicts)
+            yield from (observation.text for observation in comparison.observations)
 
     @staticmethod
     def _trace(trace: Trace) -> Lines:
         return Lines(
             [
-                f"Recorded with {trace.template}. Open it in Instruments: `open {shlex.quote(trace.path)}`",
+                TRACE_WARNING,
+                f"It was recorded with {trace.template}. Open it in Instruments: `open {shlex.quote(trace.path)}`",
                 "Look at the Neural Engine track: a gap inside a prediction is time spent off the ANE.",
                 "In an ML program's call stacks, E5RT::Ops::BnnsCpuInferenceOperation is the CPU, and"
                 " E5RT::Ops::MpsGraphInferenceOperation the GPU.",
@@ -7693,7 +9262,12 @@ class AboutView:
         machine = model.machine
         units = next(filter(None, (graph.asked_units for graph in model.graphs)), None)
         hardware = ", ".join(self._hardware(machine)) or "not recorded"
-        return Words.join("; ", hardware, units, machine.coremltools and f"coremltools {machine.coremltools}")
+        return Words.join(
+            "; ",
+            hardware,
+            units and f"planned for {units}",
+            machine.coremltools and f"coremltools {machine.coremltools}",
+        )
 
     @staticmethod
     def _hardware(machine: Machine) -> Iterator[str]:
@@ -7748,118 +9322,114 @@ class AboutView:
 
 
 class Page:
-    """The order of the sections: what changed, the answer, the causes, the measurements, the machine."""
+    """The order of the sections: what the reader came for, the answer, the findings, and then the details."""
 
-    def __init__(self, findings: Findings, options: Options) -> None:
-        self.findings = findings
-        self.report = findings.report
+    SUMMARY = ("Model", "Result from", "Ops", "On ANE", "Can't run on ANE", "Main cause", "Not checked")
+
+    def __init__(self, conclusions: Conclusions, options: Options) -> None:
+        self.findings, self.changes, self.gates = conclusions
+        self.report = self.findings.report
         self.options = options
+        self.is_text = options.format == "text"
         self.about = AboutView(self.report)
-        self.next_steps = NextSteps(findings).beside_the_causes()
         self.graphs = [GraphView(graph, options) for graph in self.report.graphs]
-        self.models = [ModelView(model, findings, options) for model in self.report.models]
+        self.models = [ModelView(verdict, self.findings, options) for verdict in self.findings.models.values()]
 
-    def text_sections(self) -> Iterator[Section]:
+    def sections(self) -> Iterator[Section]:
+        yield from self._text_opening() if self.is_text else self._markdown_opening()
+        yield Section("Not done", [Lines(self.report.errors)])
+        measurements = MeasurementsView(self.findings)
+        yield from measurements.sections()
+        yield from self._closing()
+        if self.options.show_ops or not self.is_text:
+            yield measurements.partitions()
+        yield from (Section(f"Every op of {view.graph.label}", [view.op_table()], "folded") for view in self.graphs)
+
+    def _text_opening(self) -> Iterator[Section]:
+        yield self._gates()
+        yield Section("Measured", [Lines(list(self.findings.measured()))])
         yield self._changes()
-        if len(self.models) == 1:
-            yield from self._text_of_one(self.models[0])
-        elif self.models:
+        findings = FindingsView(self.findings, self.options).blocks()
+        # A plan of one graph opens as ExecuTorch's script does: with the graph's label, and its device lines.
+        has_one_heading = len(self.graphs) == len(self.models) == 1
+        if len(self.models) != 1:
             yield from self._several()
-            yield Section("Findings", self._causes(TOP_CAUSES))
-            yield from self._graph_sections()
-        yield from MeasurementsView(self.findings).sections()
-        yield Section("Not done", [Lines(self.report.errors)])
-        verdict = [f"Verdict: {self.findings.measured_verdict}"] if self.findings.signs else []
-        steps = [f"Next: {step}" for step in self.next_steps]
-        yield Section(None, [Lines(verdict + steps), Lines(list(self._text_footer()))], "flush")
-
-    def _text_of_one(self, view: ModelView) -> Iterator[Section]:
-        """A plan of one graph opens as ExecuTorch's script does."""
-        answer = [view.lines(with_counts=True), self._type_table(view), *self._causes(TOP_CAUSES)]
-        if len(self.graphs) != 1:
-            yield Section(view.model.name, answer)
-            yield from self._graph_sections()
-            return
-        (only,) = self.graphs
-        if only.graph.is_planned:
-            yield Section(only.graph.label, [*only.device_lines(), *answer, only.op_table()])
+            yield Section("Findings", findings)
         else:
-            yield Section(view.model.name, [*answer, *only.device_lines(), only.op_table()])
+            (view,) = self.models
+            answer: list[Block] = [self._answer(view), view.type_table(), *findings]
+            if has_one_heading and self.graphs[0].graph.is_planned:
+                yield Section(self.graphs[0].graph.label, [*self.graphs[0].device_lines(), *answer])
+                return
+            yield Section(view.model.name, answer)
+        yield from (Section(view.graph.label, list(view.device_lines())) for view in self.graphs)
 
-    def _text_footer(self) -> Iterator[str]:
+    def _markdown_opening(self) -> Iterator[Section]:
+        findings = self.findings
+        gates = dict.fromkeys(f"{gate.flag}: {gate.outcome}." for gate in self.gates if gate.outcome != "met")
+        paragraphs = [" ".join([*gates, *findings.measured()]), findings.placement_verdict]
+        for place, text in enumerate(filter(None, paragraphs)):
+            yield Section(None, [Lines([text if place else f"Verdict: {text}"])])
+        facts = [Unchecked.names(findings.unchecked)]
         if len(self.models) == 1:
-            yield from self.about.model_lines()
-        if len([method for method in self.report.methods if method.graphs]) == 1:
-            yield from self.about.interface_lines(3, "{}")
-        yield from self.about.machine_lines()
-
-    def markdown_sections(self) -> Iterator[Section]:
+            facts = [*self._skipped(), *self.models[0].details(), *self.about.model_lines()]
+        yield Section(None, [Lines([*filter(None, facts), *self.about.machine_lines()])])
+        yield self._gates()
         yield self._changes()
-        yield Section(None, [Lines([f"Verdict: {self.findings.verdict}"] if self.findings.verdict else [])])
-        is_one = len(self.models) == 1
-        facts = [*self.models[0].lines(with_counts=False).rows, *self.about.model_lines()] if is_one else []
-        yield Section(None, [Lines([*facts, *self.about.machine_lines()])])
-        yield Section("Not done", [Lines(self.report.errors)])
-        yield Section("Findings", self._causes(2 * TOP_CAUSES))
-        yield Section("Next", [Lines(self.next_steps)])
-        if is_one:
+        yield Section("Findings", FindingsView(self.findings, self.options).blocks())
+        if len(self.models) != 1:
+            yield from self._several()
+        else:
+            table = self.models[0].type_table()
             device_lines = list(self.graphs[0].device_lines()) if len(self.graphs) == 1 else []
-            yield Section("Op types", [*device_lines, self._type_table(self.models[0])])
-        elif self.models:
-            summary, *models = self._several()
-            yield summary
-            yield from (section._replace(style="folded") for section in models)
-        yield from self._markdown_graphs()
-        yield from MeasurementsView(self.findings).sections()
-        details = [*([] if is_one else self.about.model_lines()), *self.about.interface_lines(6, "`{}`")]
-        yield Section("Inputs, outputs and command", [Lines(details), *self.about.command_blocks()], "folded")
+            yield Section("Op types", [*device_lines, table], "folded" if len(table.rows) > 2 * TOP_ROWS else "plain")
+        if len(self.graphs) > 1:
+            yield Section("Each partition or function", [GraphView.all_device_lines(self.graphs)], "folded")
 
-    def _markdown_graphs(self) -> Iterator[Section]:
-        """The device lines of all the graphs fold into one block, and each table of ops by itself."""
-        lines = []
-        for view in self.graphs if len(self.graphs) > 1 else ():
-            if rows := [f"  {row}" for block in view.device_lines() for row in block.rows]:
-                lines += [f"=== {view.graph.label} ===", *rows]
-        yield Section("Each graph", [Lines(lines, verbatim=True)], "folded")
-        for view in self.graphs:
-            yield Section(f"Every op of {view.graph.label}", [view.op_table()], "folded")
+    def _closing(self) -> Iterator[Section]:
+        steps = Lines([f"Next: {step}" for step in self.findings.next_steps()])
+        is_one = len(self.models) == 1
+        if self.is_text:
+            has_one_method = sum(bool(method.graphs) for method in self.report.methods) == 1
+            lines = list(self.about.model_lines()) if is_one else []
+            lines += self.about.interface_lines(3, "{}") if has_one_method else ()
+            yield Section(None, [steps, Lines([*lines, *self.about.machine_lines()])], "flush")
+        else:
+            lines = [*([] if is_one else self.about.model_lines()), *self.about.interface_lines(6, "`{}`")]
+            yield Section(None, [steps])
+            yield Section("Inputs, outputs and command", [Lines(lines), *self.about.command_blocks()], "folded")
+
+    def _skipped(self) -> list[str]:
+        return [gap.text for gap in self.findings.skipped]
+
+    def _answer(self, view: ModelView) -> Lines:
+        skipped = self._skipped() if len(self.models) == 1 else []
+        return Lines([*view.verdict.sentences(), *skipped, *view.details()])
+
+    def _gates(self) -> Section:
+        return Section("Gates", [Lines([gate.text for gate in self.gates])])
 
     def _changes(self) -> Section:
-        changes = self.findings.changes
-        if changes is None:
+        if self.changes is None:
             return Section(None, [])
-        return Section(f"Changes since {changes.before.name}, in {changes.after.basis_text}", [Lines(changes.lines())])
+        title = f"Changes since {self.changes.baseline.name}, in {self.changes.whole.after.kind_text}"
+        return Section(title, [Lines(self.changes.lines())])
 
     def _several(self) -> Iterator[Section]:
-        yield SummaryView(self.findings).section()
+        is_static = {graph.source for graph in self.report.graphs} == {"static"}
+        title = "Summary (static check, not Core ML's plan)" if is_static else "Summary"
+        table = Table(list(self.SUMMARY), [view.summary_row() for view in self.models], range(2, 5))
+        yield Section(title, [table, Lines(self._skipped())])
         for view in self.models:
-            tables = [self._type_table(view)] if self.options.show_ops else []
-            yield Section(view.model.name, [view.lines(with_counts=False), *tables])
-
-    def _graph_sections(self) -> Iterator[Section]:
-        for view in self.graphs:
-            yield Section(view.graph.label, [*view.device_lines(), view.op_table()])
-
-    def _type_table(self, view: ModelView) -> Table:
-        return TypeTable(view.model).table(None if self.options.show_ops else TOP_ROWS)
-
-    def _causes(self, top: int) -> list[Block]:
-        findings = self.findings
-        entries = []
-        numbers: dict[str, int] = {}  # Of the first cause that has each fix.
-        for number, cause in enumerate(findings.real_causes, 1):
-            first = numbers.setdefault(cause.fix, number)
-            entries.append(CauseView(cause, self.report).entry(cause.fix if first == number else f"as for {first}."))
-        named = {cause.advice for cause in findings.causes}
-        lines = [f"Suspect: {findings.word(note)}" for note in findings.suspects if note.advice not in named]
-        lines += [f"Note: {text}" for text in findings.note_texts]
-        return [Entries(entries, None if self.options.show_ops else top), Lines(lines)]
+            tables = [view.type_table()] if self.options.show_ops else []
+            yield Section(view.model.name, [self._answer(view), *tables], "folded")
 
 
 # -- Writers
 
 
 def visible(text: str, limit: int = 2_000) -> str:
+    """The text with its control characters spelt out, and cut to a length that a reader can take."""
     text = Words.printable(text[: limit + 1])
     if len(text) <= limit:
         return text
@@ -7867,6 +9437,9 @@ def visible(text: str, limit: int = 2_000) -> str:
 
 
 class TextWriter:
+    """Writes sections for a terminal."""
+
+    WIDTH = 116  # Without the indent.
     WIDEST_COLUMN = 80
 
     @classmethod
@@ -7887,20 +9460,30 @@ class TextWriter:
     @classmethod
     def _block(cls, block: Block) -> Iterator[str]:
         if isinstance(block, Lines):
-            yield from map(Words.printable, block.rows)
+            for row in block.rows:
+                yield from [Words.printable(row)] if block.verbatim else cls._wrap("", Words.printable(row), 2)
             return
         if isinstance(block, Table):
             yield from cls._table(block)
         else:
             yield from cls._entries(block)
         if block.top and len(block.rows) > block.top:
-            yield f"... and {len(block.rows) - block.top} more (--show_ops lists every op)"
+            yield f"... and {len(block.rows) - block.top} more. Add --show_ops to list them."
 
-    @staticmethod
-    def _entries(entries: Entries) -> Iterator[str]:
-        for number, entry in enumerate(entries.rows[: entries.top], 1):
-            yield f"{number}. {visible(entry.title)}"
-            yield from (f"   {visible(line)}" for line in entry.details)
+    @classmethod
+    def _wrap(cls, lead: str, text: str, indent: int) -> list[str]:
+        """Code in backticks stays on one line, so that it can be copied."""
+        glued = re.sub(r"`[^`]*`", lambda code: code[0].replace(" ", "\0"), text)
+        wrapper = textwrap.TextWrapper(cls.WIDTH, lead, " " * indent, break_long_words=False, break_on_hyphens=False)
+        return [line.replace("\0", " ") for line in wrapper.wrap(glued)]
+
+    @classmethod
+    def _entries(cls, entries: Entries) -> Iterator[str]:
+        for number, entry in enumerate(entries.rows[: entries.top], entries.first_number):
+            yield from cls._wrap(f"{number}. ", visible(entry.title), 3)
+            for label, text in entry.details.items():
+                lead = f"   {label}:".ljust(10)
+                yield from cls._wrap(lead, Words.printable(text), len(lead))
 
     @classmethod
     def _table(cls, table: Table) -> Iterator[str]:
@@ -7952,136 +9535,138 @@ class Markup:
         longest_run = max(map(len, re.findall("`+", text)), default=0)
         return "`" * max(least, longest_run + 1)
 
-    @staticmethod
-    def folded(summary: str, body: str) -> str:
-        """GitHub reads no Markdown in a summary, and makes no mention or link inside <code>."""
-        return f"<details><summary><code>{html.escape(visible(summary))}</code></summary>\n\n{body}\n\n</details>"
-
 
 class MarkdownWriter:
-    """Writes at most `keep` folded sections, and as many rows of each block."""
+    """Writes sections for a GitHub comment. What does not fit is cut from the end, where the details are."""
 
     GITHUB_LIMIT = 65_000  # A comment takes 65,536 characters; the rest is left for the user's own words.
-
-    def __init__(self, keep: int) -> None:
-        self.keep = keep
+    CUT = "*The rest was cut to fit GitHub's limit. `--json` has it all.*"
 
     @classmethod
-    def write(cls, title: str, sections: list[Section]) -> str:
-        """Write it all if it fits in a GitHub comment, or else ever fewer rows."""
-        heading = f"## CoreML Profile: {Markup.inline(title)}"
-        for keep in (2000, 500, 100, 24, 6, 1):
-            text = "\n\n".join([heading, *cls(keep)._sections(sections)])
-            if len(text.encode()) < cls.GITHUB_LIMIT:
-                return text + "\n"
-        return "\n\n".join([heading, *cls(1)._sections(sections[:1])]) + cls._cut(len(sections) - 1, "section") + "\n"
+    def write(cls, title: str, sections: Iterable[Section]) -> str:
+        lines = [f"## CoreML Profile: {Markup.inline(title)}"]
+        room = cls.GITHUB_LIMIT - len(lines[0].encode())
+        closing = ""
+        for line, closing_after in (pair for section in sections if section.content for pair in cls._section(section)):
+            room -= len(line.encode()) + 1
+            if room < len(closing_after):
+                lines.append(f"{closing}\n\n{cls.CUT}")
+                break
+            lines.append(line)
+            closing = closing_after
+        return "\n".join(lines) + "\n"
+
+    @classmethod
+    def _section(cls, section: Section) -> Iterator[tuple[str, str]]:
+        """Each line, with what would close the open markup if the text were cut after it."""
+        unfold = ""
+        if section.style == "folded":
+            unfold = "\n</details>"
+            # GitHub reads no Markdown in a summary, and makes no mention or link inside <code>.
+            yield f"\n<details><summary><code>{html.escape(visible(section.title or ''))}</code></summary>", unfold
+        elif section.title:
+            yield f"\n### {Markup.inline(section.title)}", ""
+        for block in section.content:
+            yield "", unfold
+            if isinstance(block, Lines) and block.verbatim:
+                lines = list(map(visible, block.rows))
+                fence = Markup.fence("\n".join(lines), 3)
+                yield from ((line, f"{fence}\n{unfold}") for line in [f"{fence}text", *lines])
+                yield fence, unfold
+            else:
+                yield from ((line, unfold) for line in cls._block(block))
+        if unfold:
+            yield unfold, ""
+
+    @classmethod
+    def _block(cls, block: Block) -> Iterator[str]:
+        if isinstance(block, Table):
+            yield from cls._table(block)
+        elif isinstance(block, Entries):
+            for number, entry in enumerate(block.rows, block.first_number):
+                yield f"{number}. **{Markup.inline(entry.title)}**"
+                yield from (
+                    f"    - {Markup.inline(f'{label}: {text}')}" for label, text in entry.details.items() if text
+                )
+        elif len(block.rows) == 1:
+            yield Markup.inline(block.rows[0])
+        else:
+            yield from (f"- {Markup.inline(line)}" for line in block.rows)
 
     @staticmethod
-    def _cut(number: int, what: str) -> str:
-        if number <= 0:
-            return ""
-        return f"\n\n*Cut to fit GitHub's limit: {Words.count(number, what)}. `--json` has it all.*"
-
-    def _sections(self, sections: list[Section]) -> Iterator[str]:
-        folded = 0
-        for section in filter(lambda section: section.content, sections):
-            if section.style == "folded":
-                folded += 1
-                if folded <= self.keep:
-                    yield Markup.folded(section.title or "", self._body(section))
-            elif section.title:
-                yield f"### {Markup.inline(section.title)}\n\n{self._body(section)}"
-            else:
-                yield self._body(section)
-        if folded > self.keep:
-            yield self._cut(folded - self.keep, "more folded section").lstrip()
-
-    def _body(self, section: Section) -> str:
-        blocks = section.content
-        parts = list(map(self._block, blocks[: self.keep + TOP_ROWS]))
-        return "\n\n".join(parts) + self._cut(len(blocks) - len(parts), "more block")
-
-    def _block(self, block: Block) -> str:
-        rest = self._cut(len(block.rows) - self.keep, "more row")
-        if isinstance(block, Lines):
-            return self._lines(block) + rest
-        if isinstance(block, Entries):
-            return self._entries(block) + rest
-        return self._table(block, rest)
-
-    def _lines(self, block: Lines) -> str:
-        lines = block.rows[: self.keep]
-        if block.verbatim:
-            text = "\n".join(map(visible, lines))
-            fence = Markup.fence(text, 3)
-            return f"{fence}text\n{text}\n{fence}"
-        if len(block.rows) == 1:
-            return Markup.inline(lines[0])
-        return "\n".join(f"- {Markup.inline(line)}" for line in lines)
-
-    def _entries(self, block: Entries) -> str:
-        items = []
-        for number, entry in enumerate(block.rows[: self.keep], 1):
-            title = f"{number}. **{Markup.inline(entry.title)}**"
-            items.append("\n    - ".join([title, *map(Markup.inline, entry.details)]))
-        shown = items[: block.top]
-        text = "\n".join(shown)
-        if more := items[len(shown) :]:
-            text += "\n\n" + Markup.folded(Words.count(len(more), "more cause"), "\n".join(more))
-        return text
-
-    def _table(self, table: Table, rest: str) -> str:
-        columns = []
-        for has_numbers, texts in table.columns(self.keep):
-            title, *cells = (Markup.inline(visible(text, 600)).replace("|", "\\|") for text in texts)
-            columns.append([title, "--:" if has_numbers else "---", *cells])
-        text = "\n".join(f"| {' | '.join(row)} |" for row in zip(*columns, strict=True)) + rest
-        if table.top is None or len(table.rows) <= 2 * table.top:
-            return text
-        titles = ", ".join(column[0] for column in columns)
-        return Markup.folded(f"{Words.count(len(table.rows), 'row')}: {titles}", text)
+    def _table(table: Table) -> Iterator[str]:
+        has_numbers, columns = zip(*table.columns(None), strict=True)
+        for place, row in enumerate(zip(*columns, strict=True)):
+            cells = (Markup.inline(visible(text, 600)).replace("|", "\\|") for text in row)
+            yield f"| {' | '.join(cells)} |"
+            if place == 0:
+                yield f"| {' | '.join('--:' if is_number else '---' for is_number in has_numbers)} |"
 
 
 class JsonWriter:
     """The report in schema 1, plus its findings, which are for programs and are worked out anew on reading."""
 
     @classmethod
-    def write(cls, findings: Findings) -> str:
-        data = Schema1.flatten(findings.report) | {"findings": cls._findings(findings)}
+    def write(cls, report: Report, findings: dict[str, object] | None) -> str:
         text = io.StringIO()  # dumps would hold every piece of the text at once, at several times its size.
-        json.dump(data, text, default=vars, indent=1)
+        json.dump(Schema1.flatten(report) | {"findings": findings}, text, default=vars, indent=1)
         text.write("\n")
         return text.getvalue()
 
     @classmethod
-    def _findings(cls, findings: Findings) -> dict[str, object]:
+    def findings(cls, conclusions: Conclusions, options: Options) -> dict[str, object]:
+        findings, changes, gates = conclusions
+        unchecked = findings.unchecked
         return {
-            "verdict": findings.verdict,
+            "verdict": Words.join(" ", *findings.measured(), findings.placement_verdict, Unchecked.names(unchecked)),
             "causes": list(map(cls._cause, findings.causes)),
-            "suspects": list(map(cls._suspect, findings.suspects)),
-            "notes": findings.note_texts,
+            "unchecked": [{"name": gap.name, "graph": gap.label, "detail": gap.detail} for gap in unchecked],
+            "precision_risks": list(map(cls._note, findings.risks)),
+            "suspects": list(map(cls._note, findings.suspects)),
+            "notes": FindingsView(findings, options).note_texts(with_padding=True),
             "comparisons": list(map(cls._comparison, findings.comparisons)),
-            "power": {measurement.label: verdict.text for measurement, verdict in findings.power.items()},
+            "power": {measurement.label: observation.text for measurement, observation in findings.power.items()},
             "warnings": findings.warnings,
             "close_calls": [graph.label for graph, forecast in findings.forecasts.items() if forecast.is_close_call],
-            "changes": findings.changes and cls._changes(findings.changes),
-            "recommendation": NextSteps(findings).with_the_first_fix(),
+            "changes": changes and cls._changes(changes),
+            "gates": [{"flag": gate.flag, "outcome": gate.outcome, "detail": gate.detail} for gate in gates],
+            "recommendation": list(cls._recommendation(findings)),
         }
 
     @staticmethod
+    def _recommendation(findings: Findings) -> Iterator[str]:
+        """What to do, in order: the measured setting, the first fix, and what to run next."""
+        settings = group_by(findings.comparisons, lambda one: Words.join(" ", one.output_warning, one.recommendation))
+        for text, alike in settings.items():
+            if text:
+                yield text if len(settings) == 1 else f"{Words.first_few([one.method.label for one in alike])}: {text}"
+        causes = findings.real_causes
+        if any(settings):  # A measured setting replaces the advice on compute units.
+            causes = [cause for cause in causes if cause.kind != "excluded"]
+        for cause in causes[: 2 if causes and causes[0].kind == "excluded" else 1]:
+            where = f" in {cause.graph.label}" if len(findings.models) > 1 else ""
+            yield Words.join(" ", f"For {cause.name}{where}: {cause.fix}", cause.risk)
+        others = [] if causes else findings.suspects + findings.notes(with_padding=False)
+        yield from [f"For {note.advice.name}: {note.fix}" for note in findings.risks + others if note.fix][:1]
+        yield from findings.next_steps()
+        if any(graph.ops and graph.plan is None for graph in findings.report.graphs) and not findings.report.errors:
+            yield "To get Core ML's own plan, run this on a Mac with Apple silicon, without --static."
+
+    @staticmethod
     def _cause(cause: Cause) -> dict[str, object]:
+        total_cost = Tally(cause.graph.ops).cost  # On macOS 14.5, a plan's costs add up to less than 1.
         return {
             "kind": cause.kind,
             "name": cause.name,
-            "reasons": cause.reasons,
+            "reasons": cause.messages or [cause.advice.why],
             "source": cause.source,
-            "fix": cause.fix,
+            "fix": Words.join(" ", cause.fix, cause.risk),
             "graph": cause.graph.label,
             "op_count": cause.op_count,
-            "costliest": cause.costliest,
+            "costliest": [replace(op, cost=op.cost and op.cost / total_cost) for op in cause.costliest],
             "origin": cause.origin,
             "depends_on": cause.depends_on,
-            "graph_count": cause.graph_count,
+            "graph_count": len(cause.graphs),
             "cost_share": cause.cost_share,
             "flops_share": cause.flops_share,
             "route_ms": cause.route_ms,
@@ -8093,35 +9678,49 @@ class JsonWriter:
 
     @staticmethod
     def _changes(changes: Changes) -> dict[str, object]:
-        return {"fixed": changes.fixed, "new": changes.new, "remaining": changes.remaining, "lines": changes.lines()}
+        return {
+            "fixed": changes.fixed,
+            "new": changes.new,
+            "remaining": changes.names(lambda pair: pair.remaining),
+            "out_of_sight": changes.names(lambda pair: pair.out_of_sight),
+            "came": changes.came,
+            "went": changes.went,
+            "lines": changes.lines(),
+        }
 
     @staticmethod
-    def _suspect(note: Note) -> dict[str, object]:
-        return {"name": note.advice.name, "graph": note.graph.label, "detail": note.detail, "fix": note.fix}
+    def _note(note: Note) -> dict[str, object]:
+        return {"name": note.advice.name, "graph": note.graphs[0].label, "detail": note.detail, "fix": note.fix}
 
     @staticmethod
-    def _comparison(comparison: Comparison) -> dict[str, object]:
+    def _comparison(comparison: TimingComparison) -> dict[str, object]:
+        verdicts = [comparison.output_warning, *(observation.text for observation in comparison.observations)]
         return {
             "label": comparison.method.label,
             "timings": comparison.timings,
             "fastest": comparison.fastest,
             "speedup_over_all": comparison.speedup_over_all,
-            "verdicts": [verdict.text for verdict in comparison.verdicts],
+            "verdicts": list(filter(None, verdicts)),
+            "recommended": comparison.recommended,
             "recommendation": comparison.recommendation,
         }
 
 
-def render(findings: Findings, options: Options) -> str:
+def render(report: Report, conclusions: Conclusions | None, options: Options) -> str:
+    """Without conclusions, as after a bug in working them out, the report still has Core ML's plan."""
     if options.format == "json":
-        return JsonWriter.write(findings)
-    page = Page(findings, options)
+        return JsonWriter.write(report, conclusions and JsonWriter.findings(conclusions, options))
+    if conclusions:
+        sections = list(Page(conclusions, options).sections())
+    else:
+        sections = [Section(graph.label, list(GraphView(graph, options).device_lines())) for graph in report.graphs]
+        sections.append(Section("Not done", [Lines(report.errors)]))
     if options.format == "text":
-        return TextWriter.write(page.text_sections())
-    title = Words.first_few([model.name for model in findings.report.models]) or "trace"
-    return MarkdownWriter.write(title, list(page.markdown_sections()))
+        return TextWriter.write(sections)
+    return MarkdownWriter.write(Words.first_few([model.name for model in report.models]) or "trace", sections)
 
 
-# ---- 10. The command and the library ---------------------------------------------------------------------------------
+# ---- 13. The command and the library ---------------------------------------------------------------------------------
 
 
 class Arguments:
@@ -8159,12 +9758,12 @@ class Arguments:
         needs_model = options.given & about_models or not options.trace_command
         if needs_model and not options.models:
             yield "give a MODEL, such as a .pte, .mlpackage or .mlmodelc"
-        if "" in (*options.models, options.save, options.extract, options.trace, options.plan, options.baseline):
+        if "" in (*options.models, options.save, options.extract, options.trace, *options.plan, options.baseline):
             yield "a path is empty"
         if options.static and options.measurements:
             yield "--static runs no Core ML, so it can't go with --benchmark, --power or --trace"
         if options.plan and (options.measurements or options.given & {"static", "compute_units"}):
-            yield "--plan is the plan, so it can't go with --static, --compute_units, --benchmark, --power or --trace"
+            yield "--plan can't go with --static, --compute_units, --benchmark, --power or --trace"
         if options.no_regression and not options.baseline:
             yield "--no_regression needs --baseline"
         if (options.shape or options.inputs) and not options.measurements:
@@ -8178,47 +9777,81 @@ class Arguments:
             prog=PROGRAM,
             usage="%(prog)s MODEL... [options]",
             description=__doc__,
-            epilog="Each flag also answers to its dashed spelling, such as --compute-units.",
+            epilog="Each flag can also be spelt with dashes, such as --compute-units.",
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         percent = cls._number(float, 0, 100, unit="%")
         seconds = cls._number(float, 0.1, 10**6)
         add = parser.add_argument
-        add("models", nargs="*", metavar="MODEL", help="what to analyse")
+        add("models", nargs="*", metavar="MODEL", help="the model to report on")
         add("--model_path", action="append", default=[], metavar="MODEL", help="the same as MODEL")
-        add("--compute_units", choices=UNITS, type=str.lower, help="what the plan may use (default: cpu_and_ne)")
-        add("--function", metavar="NAME", help="only this function or .pte method")
-        add("--static", action="store_true", help="check the file without Core ML")
-        add("--plan", metavar="FILE", help="take the plan from Xcode's performance report, or an analytics.mil")
+        add(
+            "--compute_units",
+            choices=UNITS,
+            type=str.lower,
+            help="the devices that Core ML may plan with (default: cpu_and_ne)",
+        )
+        add("--function", metavar="NAME", help="report only on this function or .pte method")
+        add("--static", action="store_true", help="only check the file, without running Core ML")
+        add(
+            "--plan",
+            action="append",
+            metavar="FILE",
+            help="use the plan in Xcode's report or an analytics.mil (repeatable)",
+        )
         add("--baseline", metavar="BEFORE", help="say what changed since a saved report or an earlier model")
-        add("--timeout", type=seconds, metavar="SECONDS", help="for each piece of work (default: 900)")
+        add(
+            "--timeout",
+            type=seconds,
+            metavar="SECONDS",
+            help="the time limit for each plan, timing or trace (default: 900)",
+        )
         add("--version", action="version", version=f"{PROGRAM} {__version__}")
-        add = parser.add_argument_group("gates, which exit 3 if not met").add_argument
-        add("--min_ane", type=percent, metavar="PERCENT", help="at least this share of the ops is on the ANE")
-        add("--min_ane_compute", type=percent, metavar="PERCENT", help="at least this share of the compute is")
-        add("--no_regression", action="store_true", help="no new cause and no smaller share since --baseline")
+        add = parser.add_argument_group("gates for CI (exit 3 if not met, and 1 if they can't judge)").add_argument
+        add("--min_ane", type=percent, metavar="PERCENT", help="require this share of the ops on the ANE")
+        add("--min_ane_compute", type=percent, metavar="PERCENT", help="require this share of the work on the ANE")
+        add("--no_regression", action="store_true", help="require that nothing is worse than in --baseline")
         output = parser.add_argument_group("output")
         add = output.add_mutually_exclusive_group().add_argument
-        add("--markdown", action="store_const", const="markdown", dest="format", help="the form for a GitHub issue")
-        add("--json", action="store_const", const="json", dest="format", help="the form for programs")
+        add(
+            "--markdown",
+            action="store_const",
+            const="markdown",
+            dest="format",
+            help="print Markdown, for a GitHub issue",
+        )
+        add("--json", action="store_const", const="json", dest="format", help="print JSON, for programs")
         add = output.add_argument
         add("--show_non_ane", action="store_true", help="list the op types that are off the ANE")
-        add("--show_ops", action="store_true", help="list every op, in order")
-        add("--save", metavar="FILE.json", help="also write the JSON, which can be given back as MODEL")
-        add("--extract", metavar="DIR", help="keep the extracted and compiled models")
+        add("--show_ops", action="store_true", help="list every op, and every finding")
+        add("--save", metavar="FILE.json", help="also save the report, to give later as MODEL or --baseline")
+        add("--extract", metavar="DIR", help="keep the unpacked and the compiled models in this folder")
         add = parser.add_argument_group("measurements, on a Mac").add_argument
-        add("--benchmark", action="store_true", help="time predictions under each compute unit")
+        add("--benchmark", action="store_true", help="time each choice of compute units, and compare their outputs")
         add(
             "--warmup",
             type=cls._number(int, 0, 10**6),
             metavar="N",
-            help="untimed predictions (default: 3, and a second of them)",
+            help="the untimed predictions to run first (default: 3 or more, for 1 s)",
         )
-        add("--iterations", type=cls._number(int, 1, 10**6), metavar="N", help="timed predictions (default: 10)")
-        add("--shape", type=cls._shape, action="append", metavar="NAME=1,3,224,224", help="an input's shape")
-        add("--inputs", metavar="FILE.npz", help="input values by name (default: seeded values)")
-        add("--power", action="store_true", help="sample ANE power while predicting (needs sudo)")
-        add("--trace", metavar="OUT.trace", help="record an Instruments trace; end with `-- COMMAND...` to trace that")
+        add(
+            "--iterations",
+            type=cls._number(int, 1, 10**6),
+            metavar="N",
+            help="how many predictions to time (default: 10)",
+        )
+        add(
+            "--shape",
+            type=cls._shape,
+            action="append",
+            metavar="NAME=1,3,224,224",
+            help="run a flexible input at this shape",
+        )
+        add("--inputs", metavar="FILE.npz", help="real input values, by name (default: made-up values)")
+        add("--power", action="store_true", help="measure the ANE's power draw while predicting (needs sudo)")
+        add(
+            "--trace", metavar="OUT.trace", help="record an Instruments trace of the predictions, or of `-- COMMAND...`"
+        )
         return parser
 
     @staticmethod
@@ -8256,7 +9889,9 @@ class Arguments:
                 words += [f"--{flag}", str(value).removesuffix(".0")]
         for name, shape in options.shape:
             words += ["--shape", f"{name}={Words.dims(shape)[1:-1]}"]
-        paths = {"--plan": options.plan, "--baseline": options.baseline, "--inputs": options.inputs}
+        for plan in options.plan:
+            words += ["--plan", names[plan]]
+        paths = {"--baseline": options.baseline, "--inputs": options.inputs}
         paths |= {"--trace": options.trace, "--": next(iter(options.trace_command), None)}
         for flag, path in paths.items():
             if path:
@@ -8342,15 +9977,25 @@ class Command:
         Outputs(self.options).check()
         self._collect()
         self.report.command = self.report.command or Arguments.quote(self.options, self.collector.aliases)
-        findings = Findings(self.report, self.options)
+        conclusions = None
+        with self.problems.attempt("work out the findings"):
+            conclusions = Conclusions.of(self.report, self.options)
         if self.report.models or self.report.trace:
-            self._deliver(findings)
-        remarks = list(self._remarks(findings))
-        for remark in remarks:
-            Outputs.tell(remark.text)
+            self._deliver(conclusions)
+        gates = conclusions.gates if conclusions else []
+        for text in [*self.problems.texts, *(gate.text for gate in gates), *self._hints()]:
+            Outputs.tell(text)
+        return self._status(gates)
+
+    def _status(self, gates: list[GateResult]) -> int:
+        outcomes = {gate.outcome for gate in gates}
         if self.was_interrupted:
             return 130
-        return min((remark.status for remark in remarks if remark.status), default=0)
+        if self.problems.texts or any(gate.is_error for gate in gates):
+            return 1
+        if "not met" in outcomes:
+            return 3
+        return 1 if "can't judge" in outcomes else 0
 
     def _collect(self) -> None:
         try:
@@ -8367,17 +10012,31 @@ class Command:
 
     def _collect_baseline(self, path: str) -> None:
         self.report.baseline = None
+        self.report.baseline_models = []
         with self.problems.attempt("read --baseline"):
             with reading(f"--baseline {path}"):
-                options = self.options.for_baseline(path)
+                options = self._baseline_options(path)
             earlier = Collector(options, self.cleanup)
             earlier.collect()
             self.collector.aliases |= earlier.aliases
             for text in earlier.problems.texts:
                 self.problems.add(f"In --baseline: {text}")
             if earlier.report.models:
+                findings = Findings(earlier.report, options)
                 name = earlier.aliases.get(path) or Privacy.path(path)
-                self.report.baseline = replace(Snapshots(Findings(earlier.report, options)).take(), name=name)
+                self.report.baseline = replace(SnapshotTaker.whole(findings), name=name)
+                self.report.baseline_models = SnapshotTaker.each(findings)
+
+    def _baseline_options(self, path: str) -> Options:
+        """An earlier model is planned and timed as the new one is, and nothing else is done with it."""
+        ours = self.options
+        options = Options(
+            [path], ours.compute_units, ours.function, ours.static or bool(ours.plan), timeout=ours.timeout
+        )
+        if ours.benchmark and Format.of(Path(path)) is not SAVED_REPORT:
+            timing = ("benchmark", "warmup", "iterations", "shape", "inputs")
+            return replace(options, **{name: getattr(ours, name) for name in timing})
+        return options
 
     @staticmethod
     @contextmanager
@@ -8390,36 +10049,30 @@ class Command:
                     restore.callback(signal.signal, number, signal.signal(number, handler))
             yield
 
-    def _deliver(self, findings: Findings) -> None:
+    def _deliver(self, conclusions: Conclusions | None) -> None:
         if self.options.save:
             with self.problems.attempt(f"write {self.options.save}"):
-                Outputs.save(Path(self.options.save), JsonWriter.write(findings))
+                Outputs.save(Path(self.options.save), self._render(conclusions, replace(self.options, format="json")))
         with self.problems.attempt("print the report"):
-            Outputs.show(render(findings, self.options))
+            Outputs.show(self._render(conclusions, self.options))
 
-    def _remarks(self, findings: Findings) -> Iterator[Remark]:
-        options = self.options
-        report = self.report
-        yield from (Remark(1, text) for text in self.problems.texts)
-        for gate in (Gate(model, options.static) for model in report.models):
-            if options.min_ane is not None:
-                yield gate.min_ane(options.min_ane)
-            if options.min_ane_compute is not None:
-                yield gate.min_ane_compute(options.min_ane_compute)
-        if options.no_regression and findings.changes and report.models:
-            yield findings.changes.gate()
-        yield from (Remark(0, hint) for hint in self._hints())
+    def _render(self, conclusions: Conclusions | None, options: Options) -> str:
+        with self.problems.attempt("write the findings"):
+            return render(self.report, conclusions, options)
+        return render(self.report, None, options)
 
     def _hints(self) -> Iterator[str]:
         options = self.options
         report = self.report
         has_kept = any(graph.extracted for graph in report.graphs)
         if self.collector.workspace.extract_folder and not self.problems.texts and not has_kept:
-            yield "--extract had nothing to keep: nothing was embedded in a .pte or a zip, or compiled."
+            yield "--extract had nothing to keep, since no model was unpacked or compiled."
+        if options.trace and os.path.exists(options.trace):  # Even a failed recording can leave one.
+            yield TRACE_WARNING
         if report.trace and options.trace and os.path.dirname(options.trace):  # The report leaves out its folder.
-            yield f"to see the trace, run: open {shlex.quote(options.trace)}"
+            yield f"To see the trace, run: open {shlex.quote(options.trace)}"
         if options.format == "text" and report.graphs and sys.stderr.isatty():
-            yield "to paste this into a GitHub issue, add --markdown."
+            yield "To paste this into a GitHub issue, add --markdown."
 
 
 def analyze_one(model_path: str | os.PathLike[str], compute_units: Any) -> list[tuple[str, str, str]]:
@@ -8430,9 +10083,11 @@ def analyze_one(model_path: str | os.PathLike[str], compute_units: Any) -> list[
     with ExitStack() as cleanup:
         collector = Collector(Options([os.fspath(model_path)], compute_units.name.lower()), cleanup)
         collector.collect()
-    if collector.problems.texts:
-        raise ComputePlanError(" ".join(collector.problems.texts))
     graphs = [graph for graph in collector.report.graphs if graph.is_planned]
+    problems = collector.problems
+    only_our_extras_failed = problems.texts == problems.bugs and graphs == collector.report.graphs
+    if problems.texts and not only_our_extras_failed:
+        raise ComputePlanError(" ".join(problems.texts))
     require(graphs, f"There is no compute plan for {model_path}: that takes a Mac, and a model with ops to place.")
     return [(graph.function, op.operator or op.type, op.device) for graph in graphs for op in graph.ops if op.device]
 
@@ -8457,7 +10112,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         Outputs.tell(str(error))
         return 1
     except MemoryError:
-        Outputs.tell("this model needs more memory to report on than there is.")
+        Outputs.tell("There is not enough memory to report on this model.")
         return 1
     except KeyboardInterrupt:
         return 130

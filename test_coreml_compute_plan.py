@@ -21,20 +21,19 @@ MASKED = {"refused": ["band_part"], "analytics": mil_text.analytics()}
 
 
 def test_the_example_names_its_steps_cause_and_fix():
-    result = run_process(EXAMPLE)
+    result = run_process(EXAMPLE, "--json")
     assert (result.status, result.err) == (0, "")
-    assert result.out.startswith("\n=== mixer.pte ===\n  Static check, not Core ML's plan.")
-    assert "forward:  partition 1 > aten::tanh.out > partition 2" in result.out
-    assert "cumsum next to mix" in result.out
-    assert "Try: multiply by a constant triangular matrix" in result.out
+    assert [step["kind"] for step in result.json["methods"][0]["steps"]] == ["coreml", "kernel", "coreml"]
+    cause = result.named("causes", "cumsum op")
+    assert cause["costliest"][0]["module"] == "mix"
+    assert "torch.ones(128, 128).triu()" in cause["fix"]
 
 
 def test_a_static_result_says_so_first_and_places_nothing(tmp_path):
     mac = Mac(tmp_path)
     for runner, flags in ((run, []), (mac.run, ["--static"])):
         out = runner(builders.masked(), *flags).out
-        assert out.startswith("\n=== masked.mlpackage ===\n  Static check, not Core ML's plan.")
-        assert "Refused by the ANE:  1 of 5 ops (1.5% of the arithmetic)" in out
+        assert out.startswith("\n=== masked.mlpackage ===\n  Static check")
         assert "  ANE: " not in out
         assert {op["device"] for op in runner(builders.masked(), "--json", *flags).ops} == {None}
     assert not mac.calls("compile")
@@ -63,25 +62,26 @@ def test_a_pte_reads_as_executorch_reads_it(name, tmp_path):
     assert result.status == (0 if result.json["graphs"] else 1)
 
 
-def test_a_pte_that_excludes_the_ane_says_so_with_the_answer():
-    out = run(PTE / "llm_int4_cpu_only.pte").out
-    assert out.splitlines()[4].startswith("  llm_int4_cpu_only.pte was exported with compute_units=cpu_only, so the")
-    assert out.index("backend.coreml.compute_units=cpu_and_ne") < out.index("per_channel")
-    assert out.count("per_channel") == 1  # Six partitions have this cause.
+def test_a_pte_that_excludes_the_ane_says_so_first_and_gets_no_forecast():
+    result = run(PTE / "llm_int4_cpu_only.pte", "--json")
+    assert result.names("causes") == ["compute_units=cpu_only", "per-block weights"]
+    assert result.named("causes", "per-block weights")["graph_count"] == 6
+    assert "compute_units=cpu_only" in result.findings["verdict"]
+    assert {op["forecast"] for op in result.ops} == {None}
 
 
 def test_a_pte_without_core_ml_shows_its_steps_and_fails():
     result = run(PTE / "xnnpack_only.pte")
     assert result.status == 1
-    assert "forward:  XnnpackBackend" in result.out
+    assert "XnnpackBackend" in result.out
     assert "has no Core ML partition" in result.err
+    assert "bf16" in result.err  # Its author may have used CoreMLPartitioner already.
 
 
 def test_models_that_are_not_programs():
-    assert "glmRegressor model has no ops to place" in run(builders.regressor()).out
-    out = run(builders.network()).out
-    assert "No rule judges its layers" in out
-    assert "innerProduct" in out
+    assert "glmRegressor model" in run(builders.regressor()).out
+    network = run(builders.network(), "--json")
+    assert (network.names("unchecked"), network.ops[0]["type"]) == (["the layers"], "innerProduct")
     graphs = run(builders.two_stages(), "--json").json["graphs"]
     assert [graph["label"] for graph in graphs] == [f"two_stages.mlmodel: stage {n}" for n in (1, 2)]
     assert {op["ane_supported"] for graph in graphs for op in graph["ops"]} == {None}
@@ -184,11 +184,9 @@ def test_a_plan_opens_with_executorchs_lines(tmp_path):
         "\n  Non-ANE op types:\n"
         "        1  ios18.band_part\n\n"
     )
-    assert "Route:  ANE x2 > CPU x1 > ANE x2  (2 switches)" in result.out
     assert "3   band_part   mask     fp16[1,16,16]   CPU" in result.out
-    assert f"Core ML says: {mil_text.REFUSAL}" in result.out
-    assert "Fixing it: about 0.875 -> 0.500 ms" in result.out
-    assert "\nMachine: Apple M4, 16 GB, macOS 27.0.1 (26A434); cpu_and_ne; coremltools " in result.out
+    assert mil_text.REFUSAL in result.prose
+    assert "\nMachine: Apple M4, 16 GB, macOS 27.0.1 (26A434); " in result.out
     assert [(call["units"], call["importable"]) for call in mac.calls("plan")] == [("CPU_AND_NE", [])]
     assert snapshot(builders.masked()) == before
 
@@ -236,7 +234,7 @@ def test_under_nohup_a_closed_terminal_does_not_stop_the_run(tmp_path):
     mac.wait_for("recording")
     process.send_signal(signal.SIGHUP)
     _, err = process.communicate(timeout=60)
-    assert (process.returncode, err) == (0, "")
+    assert (process.returncode, "Interrupted" in err) == (0, False)
 
 
 def test_a_terminal_sees_progress_a_hint_and_one_password_prompt(tmp_path):
@@ -281,13 +279,13 @@ def test_each_of_two_models_is_named_in_the_verdict(tmp_path):
 
 def test_a_saved_report_beside_a_model_compares_them(tmp_path):
     Mac(tmp_path, **MASKED).run(builders.masked(), "--save", tmp_path / "before.json")
-    out = run(tmp_path / "before.json", builders.masked()).out
-    assert [line.split()[:3] for line in out.splitlines()[3:5]] == [
-        ["masked.mlpackage", "(before.json)", "plan"],
-        ["masked.mlpackage", "static", "5"],
+    result = run(tmp_path / "before.json", builders.masked(), "--json")
+    assert [(graph["model"], graph["source"]) for graph in result.json["graphs"]] == [
+        ("masked.mlpackage (before.json)", "plan"),
+        ("masked.mlpackage", "static"),
     ]
-    assert "masked.mlpackage (before.json): Apple M4" in out
-    assert out.count("triangular mask") == 1
+    assert [model["machine"]["chip"] for model in result.json["models"]] == ["Apple M4", None]
+    assert result.named("causes", "band_part op")["graph_count"] == 2
 
 
 # --min_ane
@@ -297,7 +295,7 @@ def test_min_ane_with_a_plan(tmp_path):
     saved = tmp_path / "saved.json"
     result = Mac(tmp_path, refused=["cumsum"]).run(EXAMPLE, "--min_ane", "78", "--save", saved)
     assert result.status == 3  # 7 of 8 ops, but the kernel between the partitions counts too.
-    assert "not met: mixer.pte has 7 of 9 ops (77.8%) on the ANE" in result.err
+    assert "7 of 9 ops (77.8%)" in result.err
     assert run(saved, "--min_ane", "77.7").status == 0
 
 
@@ -307,13 +305,10 @@ def test_min_ane_with_the_static_check():
     assert "add --static" in result.err
     result = run(builders.masked(), "--static", "--min_ane", "80")
     assert result.status == 0
-    assert "not ruled out" in result.err
-    result = run(
-        builders.masked(), PTE / "conv_fp32_gpu.pte", PTE / "llm_int4_cpu_only.pte", "--static", "--min_ane", "1"
-    )
-    assert result.status == 3
-    assert "not met: llm_int4_cpu_only.pte has 0 of 16 ops" in result.err
-    assert "not met: masked" not in result.err
+    assert "static check" in result.err
+    models = (builders.masked(), PTE / "conv_fp32_gpu.pte", PTE / "llm_int4_cpu_only.pte")
+    result = run(*models, "--static", "--min_ane", "1", "--json")
+    assert (result.status, result.gates) == (3, ["met", "not met", "not met"])
     assert run(builders.network(), "--static", "--min_ane", "0").status == 1
 
 

@@ -1,10 +1,13 @@
 """Start the script's workers by forking a process that has coremltools loaded. Their aborts and kills stay real."""
 
+import atexit
 import functools
 import multiprocessing
 import multiprocessing.forkserver
 import os
+import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 from unittest import mock
 
@@ -13,13 +16,22 @@ ROOT = Path(__file__).resolve().parent.parent
 
 
 @functools.cache
+def idle_mac():
+    """The settings of a fake Mac that nothing is asked of. A worker that only infers shapes gets these."""
+    folder = Path(tempfile.mkdtemp(dir="/tmp"))
+    atexit.register(shutil.rmtree, folder)
+    (folder / "config.json").write_text("{}")
+    return {"FAKE_MAC": str(folder)}
+
+
+@functools.cache
 def server():
-    """Started on first use, under the environment of a fake Mac."""
+    """Started on first use, over the double."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["fake_worker", __name__, "pytest"])
-    settings = {"PYTHONPATH": f"{os.environ['PYTHONPATH']}{os.pathsep}{ROOT}", "PYTHONUNBUFFERED": "1"}
+    settings = {"PYTHONPATH": f"{ROOT / 'tests' / 'double'}{os.pathsep}{ROOT}", "PYTHONUNBUFFERED": "1"}
     # The server's socket outlives the test, so it stays out of that test's temp folder.
-    with mock.patch.dict(os.environ, settings), mock.patch("tempfile.tempdir", "/tmp"):
+    with mock.patch.dict(os.environ, settings | idle_mac()), mock.patch("tempfile.tempdir", "/tmp"):
         multiprocessing.forkserver.ensure_running()
     return context
 
@@ -33,11 +45,21 @@ def work(*arguments):
 class Worker:
     """As much of Popen as the script uses."""
 
-    def __init__(self, command, stdout, env, **_):
+    def __init__(self, command, stdout, env=None, **_):
+        env = idle_mac() | dict(env or os.environ)
         arguments = command[command.index("--worker") :]
-        self.process = server().Process(target=work, args=(arguments, stdout.name, dict(env), os.getcwd()))
+        self.process = server().Process(target=work, args=(arguments, stdout.name, env, os.getcwd()))
         self.process.start()
         self.pid = self.process.pid
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.wait()
+
+    def kill(self):
+        self.process.kill()
 
     def poll(self):
         return self.process.exitcode

@@ -33,6 +33,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 class Result:
     def __init__(self, status, out, err):
         assert "Traceback" not in err, err
+        assert "a bug in this script" not in err or os.environ.get("EXPECT_A_BUG"), err
         self.status, self.out, self.err = status, out, err
 
     @property
@@ -43,6 +44,36 @@ class Result:
     @property
     def ops(self):
         return [op for graph in self.json["graphs"] for op in graph["ops"]]
+
+    @property
+    def findings(self):
+        return self.json["findings"]
+
+    @property
+    def prose(self):
+        """The text report on one line, so that a phrase is found wherever it was wrapped."""
+        return " ".join(self.out.split())
+
+    def names(self, kind):
+        """The names of the causes, suspects, precision_risks or unchecked things, without the normal ops."""
+        return [item["name"] for item in self.findings[kind] if item.get("kind") != "normal"]
+
+    def named(self, kind, name):
+        (item,) = (item for item in self.findings[kind] if item["name"] == name)
+        return item
+
+    def notes(self, title=""):
+        return [note for note in self.findings["notes"] if note.startswith(title)]
+
+    @property
+    def gates(self):
+        return [gate["outcome"] for gate in self.findings["gates"]]
+
+
+def open_case(name):
+    """A model from tests/cases/open, by its name without the suffix."""
+    (found,) = (model for model in (CASES / "open").iterdir() if model.stem == name)
+    return found
 
 
 def refusals(result):
@@ -104,7 +135,8 @@ class Mac:
 
     Settings for Core ML: refused (op types, or "*"), prefer (a device), weight, placed (constant types that get a
     device), replay (rows of a plan.tsv), analytics (the file's text, in which {model} is the model's name), ane,
-    library, broken_python, latencies (ms per compute unit), ramp (the ANE starts slow), clock, and faults: dicts with
+    library, broken_python, latencies (ms per compute unit), load_ms, ramp (the ANE starts slow), clock, outputs (see
+    fake_outputs.py), reuses_cache (only the first plan writes analytics.mil), and faults: dicts with
     `do` (abort, kill, hang, raise, noise, flood, empty) and, to narrow them, stage (compile,
     plan, load, predict), units, private and model; `words` is what Core ML says.
     Settings for the commands: macos, sysctl, pmset, password, sudo_refusal, samplers, idle_mw, busy_mw, power_text,

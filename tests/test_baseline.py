@@ -47,9 +47,8 @@ def test_a_head_that_is_joined_again_remains_now_in_the_concat(baseline):
 
 
 def test_a_new_cause_fails_the_gate():
-    result = run(export("wav2vec2"), "--baseline", export("wav2vec2_split_kernel"), "--no_regression")
-    assert result.status == 3
-    assert "a new cause, large conv kernel" in result.err
+    result = run(export("wav2vec2"), "--baseline", export("wav2vec2_split_kernel"), "--no_regression", "--json")
+    assert (result.status, changes(result)[1]) == (3, ["large conv kernel"])
 
 
 def test_more_of_an_old_cause_fails_the_gate(tmp_path):
@@ -58,7 +57,7 @@ def test_more_of_an_old_cause_fails_the_gate(tmp_path):
     (tmp_path / "b.mil").write_text(mil_text.program(relu, relu, acos, acos))
     result = run(tmp_path / "b.mil", "--baseline", tmp_path / "a.mil", "--no_regression")
     assert result.status == 3
-    assert "75.0% -> 50.0%" in result.err
+    assert "75.0% -> 50.0%" in result.out
 
 
 def test_what_a_fix_uncovers_is_not_new(tmp_path):
@@ -75,11 +74,11 @@ def test_two_plans_compare_shares_switches_and_times_and_the_saved_report_keeps_
     before, after = tmp_path / "before.json", tmp_path / "after.json"
     mac("a", 4, refused=["band_part"]).run(builders.masked(), *BENCHMARK, "--save", before)
     out = mac("b", 2).run(builders.masked(), *BENCHMARK, "--baseline", before, "--save", after).out
-    for line in ("Fixed:  band_part op", "ANE:  80.0% -> 100.0%", "Switches:  2 -> 0", "CPU_AND_NE:  4.00 -> 2.00 ms"):
+    for line in ("Fixed: band_part op", ": 80.0% -> 100.0%", ": 2 -> 0", "CPU_AND_NE: 4.00 -> 2.00 ms"):
         assert line in out
     assert run(after).out == out
     elsewhere = mac("c", 2, sysctl={"machdep.cpu.brand_string": "Apple M1"})
-    out = elsewhere.run(builders.masked(), *BENCHMARK, "--baseline", before).out
+    out = elsewhere.run(builders.masked(), *BENCHMARK, "--baseline", before).prose
     assert "a plan on Apple M4 under cpu_and_ne and this is a plan on Apple M1" in out
     assert "Time of" not in out
     assert "Switches" not in out
@@ -90,7 +89,7 @@ def test_a_plan_and_a_static_check_are_compared_on_what_they_share(tmp_path):
     result = run(builders.masked(), "--baseline", tmp_path / "before.json", "--no_regression", "--json")
     assert changes(result) == ([], [], ["band_part op"])  # Not "fixed: refused neighbour".
     assert result.status == 0
-    assert "so only what both can show is compared" in result.err
+    assert "only what both can show" in result.err
     assert "%" not in json.dumps(result.json["findings"]["changes"])
 
 
@@ -105,10 +104,10 @@ def test_a_baseline_that_is_missing_or_cannot_be_judged_is_no_pass(tmp_path):
 def test_min_ane_passes_a_wide_head_but_says_so_and_min_ane_compute_does_not():
     result = run(export("llm"), "--static", "--min_ane", 80)
     assert result.status == 0
-    assert "only 4.8% of its arithmetic" in result.err
+    assert "only 4.7% of the work" in result.err
     result = run(export("llm"), "--static", "--min_ane_compute", 85)
     assert result.status == 3
-    assert "4.8% of its arithmetic not ruled out" in result.err
+    assert "4.7% of the FLOPs" in result.err
 
 
 def test_min_ane_compute_leaves_out_normal_ops_and_needs_a_plan_or_static(tmp_path):
@@ -121,7 +120,7 @@ def test_min_ane_compute_leaves_out_normal_ops_and_needs_a_plan_or_static(tmp_pa
 
 
 def test_abbreviations_that_worked_still_work():
-    assert "--min_ane 10 met" in run(builders.masked(), "--static", "--min", 10).err
+    assert "--min_ane 10: met" in run(builders.masked(), "--static", "--min", 10).err
     assert "--benchmark and --power need macOS" in run(builders.masked(), "--b", "--p").err
 
 
@@ -142,20 +141,20 @@ def test_xcodes_report_alone_is_compared_by_its_share(tmp_path):
     bundle = xcode.write(tmp_path, xcode.rows(run(builders.masked(), "--json").ops, refused=["band_part"]))
     result = run(builders.masked(), "--plan", bundle, "--baseline", bundle, "--no_regression", "--json")
     assert changes(result) == ([], [], [])
-    assert "Compute on the ANE:  80.0% -> 80.0%" in result.json["findings"]["changes"]["lines"]
+    assert "80.0% -> 80.0%" in " ".join(result.findings["changes"]["lines"])
     assert result.status == 0
 
 
 def test_moving_an_op_out_of_core_ml_is_a_regression():
     result = run(EXAMPLE, "--baseline", PTE / "conv.pte", "--no_regression")
-    assert "Steps outside Core ML:  0 -> 1" in result.out
-    assert "more steps outside Core ML" in result.err
+    assert result.status == 3
+    assert "steps outside Core ML rose from 0 to 1" in result.err
 
 
 def test_a_failure_against_an_older_versions_baseline_says_that_its_rules_differ():
     result = run(export("wav2vec2"), "--baseline", ROOT / "tests/reports/schema_1_llm.json", "--no_regression")
     assert result.status == 3
-    assert "version 0.1.0, whose rules differ" in result.err
+    assert "Version 0.1.0 saved the baseline" in result.err
 
 
 def test_a_suspect_or_a_chip_that_comes_or_goes_is_told_but_gates_nothing():
@@ -165,9 +164,9 @@ def test_a_suspect_or_a_chip_that_comes_or_goes_is_told_but_gates_nothing():
     ranged, fixed = case("ct1909_norm_enumerated.fixed_range"), case("ct1909_norm_enumerated.fixed_static")
     result = run(ranged, "--baseline", fixed, "--no_regression", "--static", "--min_ane_compute", 95)
     assert result.status == 0
-    assert "New warnings:  range shape" in result.out
-    assert "though its range shape may keep it all off" in result.err
+    assert "New warnings: range shape" in result.out
+    assert "range shape may still keep it all off" in result.err
     out = run(
         case("mobius61_periodic_activation.fixed"), "--baseline", case("mobius61_periodic_activation.bad_short")
     ).out
-    assert "Warnings gone:  needs an M3" in out
+    assert "Warnings gone: needs an M3" in out

@@ -50,10 +50,11 @@ def test_a_large_kernel_and_a_long_input_are_found_in_their_modules(report):
     assert causes.keys() == {"large conv kernel", "oversized axis"}
     (conv,) = causes["large conv kernel"]["costliest"]
     assert (conv["module"], conv["in_module"]) == ("net_wav2vec2_encoder_pos_conv_embed_conv", True)
-    assert conv["detail"] == "its kernel is 128, and the limit is 15 wide and 31 high"
+    assert conv["detail"] == "Its kernel is 128 wide. The ANE allows 15."
+    assert "makes 9 convs" in causes["large conv kernel"]["fix"]
     axis = causes["oversized axis"]
     assert (axis["origin"], axis["depends_on"]) == ("input", ["x"])
-    assert axis["costliest"][0]["detail"] == "its input is 160,000 long, and the limit is 65,536"
+    assert "160,000" in axis["costliest"][0]["detail"]
 
 
 def test_a_mask_that_depends_on_no_input_becomes_a_buffer(report):
@@ -69,7 +70,7 @@ def test_an_llm_has_a_wide_head_and_indices_from_its_range_shape(report):
     (linear,) = head["costliest"]
     assert (head["name"], linear["module"], linear["in_module"]) == ("oversized axis", "emb", False)
     assert "151,936" in linear["detail"]
-    assert "tied embedding" in head["fix"]
+    assert "151,936 values make 10 outputs" in head["fix"]
     assert (shape["name"], shape["depends_on"]) == ("range shape", ["mask"])
     assert "pass the position as an input" in shape["fix"]  # Padding the mask would move the write.
     assert any("cache write" in op["detail"] for op in shape["costliest"])
@@ -124,7 +125,7 @@ def test_indices_from_topk_are_one_cheap_finding(variant, report):
     (cause,) = refusals(report(f"rfdetr1495_topk.{variant}"))
     assert cause["origin"] == "topk"
     assert cause["flops_share"] < 0.01
-    assert cause["fix"].startswith("leave it")
+    assert "leave these ops" in cause["fix"]
 
 
 def test_a_scatter_takes_the_ops_that_make_its_indices_with_it(report):
@@ -132,11 +133,12 @@ def test_a_scatter_takes_the_ops_that_make_its_indices_with_it(report):
     assert (cause["name"], cause["op_count"], cause["depends_on"]) == ("scatter_along_axis op", 3, ["position"])
 
 
-def test_each_wide_pool_is_shown_and_a_neural_network_is_sent_to_an_ml_program():
-    out = run(path("yolov5_2526_pools.bad")).out
-    assert "9 wide" in out
-    assert "13 wide" in out
-    assert 'convert_to="mlprogram")`, which can be checked' in run(path("yolov5_2526_pools.bad_neuralnetwork")).out
+def test_each_wide_pool_gets_its_own_chain_and_a_neural_network_is_sent_to_an_ml_program():
+    (cause,) = refusals(run(path("yolov5_2526_pools.bad"), "--json"))
+    assert "The 9x9 pool becomes 2 pools of 5x5 (stride 1, padding 2)." in cause["fix"]
+    assert "The 13x13 pool becomes 2 pools of 7x7 (stride 1, padding 3)." in cause["fix"]
+    network = run(path("yolov5_2526_pools.bad_neuralnetwork"), "--json")
+    assert 'convert_to="mlprogram"' in network.named("unchecked", "the layers")["detail"]
 
 
 # Chips
@@ -146,8 +148,7 @@ def test_each_wide_pool_is_shown_and_a_neural_network_is_sent_to_an_ml_program()
 def test_sin_needs_an_m3(variant, report):
     result = report(f"mobius61_periodic_activation.{variant}")
     assert {op["type"]: op["needs_chip"] for op in result.ops if op["needs_chip"]} == {"sin": "M3"}
-    assert "Needs an M3: 2 ops (such as sin," in notes(result)
-    assert "0.2% of the arithmetic" in notes(result)
+    assert any("On an M1 or M2, 2 more ops (0.2% of the FLOPs)" in note for note in result.notes("Older chips"))
 
 
 # Suspects
@@ -156,9 +157,9 @@ def test_sin_needs_an_m3(variant, report):
 @pytest.mark.parametrize(
     ("name", "suspect", "words"),
     [
-        ("ct2631_state_width.bad", "state width", "memory is 270 wide, which is no multiple of 32"),
+        ("ct2631_state_width.bad", "state width", "memory is 270 wide"),
         ("llm_shifted_state.bad", "state written by concat", "keys is written by `concat`"),
-        ("llm_multifunction_state.bad", "multifunction states", "states in a multifunction model"),
+        ("llm_multifunction_state.bad", "multifunction states", "has 1 state"),
         ("ct2450_deconv_stride.bad_fp16", "conv_transpose stride", "stride of 16"),
         ("ct1909_norm_enumerated.fixed_range", "range shape", "range [1..3,2048,2048]"),
     ],
@@ -207,7 +208,7 @@ def test_a_plan_on_the_ane_clears_the_suspects_until_a_prediction_fails(tmp_path
 
 @pytest.mark.parametrize("name", ["cache_by_mask", "llm_multifunction_state.fixed", "llm"])
 def test_a_stateful_model_without_a_plan_hears_of_states(name):
-    assert run(path(name)).out.count("frequent cause") == 1
+    assert len(run(path(name), "--json").notes("States")) == 1
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,12 @@
 """Causes, their prices and their order, and the notes."""
 
 import json
+import re
 
 import pytest
 
 from tests import builders, mil_text
-from tests.harness import PTE, Mac, run, run_mil
+from tests.harness import CASES, PTE, Mac, run, run_mil
 from tests.mil_text import TENSOR, analysed, recording
 
 
@@ -17,7 +18,7 @@ def findings(tmp_path, text):
     ("model", "settings", "cause", "fix"),
     [
         (builders.fp32, {"refused": ["*"]}, "fp32 compute", "compute_precision=ct.precision.FLOAT16"),
-        (builders.lstm, {"refused": ["lstm"]}, "lstm op", "unroll the cell"),
+        (builders.lstm, {"refused": ["lstm"]}, "lstm op", "Unroll the cell"),
         (builders.ranged, {"refused": ["*"]}, "range shape", "ct.EnumeratedShapes"),
         (builders.ranged, {"prefer": "CPU"}, "range shape", "ct.EnumeratedShapes"),
         (builders.vocabulary_head, {"refused": ["linear"]}, "oversized axis", "separate outputs"),
@@ -27,31 +28,26 @@ def findings(tmp_path, text):
 )
 def test_a_public_complaint_gets_its_cause_and_fix(model, settings, cause, fix, tmp_path):
     mac = Mac(tmp_path, **settings)
-    assert f"Likely main cause: {cause}." in mac.run(model(), "--json").json["findings"]["verdict"]
-    assert mac.run(model()).out.count(fix) == 1
+    first = mac.run(model(), "--json").findings["causes"][0]
+    assert (first["name"], first["source"]) == (cause, "likely")
+    assert fix in first["fix"]
     if model is not builders.small_matmul:  # Only Core ML can say what it does not choose.
-        static = run(model()).out
-        assert cause in static.lower()
-        assert fix in static
+        static = run(model(), "--json").findings
+        (found,) = static["causes"] + static["suspects"]
+        assert found["name"] == cause
+        assert fix in found["fix"]
 
 
 def test_per_channel_weights_are_not_blamed():
-    assert "none of 1 op" in run(builders.int4("per_channel")).out
+    assert run(builders.int4("per_channel"), "--json").names("causes") == []
 
 
 def test_a_pte_gets_executorchs_fixes():
     assert "generate_compile_specs(compute_precision=ct.precision.FLOAT16)" in run(PTE / "conv_fp32_gpu.pte").out
-    out = run(PTE / "range_shape.pte").out
+    out = run(PTE / "range_shape.pte").prose
     assert "x fp32[2,16] (range [2..64,16])" in out
     assert "generate_enumerated_shapes_compile_spec" in out
-    assert "ange shape" not in run(PTE / "enumerated_shapes.pte").out
-
-
-def test_a_few_fp32_ops_in_an_fp16_model_get_another_fix(tmp_path):
-    relu = f"{TENSOR} y = relu(x = x)"
-    (cause,) = findings(tmp_path, mil_text.program(relu, relu, "tensor<fp32, [4]> z = mul(x = x)"))["causes"]
-    assert cause["name"] == "fp32 compute"
-    assert cause["fix"].startswith("the rest is fp16 already")
+    assert run(PTE / "enumerated_shapes.pte", "--json").names("suspects") == ["enumerated shapes"]
 
 
 def test_a_cheap_op_that_splits_the_route_outranks_a_dearer_one_at_its_end(tmp_path):
@@ -92,58 +88,71 @@ def test_a_recording_without_the_ane_blames_no_op(tmp_path):
     assert [cause["kind"] for cause in findings(tmp_path, text)["causes"]] == ["excluded"]
 
 
-def test_normal_edge_ops_stay_out_of_the_verdict(tmp_path):
-    mac = Mac(tmp_path, refused=["cast"])
-    out = mac.run(PTE / "conv.pte").out
-    assert "  ANE:     4 / 6 ( 66.7%)" in out
-    assert "Estimated compute:  ANE 100.0%, not counting 2 normal edge ops" in out
-    assert "Try:" not in out
-    verdict = mac.run(PTE / "conv.pte", "--json").json["findings"]["verdict"]
-    assert verdict.startswith("Core ML puts 4 of 4 ops on the ANE (100.0% of the estimated compute), not counting 2")
+def test_normal_ops_are_no_cause_but_the_headlines_share_is_the_tables(tmp_path):
+    text = recording(
+        analysed(f"{TENSOR} a = cast(x = x)", "bnns", "Invalid input tensor format: fp32", bnns=9),
+        analysed(f"{TENSOR} y = relu(x = a)", "ane", ane=1, bnns=2),
+    )
+    result = run_mil(tmp_path, text)
+    assert result.names("causes") == []
+    assert re.findall(r"\d+ of \d+ ops?|[\d.]+%", result.findings["verdict"]) == ["1 of 1 op", "10.0%", "90.0%"]
 
 
-def test_notes_appear_only_when_they_apply(tmp_path):
-    assert "column fp16[1,512,128,1] takes 32x its size, 4.06 MB more" in run(builders.narrow()).out
-    report = run(builders.masked(), "--json").json
-    assert "1 GB" not in json.dumps(report)
-    report["graphs"][0]["size_bytes"] = 1_200_000_000
-    (tmp_path / "big.json").write_text(json.dumps(report))
-    assert "Over 1 GB: the Core ML model takes 1.20 GB" in run(tmp_path / "big.json").out
+def test_the_padded_axis_is_only_in_the_json_and_in_the_long_report():
+    (note,) = run(builders.narrow(), "--json").notes("Memory")
+    assert "column fp16[1,512,128,1] takes 4.06 MB more" in note
+    assert "4.06 MB" in run(builders.narrow(), "--show_ops").prose
+    assert "4.06 MB" not in run(builders.narrow()).prose
 
 
 @pytest.mark.parametrize(
-    ("items", "folded"),
+    ("chip", "size", "settings", "cause"),
     [
-        ("a b c", "a > b > c"),
-        ("s " + "a b " * 32 + "e", "s > (a > b) x32 > e"),
-        ("a b a b c " * 3, "((a > b) x2 > c) x3"),
-        ("a a a b", "(a) x3 > b"),
+        ("Apple M2 Pro", 1_200_000_000, {"refused": ["*"]}, "weights too large"),
+        ("Apple M3", 1_200_000_000, {"prefer": "CPU"}, "weights too large"),
+        ("Apple M3", 1_200_000_000, {}, None),
+        ("Apple M3", 1_050_000_000, {"refused": ["*"]}, "ANE compile failure"),
+        ("Apple M4", 1_200_000_000, {"refused": ["*"]}, "ANE compile failure"),
     ],
 )
-def test_repeats_fold(items, folded, tmp_path):
-    steps = [{"kind": "kernel", "name": name} for name in items.split()]
-    report = {"schema": 1, "graphs": [], "methods": [{"model": "m", "name": "forward", "steps": steps}]}
+def test_a_large_model_gets_a_note_and_on_an_older_mac_a_cause(chip, size, settings, cause, tmp_path):
+    mac = Mac(tmp_path, sysctl={"machdep.cpu.brand_string": chip}, **settings)
+    small = mac.run(CASES / "reports/ct1909_norm_enumerated.fixed_static.mlpackage", "--json")
+    assert small.notes("Large model") == []
+    report = small.json
+    report["graphs"][0]["size_bytes"] = size
+    (tmp_path / "large.json").write_text(json.dumps(report))
+    large = run(tmp_path / "large.json", "--json")
+    assert large.names("causes") == [cause] * bool(cause)
+    assert "M1, M2 or M3 Mac" in large.notes("Large model")[0]
+
+
+@pytest.mark.parametrize(
+    ("size", "text"), [(5, "5 bytes"), (1_000, "1.00 kB"), (999_900, "1.00 MB"), (12e9, "12.0 GB")]
+)
+def test_sizes_read_as_people_write_them(size, text, tmp_path):
+    report = run(builders.masked(), "--json").json
+    report["models"][0]["size_bytes"] = size
     (tmp_path / "saved.json").write_text(json.dumps(report))
-    assert f"forward:  {folded}\n" in run(tmp_path / "saved.json").out
+    assert f"Model: {text};" in run(tmp_path / "saved.json").out
 
 
 def test_a_classifiers_labelling_is_not_blamed_on_fp32():
-    out = run(builders.classifier()).out
-    assert "none of 4 ops, not counting 1 normal edge op" in out
+    causes = run(builders.classifier(), "--json").findings["causes"]
+    assert [(cause["kind"], cause["op_count"]) for cause in causes] == [("normal", 1)]
 
 
 def test_a_second_obstacle_behind_the_first_is_named(tmp_path):
     text = mil_text.program("tensor<fp32, [1, 128256]> y = linear(x = x)")
     found = findings(tmp_path, text)
     assert [cause["name"] for cause in found["causes"]] == ["fp32 compute"]
-    assert found["notes"][0].startswith("Oversized axis: behind its first refusal, linear (y) has this one too")
+    assert "128,256 values make 8 outputs" in found["notes"][0]
 
 
 def test_with_several_models_the_verdict_and_the_advice_name_theirs():
     found = run(builders.small_matmul(), builders.fp32(), builders.narrow(), "--json").json["findings"]
-    assert found["verdict"].startswith("3 models; the summary has each. fp32.mlpackage: Static check")
-    assert "refuses 2 of 2 ops" in found["verdict"]
-    assert found["recommendation"][0].startswith("First, for fp32 compute in fp32.mlpackage: ")
+    assert re.findall(r"\w+\.mlpackage", found["verdict"]) == ["fp32.mlpackage"]
+    assert found["recommendation"][0].startswith("For fp32 compute in fp32.mlpackage: ")
 
 
 @pytest.mark.parametrize("op", ["non_maximum_suppression", "acos"])

@@ -3,10 +3,13 @@
 import os
 import shutil
 import zipfile
+from pathlib import Path
 from unittest import mock
 
+import pytest
+
 from tests import builders
-from tests.harness import CASES, EXAMPLE, run
+from tests.harness import CASES, EXAMPLE, PTE, run
 
 
 def names(path):
@@ -90,3 +93,39 @@ def test_a_zip_of_a_package_with_a_linked_file_says_so(tmp_path):
         archive.writestr("m.mlpackage/Manifest.json", "{}")
         archive.writestr(link, "../../blobs/abc")
     assert "holds symlinks" in run(tmp_path / "m.zip").err
+
+
+def test_a_model_and_its_zip_are_one_model_but_a_zip_of_another_is_not_skipped(tmp_path):
+    shutil.copytree(builders.masked(), tmp_path / "models" / "w.mlpackage")
+    zip_up(tmp_path / "models", tmp_path / "models")
+    zip_up(tmp_path / "models" / "w.mlpackage", tmp_path / "w")
+    assert names(tmp_path) == ["w.mlpackage"]
+    shutil.copy(EXAMPLE, tmp_path / "m.pte")
+    with zipfile.ZipFile(tmp_path / "m.pte.zip", "w") as archive:
+        archive.write(PTE / "conv.pte", "m.pte")
+    assert names(tmp_path) == ["m.pte", "m.pte (2)", "w.mlpackage"]
+
+
+def test_a_zip_whose_weights_are_a_symlink_is_still_checked(tmp_path):
+    model = shutil.copytree(builders.masked(), tmp_path / "m.mlpackage")
+    with zipfile.ZipFile(tmp_path / "m.zip", "w") as archive:
+        for path in filter(os.path.isfile, model.rglob("*")):
+            member = zipfile.ZipInfo(str(path.relative_to(tmp_path)))
+            member.external_attr = (0o120777 if path.name == "weight.bin" else 0o100644) << 16
+            archive.writestr(member, path.read_bytes())
+    assert names(tmp_path / "m.zip") == ["m.mlpackage"]
+
+
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [("empty.mlpackage", os.mkdir), ("gone.pte", lambda path: path.symlink_to("nowhere")), ("cut.pte", Path.touch)],
+)
+def test_a_model_that_cannot_be_read_is_an_error_and_unchecked(name, make, tmp_path):
+    (tmp_path / "in").mkdir()
+    shutil.copy(PTE / "conv.pte", tmp_path / "in")
+    make(tmp_path / "in" / name)
+    result = run(tmp_path / "in", "--static", "--min_ane", 1, "--json")
+    assert (result.status, [gap["graph"] for gap in result.findings["unchecked"]]) == (1, [f"in/{name}"])
+    assert name in result.findings["gates"][0]["detail"]
+    for flags in ([], ["--markdown"]):
+        assert f"Not checked: in/{name}" in run(tmp_path / "in", *flags).out

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from tests import builders, mil_text
-from tests.harness import CASES, PTE, Mac, refusals, run
+from tests.harness import CASES, PTE, Mac, open_case, refusals, run, run_mil
 
 BIG = "tensor<fp16, [1, 256, 64, 64]>"
 
@@ -26,8 +26,7 @@ def convs(tmp_path, *kinds, tensor=BIG, channels=256):
 def test_it_is_labelled_as_ours_sets_no_device_and_prints_no_time(tmp_path):
     model = convs(tmp_path, "conv", "acos", "conv")
     out = run(model).out
-    assert "  Our forecast for an M4:  ANE x1 > CPU x1 > ANE x1\n" in out
-    assert re.search(r"\n  conv +2 +\. ", out)
+    assert "  Our forecast for an M4 Mac: 2 ops on the ANE and 1 on the CPU." in out
     assert not re.search(r"\bms\b", out)
     assert [(op["forecast"], op["device"]) for op in run(model, "--json").ops] == [
         ("ANE", None),
@@ -62,33 +61,33 @@ def test_a_cheap_op_in_mid_model_outranks_a_harmless_one_at_the_start(tmp_path):
 def test_a_cause_that_costs_nothing_is_called_negligible():
     result = run(CASES / "exports/whisper_tiny.mlpackage", "--json")
     assert [cause["negligible"] for cause in refusals(result)] == [True]
-    assert "negligible" in result.json["findings"]["verdict"]
+    assert "Main cause" not in result.findings["verdict"]
 
 
 def test_one_op_that_holds_a_small_model_on_the_cpu(tmp_path):
     model = convs(tmp_path, "conv", "conv", "acos", "conv", "conv", tensor="tensor<fp16, [1, 64, 32, 32]>", channels=64)
-    out = run(model).out
-    assert "CPU x5  (a close call)" in out
-    assert "by our forecast, 5 ops would move to the ANE" in out
-    assert "Too small" not in out
+    result = run(model, "--json")
+    assert {op["forecast"] for op in result.ops} == {"CPU"}
+    assert (refusals(result)[0]["forecast_moved"], result.findings["close_calls"]) == (5, ["m.mil"])
+    assert result.notes() == []
 
 
 def test_a_model_that_is_too_small_is_told_so_and_passes_the_gates():
-    result = run(builders.small_matmul(), "--static", "--min_ane", 100, "--min_ane_compute", 100)
-    assert "Too small for the ANE: our forecast" in result.out
+    result = run(builders.small_matmul(), "--static", "--min_ane", 100, "--min_ane_compute", 100, "--json")
+    assert result.notes("There is too little work")
     assert result.status == 0
 
 
 @pytest.mark.parametrize(
     ("model", "why"),
     [
-        (builders.ranged, "a flexible shape"),
-        (lambda: PTE / "enumerated_shapes.pte", "a flexible shape"),
+        (builders.ranged, "a shape is flexible"),
+        (lambda: PTE / "enumerated_shapes.pte", "a shape is flexible"),
         (builders.loop, "a loop"),
     ],
 )
 def test_there_is_none_where_it_would_mean_nothing(model, why):
-    assert f"No forecast, since {why}" in run(model()).out
+    assert f"since {why}" in run(model()).prose
     assert {op["forecast"] for op in run(model(), "--json").ops} == {None}
 
 
@@ -96,3 +95,15 @@ def test_a_plan_has_no_forecast(tmp_path):
     mac = Mac(tmp_path)
     assert {op["forecast"] for op in mac.run(builders.masked(), "--json").ops} == {None}
     assert "forecast" not in mac.run(builders.masked()).out
+
+
+def test_only_the_partition_that_is_too_small_is_told_so():
+    (note,) = run(open_case("seg_parts"), "--json").notes("There is too little work")
+    assert re.findall(r"partition \d", note) == ["partition 2"]
+
+
+@pytest.mark.parametrize(("perm", "ratio"), [([0, 2, 1, 3], 68.8 / 87.4), ([0, 1, 3, 2], 68.8 / 2.44)])
+def test_a_transpose_that_moves_the_last_axis_is_slow_on_the_cpu(perm, ratio, tmp_path):
+    statement = f"{BIG} y = transpose(perm = tensor<int32, [4]>({perm}), x = x)"
+    (op,) = run_mil(tmp_path, mil_text.program(statement, inputs=f"{BIG} x")).ops
+    assert op["forecast_cost"]["CPU"] / op["forecast_cost"]["ANE"] == pytest.approx(ratio)

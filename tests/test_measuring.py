@@ -1,6 +1,8 @@
 """--benchmark, --power and --trace, through the double. Every figure here is scripted."""
 
+import json
 import plistlib
+import re
 import signal
 import sys
 
@@ -43,7 +45,7 @@ def test_the_median_is_the_true_one_and_leaves_out_the_warm_up(iterations, media
     [
         ((4, 6, 2, 9), "CPU_AND_NE (2.00x faster than ALL)", ["The ANE is working"], ".cpuAndNeuralEngine"),
         ((6, 2, 20, 9), "CPU_AND_GPU (3.00x faster than ALL)", ["CPU_AND_GPU beats ALL", "far slower"], ".cpuAndGPU"),
-        ((5, 5.1, 5.1, 5.1), "ALL\n", ["no accelerator helps", "Suspect a silent fallback"], ".all"),
+        ((5, 5.1, 5.1, 5.1), "ALL\n", ["neither the GPU nor", "Suspect a silent fallback"], ".all"),
     ],
 )
 def test_each_verdict_and_the_setting_to_use(medians, fastest, verdicts, setting, tmp_path):
@@ -52,12 +54,12 @@ def test_each_verdict_and_the_setting_to_use(medians, fastest, verdicts, setting
         "The ANE is working",
         "CPU_AND_GPU beats ALL",
         "far slower",
-        "no accelerator helps",
+        "neither the GPU nor",
         "Suspect a silent fallback",
     )
     assert [verdict for verdict in every if verdict in out] == verdicts
     assert f"Fastest Config: {fastest}" in out
-    assert f"configuration.computeUnits = {setting}`" in out
+    assert f"configuration.computeUnits = {setting}`" in out.split("===")[2]  # In the first section.
     assert "Warning" not in out
 
 
@@ -67,8 +69,8 @@ def test_no_verdict_from_noise_and_a_warning_for_each_condition(tmp_path):
         tmp_path, latencies=latencies(6, 5, 5.5, 7, spread=0.5), pmset=pmset, sysctl={"sysctl.proc_translated": "1"}
     )
     findings = mac.run(builders.masked(), *BENCHMARK, "--json").json["findings"]
-    assert findings["comparisons"][0]["verdicts"] == ["CPU_AND_GPU's lead over ALL is within the runs' own spread."]
-    assert findings["comparisons"][0]["recommendation"].startswith("Use ALL")
+    assert findings["comparisons"][0]["verdicts"] == ["CPU_AND_GPU's lead over ALL is too small to tell from noise."]
+    assert findings["comparisons"][0]["recommended"] == "all"
     for words, warning in zip(
         ("battery", "Low Power", "thermal", "Rosetta", "noisy"), findings["warnings"], strict=True
     ):
@@ -98,10 +100,14 @@ def test_a_virtual_machine_is_kept_to_the_cpu(tmp_path):
 
 
 def test_a_pte_is_timed_by_partition_and_summed(tmp_path):
-    out = Mac(tmp_path, latencies=latencies(4, 6, 2, 9, spread=0)).run(EXAMPLE, *BENCHMARK, "--markdown").out
-    assert "| CPU_ONLY | 18.0 | 18.0 | 18.0 | 500 | 4.50x |" in out.split("the sum of its partitions")[1]
-    assert "the steps between them are left out" in out
-    assert out.count("Use CPU_AND_NE. ExecuTorch: `CoreMLBackend.generate_compile_specs(compute_unit=") == 1
+    saved = tmp_path / "saved.json"
+    mac = Mac(tmp_path, latencies=latencies(4, 6, 2, 9, spread=0))
+    (comparison,) = mac.run(EXAMPLE, *BENCHMARK, "--json", "--save", saved).findings["comparisons"]
+    assert [(one["median_ms"], one["load_ms"]) for one in comparison["timings"]] == [(ms, 500) for ms in (8, 12, 4, 18)]
+    assert "generate_compile_specs(compute_unit=ct.ComputeUnit.CPU_AND_NE)" in comparison["recommendation"]
+    markdown = run(saved, "--markdown").out
+    unfolded = re.sub(r"<details>.*?</details>", "", markdown, flags=re.DOTALL)
+    assert (markdown.count("| CPU_ONLY |"), unfolded.count("| CPU_ONLY |")) == (3, 1)
 
 
 def test_a_pipeline_is_timed_whole(tmp_path):
@@ -188,7 +194,7 @@ def test_enumerated_shapes_that_do_not_pair_are_refused():
     ("settings", "verdict"),
     [
         ({"samplers": ["cpu_power", "gpu_power"]}, "ANE active: it drew 1,500 mW more"),
-        ({"busy_mw": {"ANE": 0, "GPU": 5, "CPU": 4000}}, "Suspect a silent fallback: the ANE read idle"),
+        ({"busy_mw": {"ANE": 0, "GPU": 5, "CPU": 4000}}, "Suspect a silent fallback: the ANE read as idle"),
         ({key: {"ANE": 0, "GPU": 9, "CPU": 0} for key in ("idle_mw", "busy_mw")}, "Unavailable: the power counters"),
         ({key: {"GPU": 9, "CPU": 50} for key in ("idle_mw", "busy_mw")}, "Unavailable: powermetrics gave no ANE"),
         ({"faults": [{"do": "abort", "stage": "predict"}]}, "Unavailable: Core ML crashed"),
@@ -198,7 +204,7 @@ def test_power_verdicts(settings, verdict, tmp_path):
     mac = Mac(tmp_path, **settings)
     out = mac.run(builders.masked(), "--power", "--markdown").out
     assert verdict in out.split("### Power Check")[1]
-    assert ("silent fallback" in out.splitlines()[2]) == verdict.startswith("Suspect")
+    assert ("fell back" in out.splitlines()[2]) == verdict.startswith("Suspect")
     assert all("-n" in call["arguments"] for call in mac.calls("powermetrics"))
 
 
@@ -300,8 +306,8 @@ def test_power_keeps_what_core_ml_printed_at_load(tmp_path):
         .run(builders.small_matmul(), "--power")
         .out
     )
-    assert "Core ML printed: ANECCompile() FAILED" in out
-    assert "Nothing to change" not in out
+    assert "ANECCompile() FAILED" in out
+    assert "If the model is still slow" not in out
 
 
 def test_a_plan_without_the_ane_is_not_contradicted_by_a_small_gap(tmp_path):
@@ -315,7 +321,7 @@ def test_a_plan_without_the_ane_is_not_contradicted_by_a_small_gap(tmp_path):
 def test_timings_replace_the_advice_on_a_ptes_compute_units(tmp_path):
     mac = Mac(tmp_path, latencies=latencies(1, 5, 3, 20))
     advice = mac.run(PTE / "conv_fp32_gpu.pte", *BENCHMARK, "--json").json["findings"]["recommendation"]
-    assert advice == ["Use ALL. ExecuTorch: `CoreMLBackend.generate_compile_specs(compute_unit=ct.ComputeUnit.ALL)`."]
+    assert re.findall(r"ComputeUnit\.(\w+)", " ".join(advice)) == ["ALL"]
 
 
 IDLE_ANE = {"ANE": 0, "GPU": 5, "CPU": 4000}
@@ -333,17 +339,17 @@ def test_a_clear_gain_in_time_overrules_an_idle_power_reading(tmp_path):
     mac = Mac(tmp_path, latencies=latencies(3, 6, 3, 9), busy_mw=IDLE_ANE)
     out = mac.run(builders.masked(), *BENCHMARK, "--power").out
     assert "The ANE is working: CPU_AND_NE is 3.00x faster" in out
-    assert "Overruled" in out
+    assert "the times show it at work" in out
     assert "fallback" not in out
 
 
 def test_power_alone_is_a_suspicion_and_with_the_times_a_verdict(tmp_path):
     mac = Mac(tmp_path, busy_mw=IDLE_ANE)
     alone = mac.run(builders.masked(), "--power", "--json").json["findings"]
-    assert "not proven" in alone["verdict"]
+    assert "does not prove it" in alone["verdict"]
     assert "--benchmark" in alone["recommendation"][0]
     both = mac.run(builders.masked(), *BENCHMARK, "--power", "--json").json["findings"]
-    assert both["verdict"].endswith("The measurements point to a silent fallback.")
+    assert "silently fell back" in both["verdict"]
 
 
 def test_the_predictions_of_a_model_share_one_cache_which_goes_when_it_is_done(tmp_path):
@@ -360,7 +366,8 @@ def test_after_a_plan_times_out_the_ane_is_left_alone(tmp_path):
     mac = Mac(tmp_path, faults=[{"do": "hang", "stage": "plan"}])
     result = mac.run(builders.masked(), *BENCHMARK, "--power", "--trace", tmp_path / "t.trace", "--timeout", 2)
     assert [call["units"] for call in mac.calls("load")] == ["CPU_AND_GPU", "CPU_ONLY"]
-    assert "ANECompilerService may still be at work" in result.out
+    assert "ANECompilerService may still be at work" in result.prose
+    assert "Slow first load" in result.out
 
 
 def test_an_app_bundle_is_traced_through_its_executable(tmp_path):
@@ -371,3 +378,21 @@ def test_an_app_bundle_is_traced_through_its_executable(tmp_path):
     (contents / "MacOS" / "Main").chmod(0o755)
     assert Mac(tmp_path).run("--trace", "out.trace", "--", "My.app", cwd=tmp_path).status == 0
     assert (tmp_path / "ran").exists()
+
+
+# A slow first load
+
+
+@pytest.mark.parametrize(("units", "is_told"), [("CPU_AND_NE", True), ("ALL", True), ("CPU_AND_GPU", False)])
+def test_a_slow_load_with_the_ane_is_told(units, is_told, tmp_path):
+    result = Mac(tmp_path, load_ms={units: 45_000}).run(builders.masked(), *BENCHMARK, "--json")
+    assert ["45 s" in note for note in result.notes("Slow first load")] == [True] * is_told
+
+
+def test_a_slow_plan_is_told(tmp_path):
+    report = Mac(tmp_path).run(builders.masked(), "--json")
+    assert (report.json["graphs"][0]["plan_ms"] > 0, report.notes()) == (True, [])
+    slow = report.json
+    slow["graphs"][0]["plan_ms"] = 120_000
+    (tmp_path / "slow.json").write_text(json.dumps(slow))
+    assert "120 s" in run(tmp_path / "slow.json", "--json").notes("Slow first load")[0]

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests import builders, mil_text
-from tests.harness import PTE, Mac, refusals, run, run_mil
+from tests import builders, mil_text, xcode
+from tests.harness import PTE, Mac, open_case, refusals, run, run_mil
 from tests.mil_text import TENSOR, analysed, recording
 
 
@@ -16,7 +16,7 @@ def check(tmp_path, inputs, *statements, **header):
     [
         ("tensor<fp16, [1024, 4]>", "x", "triangular matrix"),
         ("tensor<fp16, [48000, 4]>", "x", "in the app"),
-        ("tensor<int32, [16, 4]>", "x", "pass in the mask or table rows"),
+        ("tensor<int32, [16, 4]>", "x", "pass in the mask or the table rows"),
         ("tensor<fp16, [16, 4]>", "tensor<fp16, [16, 4]>([1])", "register_buffer"),
     ],
 )
@@ -39,6 +39,39 @@ def test_ops_of_one_origin_are_one_finding_and_of_two_are_two(tmp_path):
     assert [op["depends_on"] for op in result.ops] == [["pos"], ["pos"], ["x"], ["pos", "x"]]
 
 
+def test_int32_ops_go_with_a_refused_op_only_if_they_are_connected_to_it(tmp_path):
+    ids = "tensor<int32, [4]>"
+    statements = [f"{ids} a = add(x = ids)", f"{ids} b = cumsum(x = a)", f"{ids} c = add(x = b)"]
+    statements += [f"{ids} d = mul(x = ids)", f"{ids} y = sub(x = d)"]
+    causes = refusals(check(tmp_path, f"{ids} ids", *statements, result="c, y"))
+    assert {cause["name"]: cause["op_count"] for cause in causes} == {"cumsum op": 3, "int32 tensors": 2}
+
+
+def test_a_module_is_named_only_as_far_as_the_next_op_with_weights():
+    result = run(open_case("seg"), "--json")
+    modules = {cause["costliest"][0]["type"]: cause["costliest"][0]["module"] for cause in refusals(result)}
+    assert modules == {"conv": None, "max_pool": None, "reduce_argmax": "head"}
+    assert "max_pool (op 7 of 19), whose output is aten_max_pool2d_default_1_cast_fp16 fp16[1,64,128,128]" in (
+        run(open_case("seg")).prose
+    )
+    assert "2 pools of 5x5" in result.named("causes", "wide pool kernel")["fix"]
+
+
+def test_a_bias_that_two_layers_share_names_neither(tmp_path):
+    bias = "tensor<fp16, [16]> first_bias = const()[val = tensor<fp16, [16]>([0])]"
+    layers = [f"{TENSOR} {name} = linear(bias = first_bias, x = {x})" for name, x in (("a", "x"), ("b", "a"))]
+    assert check(tmp_path, f"{TENSOR} x", bias, *layers, f"{TENSOR} y = acos(x = b)").ops[-1]["module"] is None
+
+
+def test_a_chip_note_shows_the_tensor_at_fault_and_what_the_phone_did(tmp_path):
+    text = mil_text.program("tensor<fp16, [1, 300]> y = topk(x = x)", inputs="tensor<fp16, [1, 20000]> x")
+    model = mil_text.compiled(tmp_path / "m", text)
+    static = run(model, "--json")
+    assert "Its input is fp16[1,20000]" in static.notes("Older chips")[0]
+    planned = run(model, "--plan", xcode.write(tmp_path, xcode.rows(static.ops)), "--json")
+    assert "The iPhone 15 Pro of this plan runs them" in planned.notes("Older chips")[0]
+
+
 def test_random_numbers_are_not_called_constant(tmp_path):
     (cause,) = refusals(check(tmp_path, f"{TENSOR} x", f"{TENSOR} y = random_normal(shape = tensor<int32, [1]>([4]))"))
     assert "buffer" not in cause["fix"]
@@ -47,7 +80,7 @@ def test_random_numbers_are_not_called_constant(tmp_path):
 def test_a_loops_counters_are_the_loops_fault():
     (cause,) = refusals(run(builders.loop(), "--json"))
     assert cause["origin"] == "while_loop"
-    assert "unroll" in cause["fix"]
+    assert "Unroll" in cause["fix"]
 
 
 def test_slice_indices_refuse_nothing_inside_a_model_but_an_index_used_as_data_does(tmp_path):
@@ -100,7 +133,7 @@ def test_chips_beside_a_plan(chip, refused, needs, causes, tmp_path):
     result = Mac(tmp_path, sysctl={"machdep.cpu.brand_string": chip}, refused=refused).run(model, "--json")
     assert result.ops[1]["needs_chip"] == needs
     assert [cause["name"] for cause in refusals(result)] == causes
-    assert ("Needs an M3" in result.out) == bool(needs)
+    assert bool(result.notes("Older chips")) == bool(needs and not causes)
 
 
 @pytest.mark.parametrize(
@@ -111,6 +144,7 @@ def test_chips_beside_a_plan(chip, refused, needs, causes, tmp_path):
         ("weight_19_to_fp16", None),
         ("linear_14_bias_0_to_fp16", None),
         ("const_102", None),
+        ("var_2_weight_to_fp16", None),
     ],
 )
 def test_a_module_is_read_from_a_weights_name_through_its_compression(weight, module, tmp_path):
@@ -170,7 +204,7 @@ def test_an_unresolved_input_of_an_int32_op_is_the_int32(tmp_path):
 
 def test_an_unknown_message_is_never_cut(tmp_path):
     message = "A refusal that nobody has seen before, which goes on for a good deal more than sixty characters."
-    assert f"Main cause: {message}" in findings(tmp_path, message)["verdict"]
+    assert message.rstrip(".") in findings(tmp_path, message)["verdict"]
 
 
 @pytest.mark.parametrize("how", ["noise", "raise"])

@@ -25,13 +25,15 @@ def test_a_dead_worker_costs_one_graph_its_plan(fault, words, tries, tmp_path):
     assert len(mac.calls("plan")) == tries + 1
 
 
-def test_an_empty_plan_is_called_empty_and_fails_the_gate(tmp_path):
+def test_an_empty_plan_is_called_empty_keeps_the_static_findings_and_fails_the_gate(tmp_path):
     mac = Mac(tmp_path, faults=[{"do": "empty", "stage": "plan"}])
     result = mac.run(builders.masked())
     assert result.out.startswith("\n=== masked.mlpackage ===\n  (no dispatched operations found)\n")
     assert result.status == 0
-    assert "%" not in result.out
-    assert "Not counted:  5 ops" in result.out
+    found = mac.run(builders.masked(), "--json")
+    assert [(cause["name"], cause["source"]) for cause in found.findings["causes"]] == [("band_part op", "static")]
+    assert {op["ane_supported"] for op in found.ops} == {None, False}  # Nothing is passed off as Core ML's yes.
+    assert "free disk space, and this Mac has" in found.named("unchecked", "where the ops run")["detail"]
     gated = mac.run(builders.masked(), "--min_ane", "0")
     assert gated.status == 1
     assert "is empty" in gated.err
@@ -54,11 +56,9 @@ def test_reasons_survive_a_second_plan_that_agrees(tmp_path):
 
 
 def test_unreadable_analytics_lose_only_the_reasons(tmp_path):
-    result = Mac(tmp_path, refused=["band_part"], analytics=mil_text.analytics()[:700]).run(builders.masked())
-    assert result.status == 0
-    assert "ANE:     4 / 5" in result.out
-    assert "Refused (likely reason), band_part op" in result.out
-    assert "Core ML says" not in result.out
+    result = Mac(tmp_path, refused=["band_part"], analytics=mil_text.analytics()[:700]).run(builders.masked(), "--json")
+    assert (result.status, [op["device"] for op in result.ops].count("ANE")) == (0, 4)
+    assert result.named("causes", "band_part op")["source"] == "likely"
 
 
 def test_the_plan_wins_over_the_rules_and_the_analytics(tmp_path):
@@ -72,7 +72,7 @@ def test_compute_units_without_the_ane_are_the_cause_and_no_op_is_blamed(tmp_pat
     assert {(op["device"], op["ane_supported"], op["reason"]) for op in result.ops} == {("GPU", None, None)}
     findings = result.json["findings"]
     assert [cause["name"] for cause in findings["causes"]] == ["--compute_units cpu_and_gpu"]
-    assert findings["verdict"].startswith("No op is on the ANE, because --compute_units cpu_and_gpu")
+    assert "not allowed to use the ANE" in findings["verdict"]
     assert len(mac.calls("plan")) == 1
 
 
@@ -81,7 +81,7 @@ def test_a_failed_ane_compile_is_named_though_core_ml_only_prints_it(tmp_path):
     mac = Mac(tmp_path, refused=["*"], faults=[{"do": "noise", "stage": "plan", "words": words}])
     findings = mac.run(builders.small_matmul(), "--json").json["findings"]
     assert findings["causes"][0]["name"] == "ANE compile failure"
-    assert "ANECCompile() FAILED" in findings["notes"][0]
+    assert "ANECCompile() FAILED" in findings["causes"][0]["reasons"][0]
 
 
 @pytest.mark.parametrize(
@@ -95,8 +95,8 @@ def test_a_failed_ane_compile_is_named_though_core_ml_only_prints_it(tmp_path):
 def test_a_mac_that_cannot_plan_says_why_and_prints_the_static_check(settings, words, tmp_path):
     mac = Mac(tmp_path, **settings)
     result = mac.run(EXAMPLE)
-    assert (result.status, result.err.count(words), result.out.count(words)) == (1, 1, 1)
-    assert "Static check, not Core ML's plan.\n" in result.out
+    assert (result.status, result.err.count(words), result.prose.count(words)) == (1, 1, 1)
+    assert "Static check of the file, not Core ML's own plan.\n" in result.out
     assert not mac.calls("plan")
 
 
@@ -113,8 +113,7 @@ def test_an_intel_mac_gets_its_plan_and_a_note(tmp_path):
     result = mac.run(builders.masked())
     assert result.status == 0
     assert "CPU:     5 / 5" in result.out
-    assert "this Mac has no ANE" in result.out
-    assert "Refused" not in result.out
+    assert mac.run(builders.masked(), "--json").names("causes") == ["the hardware"]
     assert mac.run(builders.masked(), "--min_ane", "0").status == 1
 
 
@@ -149,7 +148,7 @@ def test_core_ml_is_not_given_a_folder_that_would_abort_it(tmp_path):
     result = mac.run(model)
     assert (result.status, mac.calls("plan")) == (1, [])
     assert "No plan: coremldata.bin is missing" in result.out
-    assert "none of 1 op" in result.out
+    assert "None of its 1 op" in result.out
 
 
 def test_weights_that_are_an_lfs_pointer_are_named_when_the_plan_fails(tmp_path):
@@ -157,7 +156,7 @@ def test_weights_that_are_an_lfs_pointer_are_named_when_the_plan_fails(tmp_path)
     next(model.rglob("weight.bin")).write_text("version https://git-lfs.github.com/spec/v1\n")
     result = Mac(tmp_path, faults=[{"do": "raise", "stage": "compile", "words": "Bad header."}]).run(model)
     assert "weight.bin is a Git LFS pointer" in result.err
-    assert "Refused by the ANE:  1 of 5" in result.out
+    assert "band_part" in result.out
 
 
 def test_core_ml_gets_a_clean_copy_of_a_messy_package(tmp_path):
@@ -188,7 +187,10 @@ def test_what_core_ml_printed_survives_its_crash(tmp_path):
     faults = [{"do": "noise", "stage": "plan", "model": "decode", "words": "ANECCompile() FAILED"}]
     mac = Mac(tmp_path, faults=[*faults, {"do": "abort", "stage": "plan", "model": "decode"}])
     report = mac.run(builders.multifunction(), "--function", "decode", "--json").json
-    assert report["graphs"][0]["no_plan"] == "Core ML crashed (SIGABRT). Its last words: ANECCompile() FAILED"
+    assert (
+        report["graphs"][0]["no_plan"]
+        == "Core ML crashed (SIGABRT). The last thing it printed was: ANECCompile() FAILED"
+    )
     assert "--compute_units cpu_only" in report["findings"]["recommendation"][-1]
 
 
@@ -199,15 +201,15 @@ def test_an_error_without_words_is_still_an_error(tmp_path):
 
 
 def test_a_plan_in_which_nothing_supports_the_ane_points_to_its_compiler(tmp_path):
-    out = Mac(tmp_path, refused=["*"]).run(builders.classifier()).out
-    assert "1. Refused (likely reason), ANE compile failure" in out
+    cause = Mac(tmp_path, refused=["*"]).run(builders.classifier(), "--json").findings["causes"][0]
+    assert (cause["name"], cause["source"]) == ("ANE compile failure", "likely")
 
 
 def test_ops_without_a_device_are_in_the_verdict(tmp_path):
     rows = [{"output": name, "operator": "op", "preferred": "-", "supported": "-", "weight": "-"} for name in "abcd"]
     rows.append({"output": "mask", "operator": "op", "preferred": "ANE", "supported": "ANE", "weight": "1"})
     out = Mac(tmp_path, replay=rows).run(builders.masked(), "--markdown").out
-    assert "it gives 4 more no device" in out
+    assert "gives 4 ops no device" in out
     assert "The plan says too little" in out
 
 
@@ -215,5 +217,21 @@ def test_ops_without_a_device_are_in_the_verdict(tmp_path):
 def test_a_crashed_plan_gets_no_placement_verdict(units, tmp_path):
     mac = Mac(tmp_path, faults=[{"do": "abort", "stage": "plan"}])
     findings = mac.run(builders.masked(), "--compute_units", units, "--json").json["findings"]
-    assert findings["verdict"].startswith("There is no plan for 1 graph. Static check")
+    assert findings["verdict"].startswith("Static check of the file, since Core ML gave no plan")
     assert [(cause["name"], cause["source"]) for cause in findings["causes"]] == [("band_part op", "static")]
+
+
+def test_a_failure_that_core_ml_printed_leads_the_verdict_whatever_the_plan_says(tmp_path):
+    mac = Mac(tmp_path, faults=[{"do": "noise", "stage": "plan", "words": "ANECCompile() FAILED"}])
+    result = mac.run(builders.masked(), "--json")
+    assert {op["device"] for op in result.ops} == {"ANE"}
+    assert result.findings["verdict"].startswith("Core ML reported a failure of the ANE")
+    assert "reported a failure of the ANE" in mac.run(builders.masked()).out.splitlines()[4]
+
+
+def test_a_twin_that_reuses_core_mls_cache_gets_the_reasons_and_another_model_does_not(tmp_path):
+    mac = Mac(tmp_path, refused=["band_part"], analytics=mil_text.analytics(), reuses_cache=True)
+    other = mil_text.compiled(tmp_path / "other", mil_text.program(f"{mil_text.TENSOR} mask = band_part(x = x)", RELU))
+    twin = shutil.copytree(builders.masked(), tmp_path / "twin.mlpackage")
+    ops = mac.run(builders.masked(), twin, other, "--json").ops
+    assert [op["reason_source"] for op in ops if op["type"] == "band_part"] == ["coreml", "coreml", "rules"]

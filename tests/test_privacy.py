@@ -70,3 +70,32 @@ def test_xctrace_does_not_give_away_the_traces_folder(tmp_path):
     trace.parent.mkdir()
     mac = Mac(tmp_path, xctrace_status=2, xctrace_words=f"Could not save {trace}")
     assert "Could not save out.trace" in mac.run(builders.masked(), "--trace", trace).out
+
+
+def test_searching_above_the_home_folder_does_not_name_the_user(tmp_path):
+    home = tmp_path / "users" / "jo99"
+    for folder in (home, home.with_name("shared")):
+        folder.mkdir(parents=True)
+        shutil.copy(EXAMPLE, folder / "m.pte")
+    (home / "cut.pte").touch()
+    result = run(home.parent, "--json", env={"HOME": str(home)})
+    assert len(result.json["models"]) == 2
+    assert "jo99" not in result.out
+
+
+SECRETS = {"HF_TOKEN": "a", "AWS_SECRET_ACCESS_KEY": "b", "db_password": "c", "OPENAI_API_KEY": "d"}
+
+
+@pytest.mark.parametrize("command", [[], ["--", "true"]], ids=["our predictions", "the user's command"])
+def test_every_trace_warns_of_its_environment_and_ours_has_no_secrets(command, tmp_path):
+    mac = Mac(tmp_path)
+    result = mac.run(builders.masked(), "--trace", "out.trace", *command, cwd=tmp_path, env=SECRETS | {"LANG": "C"})
+    (recording,) = mac.calls("recording")
+    assert "LANG" in recording["variables"]
+    assert SECRETS.keys() & recording["variables"] == (SECRETS.keys() if command else set())
+    assert "API tokens" in result.prose
+    assert "API tokens" in result.err
+
+
+def test_a_failed_trace_that_leaves_a_file_warns_too(tmp_path):
+    assert "API tokens" in Mac(tmp_path, xctrace_status=2).run("--trace", "o.trace", "--", "true", cwd=tmp_path).err

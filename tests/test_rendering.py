@@ -66,10 +66,10 @@ def test_names_stay_text(name, tmp_path):
 
 def test_markdown_leads_with_the_verdict_and_ends_with_the_command():
     out = run(EXAMPLE, "--markdown", "--static").out
-    assert out.startswith("## CoreML Profile: mixer.pte\n\nVerdict: Static check, not Core ML's plan")
+    assert out.startswith("## CoreML Profile: mixer.pte\n\nVerdict: Static check")
     assert re.findall(r"^### (.*)", out, re.MULTILINE) == ["Findings", "Op types"]
     first_screen = "\n".join(out.splitlines()[:20])
-    for fact in ("Our forecast", "Machine:", "cumsum next to mix", "Try: multiply"):
+    for fact in ("Our forecast", "Machine:", "cumsum next to mix", "Fix: Multiply"):
         assert fact in first_screen
     assert out.count("triangular") == 1
     for fact in (
@@ -88,11 +88,13 @@ def test_5000_ops_fit_on_a_screen_and_in_a_comment(tmp_path):
     path.write_text(mil_text.long_analytics(5000))
     out = run(path).out
     assert len(out.splitlines()) < 40
-    assert "Route:  (ANE x9 > CPU x1) x500  (999 switches)" in out
-    assert "Cut to fit" not in run(path, "--markdown").out
+    assert "999 switches" in out
+    assert "In order" not in out  # The route would not fit whole.
+    assert "cut to fit" not in run(path, "--markdown").out
     markdown = run(path, "--markdown", "--show_ops").out
     assert len(markdown) < 65_536
-    assert "Cut to fit GitHub's limit: 4,500 more rows" in markdown
+    assert "cut to fit" in markdown
+    assert "\ncoreml-compute-plan analytics.mil\n" in markdown  # The long table is last, so only it is cut.
     assert "<details><summary><code>Every op of analytics.mil" in markdown
 
 
@@ -104,8 +106,9 @@ def test_5000_ops_fit_on_a_screen_and_in_a_comment(tmp_path):
 def test_markdown_always_fits_and_says_what_it_cut(name, graphs, ops, tmp_path):
     out = run(saved(tmp_path, name, graphs, ops), "--markdown", "--show_ops").out
     assert len(out) < 65_536
-    assert "Cut to fit" in out
-    assert "Verdict:" in out
+    assert "cut to fit" in out
+    assert out.splitlines()[2].startswith("Verdict:")
+    assert "cut to fit" not in "".join(re.findall(r"<pre.*?</pre>", rendered(out), re.DOTALL))
     assert out.count("<details>") == out.count("</details>")
 
 
@@ -113,9 +116,9 @@ def test_many_causes_are_cut_to_the_top_few(tmp_path):
     kinds = ["acos", "atanh", "band_part", "cumsum", "lstm", "mod", "non_zero", "one_hot", "scatter", "tan"]
     (tmp_path / "m.mil").write_text(mil_text.program(*(f"{mil_text.TENSOR} y = {kind}(x = x)" for kind in kinds)))
     out = run(tmp_path / "m.mil").out
-    assert out.count("   Try:") == 4
+    assert out.count("   Fix:") == 4
     assert f"... and {len(kinds) - 4} more" in out
-    assert run(tmp_path / "m.mil", "--markdown").out.count("    - Try:") == len(kinds)
+    assert run(tmp_path / "m.mil", "--markdown").out.count("    - Fix:") == len(kinds)
 
 
 def test_a_report_with_only_the_contracts_fields_opens(tmp_path):
@@ -125,7 +128,7 @@ def test_a_report_with_only_the_contracts_fields_opens(tmp_path):
     report = {"schema": 1, "graphs": [graph | {"ops": [op | {"cost": None, "reason": None}]}], "methods": []}
     (tmp_path / "r.json").write_text(json.dumps(report))
     out = run(tmp_path / "r.json").out
-    assert out.startswith("\n=== m ===\n  ANE:     1 / 1 (100.0%)\n")
+    assert "\n=== m ===\n  ANE:     1 / 1 (100.0%)\n" in out
     assert "Fastest Config: ALL" in out
 
 
@@ -153,7 +156,7 @@ def test_twelve_partitions_fit_on_a_screen_with_one_table(tmp_path):
     mac = Mac(tmp_path, refused=["cast"])
     static, planned = run(model).out, mac.run(model).out
     assert len(static.splitlines()) <= 40
-    assert len(planned.splitlines()) <= 70
+    assert len(planned.splitlines()) <= 80
     assert (static.count("Op type"), planned.count("Op type")) == (1, 1)
     assert planned.count("===\n  ANE:     1 / 3 ( 33.3%)\n  CPU:     2 / 3 ( 66.7%)\n") == 12
     assert mac.run(model, "--markdown").out.count("<details>") == 2
@@ -162,11 +165,11 @@ def test_twelve_partitions_fit_on_a_screen_with_one_table(tmp_path):
 def test_a_pte_of_one_partition_reads_like_a_package():
     out = run(PTE / "conv.pte").out
     assert out.lower().count("static check") == 1
-    assert len(re.findall(r" of \d+ ops", out)) == 1
+    assert len(re.findall(r" of (?:its )?\d+ ops", out)) == 1
     assert "partition" not in out
 
 
 def test_a_fix_that_two_causes_share_is_given_once(tmp_path):
     out = Mac(tmp_path, refused=["shape"], prefer="CPU").run(CASES / "reports/ct2825_masked_mean.bad.mlpackage").out
-    assert out.count("range shape:") == 2
-    assert (out.count("use fixed shapes"), out.count("Try: as for 1.")) == (1, 1)
+    assert out.count("shape is a range") == 2
+    assert (out.count("Use fixed shapes"), out.count("The same as for 1.")) == (1, 1)

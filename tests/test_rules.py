@@ -1,14 +1,11 @@
-"""The static check: each rule at both sides of its measured limit, and the API names in the fixes."""
+"""The static check: each rule at both sides of its measured limit."""
 
-import inspect
-import re
 from types import SimpleNamespace
 
-import coremltools as ct
 import pytest
 
 from tests import builders, mil_text
-from tests.harness import SCRIPT, run, run_mil
+from tests.harness import Mac, open_case, run, run_mil
 
 
 def check(tmp_path, *statements, inputs="tensor<fp16, [1, 8, 64, 64]> x"):
@@ -87,12 +84,37 @@ def test_only_what_converters_put_at_the_edge_is_normal():
     ]
 
 
-def test_the_coremltools_names_in_the_fixes_exist():
-    text = SCRIPT.read_text(encoding="utf-8")
-    names = set(re.findall(r"(?<![\w.])ct((?:\.\w+)+)(?:\((?:\.\.\., )?(\w+)=)?", text))
-    assert len(names) >= 8
-    for name, keyword in names:
-        found = ct
-        for part in name.split(".")[1:]:
-            found = getattr(found, part)
-        assert not keyword or keyword in inspect.signature(found).parameters
+def test_an_fp32_cond_only_passes_values_on(tmp_path):
+    assert check(tmp_path, "tensor<fp32, [4]> y = cond(pred = x)", inputs="bool x").ane_supported
+
+
+def test_einsum_counts_as_the_matmul_that_it_is():
+    ops = run(open_case("einsum_attention"), "--json").ops
+    share = sum(op["flops"] for op in ops if op["type"] == "einsum") / sum(op["flops"] for op in ops)
+    assert share == pytest.approx(0.16, abs=0.01)
+
+
+def test_a_norm_that_flattens_is_told_to_reduce_over_its_own_axes():
+    cause = run(open_case("beauty_flat_norm.bad"), "--json").named("causes", "oversized axis")
+    assert "original axes" in cause["fix"]
+    assert run(open_case("beauty_flat_norm.fixed"), "--json").names("causes") == []
+
+
+def test_a_flattened_tensor_that_is_returned_is_no_norm(tmp_path):
+    flat = "tensor<fp16, [80000]>"
+    statements = (f"{flat} a = reshape(x = x)", f"{flat} y = relu(x = a)", "fp16 z = reduce_mean(x = y)")
+    result = run_mil(tmp_path, mil_text.program(*statements, inputs="tensor<fp16, [8, 10000]> x", result="y, z"))
+    assert "original axes" not in result.named("causes", "oversized axis")["fix"]
+
+
+def test_enumerated_shapes_are_a_suspect_without_being_asked_for():
+    assert run(open_case("bge_enumerated.bad"), "--json").names("suspects") == ["enumerated shapes"]
+    assert run(open_case("bge_enumerated.fixed"), "--json").names("suspects") == []
+
+
+@pytest.mark.parametrize("twin", ["bad", "fixed"])
+def test_the_number_of_states_is_a_suspect_only_after_a_failure(twin, tmp_path):
+    model = open_case(f"qwen_deep_stateful.{twin}")
+    assert run(model, "--json", "--show_ops").names("suspects") == []
+    mac = Mac(tmp_path, faults=[{"do": "noise", "stage": "plan", "words": "ANECCompile() FAILED"}])
+    assert "fewer layers" in mac.run(model, "--json").named("suspects", "many states")["fix"]

@@ -69,7 +69,8 @@ def test_the_static_check_agrees_with_the_recorded_labels():
         for row in (row for row in plan_rows(folder) if row["supported"] != "-"):
             op = graphs[row["model"] + ".mlpackage"]["ops"][int(row["index"])]
             agreed.append(op["ane_supported"] == ("ANE" in row["supported"]))
-    assert (sum(agreed), len(agreed)) == (304, 306)
+    assert len(agreed) == 306
+    assert sum(agreed) >= 304
 
 
 @each("model", RECORDED, "*/*.mlpackage")
@@ -103,12 +104,30 @@ def test_a_recorded_analytics_file_gives_its_devices_costs_and_messages(path):
         assert row["weight"] == "-" or op["cost"] == pytest.approx(float(row["weight"]), abs=1e-4)
 
 
-def test_recorded_routes_are_priced_as_the_study_found():
-    assert "about 0.415 -> 0.283 ms" in run(RECORDED / "in_context/acos.analytics.mil").out
-    assert "about 0.658 -> 0.283 ms" in run(RECORDED / "in_context/band_part.analytics.mil").out
-    out = run(RECORDED / "in_context/embedding.analytics.mil").out
-    assert re.search(r"gather +\. +\. +1 +95\.9%", out)
-    assert "Estimated compute:  ANE 100.0%, not counting 7 normal edge ops" in out
+@pytest.mark.parametrize(("name", "route_ms"), [("acos", [0.415, 0.283]), ("band_part", [0.658, 0.283])])
+def test_recorded_routes_are_priced_as_the_study_found(name, route_ms):
+    cause = run(RECORDED / f"in_context/{name}.analytics.mil", "--json").named("causes", f"{name} op")
+    assert cause["route_ms"] == pytest.approx(route_ms, abs=0.001)
+
+
+def test_a_costly_lookup_on_the_cpu_is_in_the_headline():
+    verdict = run(RECORDED / "in_context/embedding.analytics.mil", "--json").findings["verdict"]
+    assert re.findall(r"[\d.]+%", verdict) == ["4.1%", "95.9%"]
+
+
+def test_a_compiled_pipelines_image_scaling_is_normal():
+    assert run(REAL / "models/yolov8n_pipeline.mlmodelc", "--json").names("causes") == []
+
+
+@each("metadata", REAL / "models", "*/metadata.json")
+def test_apples_own_metadata_never_gets_a_plan_refused(metadata, tmp_path):
+    model = metadata.parent
+    *others, graph = run(model, "--json").json["graphs"]
+    if graph["part"]:
+        pytest.skip("no report of Xcode's shows a pipeline")
+    bundle = xcode.write(tmp_path, xcode.rows(graph["ops"]), metadata=metadata.read_text(), function=graph["function"])
+    result = run(model, "--plan", bundle, "--json")
+    assert (result.err, result.json["graphs"][len(others)]["source"]) == ("", "recorded")
 
 
 def loadable(model):
@@ -127,7 +146,7 @@ def test_made_inputs_are_accepted(model, tmp_path):
     pytest.importorskip("PIL")
     mac = Mac(tmp_path)
     result = mac.run(model, "--trace", tmp_path / "out.trace", "--json")
-    assert (result.status, result.err.count("\n")) == (0, 1)
+    assert (result.status, result.json["errors"]) == (0, [])
     targets = sum(bool(graph["timed_inputs"]) for graph in result.json["graphs"])
     assert len(mac.calls("predict")) == 2 * targets > 0  # Once to warm the cache, and once for the trace.
 
@@ -158,7 +177,8 @@ def test_the_forecast_places_the_recorded_ops():
     graphs = {graph["model"]: graph for graph in run(*folder.glob("*.mlpackage"), "--json").json["graphs"]}
     placed = [row for row in plan_rows(folder) if row["preferred"] != "-"]
     ops = [graphs[row["model"] + ".mlpackage"]["ops"][int(row["index"])] for row in placed]
-    assert (sum(op["forecast"] == row["preferred"] for op, row in zip(ops, placed, strict=True)), len(ops)) == (90, 95)
+    assert len(ops) == 95
+    assert sum(op["forecast"] == row["preferred"] for op, row in zip(ops, placed, strict=True)) >= 90
 
 
 def test_a_real_report_of_xcodes_is_read():

@@ -66,7 +66,7 @@ def test_temp_space_is_as_the_reference_says(functions, copies, zipped, tmp_path
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"broken_python": True}, "did not start (status 1). Its last words: Fatal Python error"),
+        ({"broken_python": True}, "did not start (status 1). The last thing it printed was: Fatal Python error"),
         ({"faults": [{"do": "raise", "stage": "compile", "words": "No space left on device"}]}, "The disk is full"),
     ],
 )
@@ -134,7 +134,7 @@ def test_on_python_3_14_the_remedy_is_one_that_works_there(tmp_path):
 def test_a_virtual_mac_is_sent_to_the_cpu_or_the_static_gate(units, tmp_path):
     mac = Mac(tmp_path, sysctl={"kern.hv_vmm_present": "1"})
     err = mac.run(EXAMPLE, "--compute_units", units).err
-    assert "`--compute_units cpu_only`; for a gate, add `--static`" in err
+    assert "`--compute_units cpu_only`. For a gate, use `--static`" in err
     assert mac.calls("plan") == []
 
 
@@ -153,7 +153,7 @@ def test_a_second_hang_ends_a_ptes_plans(tmp_path):
     mac = Mac(tmp_path, faults=[{"do": "hang", "stage": "plan"}])
     graphs = mac.run(TWELVE, "--json", "--timeout", 2).json["graphs"]
     assert len(mac.calls("plan")) == 2
-    assert graphs[-1]["no_plan"].startswith("Not tried")
+    assert graphs[-1]["no_plan"].startswith("We did not try")
 
 
 def test_a_timeout_of_the_second_try_is_told(tmp_path):

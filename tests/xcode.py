@@ -13,6 +13,8 @@ def device(name):
 def operation(row):
     """A row is as in a recorded plan.tsv, where "-" is no value."""
     written = {"operatorName": row["operator"], "outputs": [{"name": row["output"], "type": {}}], "blocks": []}
+    if not row["output"]:
+        written["outputs"] = []
     if row["preferred"] != "-":
         supported = [device(name) for name in row["supported"].split(",")]
         written["deviceUsage"] = {"preferred": device(row["preferred"]), "supported": supported}
@@ -32,22 +34,24 @@ def rows(ops, refused=()):
     ]
 
 
-def text(plan, name="net"):
+def text(plan, name="net", metadata=None, function="main", phone="iPhone 15 Pro"):
+    """`metadata` is the text of the compiled model's metadata.json."""
     constant = {"operatorName": "const", "outputs": [{"name": "w"}], "blocks": []}
     block = {"operations": [constant, *map(operation, plan)]}
     results = {
-        "modelStructure": {"program": {"_0": {"functions": {"main": {"block": block}}}}},
+        "modelStructure": {"program": {"_0": {"functions": {function: {"block": block}}}}},
         "predict": {"samples": [0.03, 0.002, 0.001, 0.002]},
         "load": {"samples": [0.4, 0.02, 0.01]},
     }
-    info = {"modelName": "iPhone 15 Pro", "osNameAndVersionWithoutBuildNumber": "iOS 18.1", **PRIVATE}
-    metadata = {"fileName": name, "size": 1000, "modelUrl": f"file:///Users/Owner77/{name}.mlpackage"}
-    return json.dumps({"deviceInfo": info, "deviceResults": results, "modelMetadata": metadata, "computeUnit": 3})
+    info = {"modelName": phone, "osNameAndVersionWithoutBuildNumber": "iOS 18.1", **PRIVATE}
+    model = {"rawMetadata": metadata} if metadata else {}
+    model |= {"fileName": name, "size": 1000, "modelUrl": f"file:///Users/Owner77/{name}.mlpackage"}
+    return json.dumps({"deviceInfo": info, "deviceResults": results, "modelMetadata": model, "computeUnit": 3})
 
 
-def write(folder, plan, name="net"):
+def write(folder, plan, name="net", **details):
     """The folder is named after the device, as people do."""
     bundle = folder / f"{name}-Owner77 iPhone.mlperf"
     bundle.mkdir()
-    (bundle / "report.json").write_text(text(plan, name))
+    (bundle / "report.json").write_text(text(plan, name, **details))
     return bundle

@@ -91,7 +91,7 @@ def xcrun(arguments):
         settings = [arguments[place + 1].split("=", 1) for place, word in enumerate(arguments) if word == "--env"]
         inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
         try:
-            log("recording")
+            log("recording", variables=list(inherited))
             subprocess.run(arguments[arguments.index("--launch") + 2 :], env=inherited | dict(settings), check=False)
         except KeyboardInterrupt:
             time.sleep(CONFIG.get("xctrace_saves_in", 0))

@@ -16,6 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import fake_outputs
 import fake_state
 from fake_state import CONFIG, log
 
@@ -299,13 +300,13 @@ class ModelProxy:
         if self.predictions == 1:
             Path(fake_state.path("busy")).write_text(str(os.getpid()))
         time.sleep(0.001)
-        return {}
+        return fake_outputs.make(self.description.output, self.units, self.predictions)
 
     def newState(self):
         return _State()
 
     def get_load_duration_in_nano_seconds(self):
-        return 250_000_000
+        return CONFIG.get("load_ms", {}).get(self.units, 250) * 1_000_000
 
     def get_last_predict_duration_in_nano_seconds(self):
         times = CONFIG.get("latencies", {}).get(self.units, [1.0])
@@ -342,7 +343,8 @@ class ModelProxy:
             os.abort()
         empty = misbehave("plan", path, units)
         specialise(path, units)
-        if home and "analytics" in CONFIG:
+        is_cached = home and CONFIG.get("reuses_cache") and any(Path(home).rglob("analytics.mil"))
+        if home and "analytics" in CONFIG and not is_cached:
             text = CONFIG["analytics"].replace("{model}", Path(path).stem)
             (cache_entry(path, units) / "analytics.mil").write_text(text)
         return MLComputePlan(_MLComputePlanProxy(Path(path), units, empty))

@@ -1,0 +1,51 @@
+"""The outputs that the double's predict returns, in the types that the native library gives.
+
+Every compute unit returns the same values, unless the setting `outputs` changes them. It maps a compute unit, or "*"
+for all of them, to a dict with any of:
+    scale   multiply the values by this
+    first   put this in the first place; "nan" and "inf" are read as floats
+    drift   add this much at each prediction after the first, as a state would
+    rows    return only so many rows
+    only    change only the output of this name
+"""
+
+from fake_state import CONFIG
+
+BASE = 0.7311  # A value that tests can look for in a report, where it must not be.
+INTEGER_CLASS = 0x20000
+
+
+def make(descriptions, units, prediction):
+    return {described.name: one(described, units, prediction) for described in descriptions}
+
+
+def values(name, shape, units, prediction):
+    import numpy as np
+
+    array = np.full(shape, BASE)
+    for key in ("*", units):
+        change = CONFIG.get("outputs", {}).get(key, {})
+        if change.get("only", name) == name:
+            array = array * change.get("scale", 1) + change.get("drift", 0) * (prediction - 1)
+            array = array[: change.get("rows")]
+            if "first" in change:
+                array.flat[0] = float(change["first"])
+    return array
+
+
+def one(described, units, prediction):
+    kind = described.type.WhichOneof("Type")
+    wanted = getattr(described.type, kind)
+    if kind == "multiArrayType":  # fp16 comes back as float32. A large output is cut short, to keep the tests quick.
+        array = values(described.name, [min(size, 8) for size in wanted.shape] or [4], units, prediction)
+        return (10 * array).astype("int32") if wanted.dataType & INTEGER_CLASS else array.astype("float32")
+    if kind == "imageType":
+        from PIL import Image
+
+        pixels = 255 * values(described.name, [wanted.height, wanted.width, 3], units, prediction)
+        return Image.fromarray(pixels.astype("uint8"))
+    numbers = values(described.name, [2], units, prediction).tolist()
+    if kind == "dictionaryType":
+        scores = list(zip(("cat", "dog"), numbers, strict=True))
+        return dict(reversed(scores) if units == "CPU_ONLY" else scores)  # An NSDictionary has no order.
+    return {"stringType": units, "int64Type": len(units)}.get(kind, numbers[0])
