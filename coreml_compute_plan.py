@@ -156,6 +156,10 @@ class Words:
         return Words.join(" and ", ", ".join(others), last)
 
     @staticmethod
+    def quoted(names: Iterable[str]) -> str:
+        return Words.listed(f'"{name}"' for name in names)
+
+    @staticmethod
     def counted(names: Iterable[str]) -> str:
         """Each name once, the commonest first, as "linear (2 times), relu"."""
         counts = Counter(names).most_common()
@@ -733,8 +737,11 @@ class Graph:
     def figures(self, op: Op) -> dict[str, str]:
         return self.facts.figures.get(op.output or "", {})
 
+    def number(self, op: Op) -> int:
+        return self.ops.index(op) + 1
+
     def place(self, op: Op) -> str:
-        return op.place(self.ops.index(op) + 1, len(self.ops))
+        return op.place(self.number(op), len(self.ops))
 
     @property
     def app_excludes_ane(self) -> bool:
@@ -2035,7 +2042,7 @@ class MilReader:
     TYPE = r"(?:state<)?tensor<(\w+),\[([\d?,]*)\]>>?"
     DECLARED = re.compile(rf"(?<![\w<])(?:{TYPE}|(\w+) |(list|dict|tuple)<[^ =()]{{0,200}}?>)([A-Za-z_]\w*)(?![\w<])")
     LITERAL = re.compile(rf"(?:{TYPE}|(\w+))\(\[?([-\d,]{{0,80}})")
-    HEX_FLOAT = re.compile(r"(-?0x[\da-f](?:\.[\da-f]*)?p[-+]\d{1,2})\)")  # How the compiler writes a scalar.
+    HEX_FLOAT = re.compile(r"(-?(?:inf|0x[\da-f](?:\.[\da-f]*)?p[-+]\d{1,3}))\)")  # As the compiler writes a scalar.
     MEMBER = re.compile(r"[(,](\w+(?:<[^()]{0,200}>)?(?:\([^()]*\))?)")  # Of a tuple: a name or a literal.
     OP = re.compile(r"(?:([^=()]*)=)?(\w+)(?:<\w+>)?(?=\()")
     BREAK = re.compile(r"(;|\{(?<=[\w)\]]\{)|\}->\([^()]*\))")  # A block's brace follows a name; a dict's never does.
@@ -3018,6 +3025,7 @@ MAX_SIDE_BEFORE_M4 = 16_384  # For a height or a width (ane-guide, and an iPhone
 MAX_PHONE_BYTES = 1e9  # Of a whole Core ML model, with all its functions (the coremltools guide).
 MAX_BYTES_BEFORE_M4 = 1 << 30  # hwnpu: an M1, M2 or M3 ran 0.99 GiB on the ANE, and 1.02 GiB on the CPU.
 FP16_MAX = 65_504
+FP16_INFINITY_FROM = 1e38  # coremltools turns a constant this large into infinity. A smaller one keeps its op in fp32.
 PADDED_VALUES = 32  # The ANE pads the last axis to 64 bytes (Apple's coreai-models).
 SLOW_LOAD_MS = 30_000  # Our choice: a wait that an app's users would not sit through.
 # Published errors against fp32: 2.5% in healthy ANE runs, 14% in a tolerated loss, and 22% or more in broken runs.
@@ -3120,7 +3128,7 @@ class Advice:
 
 
 COMPILE_SPECS = "CoreMLBackend.generate_compile_specs"
-SHORT_AXIS = f"{MAX_SIDE_BEFORE_M4:,} (the limit before the M4)"
+SHORT_AXIS = f"{MAX_SIDE_BEFORE_M4:,} (which also suits chips before the M4)"
 
 # -- Fixes that several rules share
 
@@ -3528,8 +3536,8 @@ CHIPS = (
         Advice(
             "needs an M4",
             "Older chips",
-            f"Those chips allow a height or a width of {MAX_SIDE_BEFORE_M4:,}, and so does an iPhone 13. An iPhone 16"
-            " Pro has run 16,641, and we know of no other phone.",
+            f"Those chips allow a height or a width of only {MAX_SIDE_BEFORE_M4:,}. An iPhone 13 has that limit too,"
+            " and an iPhone 16 Pro does not. We have no data on other phones.",
             replace(SPLIT_HEAD, origins=(), when=lambda graph, op: op.type == "linear"),
             Fix("For those chips, feed the model shorter, overlapping chunks.", CHUNKED, "A long input, in chunks"),
         ),
@@ -3653,9 +3661,9 @@ PREFERS_GPU = Advice(
     "Core ML prefers the GPU",
     "The ANE can run these ops, but Core ML expects the GPU to be faster.",
     Fix(
-        "Check that with `--benchmark`. To keep the GPU out, load with `compute_units=ct.ComputeUnit.CPU_AND_NE`.",
+        "If `--benchmark` shows CPU_AND_NE to be faster, load with `compute_units=ct.ComputeUnit.CPU_AND_NE`.",
         OTHER_DEVICE,
-        pte_text="Check that with `--benchmark`. To keep the GPU out, export with"
+        pte_text="If `--benchmark` shows CPU_AND_NE to be faster, export with"
         f" `{COMPILE_SPECS}(compute_unit=ct.ComputeUnit.CPU_AND_NE)`.",
     ),
 )
@@ -3668,7 +3676,7 @@ PREFERS_CPU = Advice(
         ONLY_A_TEST,
         when=lambda graph, op: graph.source == "recorded",
     ),
-    Fix("Check that with `--benchmark`.", ONLY_A_TEST),
+    Fix("No setting forces them onto the ANE. Leave them, if `--benchmark` shows that the model is fast enough.", SAME),
 )
 EDGE = Advice("edge ops", "Normal ops on the CPU", "Casts, token lookups and the like normally run on the CPU.")
 
@@ -3782,10 +3790,24 @@ RISKS = (
         "In fp16, a square overflows once a value passes 256. A norm such as RMSNorm then silently returns zeros. It"
         " is harmless if the values stay small.",
         Fix(
-            f"Build it on `torch.linalg.vector_norm`. If the values themselves can pass {FP16_MAX:,}, as in T5, that"
-            " is not enough: keep that part of the model in fp32.",
+            "Replace the squares and their sum with `torch.linalg.vector_norm`. That is not enough if the values"
+            f" themselves can pass {FP16_MAX:,}, as they do in T5 models. Then keep that part of the model in fp32,"
+            " off the ANE.",
             "The outputs stay the same where nothing overflowed. Check them against your source model on a real input.",
             "A sum of squares",
+        ),
+    ),
+    # Run in fp16, op by op: the converted flan-t5-small gave only NaN. coremltools pull request 2669 traces the NaN of
+    # other models from transformers to the same constant.
+    INFINITE_MASK := Advice(
+        "infinite mask",
+        "A mask times infinity can give NaN",
+        "0 times infinity is NaN. transformers builds masks this way with `torch.finfo(dtype).min`, which is infinite"
+        " once it is converted to fp16.",
+        Fix(
+            "Multiply by -1e4 instead, or build the mask in the app and pass it in.",
+            "The outputs stay the same, unless an attention score is in the thousands.",
+            "An infinite mask",
         ),
     ),
     # coremltools issue 2687 on an M4, and ANEForge issue 113 on an M5.
@@ -3869,8 +3891,9 @@ OUTSIDE = Advice(
         when=lambda graph, op: all(step.name.startswith("aten::copy_") for step in graph.model.outside),
     ),
     Fix(
-        "Export with `CoreMLPartitioner(lower_full_graph=True)` alone, and without `skip_ops_for_coreml_delegation`."
-        " It then names any op that you have to rewrite. Core ML runs these steps in fp16 by default.",
+        "Export with `CoreMLPartitioner(lower_full_graph=True)` as the only partitioner, and without"
+        " `skip_ops_for_coreml_delegation`. The export then names any op that you have to rewrite. Once they are"
+        " inside Core ML, these steps run in fp16 by default.",
         LOSSY,
     ),
 )
@@ -4252,7 +4275,7 @@ class RefusalTests:
     def _may_overflow_fp16(tensor: Tensor, op_type: str) -> bool:
         """We read only scalars. Of the larger constants, one that is added or selected may be a mask."""
         if tensor.number is not None:
-            return FP16_MAX < abs(tensor.number) < 1e38  # coremltools turns a larger one into fp16's infinity.
+            return FP16_MAX < abs(tensor.number) < FP16_INFINITY_FROM
         is_table = tensor.const and tensor.is_float and sum(axis != 1 for axis in tensor.shape) > 1
         return is_table and op_type in ("add", "sub", "select", "scaled_dot_product_attention")
 
@@ -4384,7 +4407,7 @@ class PatternTests:
         concat = op.flow.source(op.node.arg("data"))
         for member in map(op.flow.source, concat.operands if concat.type == "concat" else ()):
             if member.type == "read_state" and member.arg("input").name == state:
-                return f"The state {state} is written by `concat`."
+                return f'The state "{state}" is written by `concat`.'
         return None
 
     @staticmethod
@@ -4440,6 +4463,13 @@ class PatternTests:
         return guard.type == op_type and peak.type == "reduce_max"
 
     @staticmethod
+    def infinite_mask(op: OpInContext) -> str | None:
+        for tensor in op.node.args.values():
+            if abs(tensor.number or 0) >= FP16_INFINITY_FROM:
+                return f"It multiplies by {tensor.number:.2g}."
+        return None
+
+    @staticmethod
     def masked_attention(op: OpInContext) -> str | None:
         mask = op.node.args.get("attn_mask")
         if mask is None or mask.const:
@@ -4458,6 +4488,7 @@ PATTERN_TESTS: dict[Advice, tuple[Sequence[str], Callable[[OpInContext], str | N
     LONG_ATTENTION: (["scaled_dot_product_attention"], PatternTests.long_attention),
     QUANTISED_ACTIVATIONS: (["quantize"], lambda op: "It quantises an activation."),
     SUM_OF_SQUARES: (["reduce_mean", "reduce_sum", "reduce_sum_square"], PatternTests.sum_of_squares),
+    INFINITE_MASK: (["mul"], PatternTests.infinite_mask),
     SOFTPLUS: (["softplus"], lambda op: "We can't see how large its input gets."),
     LOG_SUM_EXP: (["reduce_log_sum_exp"], PatternTests.log_sum_exp),
     MASKED_ATTENTION: (["scaled_dot_product_attention"], PatternTests.masked_attention),
@@ -7234,7 +7265,7 @@ class Coverage:
 
 # -- Causes
 
-CODE_LABEL = 'Code: "'
+CODE_LABEL = 'Sample code: "'
 
 
 class Remedy(NamedTuple):
@@ -7611,7 +7642,7 @@ class Suspects:
     def _details(graph: Graph) -> Iterator[tuple[Advice, str]]:
         states = graph.states
         if odd := next((state for state in states if state.shape and state.shape[-1] % STATE_WIDTH_STEP), None):
-            yield STATE_WIDTH, f"The state {odd.name} is {odd.shape[-1]:,} wide."
+            yield STATE_WIDTH, f'The state "{odd.name}" is {odd.shape[-1]:,} wide.'
         if len(states) >= MANY_STATES_COUNT:
             yield MANY_STATES, f"Its {len(states)} states are {Words.first_few([state.name for state in states])}."
         if states and graph.facts.multifunction:
@@ -7684,15 +7715,16 @@ class Notes:
     @staticmethod
     def _chips(graph: Graph) -> Iterator[Note]:
         every = Tally(graph.ops)
-        by_chip = every.where(lambda op: not op.is_refused).without_normal.split(lambda op: op.needs_chip)
+        # An op that is refused now counts too, unless a fix would remove it or the chip is its cause already.
+        at_stake = every.without_normal.where(lambda op: op.rule not in (INT32.name, NEWER_CHIP.name))
+        by_chip = at_stake.split(lambda op: op.needs_chip)
         for chip in CHIPS:
             if ops := by_chip.get(chip.name):
                 heaviest = max(ops.ops, key=lambda op: op.flops)
-                count = Words.count(ops.count, "more op")
-                share = Words.percent(ops.flops_share(every) or 0)
+                count = f"{Words.count(ops.count, 'op')} ({Words.percent(ops.flops_share(every) or 0)} of the FLOPs)"
+                example = Words.agree(ops.count, ":", ", such as")
                 sentences = [
-                    f"On {chip.older}, {count} ({share} of the FLOPs) {Words.agree(ops.count, 'leaves', 'leave')} the"
-                    f" ANE{Words.agree(ops.count, ':', ', such as')} {graph.place(heaviest)}.",
+                    f"On {chip.older}, the ANE can't run {count}{example} {graph.place(heaviest)}.",
                     graph.figures(heaviest).get("side"),
                 ]
                 if graph.model.machine.device and ops.on("ANE").count == ops.count:
@@ -7881,9 +7913,12 @@ class TimingComparison:
         gain = self.gain("cpu_and_ne", "cpu_only")
         least_gain = 1 if on_ane else 1.5  # Unless the plan uses the ANE, only a wide gap shows it at work.
         if gain > least_gain and not self.method.model.machine.lacks_ane:
+            state = "is in use, though its outputs may be wrong" if self._ane_has_bad_outputs else "is working"
             yield Observation(
-                f"The ANE is working: CPU_AND_NE is {gain:.2f}x faster than CPU_ONLY.", AneEvidence.ANE_WORKS
+                f"The ANE {state}: CPU_AND_NE is {gain:.2f}x faster than CPU_ONLY.", AneEvidence.ANE_WORKS
             )
+        if self._ane_has_bad_outputs:  # After a fallback to the CPU, they would be the CPU's.
+            return
         # A few cheap ops on the ANE would not show in the time, so they are no ground for suspicion.
         share = on_ane.cost_share(self.planned) or on_ane.count / max(self.planned.count, 1)
         if share < 0.3 or not self.are_alike("cpu_and_ne", "cpu_only"):
@@ -7894,6 +7929,12 @@ class TimingComparison:
             return
         suspicion = "Suspect a silent fallback: the plan says ANE, but CPU_AND_NE runs like CPU_ONLY."
         yield Observation(suspicion if powers else f"{suspicion} Check with --power.", AneEvidence.FALLBACK)
+
+    @property
+    def _ane_has_bad_outputs(self) -> bool:
+        """Where the CPU's outputs are bad too, the fault is not the ANE's."""
+        bad = {units for units, timing in self.ran.items() if timing.has_bad_outputs}
+        return "cpu_and_ne" in bad and "cpu_only" not in bad
 
     def _on_all(self) -> Iterator[str]:
         if gain := self.gain("cpu_and_gpu", "all"):
@@ -7917,7 +7958,7 @@ class TimingComparison:
         names = {fault: Words.listed(timing.compute_units.upper() for timing in bad[fault]) for fault in bad}
         sentences = []
         if "not finite" in bad:
-            sentences.append(f"Under {names['not finite']}, the model returns NaN or infinity, so don't use that.")
+            sentences.append(f"The outputs are wrong under {names['not finite']}: they hold NaN or infinity.")
         if "differ" in bad:
             worst = max(bad["differ"], key=lambda timing: timing.output_error or 0)
             gap = f"from {(worst.output_reference or 'cpu_only').upper()}'s by {worst.output_error or 0:,.0%}"
@@ -7927,8 +7968,8 @@ class TimingComparison:
                     " are right, so compare them with your source model's before you choose a setting."
                 )
             else:
-                sentences.append(f"Under {names['differ']}, the outputs differ {gap}, so don't use that.")
-        return " ".join([*sentences, FIND_THE_OP]) if sentences else None
+                sentences.append(f"The outputs are probably wrong under {names['differ']}: they differ {gap}.")
+        return " ".join(sentences) or None
 
     @property
     def recommended(self) -> str | None:
@@ -7945,10 +7986,13 @@ class TimingComparison:
         if units is None:
             return None
         name = f"ct.ComputeUnit.{units.upper()}"
+        choice = f"Use {units.upper()}"
+        if self.output_warning:
+            choice += ", the best setting without that fault"
         if self.method.is_pte:
-            return f"Use {units.upper()}: export with `{COMPILE_SPECS}(compute_unit={name})`."
+            return f"{choice}: export with `{COMPILE_SPECS}(compute_unit={name})`."
         swift = f"configuration.computeUnits = .{self.SWIFT_UNITS[units]}"
-        return f"Use {units.upper()}: that is `{swift}` in Swift, and `compute_units={name}` in Python."
+        return f"{choice}: that is `{swift}` in Swift, and `compute_units={name}` in Python."
 
     @property
     def result(self) -> str | None:
@@ -8005,6 +8049,7 @@ class ModelVerdict:
 
     def __init__(self, model: ModelResult, causes: list[Cause], suspects: list[Note]) -> None:
         self.model = model
+        self.causes = causes
         self.suspects = suspects
         self.graphs = model.graphs
         self.placed = [graph for graph in self.graphs if graph.is_placed]
@@ -8020,7 +8065,10 @@ class ModelVerdict:
             return
         yield from self._source()
         if any(graph.compile_failure for graph in self.graphs):
-            yield "Core ML reported a failure of the ANE, so the model may not run there, whatever the rest says."
+            doubt = (
+                ", so the model may not run there, whatever the plan says" if Tally.of(self.graphs).on("ANE") else ""
+            )
+            yield f"Core ML reported a failure of the ANE{doubt}."
         if excluded := [graph for graph in self.graphs if graph.app_excludes_ane]:
             which = "it" if excluded == self.graphs else f"{len(excluded)} of its {len(self.graphs)} partitions"
             yield (
@@ -8033,8 +8081,24 @@ class ModelVerdict:
         if model.outside:
             count = len(model.outside)
             yield f"{Words.count(count, 'more step')} {Words.agree(count, 'runs', 'run')} outside Core ML."
-        if any(any(Notes.risks(graph)) for graph in self.graphs):
-            yield "Check the outputs: the model has a pattern that has given others wrong results in fp16."
+        yield from self._older_chips()
+
+    def _older_chips(self) -> Iterator[str]:
+        every = Tally.of(self.graphs)
+        by_chip = every.where(lambda op: not op.is_off_ane).split(lambda op: op.needs_chip)
+        for chip in CHIPS:
+            share = by_chip.get(chip.name, Tally([])).flops_share(every) or 0
+            if share >= self.NOTABLE_SHARE:
+                yield f"On {chip.older}, we expect another {Words.percent(share)} of the FLOPs to leave the ANE."
+
+    def risk_sentences(self) -> Iterator[str]:
+        leads = {"fp16": "Check the outputs, which may be wrong"}
+        if any(cause.risk for cause in self.causes):
+            leads["fp32"] = "Take care if you convert to fp16, since the outputs may then be wrong"
+        for dtype, lead in leads.items():
+            titles = dict.fromkeys(note.advice.title for graph in self.graphs for note in Notes.risks(graph, dtype))
+            if titles:
+                yield f"{lead}: {'. '.join(titles)}."
 
     def _source(self) -> Iterator[str]:
         with_ops = [graph for graph in self.graphs if graph.facts.kind in KINDS_WITH_OPS]
@@ -8057,9 +8121,8 @@ class ModelVerdict:
 
     def _placement(self) -> Iterator[str]:
         every = Tally.of(self.placed).placed
-        ops = every.without_normal or every
-        on_ane = ops.on("ANE")
-        count = f"{on_ane.count:,} of {Words.count(ops.count, 'op')}"
+        on_ane = every.on("ANE")
+        count = f"{on_ane.count:,} of {Words.count(every.count, 'op')}"
         text = f"Core ML's plan puts {count} on the Neural Engine (ANE)."
         share = self.share(on_ane, every)
         yield f"{text} That is {share}." if on_ane and share else text
@@ -8072,7 +8135,7 @@ class ModelVerdict:
         if not every:
             return
         ops = every.without_normal or every
-        total = Words.count(ops.count, "op")
+        total = Words.count(every.count, "op")
         lead = f"There is no plan for {Words.first_few([one.short_label for one in graphs], separator='; ')}. "
         lead = f"{lead}By our static check, " if self.placed else ""
         if ops.refused:
@@ -8082,7 +8145,10 @@ class ModelVerdict:
             yield f"{lead}{count} can't run on the Neural Engine (ANE). That is {share} of {known}."
         else:
             scope = ", as far as we could check" if self.unchecked else ""
-            yield Words.sentence(f"{lead}none of its {total} breaks a known limit of the Neural Engine (ANE){scope}")
+            count = f"{ops.count:,} of its {total} {Words.agree(ops.count, 'breaks', 'break')} no"
+            if ops.count == every.count:
+                count = f"none of its {total} breaks a"
+            yield Words.sentence(f"{lead}{count} known limit of the Neural Engine (ANE){scope}")
         if not self.placed:
             yield from self._normal(every)
 
@@ -8090,7 +8156,7 @@ class ModelVerdict:
         normal = every.normal
         if not (normal and every.without_normal):
             return
-        kinds = Words.listed(dict.fromkeys(map(self._normal_kind, normal.ops)))
+        kinds = Words.listed(Words.count(ops.count, kind) for kind, ops in normal.split(self._normal_kind).items())
         verb = Words.agree(normal.count, "stays", "stay")
         text = f"{Words.count(normal.count, 'more op')} ({kinds}) {verb} off the ANE, which is normal."
         if max(normal.cost_share(every) or 0, normal.flops_share(every) or 0) >= self.NOTABLE_SHARE:
@@ -8099,8 +8165,8 @@ class ModelVerdict:
 
     @staticmethod
     def _normal_kind(op: Op) -> str:
-        kinds = {"cast": "casts", "gather": "token lookups", "classify": "class labels"}
-        return kinds.get(op.type, "image scaling" if (op.dtype or "").startswith("fp") else "index calculations")
+        kinds = {"cast": "cast", "gather": "token lookup", "classify": "class label op"}
+        return kinds.get(op.type, "image scaling op" if (op.dtype or "").startswith("fp") else "indexing op")
 
     def has_costs(self, every: Tally) -> bool:
         """Core ML's costs are shares of one graph, so those of several can't be added up."""
@@ -8115,8 +8181,8 @@ class ModelVerdict:
     @property
     def culprit(self) -> str | None:
         if self.main and self.main.is_negligible:
-            return "Fixing that would gain next to nothing."
-        if self.main:
+            return "Moving the other ops to the ANE would gain next to nothing."
+        if self.main and not (self.main.advice is COMPILE_FAILED and self.suspects):
             return f"{'Likely main cause' if self.main.is_guess else 'Main cause'}: {self.main.advice.title}."
         if self.suspects:
             return f"Main suspect: {self.suspects[0].advice.title}."
@@ -8124,7 +8190,7 @@ class ModelVerdict:
 
     @property
     def text(self) -> str:
-        return Words.join(" ", *self.sentences(), self.culprit)
+        return Words.join(" ", *self.sentences(), self.culprit, *self.risk_sentences())
 
 
 class Findings:
@@ -8181,6 +8247,8 @@ class Findings:
                 if text:
                     labels = Words.first_few([one.method.label for one in alike])
                     yield text if len(alike) == len(self.comparisons) else f"{labels}: {text}"
+        if any(comparison.output_warning for comparison in self.comparisons):
+            yield FIND_THE_OP
         wording = {
             AneEvidence.FALLBACK: "The measurements suggest that {} silently fell back from the ANE.",
             AneEvidence.POWER_DOUBT: "The power reading hints that {} fell back from the ANE, but does not prove it.",
@@ -8458,7 +8526,7 @@ class Change:
         if self.only_our_rules_changed and after.ane_ops >= before.ane_ops * self.is_like_for_like:
             return
         if self.new:
-            yield f"There is a new cause: {Words.listed(self.new)}."
+            yield f"There is a new cause: {Words.quoted(self.new)}."
         if fall := self._fall(self.shares):
             yield f"The ANE's share fell {fall}."
         old_switches, new_switches = self.switches
@@ -8467,8 +8535,8 @@ class Change:
                 old, new = before.cause_ops.get(name, 0), after.cause_ops.get(name, 0)
                 if 0 < old < new:
                     yield (
-                        f"The cause {name} grew from {old:,} to {new:,} ops, and the switches between devices from"
-                        f" {old_switches:,} to {new_switches:,}."
+                        f'The cause "{name}" grew from {old:,} to {new:,} ops, and the switches between devices rose'
+                        f" from {old_switches:,} to {new_switches:,}."
                     )
 
     def doubts(self) -> Iterator[str]:
@@ -8477,8 +8545,8 @@ class Change:
         after = self.after
         if self.out_of_sight:
             yield (
-                f"The baseline has {Words.listed(self.out_of_sight)}, which may now lie in what was not checked. Make"
-                " that part checkable, or save a new baseline."
+                f"The baseline has the cause {Words.quoted(self.out_of_sight)}, which may now lie in what was not"
+                " checked. Make that part checkable, or save a new baseline."
             )
         are_other_plans = before.is_plan and after.is_plan and not self.is_like_for_like
         if are_other_plans and (fall := self._fall(self._both_shares)):
@@ -8515,7 +8583,13 @@ class Change:
         new = self.after.causes.get(name)
         if not new:
             return f"{name}, now only at the largest shape"
-        return f"{name}, now in the {new}" if old and old != new else name
+        if old and old != new:
+            return f"{name}, now in the {new}"
+        old_count = self.before.cause_ops.get(name)
+        new_count = self.after.cause_ops[name]
+        if old_count and old_count != new_count:
+            return f"{name}, now in {Words.count(new_count, 'op')} (it was {old_count:,})"
+        return name
 
     def figures(self) -> Iterator[tuple[str, str, str]]:
         """The name of each figure that both have, and its two values."""
@@ -8535,7 +8609,7 @@ class Change:
             yield "Size", Words.size(before.size_bytes), Words.size(after.size_bytes)
         for name, ms in after.times_ms.items():
             if name in before.times_ms and before.chips == after.chips and all(after.chips):
-                yield f"Time of {name}", Words.digits(before.times_ms[name]), f"{Words.digits(ms)} ms"
+                yield f"Time of {name}", f"{Words.digits(before.times_ms[name])} ms", f"{Words.digits(ms)} ms"
 
     def caveats(self) -> Iterator[str]:
         if not self.is_like_for_like:
@@ -8592,7 +8666,7 @@ class Changes:
         if self.came and self.went:  # A model may only have been renamed, so the totals count too.
             return texts or list(self.whole.regressions())
         if self.came and self.whole.new:
-            return texts or [f"There is a new cause: {Words.listed(self.whole.new)}."]
+            return texts or [f"There is a new cause: {Words.quoted(self.whole.new)}."]
         return texts
 
     def doubts(self) -> list[str]:
@@ -8617,8 +8691,10 @@ class Changes:
 
     def _figure_lines(self, pair: Change) -> Iterator[str]:
         for name, old, new in pair.figures():
-            if old != new or pair is self.whole:  # Of several models, only what changed is worth a line.
-                yield f"{name}: {old} -> {new}"
+            if old != new:
+                yield f"{name}: from {old} to {new}"
+            elif pair is self.whole:  # Of several models, only what changed is worth a line.
+                yield f"{name}: {new} in both"
 
 
 # -- Gates
@@ -8900,6 +8976,8 @@ class ModelView:
         """The lines that follow the verdict's own sentences."""
         model = self.model
         yield from (gap.text for gap in self.verdict.unchecked)
+        if model.graphs and not model.measurements:
+            yield "The model was not run, so neither its speed nor its outputs were checked."
         for reason, graphs in group_by(model.graphs, lambda graph: graph.failure and graph.failure.reason).items():
             where = Words.first_few([graph.short_label for graph in graphs], separator="; ")
             if reason:
@@ -8921,11 +8999,7 @@ class ModelView:
         if graphs and all(graph.is_placed for graph in graphs):
             return self._switches(graphs)
         if graphs and all(graph in self.forecasts for graph in graphs):
-            ops = Tally.of(graphs)
-            counts = (
-                f"{Words.count(ops.forecast_on('ANE').count, 'op')} on the ANE and {ops.forecast_on('CPU').count:,}"
-            )
-            return Words.join(" ", f"Our forecast for an M4 Mac: {counts} on the CPU.", self._switches(graphs))
+            return Words.join(" ", self._forecast(Tally.of(graphs)), self._switches(graphs))
         static = [graph for graph in graphs if not graph.is_planned and graph.facts.kind == ML_PROGRAM]
         obstacle = next(filter(None, map(Forecast.obstacle, static)), None)
         text = f"We make no forecast of where the ops run, since {obstacle}." if obstacle else ""
@@ -8934,6 +9008,15 @@ class ModelView:
             shapes = Words.first_few([feature.name + Words.dims(feature.shape) for feature in sized])
             return f"The figures are for the default shape, {shapes}. {text}"
         return text
+
+    @staticmethod
+    def _forecast(ops: Tally) -> str:
+        on_ane = Words.count(ops.forecast_on("ANE").count, "op")
+        on_cpu = ops.forecast_on("CPU")
+        text = f"Our forecast for an M4 Mac: {on_ane} on the ANE and {on_cpu.count:,} on the CPU"
+        if on_cpu.supported and on_cpu.refused:
+            text += f", including {on_cpu.supported.count:,} that the ANE can run but that would not be worth a switch"
+        return f"{text}."
 
     @staticmethod
     def _switches(graphs: list[Graph]) -> str:
@@ -8996,14 +9079,14 @@ class ModelView:
         ops = every.without_normal
         is_placed = ops.placed and not self.verdict.unplaced  # The count of a part would mislead.
         sources = {"plan": "Core ML's plan", "recorded": "recorded plan", "static": "static check"}
-        main = self.verdict.main
+        cause = self.verdict.main
         return [
             model.name,
             " + ".join(sorted({sources[graph.source] for graph in model.graphs})),
-            f"{ops.count:,}",
+            f"{every.count:,}",
             f"{ops.on('ANE').count:,}" if is_placed else "",
             f"{ops.refused.count:,}" if ops.judged else "",
-            main.name if main else "",
+            cause.name if cause else "",
             ", ".join(gap.name for gap in self.verdict.unchecked),
         ]
 
@@ -9032,7 +9115,7 @@ class FindingsView:
             Entries(causes, top=None if self.options.show_ops else TOP_CAUSES),
             Entries(warnings, len(causes) + 1),
             Lines(notes),
-            Lines([f'Each "Code" names a section of docs/causes.md in {PROGRAM}.'] if has_code else []),
+            Lines([f"The sample code is under those headings in docs/causes.md of {PROGRAM}."] if has_code else []),
         ]
 
     def _cause(self, cause: Cause, number: int) -> Entry:
@@ -9055,27 +9138,30 @@ class FindingsView:
         return "" if cause.flops_share is None else f"{Words.percent(cause.flops_share)} of the FLOPs"
 
     def _where(self, cause: Cause) -> str:
-        text = cause.graph.place(cause.costliest[0])
+        first, *others = cause.costliest
+        text = cause.graph.place(first)
         if 1 < cause.ops.count == Tally(cause.graph.ops).without_normal.count:
             text = "every op"
-        elif cause.ops.count > 1:
-            text += f", and {Words.count(cause.ops.count - 1, 'more op')}"
+        elif others:
+            numbers = [str(number) for number in sorted(map(cause.graph.number, others))]
+            if cause.ops.count > len(cause.costliest):
+                numbers.append(f"{cause.ops.count - len(cause.costliest):,} more")
+            text += f"; also {Words.agree(len(numbers), 'op', 'ops')} {Words.listed(numbers)}"
         if graph := self.report.where([cause.graph]):
             share = self._share(cause)
-            text = f"In {graph}{share and f' ({share} there)'}: {text}"
+            text = f"In {graph}{share and f', where it is {share}'}: {text}"
         if len(cause.graphs) > 1:
             text += f". Also in {self.report.where(cause.graphs[1:])}"
         return f"{text}."
 
     def _why(self, cause: Cause) -> str:
         sentences = [Words.sentence(f"Core ML says: {message}") for message in cause.messages[:2]]
-        if cause.is_guess:
-            sentences.append("Core ML gives no reason, so this is our best guess.")
         example = cause.costliest[0]
         detail = example.detail if example.rule == cause.name else None
         if detail or not example.core_ml_message:
             sentences.append(Words.sentence(detail or cause.advice.why))
-        return Words.join(" ", *sentences, self._origin(cause))
+        guess = "Core ML itself gave no reason, so this is our best guess." if cause.is_guess else None
+        return Words.join(" ", *sentences, self._origin(cause), guess)
 
     @staticmethod
     def _origin(cause: Cause) -> str | None:
@@ -9097,7 +9183,8 @@ class FindingsView:
     @staticmethod
     def _gain(cause: Cause) -> str:
         if cause.is_negligible:
-            return "Fixing it would save under 1% of the time, so you can leave it."
+            source = "Core ML's estimates" if cause.graph.is_planned else "our forecast"
+            return f"By {source}, fixing it would save under 1% of the time, so you can leave it."
         if cause.route_ms:
             before, after = map(Words.digits, cause.route_ms)
             return f"By Core ML's estimates, fixing it takes a prediction from {before} to {after} ms."
@@ -9133,7 +9220,7 @@ class MeasurementsView:
     def sections(self) -> Iterator[Section]:
         title = "Compute Unit Comparison" if self.findings.comparisons else "Xcode's times"
         whole = [measurement for measurement in self.report.measurements if measurement not in self.summed]
-        yield Section(title, [*self._timings(whole), *self._sums(), Lines(list(self._fastest()))])
+        yield Section(title, [*self._timings(whole), *self._sums(), Lines([*self._fastest(), *self._legend()])])
         yield Section("Power Check", list(self._power()))
         yield Section(None, [Lines([f"Warning: {text}" for text in self.findings.warnings])])
         if self.report.trace:
@@ -9203,7 +9290,7 @@ class MeasurementsView:
             cells = ("" if ms is None else Words.digits(ms) for ms in times)
             relative = f"{timing.ms / best:.2f}x" if timing.ms else ""
             rows.append([timing.compute_units.upper(), *cells, relative, cls._outputs(timing), timing.error or ""])
-        header = ["Compute units", "Median ms", "Min ms", "Max ms", "First load ms", "Relative", "Output error"]
+        header = ["Compute units", "Median ms", "Min ms", "Max ms", "Load ms", "Relative", "Output error"]
         return Table([*header, "Failed because"], rows, range(1, len(header)))
 
     @staticmethod
@@ -9227,6 +9314,13 @@ class MeasurementsView:
                 line += ", but its outputs may be wrong"
             yield line
             yield from (observation.text for observation in comparison.observations)
+
+    def _legend(self) -> Iterator[str]:
+        if any(timing.output_error for one in self.findings.comparisons for timing in one.timings):
+            yield (
+                "The output error is the size (L2 norm) of the difference from the reference, relative to the"
+                f" reference, for the worst output. Over {MAX_OUTPUT_ERROR:.0%}, we call the outputs wrong."
+            )
 
     @staticmethod
     def _trace(trace: Trace) -> Lines:
@@ -9296,7 +9390,8 @@ class AboutView:
             yield f"weights {Words.first_few(weights, separator=' + ')}"
         for facts in every:
             yield facts.opset and f"opset {facts.opset}"
-            yield Words.join(", ", *facts.converter, facts.export_route)
+            if converter := Words.join(", ", *facts.converter, facts.export_route):
+                yield f"converted with {converter}"
             yield facts.app_compute_units and f"compute_units={facts.app_compute_units}"
 
     def interface_lines(self, limit: int, pattern: str) -> Iterator[str]:
@@ -9366,7 +9461,8 @@ class Page:
 
     def _markdown_opening(self) -> Iterator[Section]:
         findings = self.findings
-        gates = dict.fromkeys(f"{gate.flag}: {gate.outcome}." for gate in self.gates if gate.outcome != "met")
+        wording = {"not met": "The gate {} is not met.", "can't judge": "The gate {} can't judge."}
+        gates = dict.fromkeys(wording[gate.outcome].format(gate.flag) for gate in self.gates if gate.outcome != "met")
         paragraphs = [" ".join([*gates, *findings.measured()]), findings.placement_verdict]
         for place, text in enumerate(filter(None, paragraphs)):
             yield Section(None, [Lines([text if place else f"Verdict: {text}"])])
@@ -9404,7 +9500,7 @@ class Page:
 
     def _answer(self, view: ModelView) -> Lines:
         skipped = self._skipped() if len(self.models) == 1 else []
-        return Lines([*view.verdict.sentences(), *skipped, *view.details()])
+        return Lines([*view.verdict.sentences(), *view.verdict.risk_sentences(), *skipped, *view.details()])
 
     def _gates(self) -> Section:
         return Section("Gates", [Lines([gate.text for gate in self.gates])])
@@ -9640,6 +9736,8 @@ class JsonWriter:
         for text, alike in settings.items():
             if text:
                 yield text if len(settings) == 1 else f"{Words.first_few([one.method.label for one in alike])}: {text}"
+        if any(comparison.output_warning for comparison in findings.comparisons):
+            yield FIND_THE_OP
         causes = findings.real_causes
         if any(settings):  # A measured setting replaces the advice on compute units.
             causes = [cause for cause in causes if cause.kind != "excluded"]

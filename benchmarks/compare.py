@@ -1,6 +1,6 @@
-"""Time whole processes side by side with ExecuTorch's scripts and cp, and print a Markdown table.
+"""Time whole processes side by side with ExecuTorch's scripts, and print a Markdown table.
 
-Usage: python -m benchmarks.compare MODEL.pte... [--runs 11] [--previous SCRIPT]
+Usage: python -m benchmarks.compare MODEL.pte... [--runs 11]
 
 Run it from the project's root, on Linux, in an environment that also has torch and executorch, and GNU time.
 The plan rows go through the test double, so they measure the tools' own overhead and nothing of Core ML.
@@ -8,7 +8,6 @@ The plan rows go through the test double, so they measure the tools' own overhea
 
 import argparse
 import os
-import py_compile
 import shutil
 import statistics
 import subprocess
@@ -18,7 +17,7 @@ import time
 from pathlib import Path
 
 from tests import builders, mil_text
-from tests.harness import PTE, SCRIPT, Mac
+from tests.harness import SCRIPT, Mac
 
 PEER = "executorch.examples.apple.coreml.scripts"
 OURS = [sys.executable, str(SCRIPT)]
@@ -47,19 +46,10 @@ def compare(work: str, commands: dict[str, list[str]], runs: int, scratch: Path,
         print(f"| {work} | {name} | {median:.2f} | {span} | {max(megabytes):,.0f} | {relative} |", flush=True)
 
 
-def installed(scratch: Path) -> list[str]:
-    """The script with its bytecode cached, as pip leaves it, and as the peer has it."""
-    module = shutil.copy(SCRIPT, scratch)
-    py_compile.compile(module, doraise=True)
-    entry = f"import sys; sys.path.append({str(scratch)!r}); import {SCRIPT.stem}; {SCRIPT.stem}._run_as_program()"
-    return [sys.executable, "-c", entry]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", type=Path)
     parser.add_argument("--runs", type=int, default=11)
-    parser.add_argument("--previous", type=Path, help="an earlier version of the script, to run beside this one")
     arguments = parser.parse_args()
     print("| Work | Command | Median s | Range s | Peak MB | Relative |\n|---|---|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as folder:
@@ -68,28 +58,18 @@ def main() -> None:
         def row(work: str, commands: dict[str, list[str]], env: dict[str, str] | None = None) -> None:
             compare(work, commands, arguments.runs, scratch, env or {})
 
-        def versions(*words: str) -> dict[str, list[str]]:
-            commands = {"ours": [*OURS, *words], "ours, installed": [*installed(scratch), *words]}
-            if arguments.previous:
-                commands["previous"] = [sys.executable, str(arguments.previous.resolve()), *words]
-            return commands
-
         for model in arguments.models:
             path = str(model.resolve())
             unpack = [sys.executable, "-m", f"{PEER}.extract_coreml_models", "-m", path]
-            row(f"Read {model.name}", {"ExecuTorch, unpack": unpack, **versions(path)})
-            row(f"Extract {model.name}", {"`cp`": ["cp", path, "x"], **versions(path, "--extract", "x")})
+            row(f"Read {model.name}", {"ExecuTorch, unpack": unpack, "ours": [*OURS, path]})
         flags = ["--model_path", str(builders.masked())]
         peer = [sys.executable, "-m", f"{PEER}.coreml_compute_plan", *flags]
-        mac = Mac(scratch).env
-        row("Plan a package", {"ExecuTorch": peer, **versions(*flags)}, mac)
-        row("Plan 1 partition", versions(str(PTE / "conv.pte")), mac)
-        row("Plan 12 partitions", versions(str(PTE / "twelve_partitions.pte")), mac)
+        row("Plan a package", {"ExecuTorch": peer, "ours": [*OURS, *flags]}, Mac(scratch).env)
+        checks = {}
         for count in (5_000, 50_000):
             package = mil_text.long_package(scratch / f"{count}.mlpackage", count)
-            row(f"Check {count:,} ops, package", versions(str(package)))
-            compiled = mil_text.compiled(scratch / f"{count}", mil_text.long_mil(count))
-            row(f"Check {count:,} ops, `model.mil`", versions(str(compiled)))
+            checks[f"ours, {count:,} ops"] = [*OURS, str(package)]
+        row("Check a package", checks)
 
 
 if __name__ == "__main__":

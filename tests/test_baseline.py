@@ -57,7 +57,7 @@ def test_more_of_an_old_cause_fails_the_gate(tmp_path):
     (tmp_path / "b.mil").write_text(mil_text.program(relu, relu, acos, acos))
     result = run(tmp_path / "b.mil", "--baseline", tmp_path / "a.mil", "--no_regression")
     assert result.status == 3
-    assert "75.0% -> 50.0%" in result.out
+    assert "from 75.0% to 50.0%" in result.out
 
 
 def test_what_a_fix_uncovers_is_not_new(tmp_path):
@@ -74,7 +74,7 @@ def test_two_plans_compare_shares_switches_and_times_and_the_saved_report_keeps_
     before, after = tmp_path / "before.json", tmp_path / "after.json"
     mac("a", 4, refused=["band_part"]).run(builders.masked(), *BENCHMARK, "--save", before)
     out = mac("b", 2).run(builders.masked(), *BENCHMARK, "--baseline", before, "--save", after).out
-    for line in ("Fixed: band_part op", ": 80.0% -> 100.0%", ": 2 -> 0", "CPU_AND_NE: 4.00 -> 2.00 ms"):
+    for line in ("Fixed: band_part op", "from 80.0% to 100.0%", "from 2 to 0", "from 4.00 ms to 2.00 ms"):
         assert line in out
     assert run(after).out == out
     elsewhere = mac("c", 2, sysctl={"machdep.cpu.brand_string": "Apple M1"})
@@ -104,10 +104,10 @@ def test_a_baseline_that_is_missing_or_cannot_be_judged_is_no_pass(tmp_path):
 def test_min_ane_passes_a_wide_head_but_says_so_and_min_ane_compute_does_not():
     result = run(export("llm"), "--static", "--min_ane", 80)
     assert result.status == 0
-    assert "only 4.7% of the work" in result.err
+    assert "only 4.8% of the work" in result.err
     result = run(export("llm"), "--static", "--min_ane_compute", 85)
     assert result.status == 3
-    assert "4.7% of the FLOPs" in result.err
+    assert "4.8% of the FLOPs" in result.err
 
 
 def test_min_ane_compute_leaves_out_normal_ops_and_needs_a_plan_or_static(tmp_path):
@@ -141,7 +141,7 @@ def test_xcodes_report_alone_is_compared_by_its_share(tmp_path):
     bundle = xcode.write(tmp_path, xcode.rows(run(builders.masked(), "--json").ops, refused=["band_part"]))
     result = run(builders.masked(), "--plan", bundle, "--baseline", bundle, "--no_regression", "--json")
     assert changes(result) == ([], [], [])
-    assert "80.0% -> 80.0%" in " ".join(result.findings["changes"]["lines"])
+    assert "80.0% in both" in " ".join(result.findings["changes"]["lines"])
     assert result.status == 0
 
 

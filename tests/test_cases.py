@@ -148,7 +148,7 @@ def test_each_wide_pool_gets_its_own_chain_and_a_neural_network_is_sent_to_an_ml
 def test_sin_needs_an_m3(variant, report):
     result = report(f"mobius61_periodic_activation.{variant}")
     assert {op["type"]: op["needs_chip"] for op in result.ops if op["needs_chip"]} == {"sin": "M3"}
-    assert any("On an M1 or M2, 2 more ops (0.2% of the FLOPs)" in note for note in result.notes("Older chips"))
+    assert any("On an M1 or M2, the ANE can't run 2 ops" in note for note in result.notes("Older chips"))
 
 
 # Suspects
@@ -157,8 +157,8 @@ def test_sin_needs_an_m3(variant, report):
 @pytest.mark.parametrize(
     ("name", "suspect", "words"),
     [
-        ("ct2631_state_width.bad", "state width", "memory is 270 wide"),
-        ("llm_shifted_state.bad", "state written by concat", "keys is written by `concat`"),
+        ("ct2631_state_width.bad", "state width", '"memory" is 270 wide'),
+        ("llm_shifted_state.bad", "state written by concat", '"keys" is written by `concat`'),
         ("llm_multifunction_state.bad", "multifunction states", "has 1 state"),
         ("ct2450_deconv_stride.bad_fp16", "conv_transpose stride", "stride of 16"),
         ("ct1909_norm_enumerated.fixed_range", "range shape", "range [1..3,2048,2048]"),

@@ -95,7 +95,7 @@ def test_normal_ops_are_no_cause_but_the_headlines_share_is_the_tables(tmp_path)
     )
     result = run_mil(tmp_path, text)
     assert result.names("causes") == []
-    assert re.findall(r"\d+ of \d+ ops?|[\d.]+%", result.findings["verdict"]) == ["1 of 1 op", "10.0%", "90.0%"]
+    assert re.findall(r"\d+ of \d+ ops?|[\d.]+%", result.findings["verdict"]) == ["1 of 2 ops", "10.0%", "90.0%"]
 
 
 def test_the_padded_axis_is_only_in_the_json_and_in_the_long_report():

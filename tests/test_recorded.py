@@ -110,3 +110,70 @@ def test_the_name_of_a_report_that_cannot_be_read_stays_private_too(bundle):
         result = run(*arguments, "--json")
         assert result.status == 1
         assert "Owner77" not in result.out + result.err
+
+
+def metadata(**changes):
+    """The metadata.json that Core ML's compiler would write for builders.masked()."""
+    tensor = {"dataType": "Float16", "shape": "[1, 16, 16]", "type": "MultiArray", "hasShapeFlexibility": "0"}
+    described = {
+        "storagePrecision": changes.get("storage", "Float16"),
+        "mlProgramOperationTypeHistogram": {"Ios18.linear": 2, "Ios16.relu": 2, "BandPart": 1} | changes.get("ops", {}),
+        "inputSchema": [tensor | {"name": "x"} | changes.get("input", {})],
+        "outputSchema": [tensor | {"name": "d"} | changes.get("output", {})],
+    }
+    return json.dumps([described])
+
+
+@pytest.mark.parametrize(
+    ("changes", "difference"),
+    [
+        ({}, None),
+        ({"input": {"shape": "[1, 32, 16]"}}, "the input x"),
+        ({"input": {"dataType": "Float32"}}, "the input x"),
+        ({"input": {"hasShapeFlexibility": "1"}}, "the input x"),
+        ({"input": {"name": "pixels"}}, "the list of inputs"),
+        ({"output": {"shape": "[1, 16, 8]"}}, "the tensor d"),
+        ({"storage": "Mixed (Float32, Palettized (4 bits))"}, "the weights"),
+        ({"ops": {"Ios18.constexprLutToDense": 2}}, "constexprluttodense"),
+    ],
+)
+def test_an_export_with_the_same_op_names_does_not_get_anothers_plan(changes, difference, tmp_path):
+    rows = xcode.rows(run(builders.masked(), "--json").ops)
+    bundle = xcode.write(tmp_path, rows, "first_try", metadata=metadata(**changes))
+    result = run(builders.masked(), "--plan", bundle, "--json")
+    assert (result.status, result.json["graphs"][0]["source"]) == ((1, "static") if difference else (0, "recorded"))
+    assert (difference or "") in result.err
+    assert "first_try" in (result.err or result.findings["verdict"])
+
+
+def test_a_recording_with_another_kernel_size_is_refused(tmp_path):
+    def pool(width):
+        return f"{mil_text.TENSOR} y = max_pool(x = x, kernel_sizes = tensor<int32, [1]>([{width}]))"
+
+    (tmp_path / "analytics.mil").write_text(mil_text.recording(mil_text.analysed(pool(9), "bnns", bnns=1)))
+    for width, status in ((9, 0), (5, 1)):
+        model = mil_text.compiled(tmp_path / f"{width}.mlmodelc", mil_text.program(pool(width)))
+        assert run(model, "--plan", tmp_path / "analytics.mil").status == status
+
+
+def plan_flags(folder, graphs, phones=("iPhone 15 Pro", "iPhone 15 Pro")):
+    flags = []
+    for number, (graph, phone) in enumerate(zip(graphs, phones, strict=True)):
+        flags += ["--plan", xcode.write(folder, xcode.rows(graph["ops"]), f"part{number}", phone=phone)]
+    return flags
+
+
+def test_a_repeated_plan_flag_uses_every_file(tmp_path):
+    result = run(EXAMPLE, *plan_flags(tmp_path, run(EXAMPLE, "--json").json["graphs"]), "--json")
+    assert (result.status, [graph["source"] for graph in result.json["graphs"]]) == (0, ["recorded", "recorded"])
+
+
+@pytest.mark.parametrize(
+    ("partitions", "phones", "words"),
+    [((0, 0), ("iPhone 13", "iPhone 13"), "More than one plan"), ((0, 1), ("iPhone 13", "iPhone 16"), "different")],
+)
+def test_plans_that_do_not_go_together_are_not_merged(partitions, phones, words, tmp_path):
+    graphs = run(EXAMPLE, "--json").json["graphs"]
+    result = run(EXAMPLE, *plan_flags(tmp_path, [graphs[place] for place in partitions], phones), "--json")
+    assert (result.status, [graph["source"] for graph in result.json["graphs"]]) == (1, ["static", "static"])
+    assert words in result.err

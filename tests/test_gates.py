@@ -1,0 +1,134 @@
+"""A gate is met, not met or can't judge, and nothing that is out of sight makes it met."""
+
+import json
+import shutil
+
+import pytest
+
+from tests import builders, mil_text, xcode
+from tests.harness import CASES, EXAMPLE, PTE, Mac, open_case, run
+
+ANE_FAILURE = {"do": "noise", "stage": "plan", "words": "MILCompilerForANE error: ANECCompile() FAILED"}
+
+
+def folder(path, **models):
+    path.mkdir()
+    for name, model in models.items():
+        shutil.copytree(model, path / f"{name}.mlpackage")
+    return path
+
+
+def against(baseline, model):
+    return run(model, "--baseline", baseline, "--no_regression", "--json")
+
+
+def test_a_cause_that_gains_ops_and_switches_is_a_regression():
+    worse = against(open_case("pools1"), open_case("pools2"))
+    better = against(open_case("pools2"), open_case("pools1"))
+    assert (worse.status, worse.gates) == (3, ["not met"])
+    assert (better.status, better.gates) == (0, ["met"])
+
+
+def test_heavy_ops_outside_core_ml_leave_a_share_gate_unable_to_judge():
+    result = run(open_case("linears_outside"), "--static", "--min_ane_compute", 95, "--json")
+    assert (result.status, result.gates) == (1, ["can't judge"])
+    assert "linear" in result.named("unchecked", "ops outside Core ML")["detail"]
+
+
+def test_another_backend_is_unchecked_and_light_steps_block_nothing():
+    assert run(PTE / "coreml_and_xnnpack.pte", "--static", "--min_ane_compute", 1).status == 1
+    result = run(EXAMPLE, "--static", "--min_ane_compute", 1, "--json")
+    assert (result.status, result.names("unchecked")) == (0, [])
+
+
+def test_a_gate_that_fails_on_what_is_known_stays_exit_3():
+    result = run(open_case("linears_outside"), "--static", "--min_ane", 100, "--min_ane_compute", 95, "--json")
+    assert (result.status, result.gates) == (3, ["not met", "can't judge"])
+
+
+@pytest.mark.parametrize("form", [[], ["--markdown"]])
+@pytest.mark.parametrize(
+    ("model", "minimum", "outcome"),
+    [("pools1", 50, "met"), ("long_fixed", 95, "not met"), ("linears_outside", 95, "can't judge")],
+)
+def test_a_gates_result_stands_in_the_report_itself(model, minimum, outcome, form):
+    out = run(open_case(model), "--static", "--min_ane_compute", minimum, *form).out
+    assert f"--min_ane_compute {minimum}: {outcome}." in out
+
+
+@pytest.mark.parametrize("gate", ["--min_ane", "--min_ane_compute", "--no_regression"])
+def test_a_failure_that_core_ml_printed_meets_no_gate(gate, tmp_path):
+    Mac(tmp_path / "before").run(builders.masked(), "--save", tmp_path / "before.json")
+    flags = [gate, "--baseline", tmp_path / "before.json"] if gate == "--no_regression" else [gate, 50]
+    result = Mac(tmp_path / "after", faults=[ANE_FAILURE]).run(builders.masked(), *flags, "--json")
+    assert {op["device"] for op in result.ops} == {"ANE"}
+    assert (result.status, result.gates) == (3, ["not met"])
+
+
+@pytest.mark.parametrize(("prefer", "status"), [("CPU", 1), ("ANE", 0)])
+def test_a_share_that_fell_on_another_chip_cannot_be_judged(prefer, status, tmp_path):
+    Mac(tmp_path / "before").run(builders.masked(), "--save", tmp_path / "before.json")
+    other = Mac(tmp_path / "after", prefer=prefer, sysctl={"machdep.cpu.brand_string": "Apple M4 Pro"})
+    assert other.run(builders.masked(), "--baseline", tmp_path / "before.json", "--no_regression").status == status
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_each_model_of_a_folder_is_judged_against_its_earlier_self(is_saved, tmp_path):
+    wide, narrow = (CASES / f"reports/yolov5_2526_pools.{twin}.mlpackage" for twin in ("bad", "fixed"))
+    before = folder(tmp_path / "before", first=wide, second=narrow)
+    after = folder(tmp_path / "after", first=narrow, second=wide)  # The totals stay the same.
+    if is_saved:
+        run(before, "--save", tmp_path / "before.json")
+        before = tmp_path / "before.json"
+    result = against(before, after)
+    assert (result.status, result.findings["changes"]["fixed"]) == (3, [])
+    assert result.findings["gates"][0]["detail"].startswith("second.mlpackage")
+
+
+def test_models_that_came_or_went_are_named_and_fix_nothing(tmp_path):
+    before = folder(tmp_path / "before", kept=builders.narrow(), dropped=builders.masked())
+    after = folder(tmp_path / "after", kept=builders.narrow(), added=builders.small_matmul())
+    changes = against(before, after).findings["changes"]
+    assert (changes["came"], changes["went"], changes["fixed"]) == (["added.mlpackage"], ["dropped.mlpackage"], [])
+
+
+def test_a_file_that_did_not_change_does_not_fail_because_our_rules_did(tmp_path):
+    saved = run(builders.masked(), "--json").json
+    for op in saved["graphs"][0]["ops"]:  # As a version that had no rule on band_part would have saved it.
+        op |= {"ane_supported": True, "rule": None, "reason": None, "reason_source": None}
+    for version, status in (("0.2.0", 0), (saved["version"], 3)):
+        (tmp_path / version).write_text(json.dumps(saved | {"version": version}))
+        assert against(tmp_path / version, builders.masked()).status == status
+
+
+def test_a_flag_for_display_changes_no_comparison():
+    model = CASES / "reports/fluidaudio679_scatter_cache.bad.mlpackage"
+    plain, long = (run(model, "--baseline", model, *flags, "--json").findings for flags in ([], ["--show_ops"]))
+    assert plain["changes"] == long["changes"]
+    assert "rank 5" not in json.dumps(long["changes"])
+
+
+def test_a_heavy_op_that_a_plan_gives_no_device_is_named_and_not_called_fixed(tmp_path):
+    model = CASES / "exports/wav2vec2.mlpackage"
+    rows = xcode.rows(run(model, "--json").ops)
+    for row in rows:
+        if row["operator"] == "ios18.conv":
+            row |= {"preferred": "-", "weight": "-"}
+    flags = ["--plan", xcode.write(tmp_path, rows), "--baseline", model, "--min_ane_compute", 95]
+    result = run(model, *flags, "--json")
+    assert "conv" in result.named("unchecked", "ops with no device")["detail"]
+    assert (result.gates, result.findings["changes"]["fixed"]) == (["not met"], [])
+
+
+def test_a_part_that_a_recorded_plan_does_not_cover_is_unchecked(tmp_path):
+    second = run(EXAMPLE, "--json").json["graphs"][1]["ops"]
+    result = run(EXAMPLE, "--plan", xcode.write(tmp_path, xcode.rows(second)), "--min_ane", 1, "--json")
+    assert (result.status, result.names("unchecked")) == (1, ["parts without a plan"])
+
+
+def test_a_gate_does_not_pass_a_folder_with_a_model_that_could_not_be_read(tmp_path):
+    (tmp_path / "good.mil").write_text(mil_text.program(f"{mil_text.TENSOR} y = relu(x = x)"))
+    (tmp_path / "empty.mlpackage").mkdir()
+    result = run(tmp_path / "good.mil", tmp_path / "empty.mlpackage", "--static", "--min_ane", 1, "--json")
+    assert (result.status, result.names("unchecked")) == (1, ["empty.mlpackage"])
+    assert "empty.mlpackage" in result.findings["gates"][0]["detail"]

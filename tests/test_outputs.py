@@ -1,0 +1,158 @@
+"""--benchmark compares what each compute unit returns, and recommends no setting that returns something wrong."""
+
+import numpy as np
+import pytest
+from coremltools.converters.mil import Builder as mb
+from coremltools.proto import FeatureTypes_pb2
+
+from tests import builders
+from tests.harness import BENCHMARK, CASES, PTE, Mac
+
+LATENCIES = {"CPU_AND_NE": [1], "ALL": [2], "CPU_AND_GPU": [4], "CPU_ONLY": [8]}
+SAME = dict.fromkeys(("all", "cpu_and_gpu", "cpu_and_ne", "cpu_only"), "same")
+
+
+def benchmark(folder, outputs, model=None, *flags, form="--json"):
+    mac = Mac(folder, latencies=LATENCIES, outputs=outputs)
+    return mac.run(model or builders.masked(), *BENCHMARK, *flags, form)
+
+
+def comparison(result):
+    (found,) = result.findings["comparisons"]
+    return found
+
+
+def by_units(result, field="outputs"):
+    return {timing["compute_units"]: timing[field] for timing in comparison(result)["timings"]}
+
+
+@builders.model()
+def returning(kind):
+    """A model whose output `result` is of this kind, beside an ordinary output `scores`."""
+
+    def body(x):
+        scores = mb.relu(x=x, name="scores")
+        if kind == "integers":
+            return scores, mb.reduce_argmax(x=x, axis=1, name="result")
+        if kind == "integers as floats":
+            return scores, mb.cast(x=mb.reduce_argmax(x=x, axis=1), dtype="fp16", name="result")
+        if kind == "picked by integers":
+            return scores, mb.gather(x=x, indices=mb.topk(x=x, k=2)[1], axis=1, name="result")
+        noise = mb.random_normal(shape=[4, 8], mean=np.float16(0), stddev=np.float16(1))
+        return scores, mb.add(x=x, y=noise, name="result")
+
+    return builders.convert(body, builders.spec(4, 8))
+
+
+@builders.model(".mlmodel")
+def painter():
+    spec = builders.regressor_spec()
+    picture = spec.description.output.add(name="picture").type.imageType
+    picture.height, picture.width, picture.colorSpace = 4, 6, FeatureTypes_pb2.ImageFeatureType.RGB
+    return spec
+
+
+@pytest.mark.parametrize(("scale", "verdict"), [(1.002, "same"), (1.19, "same"), (1.21, "differ"), (0, "differ")])
+def test_an_error_over_a_fifth_rules_a_setting_out(scale, verdict, tmp_path):
+    result = benchmark(tmp_path, {"CPU_AND_NE": {"scale": scale}})
+    assert by_units(result) == SAME | {"cpu_and_ne": verdict}
+    assert by_units(result, "output_error")["cpu_and_ne"] == pytest.approx(abs(scale - 1), abs=1e-4)
+    assert comparison(result)["fastest"] == "cpu_and_ne"
+    assert comparison(result)["recommended"] == ("cpu_and_ne" if verdict == "same" else "all")
+
+
+def test_the_fault_leads_the_verdict_and_points_to_the_comparators(tmp_path):
+    out = benchmark(tmp_path, {"CPU_AND_NE": {"scale": 0.5}}, form="--markdown").out
+    verdict = out.splitlines()[2]
+    assert verdict.startswith("Verdict: The outputs are probably wrong under CPU_AND_NE")
+    assert "MLModelComparator" in verdict
+    assert "| 50.0% |" in out
+    assert "The ANE is working" not in out
+
+
+@pytest.mark.parametrize("value", ["nan", "inf"])
+def test_an_output_that_is_not_finite_rules_a_setting_out(value, tmp_path):
+    result = benchmark(tmp_path, {units: {"first": value} for units in ("CPU_AND_NE", "ALL")})
+    assert by_units(result) == SAME | {"cpu_and_ne": "not finite", "all": "not finite"}
+    assert comparison(result)["recommended"] == "cpu_and_gpu"
+
+
+def test_nothing_is_recommended_where_every_setting_returns_nan(tmp_path):
+    result = benchmark(tmp_path, {"*": {"first": "nan"}})
+    assert set(by_units(result).values()) == {"not finite"}
+    assert comparison(result)["recommendation"] is None
+
+
+def test_an_infinity_that_every_setting_returns_is_no_fault(tmp_path):
+    assert by_units(benchmark(tmp_path, {"*": {"first": "-inf"}})) == SAME
+
+
+@pytest.mark.parametrize(
+    ("settings", "cpu"),
+    [
+        ({"outputs": {"CPU_ONLY": {"first": "nan"}}}, "not finite"),
+        ({"faults": [{"do": "abort", "stage": "predict", "units": "CPU_ONLY"}]}, None),
+    ],
+)
+def test_the_gpu_is_the_reference_where_the_cpu_cannot_be(settings, cpu, tmp_path):
+    result = Mac(tmp_path, latencies=LATENCIES, **settings).run(builders.masked(), *BENCHMARK, "--json")
+    assert by_units(result) == SAME | {"cpu_only": cpu}
+    assert by_units(result, "output_reference")["cpu_and_ne"] == "cpu_and_gpu"
+
+
+def test_where_the_gpu_and_the_ane_agree_against_the_cpu_no_side_is_taken(tmp_path):
+    result = benchmark(tmp_path, {"CPU_ONLY": {"scale": 3}})
+    assert by_units(result, "agrees_with_gpu")["cpu_and_ne"]
+    assert comparison(result)["recommended"] is None
+    assert result.findings["verdict"].startswith("The outputs of the GPU and the ANE agree with each other")
+
+
+def test_outputs_unlike_the_cpus_are_not_taken_for_a_fallback_to_it(tmp_path):
+    result = Mac(tmp_path, outputs={"CPU_AND_NE": {"scale": 0}}).run(builders.masked(), *BENCHMARK)
+    assert "probably wrong" in result.out
+    assert "fallback" not in result.out
+
+
+@pytest.mark.parametrize("kind", ["integers", "integers as floats", "picked by integers", "random"])
+def test_an_output_that_may_differ_in_right_runs_is_left_out_and_named(kind, tmp_path):
+    result = benchmark(tmp_path / "a", {"CPU_AND_NE": {"scale": 5, "only": "result"}}, returning(kind))
+    assert by_units(result) == SAME
+    assert "result" in result.named("unchecked", "some outputs")["detail"]
+    result = benchmark(tmp_path / "b", {"CPU_AND_NE": {"scale": 5, "only": "scores"}}, returning(kind))
+    assert by_units(result) == SAME | {"cpu_and_ne": "differ"}
+
+
+def test_an_output_whose_size_varies_is_not_called_the_same(tmp_path):
+    result = benchmark(tmp_path, {"CPU_AND_NE": {"rows": 2}}, returning("integers"))
+    assert set(by_units(result).values()) == {None}
+
+
+def test_a_state_that_drifts_raises_no_alarm(tmp_path):
+    assert by_units(benchmark(tmp_path, {"CPU_AND_NE": {"drift": 1}}, PTE / "stateful.pte")) == SAME
+
+
+@pytest.mark.parametrize("model", [painter, builders.classifier])
+@pytest.mark.parametrize(("scale", "verdict"), [(0.995, "same"), (0.5, "differ")])
+def test_images_and_class_scores_are_compared(model, scale, verdict, tmp_path):
+    assert by_units(benchmark(tmp_path, {"CPU_AND_NE": {"scale": scale}}, model())) == SAME | {"cpu_and_ne": verdict}
+
+
+def test_one_wrong_partition_rules_the_setting_out_for_the_whole_method(tmp_path):
+    model = CASES / "open/seg_parts.pte"
+    (output,) = Mac(tmp_path / "a").run(model, "--json").json["graphs"][0]["outputs"][:1]
+    result = benchmark(tmp_path / "b", {"CPU_AND_NE": {"scale": 0, "only": output.split()[0]}}, model)
+    assert (by_units(result)["cpu_and_ne"], comparison(result)["recommended"]) == ("differ", "all")
+
+
+def test_made_up_inputs_are_named_as_proving_little(tmp_path):
+    np.savez(tmp_path / "real.npz", x=np.ones((1, 16, 16)))
+    assert benchmark(tmp_path / "a", {}).names("unchecked") == ["the outputs on real data"]
+    assert benchmark(tmp_path / "b", {}, None, "--inputs", tmp_path / "real.npz").names("unchecked") == []
+
+
+def test_the_comparison_loads_nothing_more_and_keeps_values_out_of_the_report(tmp_path):
+    mac = Mac(tmp_path, outputs={"CPU_AND_NE": {"scale": 2}})
+    out = mac.run(builders.masked(), *BENCHMARK, "--json").out
+    assert len(mac.calls("load")) == 4
+    assert "0.731" not in out
+    assert "1.462" not in out

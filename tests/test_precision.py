@@ -1,0 +1,93 @@
+"""Precision risks, and advice that could change a model's outputs."""
+
+import pytest
+
+from tests import mil_text
+from tests.harness import Mac, open_case, run, run_mil
+
+RISKS = {"et19523_rmsnorm": "sum of squares", "ct2690_logsumexp": "logsumexp", "et16057_sdpa": "fused attention mask"}
+
+
+def statements(dtype, *calls):
+    """A program of one op for each call. Their results are a, b, c and so on."""
+    tensor = f"tensor<{dtype}, [1, 16, 16]>"
+    lines = [f"{tensor} {name} = {call}" for name, call in zip("abcdef", calls, strict=False)]
+    return mil_text.program(*lines, inputs=f"{tensor} x, {tensor} z", result="abcdef"[len(calls) - 1])
+
+
+@pytest.mark.parametrize(("case", "risk"), RISKS.items())
+def test_a_reported_pattern_is_a_risk_and_its_fixed_twin_has_none(case, risk):
+    assert run(open_case(f"{case}.bad"), "--json").names("precision_risks") == [risk]
+    assert run(open_case(f"{case}.fixed"), "--json").names("precision_risks") == []
+
+
+def test_logsumexp_gets_the_threshold_for_its_own_size():
+    assert "7.6" in run(open_case("ct2690_logsumexp.bad"), "--json").named("precision_risks", "logsumexp")["detail"]
+
+
+def test_a_plan_on_the_ane_clears_no_risk_and_a_risk_fails_no_gate(tmp_path):
+    result = Mac(tmp_path).run(open_case("et19523_rmsnorm.bad"), "--min_ane", 100, "--json")
+    assert (result.status, result.names("precision_risks")) == (0, ["sum of squares"])
+    assert "sum of squares" in result.findings["verdict"]
+
+
+@pytest.mark.parametrize(
+    ("calls", "risks"),
+    [
+        (["square(x = x)", "reduce_mean(x = a)"], ["sum of squares"]),
+        (["mul(x = x, y = x)", "reduce_sum(x = a)"], ["sum of squares"]),
+        (["pow(x = x, y = fp16(0x1p+1))", "reduce_mean(x = a)"], ["sum of squares"]),
+        (["reduce_sum_square(x = x)"], ["sum of squares"]),
+        (["softplus(x = x)"], ["softplus"]),
+        (["mul(x = x, y = fp16(-inf))"], ["infinite mask"]),
+        (["mul(x = x, y = fp16(-0x1.388p+13))"], []),
+        (["select(a = fp16(-inf), b = x, cond = z)"], []),
+        (["mul(x = x, y = z)", "reduce_sum(x = a)"], []),
+        (["pow(x = x, y = fp16(0x1p-1))", "reduce_mean(x = a)"], []),
+        (["tanh(x = x)", "square(x = a)", "reduce_mean(x = b)"], []),
+        (["reduce_max(x = x)", "real_div(x = x, y = a)", "square(x = b)", "reduce_mean(x = c)"], []),
+        (["scaled_dot_product_attention(query = x, key = x, value = x)"], []),
+    ],
+)
+def test_what_is_a_risk(calls, risks, tmp_path):
+    assert run_mil(tmp_path, statements("fp16", *calls)).names("precision_risks") == risks
+
+
+def test_in_fp32_the_warning_is_in_the_advice_to_convert(tmp_path):
+    result = run_mil(tmp_path, statements("fp32", "square(x = x)", "reduce_mean(x = a)"))
+    assert result.names("precision_risks") == []
+    assert "vector_norm" in result.named("causes", "fp32 compute")["fix"]
+    assert "sum of squares" in result.findings["verdict"]
+
+
+def test_the_mask_of_transformers_is_named_before_it_becomes_infinite(tmp_path):
+    result = run_mil(tmp_path, statements("fp32", "mul(x = x, y = fp32(-0x1.fffffep+127))"))
+    assert "-3.4e+38" in result.named("causes", "fp32 compute")["fix"]
+
+
+def test_a_conversion_that_brings_a_risk_is_not_only_called_fixed(tmp_path):
+    for dtype in ("fp32", "fp16"):
+        (tmp_path / dtype).write_text(statements(dtype, "square(x = x)", "reduce_mean(x = a)"))
+    out = run(tmp_path / "fp16", "--baseline", tmp_path / "fp32").prose
+    for words in ("Fixed: fp32 compute", "New warnings: sum of squares", "compare the outputs"):
+        assert words in out
+
+
+@pytest.mark.parametrize("case", ["katago_accumulate.fixed", "photo_fp32_resize.bad"])
+def test_fp32_between_casts_may_be_deliberate(case):
+    fix = run(open_case(case), "--json").named("causes", "fp32 compute")["fix"]
+    assert "on purpose" in fix
+    assert "compare the outputs" in fix
+    assert "FLOAT16" not in fix
+    assert "-1e9" not in fix
+
+
+@pytest.mark.parametrize(("constant", "is_blamed"), [(-1e9, True), (-1e4, False)])
+def test_a_mask_value_is_blamed_only_if_it_is_too_large_for_fp16(constant, is_blamed, tmp_path):
+    wide = "tensor<fp32, [1, 16, 16]>"
+    text = mil_text.program(
+        f"{mil_text.TENSOR} a = relu(x = x)",
+        f'{wide} b = cast(x = a, dtype = string("fp32"))',
+        f"{wide} y = mul(x = b, y = fp32({constant.hex()}))",
+    )
+    assert ("-1e9" in run_mil(tmp_path, text).named("causes", "fp32 compute")["fix"]) == is_blamed

@@ -1,0 +1,47 @@
+"""The script is one file, so only this test keeps its sections in order."""
+
+import ast
+import re
+
+from tests.harness import SCRIPT
+
+SOURCE = SCRIPT.read_text(encoding="utf-8")
+HEADINGS = {
+    number: found[1]
+    for number, line in enumerate(SOURCE.splitlines(), 1)
+    if (found := re.match(r"# ---- (.+?) -", line))
+}
+STATEMENTS = [statement for statement in ast.parse(SOURCE).body if statement.lineno > min(HEADINGS)]
+
+
+def section(node):
+    """The line on which a node's section starts."""
+    return max(start for start in HEADINGS if start < node.lineno)
+
+
+def defined_names(statement):
+    if isinstance(statement, ast.ClassDef | ast.FunctionDef):
+        return [statement.name]
+    names = (node for node in ast.walk(statement) if isinstance(node, ast.Name))
+    return [name.id for name in names if isinstance(name.ctx, ast.Store) and name.id[0].isupper()]
+
+
+def is_read(name):
+    return isinstance(name.ctx, ast.Load)
+
+
+def test_no_section_uses_a_later_one():
+    homes = {name: section(statement) for statement in STATEMENTS for name in defined_names(statement)}
+    uses = (node for statement in STATEMENTS for node in ast.walk(statement) if isinstance(node, ast.Name))
+    early = [(use.id, use.lineno) for use in uses if is_read(use) and homes.get(use.id, 0) > section(use)]
+    assert len(set(homes.values())) == len(HEADINGS) > 10
+    assert early == []
+
+
+def test_all_advice_is_in_the_section_of_data():
+    sections = set()
+    for call in (node for statement in STATEMENTS for node in ast.walk(statement) if isinstance(node, ast.Call)):
+        is_advice = isinstance(call.func, ast.Name) and call.func.id in ("Advice", "Fix")
+        if is_advice and not isinstance(call.args[0], ast.Name):  # One made from a variable only renames another.
+            sections.add(HEADINGS[section(call)])
+    assert sections == {"5. What we know about the ANE"}
