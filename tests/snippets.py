@@ -1,6 +1,7 @@
 """Read the rewrites in docs/causes.md, and run or convert them. Needs PyTorch."""
 
 import inspect
+import itertools
 import math
 import re
 
@@ -12,7 +13,8 @@ from torch import nn
 
 from tests.harness import ROOT
 
-IMPORTS = {"math": math, "torch": torch, "nn": nn, "F": nn.functional, "ct": ct}
+IMPORTS = {"itertools": itertools, "math": math, "torch": torch, "nn": nn, "F": nn.functional, "ct": ct}
+CODE_BLOCK = re.compile(r"```python\n(.*?)```", re.DOTALL)
 
 
 def _read_sections():
@@ -31,10 +33,10 @@ class Snippet:
 
     def __init__(self, heading):
         text = dict(SECTIONS)[heading]
-        (code,) = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
-        self.words = " ".join(text.replace(code, "").split())
-        self.names = dict(IMPORTS)
-        exec(code, self.names)
+        self.words = " ".join(CODE_BLOCK.sub("", text).split())
+        self.names = {**IMPORTS, "__name__": "snippet"}  # torch.jit.trace asks a function for its module.
+        for code in CODE_BLOCK.findall(text):
+            exec(code, self.names)
         self.before = self.names["before"]
         self.after = self.names["after"]
 
@@ -82,20 +84,22 @@ class _Model(nn.Module):
             elif isinstance(value, nn.Module):
                 self.add_module(name, value)
                 self.held.append(name)
-            else:
+            elif isinstance(value, torch.Tensor):
                 self.inputs[name] = value
+            else:  # A setting, such as a kernel's size.
+                setattr(self, name, value)
+                self.held.append(name)
 
     def forward(self, *inputs):
         held = {name: getattr(self, name) for name in self.held}
         return self.function(**held, **dict(zip(self.inputs, inputs, strict=True)))
 
 
-def convert(function, arguments, states=()):
+def convert(function, arguments, states=(), target=ct.target.iOS18):
     model = _Model(function, arguments, states).eval()
     traced = torch.jit.trace(model, tuple(model.inputs.values()), check_trace=False)
     inputs = [ct.TensorType(shape=tensor.shape, dtype=tensor.numpy().dtype) for tensor in model.inputs.values()]
     buffers = [ct.StateType(ct.TensorType(shape=arguments[name].shape), name) for name in states if name in arguments]
-    target = ct.target.iOS18
     return ct.convert(traced, inputs=inputs, states=buffers, minimum_deployment_target=target, skip_model_load=True)
 
 
