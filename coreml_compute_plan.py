@@ -867,12 +867,13 @@ class Snapshot:
 
     name: str
     version: str = __version__
-    bases: list[ResultKind] = field(default_factory=list)
+    bases: list[ResultKind] = field(default_factory=list)  # What the result is based on: which plans or checks.
     chips: list[str | None] = field(default_factory=list)  # Times compare only on one chip.
     sees_causes: bool = False  # False for an empty plan, a plan without the ANE, and Xcode's report alone.
     causes: dict[str, str] = field(default_factory=dict)  # The type of each one's costliest op, by name.
     refusals: list[str] = field(default_factory=list)  # The causes that a plan and the static check both see.
-    present: list[str] = field(default_factory=list)  # The causes and warnings, and the refusals behind the causes.
+    # Every fault that the model has, even one that another hides. A cause is fixed only once it has left this list.
+    present: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)  # The suspects and precision risks, and the chips that it needs.
     refused_ops: int = 0
     share: float | None = None
@@ -889,7 +890,7 @@ class Snapshot:
     unchecked: list[str] = field(default_factory=list)  # The names of what the result does not cover.
     hidden_causes: list[str] = field(default_factory=list)  # The causes that could hide in what is unchecked.
     hidden_types: list[str] = field(default_factory=list)  # The op types that could.
-    hides_anything: bool = False
+    could_hide_any_cause: bool = False  # Another backend runs a part, or a model could not be read.
     compile_failure: bool = False
     ops_digest: str = ""
 
@@ -1529,7 +1530,8 @@ class Node:
         return self.args.get(name, NO_TENSOR)
 
     @property
-    def variables(self) -> list[Tensor]:
+    def activations(self) -> list[Tensor]:
+        """Its inputs and outputs, without the constants."""
         return self.operands + self.outputs
 
 
@@ -3016,7 +3018,7 @@ MAX_INNER_AXIS = 32_768  # Of a matmul.
 REFUSED_INNER_AXIS = 40_000  # No length between these two was tried.
 MAX_KERNEL_WIDTH = 15  # Of a conv at stride 1. Other strides were not tried.
 MAX_KERNEL_HEIGHT = 31
-OTHER_KERNELS = [(16, 16)]
+OTHER_KERNELS = [(16, 16)]  # These ran on the ANE, though they are past the limits above.
 MAX_POOL_WIDTH = 8
 OTHER_POOL_WIDTHS = [32]  # From Core ML's message: "must be [1-8] or 32".
 SMALL_FLOPS = 2 * 512**3  # An fp16 matmul moved to an M4's ANE at this size (Vx issue 436).
@@ -3189,27 +3191,27 @@ FIXED_SHAPES = (
         "Make every shape fixed. If that length also tells the model where to write its cache, pass the position as an"
         " input instead, and attend over the whole cache with a mask of its full length.",
         PADDED,
-        "A range shape",
+        "Fixed shapes",
         when=lambda graph, op: graph.states,
     ),
     Fix(
         "Use fixed shapes, with one model or function for each size, and pad the input in the app. Enumerated shapes"
         " would not help, since the ops that compute the shape would stay.",
         PADDED,
-        "A range shape",
+        "Fixed shapes",
         when=lambda graph, op: any(op.type == "shape" for op in graph.ops),
     ),
     Fix(
         "Use fixed shapes, with one model or function for each size, and pad the input in the app. If you can't, try"
         " `ct.EnumeratedShapes` (iOS 18 for several inputs), or load with the `reshapeFrequency` hint `Infrequent`.",
         PADDED,
-        "A range shape",
+        "Fixed shapes",
         pte_text="Use fixed shapes, with one method for each size, and pad the input in the app. If you can't, try"
         " `CoreMLBackend.generate_enumerated_shapes_compile_spec` with `CoreMLPartitioner(lower_full_graph=True)`.",
     ),
 )
 ONE_SHAPE_EACH = Fix(
-    "Use fixed shapes, with one model or function for each size, and pad the input in the app.", PADDED, "A range shape"
+    "Use fixed shapes, with one model or function for each size, and pad the input in the app.", PADDED, "Fixed shapes"
 )
 BLEND = Fix("Blend with a mask that the app builds: `x * (1 - mask) + update * mask`.", SAME, "scatter")
 SPLIT_HEAD = Fix(
@@ -3220,7 +3222,10 @@ SPLIT_HEAD = Fix(
     worked="Its $length values make $pieces outputs.",
     origins=["linear", "matmul", "conv"],
 )
-CHUNKED = "Convs give the same outputs, but attention and norms then see only their chunk, so compare the outputs."
+CHUNKED = (
+    "Convs give the same outputs if the overlap covers their receptive field. Attention and norms see only their chunk,"
+    " so compare the outputs."
+)
 MOVE_OUT = Fix("Compute it in the app instead, before or after the model.", ROUNDED)
 
 # -- Refusals of a whole op type
@@ -3294,8 +3299,8 @@ RULES = (
         "Ops compute in fp32",
         "The ANE computes only in fp16.",
         Fix(
-            "coremltools keeps an op in fp32 if one of its constants is too large for fp16, and one here may be. Look"
-            " for a mask value such as -1e9, and use -1e4 instead.",
+            f"{DELIBERATE} If not, one of their constants may be too large for fp16, so that coremltools kept them in"
+            " fp32. Look for a mask value such as -1e9, and use -1e4 instead.",
             LOSSY,
             when=lambda graph, op: graph.computes_in_fp16 and "large_constant" in graph.figures(op),
         ),
@@ -3329,7 +3334,8 @@ RULES = (
         Fix(
             "Compress the original model again, with"
             ' `ct.optimize.coreml.OpLinearQuantizerConfig(dtype="int8", granularity="per_channel")` or, for a palette,'
-            f' `ct.optimize.coreml.OpPalettizerConfig(nbits=4, granularity="per_grouped_channel")`. {PER_CHANNEL}',
+            f' `ct.optimize.coreml.OpPalettizerConfig(nbits=4, granularity="per_grouped_channel")`, which needs'
+            f" scikit-learn. {PER_CHANNEL}",
             LOSSY,
             "Per-block weights",
             pte_text="Quantise per channel: give torchao `granularity=PerAxis(0)` in place of `PerGroup`, or give"
@@ -3379,7 +3385,7 @@ RULES = (
             f"Feed the model shorter, overlapping chunks, so that this axis stays within {SHORT_AXIS}.",
             CHUNKED,
             "A long input, in chunks",
-            worked="An axis of $length takes at least $pieces chunks.",
+            worked="For an axis of $length, cut the input into at least $pieces chunks.",
         ),
         message="not within supported range|Tensor dimensions",
     ),
@@ -3787,12 +3793,12 @@ RISKS = (
     SUM_OF_SQUARES := Advice(
         "sum of squares",
         "A sum of squares can overflow",
-        "In fp16, a square overflows once a value passes 256. A norm such as RMSNorm then silently returns zeros. It"
-        " is harmless if the values stay small.",
+        "In fp16, a square overflows once a value passes 256. A norm that is written out, as RMSNorm and GroupNorm"
+        " are, then silently returns zeros. It is harmless if the values stay small.",
         Fix(
-            "Replace the squares and their sum with `torch.linalg.vector_norm`. That is not enough if the values"
-            f" themselves can pass {FP16_MAX:,}, as they do in T5 models. Then keep that part of the model in fp32,"
-            " off the ANE.",
+            "Take the root of the sum with `torch.linalg.vector_norm`, and divide by the root of the count for a mean."
+            f" That is not enough if the values themselves can pass {FP16_MAX:,}, as they do in T5 models. Then keep"
+            " the norms, and the ops that make those values, in fp32 and off the ANE.",
             "The outputs stay the same where nothing overflowed. Check them against your source model on a real input.",
             "A sum of squares",
         ),
@@ -3815,19 +3821,28 @@ RISKS = (
         "softplus",
         "softplus can drop to zero",
         "On the ANE, softplus silently returns 0 for an input over about 10.4 (coremltools issue 2687). Mish uses it.",
-        Fix("Write it as `F.relu(x) + torch.log(1 + torch.exp(-x.abs()))`.", ROUNDED, "softplus"),
+        Fix(
+            "Write it as `F.relu(x) + torch.log(1 + torch.exp(-x.abs()))`.",
+            "The outputs stay the same, except that in fp16 a result under 0.0005 becomes 0.",
+            "softplus",
+        ),
     ),
     LOG_SUM_EXP := Advice(
         "logsumexp",
         "logsumexp can drop to zero",
-        "On the ANE, it then silently returns 0 (coremltools issue 2690).",
-        Fix("Subtract the maximum first, and add it back afterwards.", ROUNDED, "logsumexp"),
+        "On the ANE, logsumexp silently returns 0 once its sum overflows fp16 (coremltools issue 2690).",
+        Fix(
+            f"Subtract the maximum first, and add it back afterwards. Over more than {FP16_MAX:,} values, also work in"
+            " shorter pieces, and take the logsumexp of their results.",
+            ROUNDED,
+            "logsumexp",
+        ),
     ),
     # sidekick's decision D25, on an M1 Max with macOS 27. ExecuTorch pull request 16057 takes the op apart too.
     MASKED_ATTENTION := Advice(
         "fused attention mask",
         "Fused attention can ignore its mask",
-        "The ANE has silently ignored a mask that is a model input, or that is computed on the CPU.",
+        "In other models, the ANE has silently ignored a mask that is an input, or that is computed on the CPU.",
         Fix(
             'Write it with `matmul` and `softmax`. In transformers, load with `attn_implementation="eager"`.',
             ROUNDED,
@@ -3835,8 +3850,8 @@ RISKS = (
         ),
     ),
 )
-# The outputs of these ops are small whatever goes in, so their squares can't overflow.
-BOUNDED_OPS = ("sigmoid", "tanh", "softmax", "l2_norm", "sin", "cos")
+# The outputs of these ops are small whatever fp16 value goes in, so their squares can't overflow.
+BOUNDED_OPS = ("sigmoid", "tanh", "softmax", "l2_norm", "sin", "cos", "log")
 
 # coremltools has had these since 8.3.
 FIND_THE_OP = (
@@ -4083,7 +4098,7 @@ class Dataflow:
     @functools.cached_property
     def conv1d_tensors(self) -> set[str]:
         convs = (node for node in self.function.nodes if node.type in ("conv", "conv_transpose"))
-        return {tensor.name for node in convs for tensor in node.variables if len(tensor.shape) == 3}
+        return {tensor.name for node in convs for tensor in node.activations if len(tensor.shape) == 3}
 
     def source(self, tensor: Tensor) -> Node:
         """The op that made a tensor's values, looking through a few ops that only cut or relabel them.
@@ -4204,7 +4219,7 @@ class Edges:
                 pixels.add(node.result.name)
                 boundary.add(node.result.name)
                 self.positions.add(position)
-            elif node.type in ("cast", "classify") and any(tensor.name in boundary for tensor in node.variables):
+            elif node.type in ("cast", "classify") and any(tensor.name in boundary for tensor in node.activations):
                 self.positions.add(position)
 
     def _find_slice_indices(self, flow: Dataflow) -> None:
@@ -4363,7 +4378,8 @@ class RefusalTests:
         kernel = op.node.arg("kernel_sizes")
         width = (1, *kernel.ints)[-1]
         x = op.node.arg("x")
-        if width <= MAX_POOL_WIDTH or width in (*OTHER_POOL_WIDTHS, *x.shape[-1:]):  # The last is a global pool.
+        is_global = x.shape[-1:] == (width,) and op.node.result.shape[-1:] == (1,)
+        if width <= MAX_POOL_WIDTH or width in OTHER_POOL_WIDTHS or is_global:
             return None
         figures = {}
         keeps_size = x.shape == op.node.result.shape and all(size % 2 for size in kernel.ints)
@@ -4442,25 +4458,44 @@ class PatternTests:
             or (square.type == "pow" and y.number == 2)
             or (square.type == "mul" and x == y)
         )
-        is_small = op.flow.source(x).type in BOUNDED_OPS or cls._is_scaled_by_maximum(x, "real_div", op.flow)
+        is_small = cls._is_bounded(x, op.flow) or cls._is_divided_by_its_peak(x, op.flow)
         return "It adds up squares." if is_square and not is_small else None
+
+    @staticmethod
+    def _is_bounded(tensor: Tensor, flow: Dataflow) -> bool:
+        """Whether it is small by the op that made it. Subtracting its own mean, as a norm does, keeps it small."""
+        maker = flow.source(tensor)
+        mean = flow.source(maker.arg("y"))
+        if maker.type == "sub" and mean.type == "reduce_mean" and mean.arg("x") == maker.arg("x"):
+            maker = flow.source(maker.arg("x"))
+        return maker.type in BOUNDED_OPS
 
     @classmethod
     def log_sum_exp(cls, op: OpInContext) -> str | None:
         x = op.node.arg("x")
-        if cls._is_scaled_by_maximum(x, "sub", op.flow):
-            return None
         count = max(x.size / op.node.result.size, 1)
+        if count > FP16_MAX:
+            return f"Over {count:,.0f} values, its sum can overflow fp16 even if none is above 0."
+        if cls._has_its_maximum_subtracted(x, op.flow):
+            return None
         return f"Over {count:,.0f} values, its sum overflows fp16 once they pass {math.log(FP16_MAX / count):.1f}."
 
     @staticmethod
-    def _is_scaled_by_maximum(tensor: Tensor, op_type: str, flow: Dataflow) -> bool:
-        """Whether a maximum was subtracted from it, or it was divided by one, which is the usual guard."""
+    def _has_its_maximum_subtracted(tensor: Tensor, flow: Dataflow) -> bool:
+        guard = flow.source(tensor)
+        peak = flow.source(guard.arg("y"))
+        return guard.type == "sub" and peak.type == "reduce_max" and peak.arg("x") == guard.arg("x")
+
+    @staticmethod
+    def _is_divided_by_its_peak(tensor: Tensor, flow: Dataflow) -> bool:
+        """Whether it is `x / max(abs(x))`, whose values lie between -1 and 1."""
         guard = flow.source(tensor)
         peak = flow.source(guard.arg("y"))
         if peak.type in ("maximum", "clip", "add"):  # These keep a divisor away from zero.
             peak = flow.source(peak.arg("x"))
-        return guard.type == op_type and peak.type == "reduce_max"
+        magnitude = flow.source(peak.arg("x"))
+        has_that_form = (guard.type, peak.type, magnitude.type) == ("real_div", "reduce_max", "abs")
+        return has_that_form and magnitude.arg("x") == guard.arg("x")
 
     @staticmethod
     def infinite_mask(op: OpInContext) -> str | None:
@@ -4529,7 +4564,7 @@ class StaticCheck:
 
     @staticmethod
     def _is_unsized(node: Node) -> bool:
-        return any(None in tensor.shape for tensor in node.variables)
+        return any(None in tensor.shape for tensor in node.activations)
 
     def _note_chip(self, op: Op, context: OpInContext) -> None:
         long_side = RefusalTests.long_side(context)
@@ -4601,7 +4636,10 @@ class StaticCheck:
         return op
 
     def _leaders(self) -> dict[str, str]:
-        """An int32 op that a refused op type feeds, or that feeds nothing else, goes away when that op is fixed."""
+        """Map each int32 op that only serves a refused op, such as a scatter, to that op: its leader.
+
+        Fixing the leader removes such an op too, so the two are one cause. Both are given by their output names.
+        """
         refused = [op for op in self.nodes if op.is_refused]
         first_ops = {self.nodes[op]: op for op in refused if op.type in OP_RULES}
         in_loop = next((op for op in first_ops.values() if op.origin == "while_loop"), None)
@@ -4839,11 +4877,11 @@ WORKER_FLAG = "--worker"
 
 @dataclass
 class Compilation:
-    """A model to compile, unless an earlier worker has."""
+    """Asks a worker to compile a model from one path to another, unless an earlier worker has."""
 
     source: str
     compiled: str
-    alone: str | None = None  # The one function to keep: a plan covers only the default function.
+    only_function: str | None = None  # The one function to keep: a plan covers only the default function.
 
 
 @dataclass
@@ -5047,9 +5085,9 @@ class Library:
         with self._scratch() as folder:
             stem = os.path.join(folder, Path(model.compiled).stem)
             source = model.source
-            if model.alone:
+            if model.only_function:
                 source = stem + ".mlpackage"
-                self._save_alone(model.source, model.alone, source)
+                self._save_alone(model.source, model.only_function, source)
             os.rename(self.ct.models.utils.compile_model(source, destination_path=stem + ".mlmodelc"), model.compiled)
         return model.compiled
 
@@ -6346,11 +6384,11 @@ class Planner:
 
     def plan(self, job: Job) -> None:
         """A failure of this model is recorded on its graphs. One that lies with the Mac is raised."""
-        for alone, graphs in self._groups(job):
+        for only_function, graphs in self._groups(job):
             self._require_able()
             try:
                 with Progress(f"Planning {graphs[0].label}", *job.place):
-                    self._plan(job, alone, graphs)
+                    self._plan(job, only_function, graphs)
             except OSError as error:
                 self._fail(graphs, PlanFailure(f"Could not hand it to Core ML: {Words.os_error(error)}"))
             except ComputePlanError as error:
@@ -6380,16 +6418,16 @@ class Planner:
             graph.plan = failure
             self.problems.add(f"No plan for {graph.label}: {failure.reason}", is_in_report=True)
 
-    def _plan(self, job: Job, alone: str | None, graphs: list[Graph]) -> None:
+    def _plan(self, job: Job, only_function: str | None, graphs: list[Graph]) -> None:
         self.core_ml.require_no_timeout(job, self.units, is_plan=True)
-        name = Words.join(".", job.name, alone and FileName.safe(alone))
+        name = Words.join(".", job.name, only_function and FileName.safe(only_function))
         model = self.workspace.copy_for_core_ml(job)
-        if alone:
-            model = Compilation(model.source, str(self.workspace.new_folder() / f"{name}.mlmodelc"), alone)
+        if only_function:
+            model = Compilation(model.source, str(self.workspace.new_folder() / f"{name}.mlmodelc"), only_function)
         outcome, files = self._take(job, Request(self.units, plan=model))
         if not job.package.is_compiled and os.path.exists(model.compiled):
             self.workspace.keep(Path(model.compiled), f"{name}.mlmodelc", graphs)
-        if alone:
+        if only_function:
             shutil.rmtree(model.compiled, ignore_errors=True)
         for graph in graphs:
             graph.compile_failure = outcome.compile_failure
@@ -6399,8 +6437,10 @@ class Planner:
         recordings = self._recordings(files)
         for graph in graphs:
             function = job.functions[graph]
-            planned = self._planned_function(function, outcome.reply, by_name=not (alone or function.unreadable))
-            if planned.is_placed or alone or job.package.is_default(function):
+            planned = self._planned_function(
+                function, outcome.reply, by_name=not (only_function or function.unreadable)
+            )
+            if planned.is_placed or only_function or job.package.is_default(function):
                 recording = self._recording_of(graph, function, recordings, outcome.reused_cache)
                 self._give(graph, planned, recording, outcome.reply)
                 stage = function.stage and f"stage{FileName.safe(function.stage)}"
@@ -7238,8 +7278,8 @@ class Coverage:
         steps = [step.name for method in methods for step in method.outside if self.is_heavy(step)]
         if steps and self.model.graphs:
             detail = (
-                f"We can't see the size of {Words.counted(steps)}, which may be most of the model's work. The shares"
-                " here leave that out."
+                f"We can't see how much work is done by {Words.counted(steps)}. It may be most of the model's, and"
+                " the shares here leave it out."
             )
             yield Unchecked(self.OUTSIDE, methods[0].label, detail, GateEffect.DOUBT)
 
@@ -7257,8 +7297,8 @@ class Coverage:
             yield Unchecked("the outputs", label, "They could not be compared between the compute units.")
         if made_up := list(dict.fromkeys(name for one in timed for name in one.made_up_inputs)):
             detail = (
-                f"We made up the inputs ({Words.first_few(made_up)}), and outputs that agree on those prove little."
-                " Give real ones with `--inputs`."
+                f"We made up the inputs ({Words.first_few(made_up)}). Outputs that agree on those prove little, and a"
+                " difference needs confirming too. Give real ones with `--inputs`."
             )
             yield Unchecked("the outputs on real data", label, detail)
 
@@ -7269,7 +7309,7 @@ CODE_LABEL = 'Sample code: "'
 
 
 class Remedy(NamedTuple):
-    """The fix of some advice that suits a model."""
+    """A piece of advice applied to one model: of the fixes that it offers, the first that suits this model."""
 
     advice: Advice
     fix: Fix | None
@@ -7295,14 +7335,12 @@ class Remedy(NamedTuple):
         text = fix.pte_text if self.is_pte and fix.pte_text else fix.text
         return Words.join(" ", text, *dict.fromkeys(worked), fix.outputs, fix.code and f'{CODE_LABEL}{fix.code}".')
 
-    def risk_text(self, graphs: Iterable[Graph]) -> str:
+    def risks(self, graphs: Iterable[Graph]) -> list[str]:
         """The precision risks that this fix would bring: some graphs escape them only because their ops are fp32."""
         if self.advice is not FP32:
-            return ""
+            return []
         notes = Note.merged(note for graph in graphs for note in Notes.risks(graph, "fp32"))
-        return " ".join(
-            f"{note.advice.title} once this is fp16, at {note.detail} {note.advice.why} {note.fix}" for note in notes
-        )
+        return [f"{note.advice.title} in fp16, at {note.detail} {note.advice.why} {note.fix}" for note in notes]
 
 
 class Pricer:
@@ -7401,8 +7439,8 @@ class Cause:
         return self.remedy.text(map(self.graph.figures, own_ops))
 
     @property
-    def risk(self) -> str:
-        return self.remedy.risk_text(self.graphs)
+    def risks(self) -> list[str]:
+        return self.remedy.risks(self.graphs)
 
     @property
     def is_guess(self) -> bool:
@@ -7444,7 +7482,7 @@ class Ranking:
 
 
 class Explainer:
-    """Picks the advice for an op that is off the ANE in one graph."""
+    """Picks the advice for each op of a graph that is off the ANE, and for a setting that keeps them all off."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -7500,7 +7538,7 @@ class Explainer:
         is_large = (self.graph.facts.size_bytes or 0) > MAX_BYTES_BEFORE_M4
         return is_large and self.graph.model.machine.is_older_than(M4.name) and not self.all.on("ANE")
 
-    def of_passed_over(self, ops: Tally, follows_refusals: bool) -> Advice:
+    def of_not_chosen(self, ops: Tally, follows_refusals: bool) -> Advice:
         """Core ML gives no reason for an op that the ANE supports, so this is an inference."""
         if self._is_too_heavy():
             return HEAVY_WEIGHTS
@@ -7553,10 +7591,10 @@ class CauseFinder:
             causes.append(self._refusal(remedy, origin, ops))
             if place < self.MOST_PRICED:
                 self._price(causes[-1])
-        if passed_over := off.without_normal.supported:
+        if not_chosen := off.without_normal.supported:
             follows_refusals = refused and (not self.pricer or self.pricer.price(refused))
-            advice = explainer.of_passed_over(passed_over, bool(follows_refusals))
-            causes.append(self._cause("not chosen", advice, passed_over, "likely"))
+            advice = explainer.of_not_chosen(not_chosen, bool(follows_refusals))
+            causes.append(self._cause("not chosen", advice, not_chosen, "likely"))
         if off.normal:
             causes.append(self._cause("normal", EDGE, off.normal, self.guess))
         return causes
@@ -7615,7 +7653,7 @@ class Note(NamedTuple):
     @property
     def fix(self) -> str:
         figures = [self.graphs[0].figures(self.op)] if self.op else []
-        return Words.join(" ", self.remedy.text(figures), self.remedy.risk_text(self.graphs))
+        return Words.join(" ", self.remedy.text(figures), *self.remedy.risks(self.graphs))
 
     @staticmethod
     def merged(notes: Iterable[Note]) -> list[Note]:
@@ -8080,7 +8118,8 @@ class ModelVerdict:
         yield from self._refusals()
         if model.outside:
             count = len(model.outside)
-            yield f"{Words.count(count, 'more step')} {Words.agree(count, 'runs', 'run')} outside Core ML."
+            weight = ", and may do most of the work" if any(map(Coverage.is_heavy, model.outside)) else ""
+            yield f"{Words.count(count, 'more step')} {Words.agree(count, 'runs', 'run')} outside Core ML{weight}."
         yield from self._older_chips()
 
     def _older_chips(self) -> Iterator[str]:
@@ -8093,7 +8132,7 @@ class ModelVerdict:
 
     def risk_sentences(self) -> Iterator[str]:
         leads = {"fp16": "Check the outputs, which may be wrong"}
-        if any(cause.risk for cause in self.causes):
+        if any(cause.risks for cause in self.causes):
             leads["fp32"] = "Take care if you convert to fp16, since the outputs may then be wrong"
         for dtype, lead in leads.items():
             titles = dict.fromkeys(note.advice.title for graph in self.graphs for note in Notes.risks(graph, dtype))
@@ -8149,6 +8188,8 @@ class ModelVerdict:
             if ops.count == every.count:
                 count = f"none of its {total} breaks a"
             yield Words.sentence(f"{lead}{count} known limit of the Neural Engine (ANE){scope}")
+            if every.forecast_on("CPU").count == every.count:
+                yield "But we forecast them all on the CPU: by themselves, they are too little work for the ANE."
         if not self.placed:
             yield from self._normal(every)
 
@@ -8248,6 +8289,8 @@ class Findings:
                     labels = Words.first_few([one.method.label for one in alike])
                     yield text if len(alike) == len(self.comparisons) else f"{labels}: {text}"
         if any(comparison.output_warning for comparison in self.comparisons):
+            if self.risks:
+                yield 'The findings marked "Check the outputs" may explain the fault.'
             yield FIND_THE_OP
         wording = {
             AneEvidence.FALLBACK: "The measurements suggest that {} silently fell back from the ANE.",
@@ -8274,22 +8317,25 @@ class Findings:
 
     def next_steps(self) -> Iterator[str]:
         """What to run next, where this report is not the last word."""
-        graphs = [graph for graph in self.report.graphs if graph.ops]
-        failed = [graph for graph in graphs if graph.failure and not graph.facts.defect]
-        unplaced = [graph for graph in graphs if 2 * Tally(graph.ops).placed.count < len(graph.ops)]
         if self.fallbacks and not self.comparisons:
             yield "Check the suspected fallback with `--benchmark`."
         elif self.fallbacks:
             yield "Look for `ANECCompile() FAILED` in the app's log, and record `--trace` to see what runs instead."
+        graphs = [graph for graph in self.report.graphs if graph.ops]
+        failed = [graph for graph in graphs if graph.failure and not graph.facts.defect]
         if any(graph.asked_units in ("all", "cpu_and_ne") for graph in failed):
             yield "Try `--compute_units cpu_only`. If that gives a plan, suspect the ANE's or the GPU's compiler."
-        elif self.report.errors or {graph.source for graph in graphs} != {"plan"}:
-            return  # Each error has its own remedy.
-        elif any(graph.planned_units == "all" for graph in unplaced):
+        elif {graph.source for graph in graphs} == {"plan"} and not self.report.errors:  # An error has its own remedy.
+            yield from self._steps_after_a_plan(graphs)
+
+    def _steps_after_a_plan(self, graphs: list[Graph]) -> Iterator[str]:
+        unplaced = [graph for graph in graphs if 2 * Tally(graph.ops).placed.count < len(graph.ops)]
+        is_explained = self.real_causes or self.fallbacks or any(graph.has_failed for graph in graphs)
+        if any(graph.planned_units == "all" for graph in unplaced):
             yield "A plan under `all` is often empty. Try `--compute_units cpu_and_ne`."
         elif unplaced:
             yield "The plan says too little. Add `--benchmark` to measure the model instead."
-        elif not (self.real_causes or self.comparisons or self.fallbacks or any(one.has_failed for one in graphs)):
+        elif not (is_explained or self.comparisons):
             step = "If the model is still slow, add `--benchmark` to measure it"
             if any(graph.facts.app_compute_units == "all" and graph.planned_units != "all" for graph in graphs):
                 step += ", and `--compute_units all` to plan it as the app runs it"
@@ -8343,7 +8389,7 @@ class SnapshotTaker:
     @classmethod
     def whole(cls, findings: Findings) -> Snapshot:
         snapshot = cls(findings, findings.report.models).take()
-        snapshot.hides_anything |= bool(findings.skipped)
+        snapshot.could_hide_any_cause |= bool(findings.skipped)
         return snapshot
 
     @classmethod
@@ -8352,46 +8398,58 @@ class SnapshotTaker:
 
     def take(self) -> Snapshot:
         models = self.models
-        causes = [cause for cause in Ranking(self.findings.causes_of(self.graphs)).causes if cause.kind != "normal"]
-        refused = self.all.without_normal.refused
-        warnings = self._warnings()
-        at_largest = [sighting.name for graph in self.graphs for sighting in graph.facts.largest_refusals or ()]
-        rules = [name for op in refused.ops for name in (op.rule, *op.further_rules) if name]
-        if refused.where(lambda op: op.origin == FROM_SHAPE):  # So that trading one for the other is no fix.
-            rules += [RANGE_SHAPE.name, FLEXIBLE_SHAPE.name]
         sizes = [model.size_bytes for model in models]
-        is_judged = bool(self.graphs) and all(map(self._is_judged, (one for model in models for one in model.graphs)))
-        outside = [step for model in models for step in model.outside]
-        return Snapshot(
+        snapshot = Snapshot(
             Words.first_few([model.name for model in models]),
             self.findings.report.version,
             bases=list(dict.fromkeys(map(ResultKind.of, self.graphs))),
             chips=list(dict.fromkeys(model.machine.name for model in models)),
-            sees_causes=is_judged and all(model.format != XcodeReader.FORMAT for model in models),
-            causes={cause.name: cause.costliest[0].type if cause.costliest else "" for cause in reversed(causes)},
-            refusals=[cause.name for cause in causes if self._is_seen_statically(cause)],
-            present=sorted({*(cause.name for cause in causes), *rules, *warnings, *at_largest}),
-            warnings=warnings,
-            refused_ops=refused.count,
-            # Without edge ops on any device, so that dropping an input cast from the ANE is no regression.
-            share=AneShare.of(self.graphs, lambda op: op.edge) if is_judged else None,
+            warnings=self._warnings(),
+            refused_ops=self.all.without_normal.refused.count,
             switches=self._switches(),
-            outside_steps=len(outside),
             size_bytes=sum(filter(None, sizes)) if all(sizes) else None,
             times_ms=dict(self._times()),
-            cause_ops=sum((Counter({cause.name: cause.op_count}) for cause in causes), Counter()),
-            at_largest=at_largest,
             refusal_switches=sum(map(self._refusal_switches, self.graphs)),
             ane_ops=self.all.on("ANE").count,
             flops=self.all.flops,
-            outside=Counter(step.name for step in outside),
-            unchecked=list(dict.fromkeys(gap.name for gap in self.unchecked)),
-            hidden_causes=[advice.name for gap in self.unchecked for advice in gap.hides],
-            hidden_types=[op_type for gap in self.unchecked for op_type in gap.hides_types],
-            hides_anything=any(step.kind == "delegate" for step in outside),
             compile_failure=any(graph.compile_failure for graph in self.graphs),
             ops_digest=self._ops_digest(),
         )
+        if self.graphs and all(self._is_judged(graph) for model in models for graph in model.graphs):
+            snapshot.sees_causes = all(model.format != XcodeReader.FORMAT for model in models)
+            # Without edge ops on any device, so that dropping an input cast from the ANE is no regression.
+            snapshot.share = AneShare.of(self.graphs, lambda op: op.edge)
+        self._add_causes(snapshot)
+        self._add_unchecked(snapshot)
+        return snapshot
+
+    def _add_causes(self, snapshot: Snapshot) -> None:
+        for cause in Ranking(self.findings.causes_of(self.graphs)).causes:
+            if cause.kind == "normal":
+                continue
+            snapshot.causes.setdefault(cause.name, cause.costliest[0].type if cause.costliest else "")
+            snapshot.cause_ops[cause.name] = snapshot.cause_ops.get(cause.name, 0) + cause.op_count
+            if self._is_seen_statically(cause):
+                snapshot.refusals.append(cause.name)
+        for graph in self.graphs:
+            snapshot.at_largest += [sighting.name for sighting in graph.facts.largest_refusals or ()]
+        snapshot.present = sorted({*snapshot.causes, *self._broken_rules(), *snapshot.warnings, *snapshot.at_largest})
+
+    def _broken_rules(self) -> Iterator[str]:
+        for op in self.all.without_normal.refused.ops:
+            yield from filter(None, (op.rule, *op.further_rules))
+            if op.origin == FROM_SHAPE:  # Both, so that trading one for the other is no fix.
+                yield from (RANGE_SHAPE.name, FLEXIBLE_SHAPE.name)
+
+    def _add_unchecked(self, snapshot: Snapshot) -> None:
+        outside = [step for model in self.models for step in model.outside]
+        snapshot.outside_steps = len(outside)
+        snapshot.outside = Counter(step.name for step in outside)
+        snapshot.could_hide_any_cause = any(step.kind == "delegate" for step in outside)
+        snapshot.unchecked = list(dict.fromkeys(gap.name for gap in self.unchecked))
+        for gap in self.unchecked:
+            snapshot.hidden_causes += [advice.name for advice in gap.hides]
+            snapshot.hidden_types += gap.hides_types
 
     @staticmethod
     def _is_judged(graph: Graph) -> bool:
@@ -8469,7 +8527,7 @@ class Change:
         op_type = self.before.causes.get(name)
         if op_type == "":  # It is a setting, which is always in sight.
             return False
-        could_have_left = after.hides_anything or bool(self.moved_out)
+        could_have_left = after.could_hide_any_cause or bool(self.moved_out)
         return could_have_left or name in after.hidden_causes or op_type in after.hidden_types
 
     def _is_proven_fixed(self, name: str) -> bool:
@@ -8523,7 +8581,8 @@ class Change:
             yield "Core ML reported a failure of the ANE."
         if after.outside_steps > before.outside_steps:
             yield f"The steps outside Core ML rose from {before.outside_steps:,} to {after.outside_steps:,}."
-        if self.only_our_rules_changed and after.ane_ops >= before.ane_ops * self.is_like_for_like:
+        plan_got_worse = self.is_like_for_like and after.ane_ops < before.ane_ops  # Our rules can't cause that.
+        if self.only_our_rules_changed and not plan_got_worse:
             return
         if self.new:
             yield f"There is a new cause: {Words.quoted(self.new)}."
@@ -8552,7 +8611,7 @@ class Change:
         if are_other_plans and (fall := self._fall(self._both_shares)):
             yield f"The ANE's share fell {fall}, but the chip or the compute units differ too. Save a baseline here."
         heavy_op_left = any(map(HEAVY_OP.search, self.moved_out))
-        backend_grew = after.hides_anything and (self.moved_out or after.flops < before.flops)
+        backend_grew = after.could_hide_any_cause and (self.moved_out or after.flops < before.flops)
         if Coverage.OUTSIDE in after.unchecked and (heavy_op_left or backend_grew):
             yield "Heavy ops may have left Core ML, where we can't see them. Bring them back, or save a new baseline."
 
@@ -9128,8 +9187,13 @@ class FindingsView:
         size = Words.count(cause.op_count, "op")
         if len(self.report.graphs) == 1:
             size = Words.join(", ", size, self._share(cause))
+        if cause.risks:
+            fix = f"First deal with the {Words.agree(len(cause.risks), 'risk', 'risks')} below. {fix}"
+        if cause.advice is COMPILE_FAILED and self.findings.suspects:
+            fix = f"First try the fixes of the suspects below, and go on only if they fail. {fix}"
         details = {"Where": self._where(cause), "Why": self._why(cause), "Gain": self._gain(cause), "Fix": fix}
-        return Entry(f"{cause.advice.title} ({size})", details | {"Risk": cause.risk})
+        details |= {f"Risk {place}": risk for place, risk in enumerate(cause.risks, 1)}
+        return Entry(f"{cause.advice.title} ({size})", details)
 
     @staticmethod
     def _share(cause: Cause) -> str:
@@ -9141,7 +9205,7 @@ class FindingsView:
         first, *others = cause.costliest
         text = cause.graph.place(first)
         if 1 < cause.ops.count == Tally(cause.graph.ops).without_normal.count:
-            text = "every op"
+            text = f"every op, such as {text}" if first.rule == cause.name else "every op"
         elif others:
             numbers = [str(number) for number in sorted(map(cause.graph.number, others))]
             if cause.ops.count > len(cause.costliest):
@@ -9319,7 +9383,7 @@ class MeasurementsView:
         if any(timing.output_error for one in self.findings.comparisons for timing in one.timings):
             yield (
                 "The output error is the size (L2 norm) of the difference from the reference, relative to the"
-                f" reference, for the worst output. Over {MAX_OUTPUT_ERROR:.0%}, we call the outputs wrong."
+                f" reference, for the worst output. Over {MAX_OUTPUT_ERROR:.0%}, we don't recommend the setting."
             )
 
     @staticmethod
@@ -9578,7 +9642,7 @@ class TextWriter:
         for number, entry in enumerate(entries.rows[: entries.top], entries.first_number):
             yield from cls._wrap(f"{number}. ", visible(entry.title), 3)
             for label, text in entry.details.items():
-                lead = f"   {label}:".ljust(10)
+                lead = f"   {label}: ".ljust(11)
                 yield from cls._wrap(lead, Words.printable(text), len(lead))
 
     @classmethod
@@ -9743,7 +9807,7 @@ class JsonWriter:
             causes = [cause for cause in causes if cause.kind != "excluded"]
         for cause in causes[: 2 if causes and causes[0].kind == "excluded" else 1]:
             where = f" in {cause.graph.label}" if len(findings.models) > 1 else ""
-            yield Words.join(" ", f"For {cause.name}{where}: {cause.fix}", cause.risk)
+            yield Words.join(" ", f"For {cause.name}{where}: {cause.fix}", *cause.risks)
         others = [] if causes else findings.suspects + findings.notes(with_padding=False)
         yield from [f"For {note.advice.name}: {note.fix}" for note in findings.risks + others if note.fix][:1]
         yield from findings.next_steps()
@@ -9758,7 +9822,7 @@ class JsonWriter:
             "name": cause.name,
             "reasons": cause.messages or [cause.advice.why],
             "source": cause.source,
-            "fix": Words.join(" ", cause.fix, cause.risk),
+            "fix": Words.join(" ", cause.fix, *cause.risks),
             "graph": cause.graph.label,
             "op_count": cause.op_count,
             "costliest": [replace(op, cost=op.cost and op.cost / total_cost) for op in cause.costliest],

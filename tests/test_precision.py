@@ -25,6 +25,16 @@ def test_logsumexp_gets_the_threshold_for_its_own_size():
     assert "7.6" in run(open_case("ct2690_logsumexp.bad"), "--json").named("precision_risks", "logsumexp")["detail"]
 
 
+def test_subtracting_the_maximum_does_not_save_a_logsumexp_of_too_many_values(tmp_path):
+    long, single = "tensor<fp16, [1, 400, 400]>", "tensor<fp16, [1, 1, 1]>"
+    lines = [
+        f"{single} a = reduce_max(x = x)",
+        f"{long} b = sub(x = x, y = a)",
+        f"{single} y = reduce_log_sum_exp(x = b)",
+    ]
+    assert run_mil(tmp_path, mil_text.program(*lines, inputs=f"{long} x")).names("precision_risks") == ["logsumexp"]
+
+
 def test_a_plan_on_the_ane_clears_no_risk_and_a_risk_fails_no_gate(tmp_path):
     result = Mac(tmp_path).run(open_case("et19523_rmsnorm.bad"), "--min_ane", 100, "--json")
     assert (result.status, result.names("precision_risks")) == (0, ["sum of squares"])
@@ -45,7 +55,12 @@ def test_a_plan_on_the_ane_clears_no_risk_and_a_risk_fails_no_gate(tmp_path):
         (["mul(x = x, y = z)", "reduce_sum(x = a)"], []),
         (["pow(x = x, y = fp16(0x1p-1))", "reduce_mean(x = a)"], []),
         (["tanh(x = x)", "square(x = a)", "reduce_mean(x = b)"], []),
-        (["reduce_max(x = x)", "real_div(x = x, y = a)", "square(x = b)", "reduce_mean(x = c)"], []),
+        (["log(x = x)", "reduce_mean(x = a)", "sub(x = a, y = b)", "square(x = c)", "reduce_mean(x = d)"], []),
+        (["log(x = x)", "sub(x = a, y = z)", "square(x = b)", "reduce_mean(x = c)"], ["sum of squares"]),
+        (["abs(x = x)", "reduce_max(x = a)", "real_div(x = x, y = b)", "square(x = c)", "reduce_mean(x = d)"], []),
+        (["reduce_max(x = x)", "real_div(x = x, y = a)", "square(x = b)", "reduce_mean(x = c)"], ["sum of squares"]),
+        (["reduce_max(x = x)", "sub(x = x, y = a)", "reduce_log_sum_exp(x = b)"], []),
+        (["reduce_max(x = z)", "sub(x = x, y = a)", "reduce_log_sum_exp(x = b)"], ["logsumexp"]),
         (["scaled_dot_product_attention(query = x, key = x, value = x)"], []),
     ],
 )

@@ -86,7 +86,7 @@ REFUSALS = {
 }
 STATES = {"state": torch.zeros(8, 270), "wide_state": torch.zeros(8, 288), "cache": torch.zeros(64, 32)}
 STATE_SUSPECTS = {"A state's width": "state width", "A state written by concat": "state written by concat"}
-CONVERSIONS = ("fp32 compute", "Per-block weights", "A range shape", "A conv_transpose stride")
+CONVERSIONS = ("fp32 compute", "Per-block weights", "Fixed shapes", "A conv_transpose stride")
 
 NORM = nn.RMSNorm(512, eps=1e-6).requires_grad_(False)
 nn.init.uniform_(NORM.weight, 0.5, 1.5)
@@ -464,7 +464,7 @@ def test_int4_per_channel_is_the_least_accurate():
 
 
 def test_fixed_shapes(check):
-    flexible, fixed = Snippet("A range shape").results({"traced": torch.jit.trace(LAYER, ROWS)})
+    flexible, fixed = Snippet("Fixed shapes").results({"traced": torch.jit.trace(LAYER, ROWS)})
     assert "range shape" in suspects(check(flexible))
     for model in fixed:
         result = check(model)

@@ -61,6 +61,12 @@ def test_pool_kernels(kernel, refused, tmp_path):
     assert (op.rule == "wide pool kernel") == refused
 
 
+@pytest.mark.parametrize(("result_width", "rule"), [(1, None), (31, "wide pool kernel")])
+def test_a_pool_as_wide_as_its_input_is_global_only_if_it_gives_one_value(result_width, rule, tmp_path):
+    pool = f"tensor<fp16, [1, 8, {result_width}]> y = max_pool(kernel_sizes = tensor<int32, [1]>([31]), x = x)"
+    assert check(tmp_path, pool, inputs="tensor<fp16, [1, 8, 31]> x").rule == rule
+
+
 @pytest.mark.parametrize(("scale", "refused"), [((1, 1), False), ((64, 1), False), ((64, 2), True), ((32, 1), True)])
 def test_weights_quantised_per_block(scale, refused, tmp_path):
     weight = (
