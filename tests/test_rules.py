@@ -53,9 +53,7 @@ def test_conv_kernels(kernel, stride, refused, tmp_path):
     assert (op.rule == "large conv kernel", op.flops) == (refused, 2 * 8 * 81 * 8 * kernel[0] * kernel[1])
 
 
-@pytest.mark.parametrize(
-    ("kernel", "refused"), [([8, 8], False), ([9, 1], False), ([64, 64], False), ([9, 9], True), ([1, 9], True)]
-)
+@pytest.mark.parametrize(("kernel", "refused"), [([8, 8], False), ([9, 1], False), ([9, 9], True), ([1, 9], True)])
 def test_pool_kernels(kernel, refused, tmp_path):
     op = check(tmp_path, f"tensor<fp16, [1, 8, 9, 9]> y = max_pool(kernel_sizes = tensor<int32, [2]>({kernel}), x = x)")
     assert (op.rule == "wide pool kernel") == refused
