@@ -8143,7 +8143,8 @@ class ModelVerdict:
         with_ops = [graph for graph in self.graphs if graph.facts.kind in KINDS_WITH_OPS]
         recorded = [graph for graph in self.placed if graph.source == "recorded"]
         if not with_ops:
-            yield f"This is a {self.graphs[0].facts.kind} model, which has no ops to place on a device."
+            kinds = Words.listed(dict.fromkeys(graph.facts.kind for graph in self.graphs))
+            yield f"This model is made of {kinds}, so it has no ops to place on a device."
         elif recorded:
             files = list(dict.fromkeys(filter(None, (graph.facts.recorded_from for graph in recorded))))
             where = f"by Xcode from {Words.first_few(files)}" if files else "elsewhere"
@@ -8185,7 +8186,9 @@ class ModelVerdict:
         else:
             scope = ", as far as we could check" if self.unchecked else ""
             count = f"{ops.count:,} of its {total} {Words.agree(ops.count, 'breaks', 'break')} no"
-            if ops.count == every.count:
+            if every.count == 1:
+                count = "its only op breaks no"
+            elif ops.count == every.count:
                 count = f"none of its {total} breaks a"
             yield Words.sentence(f"{lead}{count} known limit of the Neural Engine (ANE){scope}")
             if every.forecast_on("CPU").count == every.count:

@@ -79,7 +79,7 @@ def test_a_pte_without_core_ml_shows_its_steps_and_fails():
 
 
 def test_models_that_are_not_programs():
-    assert "glmRegressor model" in run(builders.regressor()).out
+    assert "made of glmRegressor" in run(builders.regressor()).out
     network = run(builders.network(), "--json")
     assert (network.names("unchecked"), network.ops[0]["type"]) == (["the layers"], "innerProduct")
     graphs = run(builders.two_stages(), "--json").json["graphs"]
