@@ -7,6 +7,7 @@ import multiprocessing.forkserver
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -29,9 +30,13 @@ def server():
     """Started on first use, over the double."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["fake_worker", __name__, "pytest"])
-    settings = {"PYTHONPATH": f"{ROOT / 'tests' / 'double'}{os.pathsep}{ROOT}", "PYTHONUNBUFFERED": "1"}
-    # The server's socket outlives the test, so it stays out of that test's temp folder.
-    with mock.patch.dict(os.environ, settings | idle_mac()), mock.patch("tempfile.tempdir", "/tmp"):
+    folders = [str(ROOT / "tests" / "double"), str(ROOT)]
+    settings = {"PYTHONPATH": os.pathsep.join(folders), "PYTHONUNBUFFERED": "1"}
+    with (
+        mock.patch.dict(os.environ, settings | idle_mac()),
+        mock.patch("sys.path", folders + sys.path),  # Newer Pythons give the server this in place of PYTHONPATH.
+        mock.patch("tempfile.tempdir", "/tmp"),  # The server's socket outlives the test and its temp folder.
+    ):
         multiprocessing.forkserver.ensure_running()
     return context
 

@@ -56,6 +56,7 @@ def main(data, *flags):
 def assert_report_or_error(data):
     status, out, err = main(data, "--json")
     assert (status, bool(err)) in ((0, False), (1, True))
+    assert "a bug in this script" not in err
     if out:
         assert json.loads(main(out.encode(), "--json")[1]) == json.loads(out)
         for flags in (["--show_ops"], ["--markdown"]):
