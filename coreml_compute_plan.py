@@ -435,10 +435,10 @@ class Feature:
 
     @property
     def largest_shape(self) -> Sequence[int | None]:
-        """An unbounded axis is None."""
+        """Each axis at its largest, or None if it is unbounded. No one enumerated shape need be that large."""
         if self.is_range:
             return [high for _, high in self.ranges]
-        return max(self.enumerated, key=math.prod, default=self.shape)
+        return [max(sizes) for sizes in zip(self.shape, *self.enumerated, strict=False)]
 
     @property
     def is_integer(self) -> bool:
@@ -635,6 +635,7 @@ class FileFacts:
     patterns: dict[str, str] = field(default_factory=dict)  # The details of suspects, by name.
     recorded_from: str | None = None  # The model file that Xcode's report names.
     check_failed: bool = False  # The static check began, and did not finish.
+    strided_large_kernels: int = 0  # How many convs pass the kernel limit at a stride for which it is not known.
     size_inference: Literal["done", "failed", "compiled"] | None = None  # Only for a flexible input.
     # These three are None where they were not checked, as in a report that an earlier version saved.
     unsized_ops: int | None = None
@@ -893,10 +894,12 @@ class Snapshot:
     could_hide_any_cause: bool = False  # Another backend runs a part, or a model could not be read.
     compile_failure: bool = False
     ops_digest: str = ""
+    methods: list[str] = field(default_factory=list)
+    has_wrong_outputs: bool | None = None  # None if the outputs were not compared.
 
     @property
     def kind_text(self) -> str:
-        return " and ".join(map(str, self.bases)) or "a model with no ops"
+        return " and ".join(map(str, self.bases)) or "a model with no Core ML ops"
 
     @property
     def is_plan(self) -> bool:
@@ -4355,9 +4358,14 @@ class RefusalTests:
         detail = f"Its inner axis is {length:,} long. The ANE allows {MAX_INNER_AXIS:,}."
         return Offence(detail, op.node.operands, figures=figures)
 
+    @classmethod
+    def large_kernel(cls, op: OpInContext) -> Offence | None:
+        return cls.kernel_past_limit(op) if max(op.node.arg("strides").ints, default=1) == 1 else None
+
     @staticmethod
-    def large_kernel(op: OpInContext) -> Offence | None:
-        if op.type != "conv" or max(op.node.arg("strides").ints, default=1) != 1:
+    def kernel_past_limit(op: OpInContext) -> Offence | None:
+        """At any stride, though the limit is known only for a stride of 1."""
+        if op.type != "conv":
             return None
         weight = op.node.arg("weight")
         kernel = [size or 1 for size in weight.shape[2:]]
@@ -4451,6 +4459,8 @@ class PatternTests:
     @classmethod
     def sum_of_squares(cls, op: OpInContext) -> str | None:
         square = op.node if op.type == "reduce_sum_square" else op.flow.source(op.node.arg("x"))
+        if square.type in ("add", "mul", "real_div") and len(square.operands) == 1:  # An epsilon, or a scale.
+            square = op.flow.source(square.operands[0])
         x = square.arg("x")
         y = square.arg("y")
         is_square = (
@@ -4554,6 +4564,8 @@ class StaticCheck:
             context = OpInContext(node, self.flow)
             self._note_chip(op, context)
             self._judge(op, context)
+            if RefusalTests.kernel_past_limit(context) and not RefusalTests.large_kernel(context):
+                self.facts.strided_large_kernels += 1
             if op.is_off_ane or op.needs_chip:
                 self._locate(op)
         self.facts.unsized_ops = sum(map(self._is_unsized, self.nodes.values()))
@@ -4687,7 +4699,9 @@ class StaticCheck:
             for rule, offence in self._offences(OpInContext(largest, flow)).items():
                 if rule not in already and not op.edge:
                     found[rule][op] = offence.detail
-        self.facts.largest_refusals = [self._sighting(rule, details) for rule, details in found.items()]
+        is_allowed = all(one.largest_shape in one.enumerated for one in self.function.inputs if len(one.enumerated) > 1)
+        if is_allowed or not found:  # A refusal at a shape that no input can have leaves the real ones unchecked.
+            self.facts.largest_refusals = [self._sighting(rule, details) for rule, details in found.items()]
 
 
 # ---- 7. Routes, and our forecast of them -----------------------------------------------------------------------------
@@ -6808,15 +6822,19 @@ class OutputComparison:
         if first.dtype.kind != "f" and not is_image:
             return False
         self.not_finite.update(units for units, array in arrays.items() if np.isnan(array).any())
-        if not is_steady or any(array.shape != first.shape for array in arrays.values()):
+        if not is_steady:
             return False
-        arrays = {units: array.astype(float) for units, array in arrays.items() if not np.isnan(array).any()}
+        size = max(array.size for array in arrays.values())  # A value that one setting leaves out counts as 0 there.
+        arrays = {units: np.pad(array.ravel().astype(float), (0, size - array.size)) for units, array in arrays.items()}
+        arrays = {units: array for units, array in arrays.items() if not np.isnan(array).any()}
         # An infinity that every setting returns in the same place is meant, as in masked scores.
         first = next(iter(arrays.values()), first)
         is_meant = np.all([np.isinf(array) & (array == first) for array in arrays.values()], axis=0)
+        if arrays and is_meant.all():
+            return False
         arrays = {units: np.where(is_meant, 0, array) for units, array in arrays.items()}
         self.not_finite.update(units for units, array in arrays.items() if np.isinf(array).any())
-        rounding = (1 if is_image else self.FP16_STEP) * math.sqrt(max(first.size, 1))
+        rounding = (1 if is_image else self.FP16_STEP) * math.sqrt(max(size, 1))
         for units, reference in itertools.permutations(arrays.keys() - self.not_finite, 2):
             scale = max(np.linalg.norm(arrays[reference]), rounding / MAX_OUTPUT_ERROR)
             error = min(float(np.linalg.norm(arrays[units] - arrays[reference]) / scale), 1e30)
@@ -7212,6 +7230,12 @@ class Coverage:
         if graph.facts.kind != ML_PROGRAM or graph.facts.check_failed:
             return
         yield from self._sizes(graph)
+        if graph.facts.strided_large_kernels and not graph.is_placed:
+            convs = Words.count(graph.facts.strided_large_kernels, "conv")
+            detail = (
+                f"The kernel of {convs} would be too large for the ANE at a stride of 1. We don't know other strides."
+            )
+            yield Unchecked("large kernels with a stride", graph.label, detail, hides=[LARGE_KERNEL])
         if graph.facts.risks is None or graph.facts.unreadable:
             detail = (
                 "Finding patterns that give wrong outputs takes the model's own ops, which this file does not show."
@@ -7265,7 +7289,7 @@ class Coverage:
             detail = f"We don't know them for {Words.count(graph.unsized_count, 'op')}, so the FLOPs are too low"
             yield Unchecked(self.SIZES, graph.label, f"{detail} and a size limit may be passed. {why}", hides=hides)
         elif graph.flexible_inputs and facts.size_inference == "done" and facts.largest_refusals is None:
-            detail = "We checked the default shape, but could not work out the sizes at the largest one."
+            detail = "We checked the default shape, but a larger one may pass a size limit. Give it as a fixed shape."
             yield Unchecked("the largest shape", graph.label, detail, hides=hides)
 
     @staticmethod
@@ -7290,7 +7314,8 @@ class Coverage:
         label = timed[0].label
         if skipped := [name for one in timed for name in one.uncompared_outputs]:
             detail = (
-                f"We did not compare {Words.first_few(skipped)}. Integers and random values can differ in right runs."
+                f"We did not compare {Words.first_few(skipped)}. We leave out infinities, and also integers and random"
+                " values, which can differ between two correct runs."
             )
             yield Unchecked("some outputs", label, detail)
         elif any(timing.ms and not timing.outputs for one in timed for timing in one.timings):
@@ -8042,6 +8067,8 @@ class TimingComparison:
         text = f"A prediction takes {fastest}"
         if others:
             text += f", against {Words.listed(others)}"
+        if failed := [timing.compute_units.upper() for timing in self.timings if timing.error]:
+            text = f"No prediction could be timed under {Words.listed(failed)}. {text}"
         if self.recommended == "all" and self.fastest != "all" and not in_order[0].has_bad_outputs:
             return f"{text}. No setting is clearly faster than ALL."
         return f"{text}."
@@ -8192,7 +8219,7 @@ class ModelVerdict:
                 count = f"none of its {total} breaks a"
             yield Words.sentence(f"{lead}{count} known limit of the Neural Engine (ANE){scope}")
             if every.forecast_on("CPU").count == every.count:
-                yield "But we forecast them all on the CPU: by themselves, they are too little work for the ANE."
+                yield "But our forecast puts no op on the ANE, since Core ML gets too little work to be worth a switch."
         if not self.placed:
             yield from self._normal(every)
 
@@ -8417,6 +8444,8 @@ class SnapshotTaker:
             flops=self.all.flops,
             compile_failure=any(graph.compile_failure for graph in self.graphs),
             ops_digest=self._ops_digest(),
+            methods=[method.name for model in models for method in model.methods],
+            has_wrong_outputs=self._has_wrong_outputs(),
         )
         if self.graphs and all(self._is_judged(graph) for model in models for graph in model.graphs):
             snapshot.sees_causes = all(model.format != XcodeReader.FORMAT for model in models)
@@ -8484,6 +8513,10 @@ class SnapshotTaker:
         ops = Tally(graph.ops).without_normal.ops
         return sum(first.is_refused != second.is_refused for first, second in itertools.pairwise(ops))
 
+    def _has_wrong_outputs(self) -> bool | None:
+        timings = [timing for model in self.models for one in model.measurements for timing in one.timings]
+        return max((timing.has_bad_outputs for timing in timings if timing.outputs), default=None)
+
     def _ops_digest(self) -> str:
         ops = [
             (graph.facts.app_compute_units, op.type, op.output, op.shape) for graph in self.graphs for op in graph.ops
@@ -8512,6 +8545,8 @@ class Change:
         self.is_like_for_like = set(before.bases) == set(after.bases)
         self.compares_causes = before.sees_causes and after.sees_causes
         self.moved_out = Counter(after.outside) - Counter(before.outside)
+        # Functions that --function left out, or that were removed.
+        self.dropped = set(before.methods) - set(after.methods) if set(after.methods) < set(before.methods) else set()
         old = self._comparable_causes(before)
         new = self._comparable_causes(after)
         gone = old.difference(after.present)
@@ -8530,7 +8565,7 @@ class Change:
         op_type = self.before.causes.get(name)
         if op_type == "":  # It is a setting, which is always in sight.
             return False
-        could_have_left = after.could_hide_any_cause or bool(self.moved_out)
+        could_have_left = after.could_hide_any_cause or bool(self.moved_out or self.dropped)
         return could_have_left or name in after.hidden_causes or op_type in after.hidden_types
 
     def _is_proven_fixed(self, name: str) -> bool:
@@ -8582,6 +8617,8 @@ class Change:
         after = self.after
         if after.compile_failure and not before.compile_failure:
             yield "Core ML reported a failure of the ANE."
+        if after.has_wrong_outputs and before.has_wrong_outputs is False:
+            yield "The outputs now have a fault under some compute units."
         if after.outside_steps > before.outside_steps:
             yield f"The steps outside Core ML rose from {before.outside_steps:,} to {after.outside_steps:,}."
         plan_got_worse = self.is_like_for_like and after.ane_ops < before.ane_ops  # Our rules can't cause that.
@@ -8681,6 +8718,8 @@ class Change:
             )
         if not self.compares_causes:
             yield "We did not compare the causes, since one of the two results can't show them."
+        if self.dropped:
+            yield f"This report does not have the baseline's function {Words.listed(sorted(self.dropped))}."
         if self.only_our_rules_changed:
             yield "The file has the same size and ops as the baseline, so we put other differences down to our rules."
         if self.before.version != self.after.version:
@@ -8732,7 +8771,14 @@ class Changes:
         return texts
 
     def doubts(self) -> list[str]:
+        if self.came and self.went:
+            return self._each(Change.doubts) or list(self.whole.doubts())
         return self._each(Change.doubts)
+
+    @property
+    def can_compare(self) -> bool:
+        """A model that is new counts through the totals, so those have to compare too."""
+        return all(pair.can_compare for pair in self.pairs) and (self.whole.can_compare or not self.came)
 
     def caveats(self) -> list[str]:
         caveats = list(dict.fromkeys(text for pair in self.pairs for text in pair.caveats()))
@@ -8744,7 +8790,7 @@ class Changes:
 
     def lines(self) -> list[str]:
         lines = self._each(Change.differences)
-        if not lines and all(pair.compares_causes for pair in self.pairs):
+        if self.whole.compares_causes and not (self.whole.before.causes or self.whole.after.causes or lines):
             lines = ["We found no cause in either."]
         lines += self._each(self._figure_lines)
         if any(pair.fixed for pair in self.pairs):
@@ -8853,11 +8899,12 @@ class Gates:
         share = AneShare.of(model.graphs)
         if share is None:
             return None
-        work = "the FLOPs" if model.unplanned else "the estimated cost"
-        text = f"{Words.percent(share) if share else 'none'} of {work} {cls._on_ane(model)}."
+        amount = Words.percent(share) if share else "none"
+        work = "FLOPs" if model.unplanned else "estimated cost"
         if Tally.of(model.graphs).normal or model.outside:
-            text += " This gate leaves out normal CPU ops, and steps outside Core ML."
-        return share, text
+            scope = "leaving out normal CPU ops and steps outside Core ML"
+            return share, f"{scope}, {amount} of the remaining {work} {cls._on_ane(model)}."
+        return share, f"{amount} of the {work} {cls._on_ane(model)}."
 
     @staticmethod
     def _reservations(model: ModelResult) -> Iterator[str]:
@@ -8865,24 +8912,30 @@ class Gates:
         if any(graph.has_range for graph in model.unplanned):
             yield "Its range shape may still keep it all off the ANE."
         if any(graph.facts.largest_refusals for graph in model.graphs):
-            yield "That is at the default shape. At the largest, more ops can't run on the ANE."
+            yield "At its largest shape, more ops can't run on the ANE."
+        if any(graph.prediction_failed for graph in model.graphs):
+            yield f"But Core ML failed at a load or a prediction of {model.name}."
+        if any(graph.facts.defect for graph in model.graphs):
+            yield f"But {model.name} is incomplete, so Core ML may not load it."
 
     def _no_regression(self, changes: Changes | None) -> GateResult:
         flag = "--no_regression"
         if changes is None:
             return GateResult(flag, "can't judge", "The baseline could not be read.", True)
         context = [*changes.caveats(), Unchecked.names(self.findings.unchecked)]
-        if not all(pair.can_compare for pair in changes.pairs):
+        if not changes.can_compare:
             detail = (
-                "Neither the causes nor the shares can be compared. Get both results the same way, as with --static."
+                "One of the two results shows neither causes nor a share, so we can't compare them. Each needs a plan"
+                " that allows the ANE, or a static check of an ML program."
             )
             return GateResult(flag, "can't judge", Words.join(" ", detail, context[-1]), True)
         if regressions := changes.regressions():
             return GateResult(flag, "not met", Words.join(" ", *regressions, *context))
         if doubts := changes.doubts():
             return GateResult(flag, "can't judge", Words.join(" ", *doubts, *context))
-        detail = f"By {changes.whole.after.kind_text}, nothing is worse than in {changes.baseline.name}."
-        return GateResult(flag, "met", Words.join(" ", detail, *context))
+        detail = f"By {changes.whole.after.kind_text}, we found nothing worse than in {changes.baseline.name}."
+        reservations = (text for model in self.findings.models for text in self._reservations(model))
+        return GateResult(flag, "met", Words.join(" ", detail, *dict.fromkeys(reservations), *context))
 
 
 class Conclusions(NamedTuple):

@@ -107,7 +107,7 @@ def test_min_ane_passes_a_wide_head_but_says_so_and_min_ane_compute_does_not():
     assert "only 4.8% of the work" in result.err
     result = run(export("llm"), "--static", "--min_ane_compute", 85)
     assert result.status == 3
-    assert "4.8% of the FLOPs" in result.err
+    assert "4.8% of the remaining FLOPs" in result.err
 
 
 def test_min_ane_compute_leaves_out_normal_ops_and_needs_a_plan_or_static(tmp_path):

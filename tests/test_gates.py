@@ -132,3 +132,39 @@ def test_a_gate_does_not_pass_a_folder_with_a_model_that_could_not_be_read(tmp_p
     result = run(tmp_path / "good.mil", tmp_path / "empty.mlpackage", "--static", "--min_ane", 1, "--json")
     assert (result.status, result.names("unchecked")) == (1, ["empty.mlpackage"])
     assert "empty.mlpackage" in result.findings["gates"][0]["detail"]
+
+
+def test_a_large_kernel_is_not_fixed_by_a_stride_for_which_we_have_no_rule(tmp_path):
+    for stride in (1, 2):
+        arguments = f"strides = tensor<int32, [1]>([{stride}]), weight = tensor<fp16, [16, 16, 31]>([0]), x = x"
+        (tmp_path / str(stride)).write_text(mil_text.program(f"{mil_text.TENSOR} y = conv({arguments})"))
+    result = against(tmp_path / "1", tmp_path / "2")
+    assert (result.status, result.names("unchecked")) == (1, ["large kernels with a stride"])
+    assert result.findings["changes"]["out_of_sight"] == ["large conv kernel"]
+
+
+def test_a_model_that_gives_way_to_one_that_cannot_be_checked_meets_no_gate(tmp_path):
+    before = folder(tmp_path / "before", kept=builders.narrow(), encoder=builders.small_matmul())
+    after = folder(tmp_path / "after", kept=builders.narrow())
+    shutil.copy(builders.network(), after / "encoder.mlmodel")
+    assert against(before, after).gates == ["can't judge"]
+
+
+def test_a_function_that_was_left_out_is_not_fixed(tmp_path):
+    run(builders.multifunction(), "--function", "decode", "--save", tmp_path / "decode.json")
+    result = against(builders.multifunction(), tmp_path / "decode.json")
+    assert (result.gates, result.findings["changes"]["out_of_sight"]) == (["can't judge"], ["band_part op"])
+
+
+def test_no_cause_in_either_is_said_only_where_it_is_so(tmp_path):
+    before = folder(tmp_path / "before", kept=builders.narrow(), other=builders.small_matmul())
+    after = folder(tmp_path / "after", kept=builders.narrow(), added=builders.masked())
+    assert "no cause in either" in run(before, "--baseline", before).out
+    assert "no cause in either" not in run(after, "--baseline", before).out
+
+
+def test_a_gate_that_is_met_says_that_the_weights_are_missing(tmp_path):
+    model = shutil.copytree(builders.masked(), tmp_path / "model.mlpackage")
+    next(model.rglob("weight.bin")).unlink()
+    result = run(model, "--static", "--min_ane", 1, "--baseline", builders.masked(), "--no_regression", "--json")
+    assert ["incomplete" in gate["detail"] for gate in result.findings["gates"]] == [True, True]

@@ -122,9 +122,30 @@ def test_an_output_that_may_differ_in_right_runs_is_left_out_and_named(kind, tmp
     assert by_units(result) == SAME | {"cpu_and_ne": "differ"}
 
 
-def test_an_output_whose_size_varies_is_not_called_the_same(tmp_path):
-    result = benchmark(tmp_path, {"CPU_AND_NE": {"rows": 2}}, returning("integers"))
+@pytest.mark.parametrize("rows", [0, 2])
+def test_a_float_output_that_is_cut_short_differs(rows, tmp_path):
+    result = benchmark(tmp_path, {"CPU_AND_NE": {"rows": rows}}, returning("picked by integers"))
+    assert by_units(result) == SAME | {"cpu_and_ne": "differ"}
+
+
+def test_an_output_that_is_all_infinite_is_not_called_the_same(tmp_path):
+    result = benchmark(tmp_path, {"*": {"scale": float("inf")}})
     assert set(by_units(result).values()) == {None}
+    assert "some outputs" in result.names("unchecked")
+
+
+def test_outputs_that_go_wrong_are_a_regression(tmp_path):
+    benchmark(tmp_path / "a", {}, None, "--save", tmp_path / "before.json")
+    gate = ["--baseline", tmp_path / "before.json", "--no_regression"]
+    assert benchmark(tmp_path / "b", {}, None, *gate).status == 0
+    assert benchmark(tmp_path / "c", {"ALL": {"first": "nan"}}, None, *gate).status == 3
+
+
+def test_a_setting_that_crashed_is_in_the_verdict_and_beside_a_gate(tmp_path):
+    mac = Mac(tmp_path, faults=[{"do": "abort", "stage": "load", "units": "CPU_AND_NE"}])
+    findings = mac.run(builders.masked(), *BENCHMARK, "--min_ane", 50, "--json").findings
+    assert findings["verdict"].startswith("No prediction could be timed under CPU_AND_NE")
+    assert "Core ML failed" in findings["gates"][0]["detail"]
 
 
 def test_a_state_that_drifts_raises_no_alarm(tmp_path):

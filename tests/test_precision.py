@@ -47,6 +47,8 @@ def test_a_plan_on_the_ane_clears_no_risk_and_a_risk_fails_no_gate(tmp_path):
         (["square(x = x)", "reduce_mean(x = a)"], ["sum of squares"]),
         (["mul(x = x, y = x)", "reduce_sum(x = a)"], ["sum of squares"]),
         (["pow(x = x, y = fp16(0x1p+1))", "reduce_mean(x = a)"], ["sum of squares"]),
+        (["square(x = x)", "add(x = a, y = fp16(0x1p-10))", "reduce_mean(x = b)"], ["sum of squares"]),
+        (["square(x = x)", "mul(x = a, y = fp16(0x1p-9))", "reduce_sum(x = b)"], ["sum of squares"]),
         (["reduce_sum_square(x = x)"], ["sum of squares"]),
         (["softplus(x = x)"], ["softplus"]),
         (["mul(x = x, y = fp16(-inf))"], ["infinite mask"]),

@@ -65,6 +65,22 @@ def test_a_cause_that_moves_to_the_largest_shape_is_not_fixed():
     assert (changes["fixed"], changes["remaining"]) == ([], ["oversized axis"])
 
 
+@builders.model()
+def wide_or_tall(width):
+    """Its shape with the most values is not the one with the longest axis."""
+    shapes = ct.EnumeratedShapes([(1, 8), (1, width), (64, 8_000)], default=(1, 8))
+    spec = builders.spec(get_new_symbol(), get_new_symbol())
+    return builders.convert(lambda x: mb.relu(x=x), spec, inputs=[ct.TensorType("x", shapes, np.float16)])
+
+
+@pytest.mark.parametrize(
+    ("width", "unchecked", "fixed"), [(9_000, [], ["oversized axis"]), (70_000, ["the largest shape"], [])]
+)
+def test_no_enumerated_shape_is_passed_over(width, unchecked, fixed):
+    result = run(wide_or_tall(width), "--baseline", open_case("long_fixed"), "--json")
+    assert (result.names("unchecked"), result.findings["changes"]["fixed"]) == (unchecked, fixed)
+
+
 def test_a_flexible_partition_of_a_pte_is_sized_too():
     result = run(PTE / "range_shape.pte", "--json")
     assert (result.json["graphs"][0]["size_inference"], result.names("unchecked")) == ("done", [])
