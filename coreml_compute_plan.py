@@ -3189,6 +3189,9 @@ SPLIT_THE_MODEL = (
     Fix("Export the model as several smaller models, and run them in turn.", ROUNDED),
 )
 PADDED = "The outputs stay the same only if the model masks the padding, so compare them on a short input."
+ONE_SHAPE_EACH = Fix(
+    "Use fixed shapes, with one model or function for each size, and pad the input in the app.", PADDED, "Fixed shapes"
+)
 FIXED_SHAPES = (
     Fix(
         "Make every shape fixed. If that length also tells the model where to write its cache, pass the position as an"
@@ -3198,23 +3201,19 @@ FIXED_SHAPES = (
         when=lambda graph, op: graph.states,
     ),
     Fix(
-        "Use fixed shapes, with one model or function for each size, and pad the input in the app. Enumerated shapes"
-        " would not help, since the ops that compute the shape would stay.",
+        f"{ONE_SHAPE_EACH.text} Enumerated shapes would not help, since the ops that compute the shape would stay.",
         PADDED,
         "Fixed shapes",
         when=lambda graph, op: any(op.type == "shape" for op in graph.ops),
     ),
     Fix(
-        "Use fixed shapes, with one model or function for each size, and pad the input in the app. If you can't, try"
-        " `ct.EnumeratedShapes` (iOS 18 for several inputs), or load with the `reshapeFrequency` hint `Infrequent`.",
+        f"{ONE_SHAPE_EACH.text} If you can't, try `ct.EnumeratedShapes` (iOS 18 for several inputs), or load with the"
+        " `reshapeFrequency` hint `Infrequent`.",
         PADDED,
         "Fixed shapes",
         pte_text="Use fixed shapes, with one method for each size, and pad the input in the app. If you can't, try"
         " `CoreMLBackend.generate_enumerated_shapes_compile_spec` with `CoreMLPartitioner(lower_full_graph=True)`.",
     ),
-)
-ONE_SHAPE_EACH = Fix(
-    "Use fixed shapes, with one model or function for each size, and pad the input in the app.", PADDED, "Fixed shapes"
 )
 BLEND = Fix("Blend with a mask that the app builds: `x * (1 - mask) + update * mask`.", SAME, "scatter")
 SPLIT_HEAD = Fix(
@@ -4252,6 +4251,10 @@ class OpInContext:
             return []
         return [tensor for tensor in self.tensors if tensor.longest_axis > limit]
 
+    @property
+    def stride(self) -> int:
+        return max(self.node.arg("strides").ints, default=1)
+
     def role(self, tensor: Tensor) -> str:
         return "Its output" if tensor in self.node.outputs else "Its input"
 
@@ -4360,7 +4363,7 @@ class RefusalTests:
 
     @classmethod
     def large_kernel(cls, op: OpInContext) -> Offence | None:
-        return cls.kernel_past_limit(op) if max(op.node.arg("strides").ints, default=1) == 1 else None
+        return cls.kernel_past_limit(op) if op.stride == 1 else None
 
     @staticmethod
     def kernel_past_limit(op: OpInContext) -> Offence | None:
@@ -4436,8 +4439,7 @@ class PatternTests:
 
     @staticmethod
     def long_stride(op: OpInContext) -> str | None:
-        stride = max(op.node.arg("strides").ints, default=1)
-        return f"It has a stride of {stride}." if stride > MAX_TRANSPOSE_STRIDE else None
+        return f"It has a stride of {op.stride}." if op.stride > MAX_TRANSPOSE_STRIDE else None
 
     @staticmethod
     def grouped_dilated(op: OpInContext) -> str | None:
@@ -4564,7 +4566,7 @@ class StaticCheck:
             context = OpInContext(node, self.flow)
             self._note_chip(op, context)
             self._judge(op, context)
-            if RefusalTests.kernel_past_limit(context) and not RefusalTests.large_kernel(context):
+            if context.stride != 1 and RefusalTests.kernel_past_limit(context):
                 self.facts.strided_large_kernels += 1
             if op.is_off_ane or op.needs_chip:
                 self._locate(op)
@@ -4616,9 +4618,10 @@ class StaticCheck:
             if further is not rule:
                 op.further_rules.append(further.name)
                 op.further_origins[further.name] = Origin(offences[further].origin) or None
-        # If we have no test that objects, only Core ML knows which of the op's tensors is at fault.
-        unknown = Offence("", context.tensors, self.flow.lineage(context.tensors).origin)
-        offence = offences.get(rule, unknown) if rule else unknown
+        if rule in offences:
+            offence = offences[rule]
+        else:  # No test of ours objects, so only Core ML knows which of the op's tensors is at fault.
+            offence = Offence("", context.tensors, self.flow.lineage(context.tensors).origin)
         op.detail = offence.detail or None
         op.origin = Origin(offence.origin) or None
         op.extent = offence.extent
@@ -4695,9 +4698,8 @@ class StaticCheck:
         for (op, default), largest in zip(self.nodes.items(), flow.function.nodes, strict=True):
             if self._is_unsized(largest) and not self._is_unsized(default):
                 return  # The largest shape stays unchecked.
-            already = self._offences(OpInContext(default, self.flow))
             for rule, offence in self._offences(OpInContext(largest, flow)).items():
-                if rule not in already and not op.edge:
+                if not op.edge and rule not in self._offences(OpInContext(default, self.flow)):
                     found[rule][op] = offence.detail
         is_allowed = all(one.largest_shape in one.enumerated for one in self.function.inputs if len(one.enumerated) > 1)
         if is_allowed or not found:  # A refusal at a shape that no input can have leaves the real ones unchecked.
@@ -6236,20 +6238,23 @@ class Sizer:
     MOST_SECONDS = 60  # It takes a few. The limit keeps an optional step from holding up the plan.
 
     def __init__(self, jobs: list[Job]) -> None:
-        self.functions: list[Function] = []
+        self.functions: dict[Graph, Function] = {}
         self.sizings = []
         for job in jobs:
             for graph, function in job.functions.items():
                 if job.package.spec and function.kind == ML_PROGRAM and graph.flexible_inputs:
                     graph.facts.size_inference = "failed"  # Until the worker has answered.
                     path, offset, size = job.package.spec
-                    self.functions.append(function)
+                    self.functions[graph] = function
                     self.sizings.append(
                         Sizing(str(path.absolute()), offset, size, function.stage, function.name, function.inputs)
                     )
 
     def infer(self, workspace: Workspace) -> None:
-        """If this fails, the report says that the sizes were not checked."""
+        """If this fails, the report says that the sizes were not checked.
+
+        It does not use WorkerProcess, which needs a POSIX shell and process groups: a static check runs anywhere.
+        """
         if not (self.sizings and CoreML.can_start_workers()):
             return
         with suppress(OSError, subprocess.TimeoutExpired), Progress("Inferring tensor sizes"):
@@ -6258,9 +6263,12 @@ class Sizer:
             with mailbox.log.open("wb") as log:
                 command = mailbox.worker_command
                 subprocess.call(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, timeout=self.MOST_SECONDS)
-            for function, sizing in zip(self.functions, mailbox.take(mailbox.reply, Reply).sizings, strict=False):
+            reply = mailbox.take(mailbox.reply, Reply)
+            for (graph, function), sizing in zip(self.functions.items(), reply.sizings, strict=False):
                 function.default_shapes = sizing.default_shapes
                 function.largest_shapes = sizing.largest_shapes
+                if sizing.default_shapes:
+                    graph.facts.size_inference = "done"
 
 
 # -- Plan
@@ -6821,18 +6829,17 @@ class OutputComparison:
         is_image = first.dtype == np.uint8
         if first.dtype.kind != "f" and not is_image:
             return False
-        self.not_finite.update(units for units, array in arrays.items() if np.isnan(array).any())
+        with_nan = {units for units, array in arrays.items() if np.isnan(array).any()}
+        self.not_finite |= with_nan
         if not is_steady:
             return False
         size = max(array.size for array in arrays.values())  # A value that one setting leaves out counts as 0 there.
-        arrays = {units: np.pad(array.ravel().astype(float), (0, size - array.size)) for units, array in arrays.items()}
-        arrays = {units: array for units, array in arrays.items() if not np.isnan(array).any()}
-        # An infinity that every setting returns in the same place is meant, as in masked scores.
-        first = next(iter(arrays.values()), first)
-        is_meant = np.all([np.isinf(array) & (array == first) for array in arrays.values()], axis=0)
-        if arrays and is_meant.all():
-            return False
-        arrays = {units: np.where(is_meant, 0, array) for units, array in arrays.items()}
+        arrays = {units: self._flat(array, size) for units, array in arrays.items() if units not in with_nan}
+        if arrays:
+            is_meant = self._shared_infinities(list(arrays.values()))
+            if is_meant.all():
+                return False
+            arrays = {units: np.where(is_meant, 0, array) for units, array in arrays.items()}
         self.not_finite.update(units for units, array in arrays.items() if np.isinf(array).any())
         rounding = (1 if is_image else self.FP16_STEP) * math.sqrt(max(size, 1))
         for units, reference in itertools.permutations(arrays.keys() - self.not_finite, 2):
@@ -6840,6 +6847,13 @@ class OutputComparison:
             error = min(float(np.linalg.norm(arrays[units] - arrays[reference]) / scale), 1e30)
             self.errors[units, reference] = max(self.errors[units, reference], error)
         return True
+
+    def _flat(self, array: Any, size: int) -> Any:
+        return self.np.pad(array.ravel().astype(float), (0, size - array.size))
+
+    def _shared_infinities(self, arrays: list[Any]) -> Any:
+        """Where every setting returns the same infinity. Such a one is meant, as in masked scores."""
+        return self.np.all([self.np.isinf(array) & (array == arrays[0]) for array in arrays], axis=0)
 
 
 class Meter:
@@ -7100,8 +7114,6 @@ class Collector:
             self.problems.add(f"{graph.label}: {graph.facts.defect}", is_in_report=True)
         if graph.facts.kind != ML_PROGRAM:
             return
-        if source.function.default_shapes:
-            graph.facts.size_inference = "done"
         with self.problems.attempt("finish the static check"):
             StaticCheck(graph, *source).run()
             graph.facts.check_failed = False
@@ -7752,10 +7764,10 @@ class Notes:
     def _of_graph(cls, graph: Graph) -> Iterator[tuple[Advice, str]]:
         if graph.compile_failure:
             yield COMPILE_FAILED, Words.sentence(f"Core ML printed: {graph.compile_failure}")
-        if graph.is_placed and graph.flexible_inputs and not any(Suspects.of(graph)):
+        suspects = {note.advice for note in Suspects.of(graph)}
+        if graph.is_placed and graph.flexible_inputs and not suspects:
             inputs = Words.first_few([feature.name + Words.dims(feature.shape) for feature in graph.flexible_inputs])
             yield DEFAULT_SHAPE, f"The plan is for the default shape, {inputs}."
-        suspects = {note.advice for note in Suspects.of(graph)}
         if graph.states and not graph.is_planned and suspects.isdisjoint(STATE_SUSPECTS):
             yield STATEFUL, f"The model keeps state in {Words.first_few([state.name for state in graph.states])}."
         if (graph.facts.size_bytes or 0) > MAX_PHONE_BYTES:
@@ -8058,7 +8070,7 @@ class TimingComparison:
         return f"{choice}: that is `{swift}` in Swift, and `compute_units={name}` in Python."
 
     @property
-    def result(self) -> str | None:
+    def result(self) -> str:
         """The times, in a sentence."""
         if not self.fastest:
             return "No prediction could be timed."
@@ -8611,6 +8623,10 @@ class Change:
         is_same_file = (before.size_bytes, before.ops_digest) == (after.size_bytes, after.ops_digest)
         return is_same_file and before.version != after.version
 
+    def new_causes(self) -> Iterator[str]:
+        if self.new:
+            yield f"There is a new cause: {Words.quoted(self.new)}."
+
     def regressions(self) -> Iterator[str]:
         """What is known to be worse."""
         before = self.before
@@ -8624,8 +8640,7 @@ class Change:
         plan_got_worse = self.is_like_for_like and after.ane_ops < before.ane_ops  # Our rules can't cause that.
         if self.only_our_rules_changed and not plan_got_worse:
             return
-        if self.new:
-            yield f"There is a new cause: {Words.quoted(self.new)}."
+        yield from self.new_causes()
         if fall := self._fall(self.shares):
             yield f"The ANE's share fell {fall}."
         old_switches, new_switches = self.switches
@@ -8762,18 +8777,20 @@ class Changes:
             return list(tell(self.whole))
         return [f"{pair.after.name}: {text}" for pair in self.pairs for text in tell(pair)]
 
-    def regressions(self) -> list[str]:
-        texts = self._each(Change.regressions)
+    def _each_or_whole(self, tell: Callable[[Change], Iterable[str]]) -> list[str]:
+        texts = self._each(tell)
         if self.came and self.went:  # A model may only have been renamed, so the totals count too.
-            return texts or list(self.whole.regressions())
-        if self.came and self.whole.new:
-            return texts or [f"There is a new cause: {Words.quoted(self.whole.new)}."]
+            return texts or list(tell(self.whole))
+        return texts
+
+    def regressions(self) -> list[str]:
+        texts = self._each_or_whole(Change.regressions)
+        if self.came and not self.went:
+            return texts or list(self.whole.new_causes())
         return texts
 
     def doubts(self) -> list[str]:
-        if self.came and self.went:
-            return self._each(Change.doubts) or list(self.whole.doubts())
-        return self._each(Change.doubts)
+        return self._each_or_whole(Change.doubts)
 
     @property
     def can_compare(self) -> bool:
@@ -8922,13 +8939,14 @@ class Gates:
         flag = "--no_regression"
         if changes is None:
             return GateResult(flag, "can't judge", "The baseline could not be read.", True)
-        context = [*changes.caveats(), Unchecked.names(self.findings.unchecked)]
+        unchecked = Unchecked.names(self.findings.unchecked)
+        context = [*changes.caveats(), unchecked]
         if not changes.can_compare:
             detail = (
                 "One of the two results shows neither causes nor a share, so we can't compare them. Each needs a plan"
                 " that allows the ANE, or a static check of an ML program."
             )
-            return GateResult(flag, "can't judge", Words.join(" ", detail, context[-1]), True)
+            return GateResult(flag, "can't judge", Words.join(" ", detail, unchecked), True)
         if regressions := changes.regressions():
             return GateResult(flag, "not met", Words.join(" ", *regressions, *context))
         if doubts := changes.doubts():

@@ -4,14 +4,13 @@ import re
 import tempfile
 from pathlib import Path
 
-from tests.harness import BENCHMARK, CASES, ROOT, Mac, open_case, run
+from tests.harness import ANE_FAILURE, BENCHMARK, CASES, ROOT, Mac, open_case, run
 
 WORDING = ROOT / "tests" / "wording"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SAMPLE = re.compile(r"(<!-- sample: (.*?) -->\n```text\n)(.*?)(\n```)", re.DOTALL)
 OPENING = re.compile(r"(<!-- opening: (.*?) -->\n)(.*?)(\n<!-- end)", re.DOTALL)
 LATENCIES = {"ALL": [3], "CPU_AND_NE": [2], "CPU_AND_GPU": [6], "CPU_ONLY": [14]}
-ANE_FAILURE = {"do": "noise", "stage": "plan", "words": "MILCompilerForANE error: ANECCompile() FAILED"}
 
 # Each has the double's settings, or None for a static check, and the command's arguments.
 REPORTS = {

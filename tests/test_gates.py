@@ -6,9 +6,7 @@ import shutil
 import pytest
 
 from tests import builders, mil_text, xcode
-from tests.harness import CASES, EXAMPLE, PTE, Mac, open_case, run
-
-ANE_FAILURE = {"do": "noise", "stage": "plan", "words": "MILCompilerForANE error: ANECCompile() FAILED"}
+from tests.harness import ANE_FAILURE, CASES, EXAMPLE, PTE, Mac, open_case, run
 
 
 def folder(path, **models):
