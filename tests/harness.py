@@ -71,9 +71,9 @@ class Result:
         return [gate["outcome"] for gate in self.findings["gates"]]
 
 
-def open_case(name):
-    """A model from tests/cases/open, by its name without the suffix."""
-    (found,) = (model for model in (CASES / "open").iterdir() if model.stem == name)
+def case(name):
+    """A model or a folder of models from tests/cases, by its name without the suffix."""
+    (found,) = (model for model in CASES.glob(f"*/{name}*") if model.stem == name and model.suffix != ".mlperf")
     return found
 
 

@@ -4,7 +4,7 @@ import re
 import tempfile
 from pathlib import Path
 
-from tests.harness import ANE_FAILURE, BENCHMARK, CASES, ROOT, Mac, open_case, run
+from tests.harness import ANE_FAILURE, BENCHMARK, CASES, ROOT, Mac, case, run
 
 WORDING = ROOT / "tests" / "wording"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -14,14 +14,14 @@ LATENCIES = {"ALL": [3], "CPU_AND_NE": [2], "CPU_AND_GPU": [6], "CPU_ONLY": [14]
 
 # Each has the double's settings, or None for a static check, and the command's arguments.
 REPORTS = {
-    "planned": ({"refused": ["reduce_argmax"]}, [open_case("seg")]),
+    "planned": ({"refused": ["reduce_argmax"]}, [case("seg")]),
     "timed": (
         {"latencies": LATENCIES, "outputs": {"CPU_AND_NE": {"scale": 0}}},
-        [open_case("et19523_rmsnorm.bad"), *BENCHMARK],
+        [case("et19523_rmsnorm.bad"), *BENCHMARK],
     ),
-    "partitions": (None, [open_case("seg_parts")]),
+    "partitions": (None, [case("seg_parts")]),
     "failed_compile": ({"refused": "*", "faults": [ANE_FAILURE]}, [CASES / "reports/ct2631_state_width.bad.mlpackage"]),
-    "failed_gate": (None, [open_case("pools2"), "--baseline", open_case("pools1"), "--no_regression"]),
+    "failed_gate": (None, [case("pools2"), "--baseline", case("pools1"), "--no_regression"]),
 }
 
 

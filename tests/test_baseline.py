@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests import builders, mil_text, xcode
-from tests.harness import BENCHMARK, CASES, EXAMPLE, PTE, ROOT, Mac, run
+from tests.harness import BENCHMARK, CASES, EXAMPLE, PTE, ROOT, Mac, case, run
 
 
 def export(name):
@@ -158,9 +158,6 @@ def test_a_failure_against_an_older_versions_baseline_says_that_its_rules_differ
 
 
 def test_a_suspect_or_a_chip_that_comes_or_goes_is_told_but_gates_nothing():
-    def case(name):
-        return CASES / "reports" / f"{name}.mlpackage"
-
     ranged, fixed = case("ct1909_norm_enumerated.fixed_range"), case("ct1909_norm_enumerated.fixed_static")
     result = run(ranged, "--baseline", fixed, "--no_regression", "--static", "--min_ane_compute", 95)
     assert result.status == 0

@@ -8,12 +8,7 @@ import json
 
 import pytest
 
-from tests.harness import CASES, Mac, refusals, run
-
-
-def path(name):
-    (found,) = (model for model in CASES.glob(f"*/{name}.*") if model.stem == name)
-    return found
+from tests.harness import CASES, Mac, case, refusals, run
 
 
 @pytest.fixture(params=["static", "plan"])
@@ -21,7 +16,7 @@ def report(request, tmp_path):
     """Each case holds without a plan, and with one that refuses just what the static check does."""
 
     def of(name):
-        static = run(path(name), "--json")
+        static = run(case(name), "--json")
         if request.param == "static":
             return static
         rows = [
@@ -29,7 +24,7 @@ def report(request, tmp_path):
             | {"supported": "CPU,ANE" if op["ane_supported"] else "CPU"}
             for op in static.ops
         ]
-        return Mac(tmp_path / name, replay=rows).run(path(name), "--json")
+        return Mac(tmp_path / name, replay=rows).run(case(name), "--json")
 
     return of
 
@@ -134,10 +129,10 @@ def test_a_scatter_takes_the_ops_that_make_its_indices_with_it(report):
 
 
 def test_each_wide_pool_gets_its_own_chain_and_a_neural_network_is_sent_to_an_ml_program():
-    (cause,) = refusals(run(path("yolov5_2526_pools.bad"), "--json"))
+    (cause,) = refusals(run(case("yolov5_2526_pools.bad"), "--json"))
     assert "The 9x9 pool becomes 2 pools of 5x5 (stride 1, padding 2)." in cause["fix"]
     assert "The 13x13 pool becomes 2 pools of 7x7 (stride 1, padding 3)." in cause["fix"]
-    network = run(path("yolov5_2526_pools.bad_neuralnetwork"), "--json")
+    network = run(case("yolov5_2526_pools.bad_neuralnetwork"), "--json")
     assert 'convert_to="mlprogram"' in network.named("unchecked", "the layers")["detail"]
 
 
@@ -169,7 +164,7 @@ def test_a_suspect_is_named_and_refuses_nothing(name, suspect, words, report):
     assert list(suspects(result)) == [suspect]
     assert words in suspects(result)[suspect]["detail"]
     assert refusals(result) == []
-    assert run(path(name), "--static", "--min_ane", "100").status == 0
+    assert run(case(name), "--static", "--min_ane", "100").status == 0
 
 
 def test_fp32_does_not_hide_the_stride(report):
@@ -185,20 +180,20 @@ def test_state_fixes_are_in_the_users_own_tool(report):
 
 def test_fixed_shapes_are_offered_first():
     for name in ("ct1909_norm_enumerated.bad", "ct1909_norm_enumerated.fixed_range"):
-        (suspect,) = suspects(run(path(name), "--json", "--show_ops")).values()
+        (suspect,) = suspects(run(case(name), "--json", "--show_ops")).values()
         assert "fixed shapes" in suspect["fix"].split(",")[0]
 
 
 @pytest.mark.parametrize("name", ["et11688_grouped_dilated.bad", "et11688_grouped_dilated.bad_pte"])
 def test_a_rare_suspect_waits_for_a_crash_or_a_request(name, tmp_path):
-    crashed = Mac(tmp_path, faults=[{"do": "abort", "stage": "plan"}]).run(path(name), "--json")
+    crashed = Mac(tmp_path, faults=[{"do": "abort", "stage": "plan"}]).run(case(name), "--json")
     assert list(suspects(crashed)) == ["grouped dilated conv"]
-    assert list(suspects(run(path(name), "--json", "--show_ops"))) == ["grouped dilated conv"]
-    assert suspects(run(path(name), "--json")) == {}
+    assert list(suspects(run(case(name), "--json", "--show_ops"))) == ["grouped dilated conv"]
+    assert suspects(run(case(name), "--json")) == {}
 
 
 def test_a_plan_on_the_ane_clears_the_suspects_until_a_prediction_fails(tmp_path):
-    model = path("ct2631_state_width.bad")
+    model = case("ct2631_state_width.bad")
     planned = Mac(tmp_path / "a").run(model, "--json", "--show_ops")
     assert (suspects(planned), notes(planned)) == ({}, "")
     words = "ANEProgramProcessRequestDirect() Failed with status=0x1d"
@@ -208,7 +203,7 @@ def test_a_plan_on_the_ane_clears_the_suspects_until_a_prediction_fails(tmp_path
 
 @pytest.mark.parametrize("name", ["cache_by_mask", "llm_multifunction_state.fixed", "llm"])
 def test_a_stateful_model_without_a_plan_hears_of_states(name):
-    assert len(run(path(name), "--json").notes("States")) == 1
+    assert len(run(case(name), "--json").notes("States")) == 1
 
 
 @pytest.mark.parametrize(
@@ -224,8 +219,8 @@ def test_a_fixed_twin_draws_no_alarm(model):
 
 
 def test_the_maintainer_sees_what_the_model_is():
-    (graph,) = run(path("llm"), "--json").json["graphs"]
+    (graph,) = run(case("llm"), "--json").json["graphs"]
     assert (graph["outputs"], graph["export_route"]) == (["var_163 fp16[1,1,151936]"], "TorchScript")
-    markdown = run(path("llm_int4_per_block"), "--markdown").out
+    markdown = run(case("llm_int4_per_block"), "--markdown").out
     for fact in ("4-bit, blocks of 32", "fp16[1,1,151936]", "TorchScript"):
         assert fact in markdown

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests import samples
-from tests.harness import BENCHMARK, CASES, ROOT, Mac, open_case, run
+from tests.harness import BENCHMARK, CASES, ROOT, Mac, case, run
 
 PAGES = {path.name: path.read_text(encoding="utf-8") for path in samples.PAGES}
 SAMPLES = {found[2]: found[3] for found in samples.SAMPLE.finditer("".join(PAGES.values()))}
@@ -59,7 +59,7 @@ def test_the_reference_has_every_flag_and_field(tmp_path):
     saved = ROOT / "tests/reports/schema_1_from_the_double.json"
     report = run(saved, CASES / "exports/llm.mlpackage", "--baseline", saved, "--no_regression", "--json").json
     report["findings"]["power"] = report["baseline"] = report["baseline_models"] = None
-    fields = keys(report) | keys(Mac(tmp_path).run(open_case("et19523_rmsnorm.bad"), *BENCHMARK, "--json").json)
+    fields = keys(report) | keys(Mac(tmp_path).run(case("et19523_rmsnorm.bad"), *BENCHMARK, "--json").json)
     assert len(flags) > 15
     assert len(fields) > 100
     assert [name for name in [*flags, *fields] if not re.search(rf"`{name}\b", PAGES["reference.md"])] == []

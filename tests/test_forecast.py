@@ -7,7 +7,7 @@ import re
 import pytest
 
 from tests import builders, mil_text
-from tests.harness import CASES, PTE, Mac, open_case, refusals, run, run_mil
+from tests.harness import CASES, PTE, Mac, case, refusals, run, run_mil
 
 BIG = "tensor<fp16, [1, 256, 64, 64]>"
 
@@ -98,7 +98,7 @@ def test_a_plan_has_no_forecast(tmp_path):
 
 
 def test_only_the_partition_that_is_too_small_is_told_so():
-    (note,) = run(open_case("seg_parts"), "--json").notes("There is too little work")
+    (note,) = run(case("seg_parts"), "--json").notes("There is too little work")
     assert re.findall(r"partition \d", note) == ["partition 2"]
 
 

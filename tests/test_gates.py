@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from tests import builders, mil_text, xcode
-from tests.harness import ANE_FAILURE, CASES, EXAMPLE, PTE, Mac, open_case, run
+from tests.harness import ANE_FAILURE, CASES, EXAMPLE, PTE, Mac, case, run
 
 
 def folder(path, **models):
@@ -21,14 +21,14 @@ def against(baseline, model):
 
 
 def test_a_cause_that_gains_ops_and_switches_is_a_regression():
-    worse = against(open_case("pools1"), open_case("pools2"))
-    better = against(open_case("pools2"), open_case("pools1"))
+    worse = against(case("pools1"), case("pools2"))
+    better = against(case("pools2"), case("pools1"))
     assert (worse.status, worse.gates) == (3, ["not met"])
     assert (better.status, better.gates) == (0, ["met"])
 
 
 def test_heavy_ops_outside_core_ml_leave_a_share_gate_unable_to_judge():
-    result = run(open_case("linears_outside"), "--static", "--min_ane_compute", 95, "--json")
+    result = run(case("linears_outside"), "--static", "--min_ane_compute", 95, "--json")
     assert (result.status, result.gates) == (1, ["can't judge"])
     assert "linear" in result.named("unchecked", "ops outside Core ML")["detail"]
 
@@ -40,7 +40,7 @@ def test_another_backend_is_unchecked_and_light_steps_block_nothing():
 
 
 def test_a_gate_that_fails_on_what_is_known_stays_exit_3():
-    result = run(open_case("linears_outside"), "--static", "--min_ane", 100, "--min_ane_compute", 95, "--json")
+    result = run(case("linears_outside"), "--static", "--min_ane", 100, "--min_ane_compute", 95, "--json")
     assert (result.status, result.gates) == (3, ["not met", "can't judge"])
 
 
@@ -50,7 +50,7 @@ def test_a_gate_that_fails_on_what_is_known_stays_exit_3():
     [("pools1", 50, "met"), ("long_fixed", 95, "not met"), ("linears_outside", 95, "can't judge")],
 )
 def test_a_gates_result_stands_in_the_report_itself(model, minimum, outcome, form):
-    out = run(open_case(model), "--static", "--min_ane_compute", minimum, *form).out
+    out = run(case(model), "--static", "--min_ane_compute", minimum, *form).out
     assert f"--min_ane_compute {minimum}: {outcome}." in out
 
 

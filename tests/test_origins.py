@@ -3,7 +3,7 @@
 import pytest
 
 from tests import builders, mil_text, xcode
-from tests.harness import PTE, Mac, open_case, refusals, run, run_mil
+from tests.harness import PTE, Mac, case, refusals, run, run_mil
 from tests.mil_text import TENSOR, analysed, recording
 
 
@@ -48,11 +48,11 @@ def test_int32_ops_go_with_a_refused_op_only_if_they_are_connected_to_it(tmp_pat
 
 
 def test_a_module_is_named_only_as_far_as_the_next_op_with_weights():
-    result = run(open_case("seg"), "--json")
+    result = run(case("seg"), "--json")
     modules = {cause["costliest"][0]["type"]: cause["costliest"][0]["module"] for cause in refusals(result)}
     assert modules == {"conv": None, "max_pool": None, "reduce_argmax": "head"}
     assert "max_pool (op 7 of 19), whose output is aten_max_pool2d_default_1_cast_fp16 fp16[1,64,128,128]" in (
-        run(open_case("seg")).prose
+        run(case("seg")).prose
     )
     assert "2 pools of 5x5" in result.named("causes", "wide pool kernel")["fix"]
 

@@ -6,7 +6,7 @@ from coremltools.converters.mil import Builder as mb
 from coremltools.proto import FeatureTypes_pb2
 
 from tests import builders
-from tests.harness import BENCHMARK, CASES, PTE, Mac
+from tests.harness import BENCHMARK, PTE, Mac, case
 
 LATENCIES = {"CPU_AND_NE": [1], "ALL": [2], "CPU_AND_GPU": [4], "CPU_ONLY": [8]}
 SAME = dict.fromkeys(("all", "cpu_and_gpu", "cpu_and_ne", "cpu_only"), "same")
@@ -159,7 +159,7 @@ def test_images_and_class_scores_are_compared(model, scale, verdict, tmp_path):
 
 
 def test_one_wrong_partition_rules_the_setting_out_for_the_whole_method(tmp_path):
-    model = CASES / "open/seg_parts.pte"
+    model = case("seg_parts")
     (output,) = Mac(tmp_path / "a").run(model, "--json").json["graphs"][0]["outputs"][:1]
     result = benchmark(tmp_path / "b", {"CPU_AND_NE": {"scale": 0, "only": output.split()[0]}}, model)
     assert (by_units(result)["cpu_and_ne"], comparison(result)["recommended"]) == ("differ", "all")

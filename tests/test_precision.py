@@ -3,7 +3,7 @@
 import pytest
 
 from tests import mil_text
-from tests.harness import Mac, open_case, run, run_mil
+from tests.harness import Mac, case, run, run_mil
 
 RISKS = {"et19523_rmsnorm": "sum of squares", "ct2690_logsumexp": "logsumexp", "et16057_sdpa": "fused attention mask"}
 
@@ -15,14 +15,14 @@ def statements(dtype, *calls):
     return mil_text.program(*lines, inputs=f"{tensor} x, {tensor} z", result="abcdef"[len(calls) - 1])
 
 
-@pytest.mark.parametrize(("case", "risk"), RISKS.items())
-def test_a_reported_pattern_is_a_risk_and_its_fixed_twin_has_none(case, risk):
-    assert run(open_case(f"{case}.bad"), "--json").names("precision_risks") == [risk]
-    assert run(open_case(f"{case}.fixed"), "--json").names("precision_risks") == []
+@pytest.mark.parametrize(("name", "risk"), RISKS.items())
+def test_a_reported_pattern_is_a_risk_and_its_fixed_twin_has_none(name, risk):
+    assert run(case(f"{name}.bad"), "--json").names("precision_risks") == [risk]
+    assert run(case(f"{name}.fixed"), "--json").names("precision_risks") == []
 
 
 def test_logsumexp_gets_the_threshold_for_its_own_size():
-    assert "7.6" in run(open_case("ct2690_logsumexp.bad"), "--json").named("precision_risks", "logsumexp")["detail"]
+    assert "7.6" in run(case("ct2690_logsumexp.bad"), "--json").named("precision_risks", "logsumexp")["detail"]
 
 
 def test_subtracting_the_maximum_does_not_save_a_logsumexp_of_too_many_values(tmp_path):
@@ -36,7 +36,7 @@ def test_subtracting_the_maximum_does_not_save_a_logsumexp_of_too_many_values(tm
 
 
 def test_a_plan_on_the_ane_clears_no_risk_and_a_risk_fails_no_gate(tmp_path):
-    result = Mac(tmp_path).run(open_case("et19523_rmsnorm.bad"), "--min_ane", 100, "--json")
+    result = Mac(tmp_path).run(case("et19523_rmsnorm.bad"), "--min_ane", 100, "--json")
     assert (result.status, result.names("precision_risks")) == (0, ["sum of squares"])
     assert "sum of squares" in result.findings["verdict"]
 
@@ -90,9 +90,9 @@ def test_a_conversion_that_brings_a_risk_is_not_only_called_fixed(tmp_path):
         assert words in out
 
 
-@pytest.mark.parametrize("case", ["katago_accumulate.fixed", "photo_fp32_resize.bad"])
-def test_fp32_between_casts_may_be_deliberate(case):
-    fix = run(open_case(case), "--json").named("causes", "fp32 compute")["fix"]
+@pytest.mark.parametrize("name", ["katago_accumulate.fixed", "photo_fp32_resize.bad"])
+def test_fp32_between_casts_may_be_deliberate(name):
+    fix = run(case(name), "--json").named("causes", "fp32 compute")["fix"]
     assert "on purpose" in fix
     assert "compare the outputs" in fix
     assert "FLOAT16" not in fix

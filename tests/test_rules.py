@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests import builders, mil_text
-from tests.harness import Mac, open_case, run, run_mil
+from tests.harness import Mac, case, run, run_mil
 
 
 def check(tmp_path, *statements, inputs="tensor<fp16, [1, 8, 64, 64]> x"):
@@ -93,15 +93,15 @@ def test_an_fp32_cond_only_passes_values_on(tmp_path):
 
 
 def test_einsum_counts_as_the_matmul_that_it_is():
-    ops = run(open_case("einsum_attention"), "--json").ops
+    ops = run(case("einsum_attention"), "--json").ops
     share = sum(op["flops"] for op in ops if op["type"] == "einsum") / sum(op["flops"] for op in ops)
     assert share == pytest.approx(0.16, abs=0.01)
 
 
 def test_a_norm_that_flattens_is_told_to_reduce_over_its_own_axes():
-    cause = run(open_case("beauty_flat_norm.bad"), "--json").named("causes", "oversized axis")
+    cause = run(case("beauty_flat_norm.bad"), "--json").named("causes", "oversized axis")
     assert "original axes" in cause["fix"]
-    assert run(open_case("beauty_flat_norm.fixed"), "--json").names("causes") == []
+    assert run(case("beauty_flat_norm.fixed"), "--json").names("causes") == []
 
 
 def test_a_flattened_tensor_that_is_returned_is_no_norm(tmp_path):
@@ -112,13 +112,13 @@ def test_a_flattened_tensor_that_is_returned_is_no_norm(tmp_path):
 
 
 def test_enumerated_shapes_are_a_suspect_without_being_asked_for():
-    assert run(open_case("bge_enumerated.bad"), "--json").names("suspects") == ["enumerated shapes"]
-    assert run(open_case("bge_enumerated.fixed"), "--json").names("suspects") == []
+    assert run(case("bge_enumerated.bad"), "--json").names("suspects") == ["enumerated shapes"]
+    assert run(case("bge_enumerated.fixed"), "--json").names("suspects") == []
 
 
 @pytest.mark.parametrize("twin", ["bad", "fixed"])
 def test_the_number_of_states_is_a_suspect_only_after_a_failure(twin, tmp_path):
-    model = open_case(f"qwen_deep_stateful.{twin}")
+    model = case(f"qwen_deep_stateful.{twin}")
     assert run(model, "--json", "--show_ops").names("suspects") == []
     mac = Mac(tmp_path, faults=[{"do": "noise", "stage": "plan", "words": "ANECCompile() FAILED"}])
     assert "fewer layers" in mac.run(model, "--json").named("suspects", "many states")["fix"]

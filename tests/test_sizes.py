@@ -10,7 +10,7 @@ from coremltools.converters.mil import Builder as mb
 from coremltools.converters.mil.mil import get_new_symbol
 
 from tests import builders, forking, mil_text
-from tests.harness import PTE, ROOT, Mac, open_case, run, run_process
+from tests.harness import PTE, ROOT, Mac, case, run, run_process
 
 
 def refused(result):
@@ -34,8 +34,8 @@ def doubled(default, largest):
 
 
 def test_an_enumerated_shape_hides_no_long_axis():
-    flexible = run(open_case("long_enum"), "--json")
-    fixed = run(open_case("long_fixed"), "--json")
+    flexible = run(case("long_enum"), "--json")
+    fixed = run(case("long_fixed"), "--json")
     assert refused(flexible) == refused(fixed) != []
     assert conv_flops(flexible) == conv_flops(fixed) != []
     assert "80,000" in flexible.named("causes", "oversized axis")["costliest"][0]["detail"]
@@ -44,7 +44,7 @@ def test_an_enumerated_shape_hides_no_long_axis():
 
 
 def test_an_enumerated_shape_is_no_fix():
-    result = run(open_case("long_enum"), "--baseline", open_case("long_fixed"), "--json")
+    result = run(case("long_enum"), "--baseline", case("long_fixed"), "--json")
     changes = result.findings["changes"]
     assert (changes["fixed"], changes["remaining"]) == ([], ["oversized axis"])
 
@@ -77,7 +77,7 @@ def wide_or_tall(width):
     ("width", "unchecked", "fixed"), [(9_000, [], ["oversized axis"]), (70_000, ["the largest shape"], [])]
 )
 def test_no_enumerated_shape_is_passed_over(width, unchecked, fixed):
-    result = run(wide_or_tall(width), "--baseline", open_case("long_fixed"), "--json")
+    result = run(wide_or_tall(width), "--baseline", case("long_fixed"), "--json")
     assert (result.names("unchecked"), result.findings["changes"]["fixed"]) == (unchecked, fixed)
 
 
@@ -102,14 +102,14 @@ def no_inference():
 
 
 def test_where_inference_fails_the_sizes_are_unchecked_and_the_plan_stands(no_inference, tmp_path):
-    result = Mac(tmp_path).run(open_case("long_enum"), "--json")
+    result = Mac(tmp_path).run(case("long_enum"), "--json")
     (graph,) = result.json["graphs"]
     assert (result.status, graph["source"], graph["size_inference"]) == (0, "plan", "failed")
     assert result.names("unchecked") == ["tensor sizes"]
 
 
 def test_a_cause_that_is_now_unchecked_is_not_fixed_and_the_gate_cannot_judge(no_inference):
-    result = run(open_case("long_enum"), "--baseline", open_case("long_fixed"), "--no_regression", "--json")
+    result = run(case("long_enum"), "--baseline", case("long_fixed"), "--no_regression", "--json")
     changes = result.findings["changes"]
     assert (changes["fixed"], changes["out_of_sight"]) == ([], ["oversized axis"])
     assert (result.status, result.gates) == (1, ["can't judge"])
@@ -117,7 +117,7 @@ def test_a_cause_that_is_now_unchecked_is_not_fixed_and_the_gate_cannot_judge(no
 
 @pytest.mark.parametrize("gate", ["--min_ane", "--min_ane_compute"])
 def test_unchecked_sizes_alone_leave_a_share_gate_its_status(gate, no_inference):
-    result = run(open_case("long_enum"), "--static", gate, 50, "--json")
+    result = run(case("long_enum"), "--static", gate, 50, "--json")
     assert (result.status, result.gates) == (0, ["met"])
     assert "tensor sizes" in result.findings["gates"][0]["detail"]
 
@@ -129,7 +129,7 @@ def test_a_report_that_an_earlier_version_saved_has_its_sizes_unchecked():
 
 def test_a_model_with_fixed_shapes_starts_no_worker():
     with mock.patch.object(forking, "Worker") as worker:
-        assert run(open_case("long_fixed")).status == 0
+        assert run(case("long_fixed")).status == 0
     worker.assert_not_called()
 
 
