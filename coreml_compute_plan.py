@@ -60,7 +60,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, redirect_stderr, suppress
 from dataclasses import dataclass, field, is_dataclass, replace
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 from pathlib import Path
 from statistics import median
 from typing import IO, Any, ClassVar, Literal, NamedTuple, TypeVar
@@ -614,6 +614,21 @@ class Sighting:
     dtype: str
 
 
+@dataclass
+class Internal:
+    """Working values of a graph. They are saved under one key, so that none of them becomes a promise."""
+
+    is_traced: bool = False  # Its ops were marked by following their tensors, and not by a guess from their order.
+
+
+# The marks that an op can have among its figures.
+ON_MAIN_PATH = "main path"  # The activations pass through it on their way from one heavy op to the next.
+BEFORE_LAYERS = "before the layers"  # It depends on no heavy op, so the app could compute it first.
+AFTER_LAYERS = "after the layers"  # No heavy op depends on it, so the app could compute it last.
+IN_REFUSED_LOOP = "in a refused loop"
+RUNS_COUNTED = "runs counted"  # On a loop whose body's FLOPs are those of all its runs.
+
+
 @dataclass(kw_only=True)
 class FileFacts:
     """What the file says of a graph, beside its ops. These are public too, as fields of the saved graph."""
@@ -641,8 +656,10 @@ class FileFacts:
     unsized_ops: int | None = None
     risks: list[Sighting] | None = None
     largest_refusals: list[Sighting] | None = None  # What is refused only at the largest allowed shape.
-    figures: dict[str, dict[str, str]] = field(default_factory=dict)  # The numbers that fixes quote, by op output.
+    # By op output: the numbers that fixes quote, and marks, which have no value.
+    figures: dict[str, dict[str, str]] = field(default_factory=dict)
     leaders: dict[str, str] = field(default_factory=dict)  # For an int32 op, the refused op that it only serves.
+    internal: Internal = field(default_factory=Internal)
 
 
 @dataclass(eq=False)
@@ -714,6 +731,10 @@ class Graph:
         return [feature for feature in self.facts.inputs if feature.is_flexible]
 
     @property
+    def default_shapes(self) -> str:
+        return Words.first_few([feature.name + Words.dims(feature.shape) for feature in self.flexible_inputs])
+
+    @property
     def unsized_count(self) -> int:
         """How many ops have a tensor whose size we don't know."""
         if self.facts.unsized_ops is None:
@@ -737,6 +758,12 @@ class Graph:
 
     def figures(self, op: Op) -> dict[str, str]:
         return self.facts.figures.get(op.output or "", {})
+
+    def mark(self, op: Op, name: str, value: str = "") -> None:
+        self.facts.figures.setdefault(op.output or "", {})[name] = value
+
+    def marked(self, name: str) -> Tally:
+        return Tally(op for op in self.ops if name in self.figures(op))
 
     def number(self, op: Op) -> int:
         return self.ops.index(op) + 1
@@ -801,6 +828,12 @@ class MethodResult:
     def outside(self) -> list[Step]:
         """The steps that run outside Core ML."""
         return [step for step in self.steps if step.kind != "coreml"]
+
+    @property
+    def has_wrong_outputs(self) -> bool | None:
+        """None if the outputs were not compared."""
+        timings = (timing for measurement in self.measurements for timing in measurement.timings)
+        return max((timing.has_bad_outputs for timing in timings if timing.outputs), default=None)
 
 
 @dataclass(eq=False)
@@ -932,6 +965,10 @@ class Report:
     def measurements(self) -> list[Measurement]:
         return [measurement for model in self.models for measurement in model.measurements]
 
+    @property
+    def title(self) -> str:
+        return Words.first_few([model.name for model in self.models]) or "trace"
+
     def where(self, graphs: Iterable[Graph]) -> str:
         """Name some graphs, as briefly as this report allows. Its only graph needs no name."""
         if len(self.models) > 1:
@@ -1043,6 +1080,14 @@ class Tally:
 
     def flops_share(self, whole: Tally) -> float | None:
         return self.flops / whole.flops if whole.flops else None
+
+    def work_share(self, whole: Tally) -> float:
+        """By the best measure that there is: Core ML's estimated cost, or else the FLOPs, or else the count."""
+        if whole.cost:
+            return self.cost / whole.cost
+        if whole.flops:
+            return self.flops / whole.flops
+        return self.count / max(whole.count, 1)
 
     def split(self, key: Callable[[Op], K]) -> dict[K, Tally]:
         return {name: Tally(ops) for name, ops in group_by(self.ops, key).items()}
@@ -1512,11 +1557,17 @@ class Node:
     """An op. The members of a tuple argument are named `values`, `values.1`, `values.2` and so on."""
 
     def __init__(
-        self, op_type: str, args: dict[str, Tensor], outputs: list[Tensor], analysis: Analysis | None = None
+        self,
+        op_type: str,
+        args: dict[str, Tensor],
+        outputs: list[Tensor],
+        depth: int = 0,
+        analysis: Analysis | None = None,
     ) -> None:
         self.type = op_type
         self.args = args
         self.outputs = outputs
+        self.depth = depth  # How many loops and branches it lies in.
         self.analysis = analysis
         self.result = outputs[0] if outputs else NO_TENSOR
         self.operands = [tensor for tensor in args.values() if not tensor.const]
@@ -1592,7 +1643,7 @@ class Function:
         nodes = []
         for node in self.nodes:
             args = {name: sized(tensor) for name, tensor in node.args.items()}
-            nodes.append(Node(node.type, args, list(map(sized, node.outputs))))
+            nodes.append(Node(node.type, args, list(map(sized, node.outputs)), node.depth))
         return replace(self, nodes=nodes)
 
     def weight_paths(self, folder: str) -> list[str]:
@@ -1918,7 +1969,7 @@ class ProgramReader:
             args = self._args(op.inputs)
             if Node.is_constant(op.type):  # Before iOS 18, a compressed weight's parts are attributes.
                 args.update((key, self._constant(op.attributes[key])) for key in op.attributes)
-            self.scope.add(Node(op.type, args, list(map(self._tensor, op.outputs))))
+            self.scope.add(Node(op.type, args, list(map(self._tensor, op.outputs)), depth))
             for nested in op.blocks:
                 self._read_block(nested, depth + 1)
 
@@ -2171,7 +2222,7 @@ class MilReader:
         elif op_type in self.TRANSFER_OPS:
             self.scope.setdefault(outputs[0].name, self._args(arguments).get("input", NO_TENSOR))
         else:
-            self.scope.add(Node(op_type, self._args(arguments), outputs, self._analysis(attributes)))
+            self.scope.add(Node(op_type, self._args(arguments), outputs, self.depth, self._analysis(attributes)))
 
     def _define_constant(self, declared: Tensor, attributes: str) -> None:
         value = self._value(attributes.partition("val=")[2])
@@ -3035,6 +3086,7 @@ PADDED_VALUES = 32  # The ANE pads the last axis to 64 bytes (Apple's coreai-mod
 SLOW_LOAD_MS = 30_000  # Our choice: a wait that an app's users would not sit through.
 # Published errors against fp32: 2.5% in healthy ANE runs, 14% in a tolerated loss, and 22% or more in broken runs.
 MAX_OUTPUT_ERROR = 0.2
+LEAST_SHARE = 0.01  # Our choice: under this share of a model's work, some ops matter only by where they lie.
 
 # -- Kinds of op
 
@@ -3098,7 +3150,7 @@ OTHER_CONV_FLOP_RATE = Rate(7_161, 388.06)
 # -- The form of a piece of advice
 
 # Every fix ends with one of these, to say what it does to the model's outputs.
-HOW_TO_COMPARE = "Run a real input through your source model and the converted one, and compare the outputs."
+HOW_TO_COMPARE = "On a real input, compare the outputs with your source model's."
 SAME = "The outputs stay the same."
 ROUNDED = "The outputs stay the same, up to rounding."
 MAY_CHANGE = f"This can change the outputs. {HOW_TO_COMPARE}"
@@ -3124,12 +3176,13 @@ class Fix:
 class Advice:
     """A cause, a suspect, a precision risk or a note. A report gives the first of its fixes that suits the model."""
 
-    def __init__(self, name: str, title: str, why: str, *fixes: Fix, message: str = "") -> None:
+    def __init__(self, name: str, title: str, why: str, *fixes: Fix, message: str = "", brief: str = "") -> None:
         self.name = name  # It stands in the JSON, where a cause's name may never change.
         self.title = title
         self.why = why
         self.fixes = fixes
         self.message = message  # For a refusal: a pattern that matches Core ML's own words for it.
+        self.brief = brief  # The finding in one sentence, in which {} is what was seen in this model.
 
 
 COMPILE_SPECS = "CoreMLBackend.generate_compile_specs"
@@ -3167,8 +3220,8 @@ INDEX_FIXES = (
         origins=[FROM_FLOATS],
     ),
     Fix(
-        "You can leave these ops, since only the model can compute such indices. To save the switches, end the model"
-        " before them, and do the rest in the app.",
+        "If the model is fast enough, leave these ops, since only the model can compute such indices. To save the"
+        " switches, end the model before them, and run the rest in the app or as a second model.",
         SAME,
         origins=INDEX_MAKERS,
     ),
@@ -3292,7 +3345,7 @@ PER_CHANNEL = (
     "At 4 bits that loses accuracy (one small LLM's perplexity went from 58 to 95); 8 bits lose less, at nearly twice"
     " the size."
 )
-DELIBERATE = "The rest of the model is fp16, so these ops may be fp32 on purpose, to keep the outputs right."
+DELIBERATE = "These ops may be fp32 on purpose, to keep the outputs right."
 # A message of Core ML's gets the first rule that matches it. REFUSAL_TESTS has the static check's test of a rule.
 RULES = (
     # Measured, and documented by Apple. KataGo keeps chosen ops in fp32 on purpose (its pull request 1205).
@@ -3548,6 +3601,7 @@ CHIPS = (
             " and an iPhone 16 Pro does not. We have no data on other phones.",
             replace(SPLIT_HEAD, origins=(), when=lambda graph, op: op.type == "linear"),
             Fix("For those chips, feed the model shorter, overlapping chunks.", CHUNKED, "A long input, in chunks"),
+            brief="On an M1, M2 or M3, the ANE can't run {}, since a tensor is too long for those chips.",
         ),
     ),
     # Taking sin out of a vocoder took an M2 from 570 ms to 22 ms (mobius pull request 61).
@@ -3563,9 +3617,15 @@ CHIPS = (
                 "If it builds a table, such as positions, build that in the app. If it is an activation, replace it.",
                 "A table keeps the outputs the same. Another activation changes them, and needs retraining.",
             ),
+            brief="On an M1 or M2, the ANE can't run {}.",
         ),
     ),
-    Chip("M2", "an M1", ("topk", "resample"), Advice("needs an M2", "Older chips", NO_PHONE_DATA, MOVE_OUT)),
+    Chip(
+        "M2",
+        "an M1",
+        ("topk", "resample"),
+        Advice("needs an M2", "Older chips", NO_PHONE_DATA, MOVE_OUT, brief="On an M1, the ANE can't run {}."),
+    ),
 )
 
 # -- Causes that lie in a setting, in the whole model, or in Core ML's choice
@@ -3575,13 +3635,14 @@ APP_EXCLUSIONS = {
     units: Advice(
         f"compute_units={units}",
         "The export settings rule out the ANE",
-        f"The .pte was exported with compute_units={units}, and the app runs it that way.",
+        f"The app runs it with compute_units={units}. The rest of this report shows what would happen with the ANE.",
         Fix(
             f"Export again with `{COMPILE_SPECS}(compute_unit=ct.ComputeUnit.CPU_AND_NE)`, or give export_llm"
             " `backend.coreml.compute_units=cpu_and_ne`. From ExecuTorch 1.3, the app can instead set it at load, with"
             " `LoadOptionsBuilder::setComputeUnit`.",
             OTHER_DEVICE,
         ),
+        brief=f"The .pte was exported with compute_units={units}, perhaps on purpose, which rules out the ANE.",
     )
     for units in UNITS_WITHOUT_ANE
 }
@@ -3608,7 +3669,11 @@ RECORDED_WITHOUT_ANE = Advice(
 )
 # ExecuTorch's guide, and coremltools issues 2370 and 2825. Fixed shapes worked in every report.
 RANGE_SHAPE = Advice(
-    "range shape", "An input's shape is a range", "A range of shapes usually keeps a model off the ANE.", *FIXED_SHAPES
+    "range shape",
+    "An input's shape is a range",
+    "A range of shapes usually keeps a model off the ANE.",
+    *FIXED_SHAPES,
+    brief="An input's shape is a range, which keeps some models off the ANE.",
 )
 # In public reports, a failed compile shows as a message, or as a plan in which the ANE supports no op.
 COMPILE_FAILED = Advice(
@@ -3627,6 +3692,7 @@ COMPILE_FAILED = Advice(
         when=lambda graph, op: graph.states,
     ),
     Fix("To find the part that fails, export a copy with fewer layers.", ONLY_A_TEST),
+    brief="Core ML reported a failure of the ANE, so the model may not run there.",
 )
 UNEXPLAINED = Advice(
     "unexplained refusal",
@@ -3663,6 +3729,7 @@ TOO_SMALL = Advice(
         when=lambda graph, op: graph.method.outside and len(graph.method.graphs) > 1,
     ),
     Fix("Leave it on the CPU, or give each prediction more work, such as a larger batch.", ROUNDED),
+    brief="By our forecast, there is too little work for the ANE, so {} will probably stay on the CPU.",
 )
 PREFERS_GPU = Advice(
     "GPU preferred",
@@ -3704,6 +3771,7 @@ SUSPECTS = (
             "A state's width",
             pte_text=f"Pad its last axis to a multiple of 32 and slice it when you read it, or {AS_INPUT_AND_OUTPUT}",
         ),
+        brief="{}, and widths that are not a multiple of 32 have failed on the ANE.",
     ),
     # CoreML-LLM's notes on state layouts.
     CONCAT_STATE := Advice(
@@ -3716,6 +3784,7 @@ SUSPECTS = (
             f" for a conv. There, {AS_INPUT_AND_OUTPUT}",
             "A state written by concat",
         ),
+        brief="A state is written by `concat`, which has kept some models from loading on the ANE.",
     ),
     # CoreML-LLM's multimodal probe. Against: FluidAudio runs 12 states in such a model.
     SHARED_STATES := Advice(
@@ -3728,6 +3797,7 @@ SUSPECTS = (
             pte_text="Give `CoreMLBackend.generate_multimethod_weight_sharing_strategy_compile_spec` the strategy"
             " `DISABLED`. Each method then holds the weights.",
         ),
+        brief="A multifunction model has states, which has kept one such model from loading on an iPhone.",
     ),
     RANGE_SHAPE,
     # sidekick's decision D15, and coremltools issue 1909. Against: coremltools issue 2370.
@@ -3736,12 +3806,14 @@ SUSPECTS = (
         "An input has enumerated shapes",
         "Several such models have fallen off the ANE. One took 86 ms, against 2.4 ms with a fixed shape.",
         ONE_SHAPE_EACH,
+        brief="An input has enumerated shapes, which keeps some models off the ANE.",
     ),
     LONG_STRIDE := Advice(
         "conv_transpose stride",
         "A transposed conv has a long stride",
         "A stride of 16 failed on the ANE in coremltools issue 2450, where a stride of 8 ran.",
         Fix("Use two layers with shorter strides, such as 4 and 4 for 16.", RETRAIN, "A conv_transpose stride"),
+        brief="A transposed conv has a stride over 8, which has kept a model from loading.",
     ),
 )
 MAX_TRANSPOSE_STRIDE = 8
@@ -3784,8 +3856,10 @@ MANY_STATES = Advice(
         " ones as inputs and outputs.",
         ROUNDED,
     ),
+    brief="The model has three or more states, which has made some models fail on the ANE.",
 )
 MANY_STATES_COUNT = 3
+ALL_SUSPECTS = (*SUSPECTS, *RARE_SUSPECTS, MANY_STATES)
 STATE_SUSPECTS = (STATE_WIDTH, CONCAT_STATE, SHARED_STATES, MANY_STATES)
 
 # -- Precision risks: patterns that gave wrong outputs in fp16 or on the ANE, with no error
@@ -3804,6 +3878,7 @@ RISKS = (
             "The outputs stay the same where nothing overflowed. Check them against your source model on a real input.",
             "A sum of squares",
         ),
+        brief="A sum of squares ({}) gives wrong outputs in fp16 if its values pass 256.",
     ),
     # Run in fp16, op by op: the converted flan-t5-small gave only NaN. coremltools pull request 2669 traces the NaN of
     # other models from transformers to the same constant.
@@ -3817,6 +3892,7 @@ RISKS = (
             "The outputs stay the same, unless an attention score is in the thousands.",
             "An infinite mask",
         ),
+        brief="The outputs may be wrong, since a mask times infinity gives NaN ({}).",
     ),
     # coremltools issue 2687 on an M4, and ANEForge issue 113 on an M5.
     SOFTPLUS := Advice(
@@ -3828,6 +3904,7 @@ RISKS = (
             "The outputs stay the same, except that in fp16 a result under 0.0005 becomes 0.",
             "softplus",
         ),
+        brief="The outputs may be wrong, since softplus ({}) can drop to zero on the ANE.",
     ),
     LOG_SUM_EXP := Advice(
         "logsumexp",
@@ -3839,6 +3916,7 @@ RISKS = (
             ROUNDED,
             "logsumexp",
         ),
+        brief="The outputs may be wrong, since logsumexp ({}) can drop to zero on the ANE.",
     ),
     # sidekick's decision D25, on an M1 Max with macOS 27. ExecuTorch pull request 16057 takes the op apart too.
     MASKED_ATTENTION := Advice(
@@ -3850,8 +3928,10 @@ RISKS = (
             ROUNDED,
             "Fused attention with a mask",
         ),
+        brief="The outputs may be wrong, since fused attention ({}) can ignore its mask on the ANE.",
     ),
 )
+WARNINGS = (*ALL_SUSPECTS, *RISKS)  # These count in no gate.
 # The outputs of these ops are small whatever fp16 value goes in, so their squares can't overflow.
 BOUNDED_OPS = ("sigmoid", "tanh", "softmax", "l2_norm", "sin", "cos", "log")
 
@@ -3868,6 +3948,7 @@ LARGE_MODEL = Advice(
     "Large model",
     "The ANE of an iPhone, or of an M1, M2 or M3 Mac, takes about 1 GB. That of an M4 takes 2 GB.",
     *SPLIT_THE_MODEL,
+    brief="{}, and the ANE of an iPhone, or of an M1, M2 or M3 Mac, takes about 1 GB.",
 )
 # The compile took 40 minutes for one model and under 8 as 32 (coremltools issue 1900). The GPU was the fix in
 # speech-swift pull request 466. The cache goes by the compiled model's path (the coremltools guide).
@@ -3881,6 +3962,7 @@ SLOW_LOAD = Advice(
         " others, and so has running it on the GPU, which skips this compile.",
         OTHER_DEVICE,
     ),
+    brief="{}.",
 )
 PADDING = Advice(
     "padded last axis",
@@ -3895,9 +3977,20 @@ LARGEST_SHAPE = Advice(
     Fix(
         "Allow only smaller shapes, and feed a larger input in overlapping chunks.", CHUNKED, "A long input, in chunks"
     ),
+    brief="At its largest allowed shape, part of the model can't run on the ANE.",
 )
-DEFAULT_SHAPE = Advice("default shape", "Flexible shape", "At other shapes, the ops may run elsewhere.")
-STATEFUL = Advice("states", "States", "States often fail on the ANE, and only a run on a device can show that.")
+DEFAULT_SHAPE = Advice(
+    "default shape",
+    "Flexible shape",
+    "At other shapes, the ops may run elsewhere.",
+    brief="{}, and at other shapes the ops may run elsewhere.",
+)
+STATEFUL = Advice(
+    "states",
+    "States",
+    "States often fail on the ANE, and only a run on a device can show that.",
+    brief="The model keeps state, which has made some models fail on the ANE.",
+)
 OUTSIDE = Advice(
     "steps outside Core ML",
     "Steps outside Core ML",
@@ -3909,10 +4002,10 @@ OUTSIDE = Advice(
     ),
     Fix(
         "Export with `CoreMLPartitioner(lower_full_graph=True)` as the only partitioner, and without"
-        " `skip_ops_for_coreml_delegation`. The export then names any op that you have to rewrite. Once they are"
-        " inside Core ML, these steps run in fp16 by default.",
+        " `skip_ops_for_coreml_delegation`. That names any op to rewrite, and runs the rest in fp16 by default.",
         LOSSY,
     ),
+    brief="The model runs {} outside Core ML.",
 )
 
 
@@ -4008,6 +4101,28 @@ class Dataflow:
             for tensor in node.operands:
                 readers[tensor.name].append(node)
         return readers
+
+    @functools.cached_property
+    def bodies(self) -> dict[Node, list[Node]]:
+        """The ops inside each loop and each branch. They follow it in the function's list."""
+        bodies = defaultdict(list)
+        around: list[Node] = []
+        for node in self.function.nodes:
+            around[node.depth :] = [node]
+            for outer in around[:-1]:
+                bodies[outer].append(node)
+        return dict(bodies)
+
+    def runs(self, loop: Node) -> int | None:
+        """How often a loop runs, if it counts from one constant to another in steps of 1, as a converted RNN does."""
+        test, *body = self.bodies[loop]
+        start = loop.arg("loop_vars").ints
+        limit = test.arg("y").ints
+        is_only_test = test.type == "less" and not self.readers[test.result.name]
+        has_step = any(node.type == "add" and node.arg("y").ints == (1,) for node in body)
+        if is_only_test and has_step and start and limit:
+            return max(limit[0] - start[0], 1)
+        return None
 
     @functools.cached_property
     def lineages(self) -> dict[str, Lineage]:
@@ -4229,6 +4344,59 @@ class Edges:
         for position, node in enumerate(self.function.nodes):
             if node.result.name in flow.slice_indices and flow.lineage(node.outputs).origin != FROM_SHAPE:
                 self.positions.add(position)
+
+
+class MainPath:
+    """Marks where a graph's ops lie: before its heavy ops, after them, or on the activations' way between them."""
+
+    @classmethod
+    def trace(cls, graph: Graph, flow: Dataflow, ops: dict[Node, Op]) -> None:
+        makers: dict[str, list[Op]] = defaultdict(list)
+        sources = {}
+        for node, op in ops.items():
+            sources[op] = [maker for tensor in node.operands for maker in makers[tensor.name]]
+            if node.type != "shape":  # A shape carries none of its tensor's values.
+                for tensor in node.outputs:
+                    makers[tensor.name] = [op, *map(ops.__getitem__, flow.bodies.get(node, ()))]
+        cls._mark(graph, sources)
+        graph.facts.internal.is_traced = True
+
+    @classmethod
+    def guess(cls, graph: Graph) -> None:
+        """Where we can't follow the tensors, we take each op to read the one before it, unless it is a mask's."""
+        sources: dict[Op, list[Op]] = {op: [] for op in graph.ops}
+        chain = [op for op in graph.ops if op.origin not in (FROM_CONSTANTS, FROM_SHAPE, FROM_INPUT, FROM_FLOATS)]
+        for earlier, op in itertools.pairwise(chain):
+            sources[op] = [earlier]
+        cls._mark(graph, sources)
+
+    @staticmethod
+    def _work(op: Op) -> float:
+        """A token lookup and a state do next to no work, but they too can't move into the app."""
+        if HEAVY_OP.search(op.type):
+            return op.flops or 1
+        return op.type.endswith("_state") or (op.edge and op.type == "gather")
+
+    @classmethod
+    def _mark(cls, graph: Graph, sources: dict[Op, list[Op]]) -> None:
+        """`sources` has the ops in their order, each with the ops whose results it reads."""
+        work = {op: cls._work(op) for op in sources}
+        before: dict[Op, float] = defaultdict(float)  # The most work on any way to an op, and on any way from it.
+        after: dict[Op, float] = defaultdict(float)
+        for op in sources:
+            before[op] = max((before[source] + work[source] for source in sources[op]), default=0)
+        for op in reversed(sources):
+            for source in sources[op]:
+                after[source] = max(after[source], after[op] + work[op])
+        # For a tiny layer at either end, the work need not go to the ANE a second time.
+        least = LEAST_SHARE * max((before[op] + work[op] for op in sources), default=0)
+        for op in (op for op in sources if op.is_off_ane or op.needs_chip or graph.figures(op)):
+            if not before[op]:
+                graph.mark(op, BEFORE_LAYERS)
+            if not after[op]:
+                graph.mark(op, AFTER_LAYERS)
+            if min(before[op], after[op]) > least:
+                graph.mark(op, ON_MAIN_PATH)
 
 
 # -- The tests of the rules, the suspects and the precision risks
@@ -4575,6 +4743,20 @@ class StaticCheck:
         self._find_patterns()
         if self.function.largest_shapes:
             self._check_largest(Dataflow(self.function.with_shapes(self.function.largest_shapes)))
+        ops = {node: op for op, node in self.nodes.items()}
+        for node, body in self.flow.bodies.items():
+            if node.type == "while_loop":
+                self._note_loop(ops[node], [ops[inner] for inner in body])
+        MainPath.trace(self.graph, self.flow, ops)
+
+    def _note_loop(self, loop: Op, body: list[Op]) -> None:
+        runs = self.flow.runs(self.nodes[loop])
+        if runs or not any(HEAVY_OP.search(op.type) for op in body):
+            self.graph.mark(loop, RUNS_COUNTED)
+        for op in body:
+            op.flops *= runs or 1
+            if loop.is_refused and not op.device:
+                self.graph.mark(op, IN_REFUSED_LOOP)
 
     @staticmethod
     def _is_unsized(node: Node) -> bool:
@@ -4590,8 +4772,8 @@ class StaticCheck:
             self._keep_figures(op, long_side)
 
     def _keep_figures(self, op: Op, offence: Offence) -> None:
-        if op.output and offence.figures:
-            self.facts.figures.setdefault(op.output, {}).update(offence.figures)
+        for name, value in offence.figures.items():
+            self.graph.mark(op, name, value)
 
     @staticmethod
     def _offences(context: OpInContext) -> dict[Advice, Offence]:
@@ -4701,6 +4883,7 @@ class StaticCheck:
             for rule, offence in self._offences(OpInContext(largest, flow)).items():
                 if not op.edge and rule not in self._offences(OpInContext(default, self.flow)):
                     found[rule][op] = offence.detail
+                    self.graph.mark(op, rule.name)
         is_allowed = all(one.largest_shape in one.enumerated for one in self.function.inputs if len(one.enumerated) > 1)
         if is_allowed or not found:  # A refusal at a shape that no input can have leaves the real ones unchecked.
             self.facts.largest_refusals = [self._sighting(rule, details) for rule, details in found.items()]
@@ -4869,6 +5052,11 @@ class Forecast:
         if self.all.forecast_on("ANE") or self.is_close_call:
             return False
         return not any(self._all_fixed.uses_ane())
+
+    @property
+    def stays_on_cpu(self) -> bool:
+        """Most of the work does, and not by a close call."""
+        return 2 * self.all.forecast_on("CPU").flops > self.all.flops and not self.is_close_call
 
     def gain(self, ops: Tally) -> tuple[float, Tally]:
         """What fixing some ops would save, as the first fix or as the last, and which ops it would move now."""
@@ -7075,6 +7263,9 @@ class Collector:
             for graph in self.report.graphs:
                 if graph in loader.sources:
                     self._check(graph, loader.sources[graph])
+                if not graph.facts.internal.is_traced:
+                    with self.problems.attempt("finish the static check"):
+                        MainPath.guess(graph)
         self.jobs = []  # They hold each file's own graphs, which take more memory than the report.
 
     def _read(self, loader: Loader) -> None:
@@ -7207,10 +7398,8 @@ class Coverage:
     SIZES = "tensor sizes"
     OUTSIDE = "ops outside Core ML"
     WHY_UNSIZED: ClassVar = {
-        "compiled": "An input has a flexible shape, and a compiled model does not say what sizes follow from it. Give"
-        " the .mlpackage to have them checked.",
-        "failed": "An input has a flexible shape, and coremltools could not work out the sizes that follow from it."
-        " Give an export with fixed shapes to have them checked.",
+        "compiled": "A compiled model does not give the sizes that follow from a flexible input; the .mlpackage does.",
+        "failed": "coremltools could not work them out from the flexible input. Try an export with fixed shapes.",
         "done": "They depend on values that the model computes as it runs, or on a loop.",
         None: "The version that saved this report did not infer them. Give the model itself to have them checked.",
     }
@@ -7298,8 +7487,8 @@ class Coverage:
         hides = [M4.advice] if graph.is_placed else [M4.advice, *SIZE_RULES]  # Core ML itself knows the sizes.
         if graph.unsized_count:
             why = self.WHY_UNSIZED[facts.size_inference if graph.flexible_inputs else "done"]
-            detail = f"We don't know them for {Words.count(graph.unsized_count, 'op')}, so the FLOPs are too low"
-            yield Unchecked(self.SIZES, graph.label, f"{detail} and a size limit may be passed. {why}", hides=hides)
+            detail = f"{Words.count(graph.unsized_count, 'op')} may be larger than we count, or too large. {why}"
+            yield Unchecked(self.SIZES, graph.label, detail, hides=hides)
         elif graph.flexible_inputs and facts.size_inference == "done" and facts.largest_refusals is None:
             detail = "We checked the default shape, but a larger one may pass a size limit. Give it as a fixed shape."
             yield Unchecked("the largest shape", graph.label, detail, hides=hides)
@@ -7342,7 +7531,13 @@ class Coverage:
 
 # -- Causes
 
-CODE_LABEL = 'Sample code: "'
+
+class Importance(IntEnum):
+    """How much a finding matters, and so how much of it a report shows. Triage decides it."""
+
+    MINOR = auto()
+    POSSIBLE = auto()
+    NEEDS_ATTENTION = auto()
 
 
 class Remedy(NamedTuple):
@@ -7370,14 +7565,8 @@ class Remedy(NamedTuple):
             with suppress(KeyError):  # This op lacks a figure, so the general words have to do.
                 worked.append(string.Template(fix.worked).substitute(values))
         text = fix.pte_text if self.is_pte and fix.pte_text else fix.text
-        return Words.join(" ", text, *dict.fromkeys(worked), fix.outputs, fix.code and f'{CODE_LABEL}{fix.code}".')
-
-    def risks(self, graphs: Iterable[Graph]) -> list[str]:
-        """The precision risks that this fix would bring: some graphs escape them only because their ops are fp32."""
-        if self.advice is not FP32:
-            return []
-        notes = Note.merged(note for graph in graphs for note in Notes.risks(graph, "fp32"))
-        return [f"{note.advice.title} in fp16, at {note.detail} {note.advice.why} {note.fix}" for note in notes]
+        code = fix.code and f'Sample code: "{fix.code}" in this tool\'s docs/causes.md.'
+        return Words.join(" ", text, *dict.fromkeys(worked), fix.outputs, code)
 
 
 class Pricer:
@@ -7413,12 +7602,11 @@ class Pricer:
         return None
 
 
-NEGLIGIBLE = 0.01  # Of a graph's work, and of its route's price.
 CauseKind = Literal["excluded", "refused", "not chosen", "normal"]
 CauseSource = Literal["coreml", "likely", "static", "setting"]
 
 
-@dataclass
+@dataclass(eq=False)
 class Cause:
     """Why some ops are off the ANE. Over several graphs, `ops` and the shares are of the first, where it costs most."""
 
@@ -7437,6 +7625,15 @@ class Cause:
     forecast_moved: int | None = None  # How many ops would then join the ANE.
     weight: float = 0.0  # Ranks the causes where there is neither a loss nor a gain.
     is_negligible: bool = False
+    work: float = 0.0  # The share of its function's or method's work that it holds, with any loop's body.
+    is_costly: bool = False  # By Core ML's own estimates, with the switches that it brings.
+    cuts: bool = False  # Some of its ops lie on the main path.
+    importance: Importance = Importance.MINOR
+
+    @property
+    def key(self) -> object:
+        """Causes with the same key are reported as one."""
+        return self.kind, self.name, self.remedy.fix
 
     @property
     def advice(self) -> Advice:
@@ -7476,8 +7673,45 @@ class Cause:
         return self.remedy.text(map(self.graph.figures, own_ops))
 
     @property
-    def risks(self) -> list[str]:
-        return self.remedy.risks(self.graphs)
+    def risks(self) -> list[Note]:
+        """The precision risks that its fix would bring: some graphs escape them only because their ops are fp32."""
+        graphs = self.graphs if self.advice is FP32 else []
+        return Note.merged(note for graph in graphs for note in NoteFinder.risks(graph, "fp32"))
+
+    @property
+    def whole_fix(self) -> str:
+        risks = (f"{note.advice.title}. {note.detail} {note.advice.why} {note.fix}" for note in self.risks)
+        return Words.join(" ", self.fix, *risks)
+
+    @property
+    def headline(self) -> str:
+        """The title, with the size."""
+        if self.kind == "excluded":
+            return self.advice.title
+        count = Words.count(self.op_count, "op")
+        every = Tally(self.graph.ops)
+        share = ""
+        if every.cost or every.flops:
+            share = f"{Words.percent(self.work)} of the {'estimated cost' if every.cost else 'FLOPs'}"
+        if self.ops.where(lambda op: op.type == "while_loop") and not self.graph.is_placed:
+            share += " with the loops around them"
+        position = "between heavy ops" if self.interrupts else ""
+        return f"{self.advice.title} ({Words.join(', ', count, share, position)})"
+
+    @property
+    def brief(self) -> str:
+        """The cause in a sentence or two, for the verdict."""
+        if self.kind == "excluded" or (self.advice is COMPILE_FAILED and self.graph.compile_failure):
+            return self.advice.brief or f"{self.headline}."
+        text = f"{self.headline}{', by our best guess' if self.is_guess else ''}."
+        if self.advice is FP32 and self.graph.computes_in_fp16:
+            return f"{text} The rest is fp16, so that may be deliberate."
+        return text
+
+    @property
+    def interrupts(self) -> bool:
+        """It cuts the main path, and leaves most of the work on either side of the cut."""
+        return self.cuts and self.kind == "refused" and self.work < 0.5
 
     @property
     def is_guess(self) -> bool:
@@ -7498,7 +7732,7 @@ class Ranking:
     def __init__(self, causes: list[Cause]) -> None:
         self.is_timed = all(cause.loss_ms is not None for cause in causes)
         self.is_forecast = all(cause.forecast_gain is not None for cause in causes if cause.tier == 1)
-        groups = group_by(sorted(causes, key=self._order), lambda cause: (cause.kind, cause.name, cause.remedy.fix))
+        groups = group_by(sorted(causes, key=self._order), lambda cause: cause.key)
         self.causes = sorted(map(self._merge, groups.values()), key=self._order)
 
     def _order(self, cause: Cause) -> tuple[float, ...]:
@@ -7511,6 +7745,10 @@ class Ranking:
         whole.op_count = sum(cause.op_count for cause in alike)
         whole.weight = sum(cause.weight for cause in alike)
         whole.is_negligible = all(cause.is_negligible for cause in alike)
+        weightiest = max(alike, key=lambda cause: (cause.importance, cause.work))
+        whole.importance = weightiest.importance
+        whole.work = weightiest.work
+        whole.cuts = weightiest.cuts
         if self.is_timed:
             whole.loss_ms = sum(cause.loss_ms or 0 for cause in alike)
         if self.is_forecast:
@@ -7614,6 +7852,7 @@ class CauseFinder:
         self.forecast = forecast
         self.all = Tally(graph.ops)
         self.pricer = Pricer.of(graph)
+        self.main_path = set(graph.marked(ON_MAIN_PATH).ops)
         self.guess: CauseSource = "likely" if graph.is_placed else "static"
 
     def find(self) -> list[Cause]:
@@ -7642,6 +7881,8 @@ class CauseFinder:
         cause.flops_share = ops.flops_share(self.all)
         share = cause.cost_share if self.all.cost else cause.flops_share
         cause.weight = (share or 0) * (self.all.flops or 1)
+        cause.work = ops.work_share(self.all)
+        cause.cuts = not self.main_path.isdisjoint(ops.ops)
         if self.pricer:
             cause.loss_ms = sum(self.pricer.own_ms.get(op, 0) for op in ops.ops)
         return cause
@@ -7654,6 +7895,10 @@ class CauseFinder:
             cause.source = "coreml"
         if remedy.advice is RANGE_SHAPE:  # Every op on a flexible axis is at stake, not just those that compute it.
             cause.weight += self.all.flexible.flops
+        if ops.where(lambda op: op.type == "while_loop"):
+            body = self.graph.marked(IN_REFUSED_LOOP).where(lambda op: not op.is_refused)
+            cause.work += body.work_share(self.all)
+            cause.weight += body.flops
         if self.forecast:
             cause.forecast_gain = 0
         return cause
@@ -7664,54 +7909,72 @@ class CauseFinder:
             cause.route_ms = self.pricer.price(cause.ops)
             chosen, fixed = cause.route_ms or (0, 0)
             cause.loss_ms = (cause.loss_ms or 0) + chosen - fixed
-            cause.is_negligible = cause.loss_ms < NEGLIGIBLE * self.pricer.chosen
+            cause.is_negligible = cause.loss_ms < LEAST_SHARE * self.pricer.chosen
+            cause.is_costly = not cause.is_negligible
         elif self.forecast:
             cause.forecast_gain, moved = self.forecast.gain(cause.ops)
             cause.forecast_moved = moved.forecast_on("CPU").count
-            is_cheap = (cause.flops_share or 0) < NEGLIGIBLE
-            cause.is_negligible = is_cheap and cause.forecast_gain < NEGLIGIBLE * self.forecast.price
+            is_cheap = (cause.flops_share or 0) < LEAST_SHARE
+            cause.is_negligible = is_cheap and cause.forecast_gain < LEAST_SHARE * self.forecast.price
+        cause.is_negligible &= not cause.cuts
 
 
 # -- Precision risks, suspects and notes
 
 
-class Note(NamedTuple):
+@dataclass(eq=False)
+class Note:
     """A precision risk, a suspect or a note: what was seen, and in which graphs."""
 
     advice: Advice
     graphs: list[Graph]
     detail: str  # Of the first graph.
-    op: Op | None = None  # The op that its fix is worked out for.
+    subject: str = ""  # What its one sentence says was seen, if that is not the detail.
+    ops: Sequence[Op] = ()  # If it matters only as much as some ops do. The fix is worked out for the first.
+    importance: Importance = Importance.MINOR
+
+    @property
+    def name(self) -> str:
+        return self.advice.name
 
     @property
     def remedy(self) -> Remedy:
-        return Remedy.of(self.advice, self.graphs[0], self.op)
+        return Remedy.of(self.advice, self.graphs[0], *self.ops[:1])
 
     @property
     def fix(self) -> str:
-        figures = [self.graphs[0].figures(self.op)] if self.op else []
-        return Words.join(" ", self.remedy.text(figures), *self.remedy.risks(self.graphs))
+        return self.remedy.text(map(self.graphs[0].figures, self.ops[:1]))
+
+    @property
+    def brief(self) -> str:
+        if self.advice.brief:
+            return self.advice.brief.format(self.subject or self.detail.removesuffix("."))
+        return Words.sentence(self.subject or self.advice.title)
 
     @staticmethod
     def merged(notes: Iterable[Note]) -> list[Note]:
-        groups = group_by(notes, lambda note: note.remedy).values()
-        return [alike[0]._replace(graphs=[graph for note in alike for graph in note.graphs]) for alike in groups]
+        """Notes with the same advice and fix become one, which is told by the one that matters most."""
+        merged = []
+        for alike in group_by(notes, lambda note: note.remedy).values():
+            alike.sort(key=lambda note: -note.importance)
+            merged.append(replace(alike[0], graphs=[graph for note in alike for graph in note.graphs]))
+        return merged
+
+
+Finding = Cause | Note
 
 
 class Suspects:
     """Finds the suspects of a graph. Those that lie in one op were found by the static check, and are in its facts."""
 
     @classmethod
-    def of(cls, graph: Graph, with_rare: bool = False) -> Iterator[Note]:
-        if Tally(graph.ops).on("ANE") and not graph.has_failed:
-            return  # The plan shows that the model compiles for the ANE.
-        shown = [*SUSPECTS]
-        if with_rare or graph.has_failed:
-            shown += RARE_SUSPECTS
-        if graph.has_failed:
-            shown.append(MANY_STATES)
+    def of(cls, graph: Graph, has_fallen: bool, with_rare: bool) -> list[Note]:
+        if Tally(graph.ops).on("ANE") and not has_fallen:
+            return []  # The plan shows that the model compiles for the ANE.
+        shown = SUSPECTS + RARE_SUSPECTS if with_rare else SUSPECTS
         details = graph.facts.patterns | {advice.name: detail for advice, detail in cls._details(graph)}
-        yield from (Note(advice, [graph], details[advice.name]) for advice in shown if advice.name in details)
+        candidates = ALL_SUSPECTS if graph.has_failed else shown
+        return [Note(advice, [graph], details[advice.name]) for advice in candidates if advice.name in details]
 
     @staticmethod
     def _details(graph: Graph) -> Iterator[tuple[Advice, str]]:
@@ -7729,10 +7992,16 @@ class Suspects:
             yield RANK_5, f"{graph.place(op)}."
 
 
-class Notes:
-    """What is worth knowing of a model, though it keeps no op off the ANE here. To add a note, yield it from `of`."""
+class NoteFinder:
+    """Finds what is worth knowing of a graph, though it may keep no op off the ANE. Add a note in `notes`."""
 
     LEAST_PADDING_BYTES = 1e6
+
+    def __init__(self, graph: Graph, suspects: list[Note], forecast: Forecast | None) -> None:
+        self.graph = graph
+        self.all = Tally(graph.ops)
+        self.suspects = {note.advice for note in suspects}
+        self.forecast = forecast
 
     @staticmethod
     def _sighting_text(sighting: Sighting) -> str:
@@ -7741,73 +8010,76 @@ class Notes:
 
     @classmethod
     def risks(cls, graph: Graph, dtype: str = "fp16") -> Iterator[Note]:
+        lead = "Once it is converted to fp16: " if dtype == "fp32" else ""
         for risk, sighting in itertools.product(RISKS, graph.facts.risks or ()):
             if (sighting.name, sighting.dtype) == (risk.name, dtype):
-                yield Note(risk, [graph], cls._sighting_text(sighting))
+                yield Note(risk, [graph], lead + cls._sighting_text(sighting), Words.count(sighting.op_count, "op"))
 
-    @classmethod
-    def of(cls, model: ModelResult, forecasts: dict[Graph, Forecast], with_padding: bool) -> Iterator[Note]:
-        if model.graphs and model.outside:
-            names = Words.counted([step.name for step in model.outside])
-            yield Note(OUTSIDE, model.graphs[:1], f"{model.name} runs {names} outside Core ML.")
-        for graph in model.graphs:
-            yield from (Note(advice, [graph], detail) for advice, detail in cls._of_graph(graph))
-            yield from cls._further_refusals(graph)
-            yield from cls._chips(graph)
-            yield from cls._slow_load(graph)
-            if graph in forecasts and forecasts[graph].is_too_small:
-                yield Note(TOO_SMALL, [graph], "By our forecast, it will probably stay on the CPU.")
-            if with_padding:
-                yield from cls._padding(graph)
-
-    @classmethod
-    def _of_graph(cls, graph: Graph) -> Iterator[tuple[Advice, str]]:
+    def notes(self) -> Iterator[Note]:
+        graph = self.graph
+        note = functools.partial(Note, graphs=[graph])
+        if graph is graph.model.graphs[0] and (outside := graph.model.outside):
+            names = Words.counted([step.name for step in outside])
+            yield note(
+                OUTSIDE,
+                detail=f"{graph.model.name} runs {names} outside Core ML.",
+                subject=Words.count(len(outside), "step"),
+            )
         if graph.compile_failure:
-            yield COMPILE_FAILED, Words.sentence(f"Core ML printed: {graph.compile_failure}")
-        suspects = {note.advice for note in Suspects.of(graph)}
-        if graph.is_placed and graph.flexible_inputs and not suspects:
-            inputs = Words.first_few([feature.name + Words.dims(feature.shape) for feature in graph.flexible_inputs])
-            yield DEFAULT_SHAPE, f"The plan is for the default shape, {inputs}."
-        if graph.states and not graph.is_planned and suspects.isdisjoint(STATE_SUSPECTS):
-            yield STATEFUL, f"The model keeps state in {Words.first_few([state.name for state in graph.states])}."
-        if (graph.facts.size_bytes or 0) > MAX_PHONE_BYTES:
-            yield LARGE_MODEL, f"The Core ML model takes {Words.size(graph.facts.size_bytes or 0)}."
+            yield note(COMPILE_FAILED, detail=Words.sentence(f"Core ML printed: {graph.compile_failure}"))
+        if graph.is_placed and graph.flexible_inputs and not self.suspects:
+            yield note(DEFAULT_SHAPE, detail=f"The plan is for the default shape, {graph.default_shapes}.")
+        if graph.states and not graph.is_planned and self.suspects.isdisjoint(STATE_SUSPECTS):
+            states = Words.first_few([state.name for state in graph.states])
+            yield note(STATEFUL, detail=f"The model keeps state in {states}.")
+        if (size := graph.facts.size_bytes or 0) > MAX_PHONE_BYTES:
+            yield note(LARGE_MODEL, detail=f"The Core ML model takes {Words.size(size)}.")
         for sighting in graph.facts.largest_refusals or ():
             shapes = Words.first_few([one.name + Words.dims(one.largest_shape) for one in graph.flexible_inputs])
-            yield LARGEST_SHAPE, f"With {shapes}, the ANE can't run {cls._sighting_text(sighting)}"
+            detail = f"With {shapes}, the ANE can't run {self._sighting_text(sighting)}"
+            yield note(LARGEST_SHAPE, detail=detail, subject=sighting.name, ops=graph.marked(sighting.name).ops)
+        yield from self._further_refusals()
+        yield from self._chips()
+        yield from self._slow_load()
+        if self.forecast and self.forecast.is_too_small:
+            subject = graph.part if len(graph.method.graphs) > 1 else "it"
+            yield note(TOO_SMALL, detail="By our forecast, it will probably stay on the CPU.", subject=subject or "it")
+        yield from self._padding()
 
-    @staticmethod
-    def _further_refusals(graph: Graph) -> Iterator[Note]:
+    def _further_refusals(self) -> Iterator[Note]:
         """What the user would otherwise learn only after the first fix."""
-        ops = Tally(graph.ops).without_normal.ops
+        ops = self.all.without_normal.ops
         shown = {op.rule for op in ops}
-        further = {name: op for op in reversed(ops) for name in op.further_rules if name not in shown}
-        for name, op in further.items():
-            if name in RULES_BY_NAME:
-                detail = f"Once its first cause is fixed, this will still hold back {graph.place(op)}."
-                yield Note(RULES_BY_NAME[name], [graph], detail, replace(op, origin=op.further_origins.get(name)))
+        further = group_by(((name, op) for op in ops for name in op.further_rules), lambda pair: pair[0])
+        for name, pairs in further.items():
+            if name in RULES_BY_NAME and name not in shown:
+                first, *others = (op for _, op in pairs)
+                rule = RULES_BY_NAME[name]
+                detail = f"Once its first cause is fixed, this will still hold back {self.graph.place(first)}."
+                held_back = [replace(first, origin=first.further_origins.get(name)), *others]
+                yield Note(rule, [self.graph], detail, f"{rule.title}, which another cause hides for now", held_back)
 
-    @staticmethod
-    def _chips(graph: Graph) -> Iterator[Note]:
-        every = Tally(graph.ops)
+    def _chips(self) -> Iterator[Note]:
+        graph = self.graph
         # An op that is refused now counts too, unless a fix would remove it or the chip is its cause already.
-        at_stake = every.without_normal.where(lambda op: op.rule not in (INT32.name, NEWER_CHIP.name))
+        at_stake = self.all.without_normal.where(lambda op: op.rule not in (INT32.name, NEWER_CHIP.name))
         by_chip = at_stake.split(lambda op: op.needs_chip)
         for chip in CHIPS:
             if ops := by_chip.get(chip.name):
-                heaviest = max(ops.ops, key=lambda op: op.flops)
-                count = f"{Words.count(ops.count, 'op')} ({Words.percent(ops.flops_share(every) or 0)} of the FLOPs)"
-                example = Words.agree(ops.count, ":", ", such as")
+                ranked = sorted(ops.ops, key=lambda op: (ON_MAIN_PATH not in graph.figures(op), -op.flops))
+                size = f"{Words.count(ops.count, 'op')}, {Words.percent(ops.flops_share(self.all) or 0)} of the FLOPs"
+                subject = f"{Words.first_few(list(dict.fromkeys(op.type for op in ranked)), 2)} ({size})"
                 sentences = [
-                    f"On {chip.older}, the ANE can't run {count}{example} {graph.place(heaviest)}.",
-                    graph.figures(heaviest).get("side"),
+                    f"On {chip.older}, the ANE can't run {Words.count(ops.count, 'op')}, such as"
+                    f" {graph.place(ranked[0])}.",
+                    graph.figures(ranked[0]).get("side"),
                 ]
                 if graph.model.machine.device and ops.on("ANE").count == ops.count:
                     sentences.append(f"The {graph.model.machine.device} of this plan runs them on its ANE.")
-                yield Note(chip.advice, [graph], Words.join(" ", *sentences), heaviest)
+                yield Note(chip.advice, [graph], Words.join(" ", *sentences), subject, ranked)
 
-    @staticmethod
-    def _slow_load(graph: Graph) -> Iterator[Note]:
+    def _slow_load(self) -> Iterator[Note]:
+        graph = self.graph
         timings = [timing for one in graph.method.measurements if one.graphs[0] is graph for timing in one.timings]
         loads_ms = [timing.load_ms for timing in timings if graph.model.machine.allows_ane(timing.compute_units)]
         slowest = max(filter(None, [graph.plan_ms, *loads_ms]), default=0)
@@ -7816,17 +8088,16 @@ class Notes:
         elif slowest >= SLOW_LOAD_MS:
             yield Note(SLOW_LOAD, [graph], f"Core ML took {slowest / 1e3:,.0f} s to prepare the model for the ANE.")
 
-    @classmethod
-    def _padding(cls, graph: Graph) -> Iterator[Note]:
+    def _padding(self) -> Iterator[Note]:
         wasted_bytes = {}
-        for op in graph.ops:
+        for op in self.graph.ops:
             width = op.shape[-1] if op.shape else None
             if op.dtype == "fp16" and not op.is_refused and width and width <= PADDED_VALUES / 4:
                 wasted_bytes[op] = 2 * count_values(op.shape or ()) * (PADDED_VALUES / width - 1)
         worst = max(wasted_bytes, key=wasted_bytes.__getitem__, default=None)
-        if worst and wasted_bytes[worst] >= cls.LEAST_PADDING_BYTES:
+        if worst and wasted_bytes[worst] >= self.LEAST_PADDING_BYTES:
             detail = f"{worst.output} {worst.tensor} takes {Words.size(wasted_bytes[worst])} more on the ANE."
-            yield Note(PADDING, [graph], detail)
+            yield Note(PADDING, [self.graph], detail)
 
 
 # -- Measurements
@@ -8116,164 +8387,190 @@ class Conditions:
         return [text for text, holds in conditions.items() if holds]
 
 
+# -- How much each finding matters
+
+
+class Triage:
+    """Decides how much each finding of one method matters. The verdict, the writers and the gates all go by it."""
+
+    def __init__(self, method: MethodResult, evidence: AneEvidence | None) -> None:
+        self.method = method
+        self.flops = Tally.of(method.graphs).flops
+        self.has_fallback = evidence is AneEvidence.FALLBACK
+
+    def _weight(self, graph: Graph) -> float:
+        """A graph's share of the method's work, so that a tiny partition makes no large finding."""
+        return Tally(graph.ops).flops / self.flops if self.flops else 1
+
+    def weigh_causes(self, causes: list[Cause]) -> None:
+        for alike in group_by(causes, lambda cause: cause.key).values():
+            work = sum(cause.work * self._weight(cause.graph) for cause in alike)
+            for cause in alike:
+                cause.work = work
+                cause.importance = self._of_cause(cause)
+        # Where much of the work follows refused ops off the ANE, the costliest of those is what has to be fixed.
+        for follower in causes:
+            if follower.advice is NEIGHBOUR and follower.importance is Importance.NEEDS_ATTENTION:
+                refusals = [cause for cause in causes if cause.kind == "refused" and cause.graph is follower.graph]
+                max(refusals, key=lambda cause: cause.importance).importance = Importance.NEEDS_ATTENTION
+
+    @staticmethod
+    def _of_cause(cause: Cause) -> Importance:
+        if cause.kind == "normal":
+            return Importance.MINOR
+        if cause.kind == "excluded" or cause.work >= LEAST_SHARE or cause.is_costly:
+            return Importance.NEEDS_ATTENTION
+        if not cause.cuts:
+            return Importance.MINOR
+        # Detectors that pick their boxes with topk, and models that compute their own shapes, have both run well.
+        if cause.origin in ("topk", FROM_SHAPE) and not cause.graph.is_placed:
+            return Importance.POSSIBLE
+        return Importance.NEEDS_ATTENTION
+
+    def has_fallen(self, graph: Graph) -> bool:
+        """Whether Core ML or a measurement shows what a suspect does: a failure, or most of the work off the ANE."""
+        ops = Tally(graph.ops).without_normal.placed.judged
+        return graph.has_failed or self.has_fallback or ops.off_ane.work_share(ops) > 0.5
+
+    def of_note(self, note: Note) -> Importance:
+        advice = note.advice
+        graph = note.graphs[0]
+        if advice in ALL_SUSPECTS and self.has_fallen(graph):
+            return Importance.NEEDS_ATTENTION
+        if advice is SUM_OF_SQUARES:  # Many working models have one.
+            return Importance.NEEDS_ATTENTION if self.method.has_wrong_outputs else Importance.POSSIBLE
+        if advice in (*RISKS, COMPILE_FAILED, SLOW_LOAD):
+            return Importance.NEEDS_ATTENTION
+        if advice is OUTSIDE:
+            return Importance.NEEDS_ATTENTION if any(map(self._is_cut, graph.model.methods)) else Importance.MINOR
+        if advice in (*RARE_SUSPECTS, PADDING):
+            return Importance.MINOR
+        if advice is TOO_SMALL and self._weight(graph) < LEAST_SHARE:
+            return Importance.MINOR
+        if note.ops and not self._ops_matter(graph, note.ops):
+            return Importance.MINOR
+        return Importance.POSSIBLE
+
+    def _ops_matter(self, graph: Graph, ops: Sequence[Op]) -> bool:
+        work = Tally(ops).work_share(Tally(graph.ops)) * self._weight(graph)
+        return work >= LEAST_SHARE or any(ON_MAIN_PATH in graph.figures(op) for op in ops)
+
+    @staticmethod
+    def _is_cut(method: MethodResult) -> bool:
+        """Whether a method's steps outside Core ML are heavy, or lie between two of its partitions."""
+        between = "".join("p" if step.graph else "s" for step in method.steps).strip("s")
+        return "s" in between or any(map(Coverage.is_heavy, method.outside))
+
+
 # -- The answer
 
 
 class ModelVerdict:
-    """The answer on one model, in a few sentences."""
+    """The answer on one model, in a few sentences. It names only the findings that need attention."""
 
+    MOST_NAMED = 3
     NOTABLE_SHARE = 0.05  # From here on, the normal ops' share is worth a mention.
 
-    def __init__(self, model: ModelResult, causes: list[Cause], suspects: list[Note]) -> None:
+    def __init__(self, model: ModelResult, found: list[Finding], forecasts: dict[Graph, Forecast]) -> None:
         self.model = model
-        self.causes = causes
-        self.suspects = suspects
+        self.attention = [finding for finding in found if finding.importance is Importance.NEEDS_ATTENTION]
+        self.possible = [finding for finding in found if finding.importance is Importance.POSSIBLE]
+        self.causes = [finding for finding in self.attention if isinstance(finding, Cause)]
         self.graphs = model.graphs
         self.placed = [graph for graph in self.graphs if graph.is_placed]
         self.unplaced = [graph for graph in self.graphs if not graph.is_placed]
-        self.main = next((cause for cause in Ranking(causes).causes if cause.kind != "normal"), None)
         self.unchecked = Coverage(model).unchecked
-
-    def sentences(self) -> Iterator[str]:
-        """Whose word this is, and where the ops run."""
-        model = self.model
-        if not self.graphs:
-            yield f"{model.name} {CORE_AI if model.is_core_ai else NO_PARTITION}"
-            return
-        yield from self._source()
-        if any(graph.compile_failure for graph in self.graphs):
-            doubt = (
-                ", so the model may not run there, whatever the plan says" if Tally.of(self.graphs).on("ANE") else ""
-            )
-            yield f"Core ML reported a failure of the ANE{doubt}."
-        if excluded := [graph for graph in self.graphs if graph.app_excludes_ane]:
-            which = "it" if excluded == self.graphs else f"{len(excluded)} of its {len(self.graphs)} partitions"
-            yield (
-                f"The model was exported with compute_units={excluded[0].facts.app_compute_units}, so the app never"
-                f" runs {which} on the ANE. The rest shows what would happen if it could."
-            )
-        if self.placed:
-            yield from self._placement()
-        yield from self._refusals()
-        if model.outside:
-            count = len(model.outside)
-            weight = ", and may do most of the work" if any(map(Coverage.is_heavy, model.outside)) else ""
-            yield f"{Words.count(count, 'more step')} {Words.agree(count, 'runs', 'run')} outside Core ML{weight}."
-        yield from self._older_chips()
-
-    def _older_chips(self) -> Iterator[str]:
-        every = Tally.of(self.graphs)
-        by_chip = every.where(lambda op: not op.is_off_ane).split(lambda op: op.needs_chip)
-        for chip in CHIPS:
-            share = by_chip.get(chip.name, Tally([])).flops_share(every) or 0
-            if share >= self.NOTABLE_SHARE:
-                yield f"On {chip.older}, we expect another {Words.percent(share)} of the FLOPs to leave the ANE."
-
-    def risk_sentences(self) -> Iterator[str]:
-        leads = {"fp16": "Check the outputs, which may be wrong"}
-        if any(cause.risks for cause in self.causes):
-            leads["fp32"] = "Take care if you convert to fp16, since the outputs may then be wrong"
-        for dtype, lead in leads.items():
-            titles = dict.fromkeys(note.advice.title for graph in self.graphs for note in Notes.risks(graph, dtype))
-            if titles:
-                yield f"{lead}: {'. '.join(titles)}."
-
-    def _source(self) -> Iterator[str]:
-        with_ops = [graph for graph in self.graphs if graph.facts.kind in KINDS_WITH_OPS]
-        recorded = [graph for graph in self.placed if graph.source == "recorded"]
-        if not with_ops:
-            kinds = Words.listed(dict.fromkeys(graph.facts.kind for graph in self.graphs))
-            yield f"This model is made of {kinds}, so it has no ops to place on a device."
-        elif recorded:
-            files = list(dict.fromkeys(filter(None, (graph.facts.recorded_from for graph in recorded))))
-            where = f"by Xcode from {Words.first_few(files)}" if files else "elsewhere"
-            device = self.model.machine.device
-            yield f"This plan is Core ML's, recorded {where}{f' on an {device}' if device else ''}."
-        elif self.placed:
-            return
-        elif any(graph.plan for graph in self.graphs):
-            yield "Static check of the file, since Core ML gave no plan of where its ops run."
-        elif self.model.machine.macos:
-            yield "Static check of the file, not Core ML's own plan."
-        else:
-            yield "Static check of the file. Run this on a Mac to get Core ML's own plan."
-
-    def _placement(self) -> Iterator[str]:
-        every = Tally.of(self.placed).placed
-        on_ane = every.on("ANE")
-        count = f"{on_ane.count:,} of {Words.count(every.count, 'op')}"
-        text = f"Core ML's plan puts {count} on the Neural Engine (ANE)."
-        share = self.share(on_ane, every)
-        yield f"{text} That is {share}." if on_ane and share else text
-        yield from self._normal(every)
-
-    def _refusals(self) -> Iterator[str]:
-        """What the static check says of the graphs that have no placement."""
-        graphs = [graph for graph in self.unplaced if graph.facts.kind == ML_PROGRAM and not graph.facts.check_failed]
-        every = Tally.of(graphs)
-        if not every:
-            return
-        ops = every.without_normal or every
-        total = Words.count(every.count, "op")
-        lead = f"There is no plan for {Words.first_few([one.short_label for one in graphs], separator='; ')}. "
-        lead = f"{lead}By our static check, " if self.placed else ""
-        if ops.refused:
-            share = Words.percent(ops.refused.flops_share(every) or 0)
-            known = "the FLOPs that we can count" if any(graph.unsized_count for graph in graphs) else "the FLOPs"
-            count = f"{ops.refused.count:,} of {total}"
-            yield f"{lead}{count} can't run on the Neural Engine (ANE). That is {share} of {known}."
-        else:
-            scope = ", as far as we could check" if self.unchecked else ""
-            count = f"{ops.count:,} of its {total} {Words.agree(ops.count, 'breaks', 'break')} no"
-            if every.count == 1:
-                count = "its only op breaks no"
-            elif ops.count == every.count:
-                count = f"none of its {total} breaks a"
-            yield Words.sentence(f"{lead}{count} known limit of the Neural Engine (ANE){scope}")
-            if every.forecast_on("CPU").count == every.count:
-                yield "But our forecast puts no op on the ANE, since Core ML gets too little work to be worth a switch."
-        if not self.placed:
-            yield from self._normal(every)
-
-    def _normal(self, every: Tally) -> Iterator[str]:
-        normal = every.normal
-        if not (normal and every.without_normal):
-            return
-        kinds = Words.listed(Words.count(ops.count, kind) for kind, ops in normal.split(self._normal_kind).items())
-        verb = Words.agree(normal.count, "stays", "stay")
-        text = f"{Words.count(normal.count, 'more op')} ({kinds}) {verb} off the ANE, which is normal."
-        if max(normal.cost_share(every) or 0, normal.flops_share(every) or 0) >= self.NOTABLE_SHARE:
-            text += f" That is {self.share(normal, every)}."
-        yield text
-
-    @staticmethod
-    def _normal_kind(op: Op) -> str:
-        kinds = {"cast": "cast", "gather": "token lookup", "classify": "class label op"}
-        return kinds.get(op.type, "image scaling op" if (op.dtype or "").startswith("fp") else "indexing op")
-
-    def has_costs(self, every: Tally) -> bool:
-        """Core ML's costs are shares of one graph, so those of several can't be added up."""
-        return bool(every.cost) and len(self.placed) == 1
-
-    def share(self, ops: Tally, every: Tally) -> str | None:
-        """In the measure that the table of op types uses."""
-        if self.has_costs(every):
-            return f"{Words.percent(ops.cost / every.cost)} of Core ML's estimated cost"
-        return f"{Words.percent(ops.flops / every.flops)} of the FLOPs" if every.flops else None
+        self.stays_on_cpu = any(forecasts[graph].stays_on_cpu for graph in self.graphs if graph in forecasts)
 
     @property
-    def culprit(self) -> str | None:
-        if self.main and self.main.is_negligible:
-            return "Moving the other ops to the ANE would gain next to nothing."
-        if self.main and not (self.main.advice is COMPILE_FAILED and self.suspects):
-            return f"{'Likely main cause' if self.main.is_guess else 'Main cause'}: {self.main.advice.title}."
-        if self.suspects:
-            return f"Main suspect: {self.suspects[0].advice.title}."
-        return None
+    def needs_route(self) -> bool:
+        """Whether the forecast, or the order of the switches, tells the reader something."""
+        return self.stays_on_cpu or any(cause.interrupts for cause in self.causes)
 
     @property
     def text(self) -> str:
-        return Words.join(" ", *self.sentences(), self.culprit, *self.risk_sentences())
+        model = self.model
+        kinds = dict.fromkeys(graph.facts.kind for graph in self.graphs)
+        if not kinds:
+            return f"{model.name} {CORE_AI if model.is_core_ai else NO_PARTITION}"
+        if kinds.keys().isdisjoint(KINDS_WITH_OPS):
+            return f"This model is made of {Words.listed(kinds)}, so it has no ops to place on a device."
+        text = Words.join(" ", *self._answer(), self._reservation(), *self._source())
+        return re.sub(r"(?<=[Tt]he )ANE\b", "Neural Engine (ANE)", text, count=1)
+
+    def _answer(self) -> Iterator[str]:
+        """Where the ops run comes first, unless a failure or a setting overrides it, or nothing is wrong with it."""
+        named = self.attention[: self.MOST_NAMED]
+        leading = [one for one in named if one.advice in (COMPILE_FAILED, *APP_EXCLUSIONS.values())]
+        if not (self.placed or self.causes):
+            leading = named
+        if any(graph.has_failed and not graph.compile_failure for graph in self.graphs):
+            yield "Core ML failed on this model."
+        yield from (finding.brief for finding in leading)
+        yield from self._plan() if self.placed else [self._static_result()]
+        last_cut = next((one for one in reversed(named) if isinstance(one, Cause) and one.interrupts), None)
+        for finding in (one for one in named if one not in leading):
+            yield finding.brief
+            if finding is last_cut:
+                yield "Leaving the ANE and coming back can cost far more than such a share."
+        if more := len(self.attention) - len(named):
+            yield f"The report has {Words.count(more, 'more finding')} to attend to."
+
+    def _plan(self) -> Iterator[str]:
+        every = Tally.of(self.placed).placed
+        on_ane = every.on("ANE")
+        share = f", which is {self.share(on_ane, every)}" if on_ane and (every.cost or every.flops) else ""
+        yield f"Core ML's plan puts {on_ane.count:,} of {Words.count(every.count, 'op')} on the ANE{share}."
+        if every.normal and every.without_normal:
+            size = Words.count(every.normal.count, "op")
+            if every.normal.work_share(every) >= self.NOTABLE_SHARE:
+                size += f", {self.share(every.normal, every)}"
+            yield f"Casts, token lookups and the like ({size}) stay off it, which is normal."
+
+    def has_costs(self, every: Tally) -> bool:
+        """Core ML's costs are shares of one graph, so those of several can't be added up."""
+        return bool(every.cost) and (len(self.placed) == 1 or not every.flops)
+
+    def share(self, ops: Tally, every: Tally) -> str:
+        """In the measure that the table of op types uses."""
+        if self.has_costs(every):
+            return f"{Words.percent(ops.work_share(every))} of its estimated cost"
+        return f"{Words.percent(ops.flops_share(every) or 0)} of the FLOPs"
+
+    def _static_result(self) -> str:
+        if refused := [cause.work for cause in self.causes if cause.kind == "refused"]:
+            return f"{'Most' if sum(refused) > 0.5 else 'Part'} of this model can't run on the ANE."
+        if not Tally.of(graph for graph in self.graphs if not graph.facts.check_failed).judged:
+            return "We could not check whether this model can run on the ANE."
+        if self.attention or self._reservation() or any(graph.plan for graph in self.graphs):
+            return "No op that matters breaks a known limit of the ANE."
+        return "We found nothing that keeps this model's work off the ANE."
+
+    def _reservation(self) -> str | None:
+        """Why a verdict that names no finding is still no all-clear."""
+        if self.attention:
+            return None
+        if self.possible:
+            return f"But only a run can rule out {Words.count(len(self.possible), 'possible problem')}."
+        if self.stays_on_cpu:
+            return "But by our forecast, most of the work stays on the CPU."
+        return "Not everything could be checked." if self.unchecked else None
+
+    def _source(self) -> Iterator[str]:
+        """Whose word the answer is, where it has not said so itself."""
+        recorded = [graph for graph in self.placed if graph.source == "recorded"]
+        if recorded:
+            files = list(dict.fromkeys(filter(None, (graph.facts.recorded_from for graph in recorded))))
+            where = f"by Xcode from {Words.first_few(files)}" if files else "elsewhere"
+            yield f"The plan was recorded {Words.join(' on ', where, self.model.machine.device)}."
+        unplanned = [graph.short_label for graph in self.unplaced if graph.ops]
+        if not self.placed:
+            why = ", since Core ML gave no plan" if any(graph.plan for graph in self.graphs) else ""
+            yield f"This is a static check of the file{why}."
+        elif unplanned:
+            yield f"For {Words.first_few(unplanned, separator='; ')}, there is only our static check."
+        if not self.model.measurements:
+            yield "The model was not run."
 
 
 class Findings:
@@ -8281,64 +8578,99 @@ class Findings:
 
     def __init__(self, report: Report, options: Options) -> None:
         self.report = report
-        graphs = report.graphs
-        self.forecasts = {graph: forecast for graph in graphs if (forecast := Forecast.of(graph))}
-        self.by_graph = {graph: CauseFinder(graph, self.forecasts.get(graph)).find() for graph in graphs}
-        self.causes = Ranking(self.causes_of(graphs)).causes
-        self.real_causes = [cause for cause in self.causes if cause.kind != "normal"]
-        self.risks = Note.merged(note for graph in graphs for note in Notes.risks(graph))
-        self.suspects = Note.merged(note for graph in graphs for note in Suspects.of(graph, options.show_ops))
-        self.models = {}
-        for model in report.models:
-            suspects = [note for graph in model.graphs for note in Suspects.of(graph)]
-            self.models[model] = ModelVerdict(model, self.causes_of(model.graphs), suspects)
-        self.skipped = [Unchecked(name, name, "It could not be read.") for name in report.skipped]
+        self.options = options
+        self.forecasts = {graph: forecast for graph in report.graphs if (forecast := Forecast.of(graph))}
         self.comparisons = list(filter(None, map(TimingComparison.of, report.methods)))
         self.power: dict[Measurement, Observation] = {}
-        self.fallbacks: dict[AneEvidence, list[MethodResult]] = defaultdict(list)
-        self._judge_measurements()
+        self.fallbacks: dict[MethodResult, AneEvidence] = {}  # The methods that a measurement casts doubt on.
+        self.causes_by_graph: dict[Graph, list[Cause]] = {}
+        self.notes_by_graph: dict[Graph, list[Note]] = {}
+        for method in report.methods:
+            self._judge_measurements(method)
+            self._find(method)
+        self.causes = Ranking(self.causes_of(report.graphs)).causes
+        self.notes = Note.merged(self.notes_of(report.graphs))
+        self.listed = self._listed(report.graphs)
+        self.models = {
+            model: ModelVerdict(model, self._listed(model.graphs), self.forecasts) for model in report.models
+        }
+        self.skipped = [Unchecked(name, name, "It could not be read.") for name in report.skipped]
         self.warnings = Conditions.warnings(report)
 
+    def _judge_measurements(self, method: MethodResult) -> None:
+        """The times are believed first, and the power reading second."""
+        timed = next((comparison.evidence for comparison in self.comparisons if comparison.method is method), None)
+        evidence = {timed}
+        for measurement in method.measurements:
+            if measurement.power:
+                planned = Tally.of(measurement.graphs).placed
+                self.power[measurement] = PowerJudge.observe(measurement.power, planned, timed)
+                evidence.add(self.power[measurement].evidence)
+        for doubt in (AneEvidence.FALLBACK, AneEvidence.POWER_DOUBT):
+            if doubt in evidence:
+                self.fallbacks.setdefault(method, doubt)
+
+    def _find(self, method: MethodResult) -> None:
+        triage = Triage(method, self.fallbacks.get(method))
+        for graph in method.graphs:
+            forecast = self.forecasts.get(graph)
+            causes = self.causes_by_graph[graph] = CauseFinder(graph, forecast).find()
+            suspects = Suspects.of(graph, triage.has_fallen(graph), with_rare=self.options.show_ops)
+            told = {cause.advice for cause in causes}
+            notes = [note for note in NoteFinder(graph, suspects, forecast).notes() if note.advice not in told]
+            self.notes_by_graph[graph] = [*NoteFinder.risks(graph), *suspects, *notes]
+            for note in self.notes_by_graph[graph]:
+                note.importance = triage.of_note(note)
+        triage.weigh_causes(self.causes_of(method.graphs))
+
     def causes_of(self, graphs: list[Graph]) -> list[Cause]:
-        return [cause for graph in graphs for cause in self.by_graph[graph]]
+        return [cause for graph in graphs for cause in self.causes_by_graph[graph]]
 
-    def notes(self, with_padding: bool) -> list[Note]:
-        """Without those that only repeat a cause."""
-        told = {(cause.advice, graph) for cause in self.causes for graph in cause.graphs}
-        notes = (note for model in self.models for note in Notes.of(model, self.forecasts, with_padding))
-        return Note.merged(note for note in notes if (note.advice, note.graphs[0]) not in told)
+    def notes_of(self, graphs: list[Graph]) -> list[Note]:
+        return [note for graph in graphs for note in self.notes_by_graph[graph]]
 
-    def _judge_measurements(self) -> None:
-        """For each method, the times are believed first, and the power reading second."""
-        timed = {comparison.method: comparison.evidence for comparison in self.comparisons}
-        for method in self.report.methods:
-            evidence = {timed.get(method)}
-            for measurement in method.measurements:
-                if measurement.power:
-                    planned = Tally.of(measurement.graphs).placed
-                    self.power[measurement] = PowerJudge.observe(measurement.power, planned, timed.get(method))
-                    evidence.add(self.power[measurement].evidence)
-            if AneEvidence.FALLBACK in evidence:
-                self.fallbacks[AneEvidence.FALLBACK].append(method)
-            elif AneEvidence.POWER_DOUBT in evidence:
-                self.fallbacks[AneEvidence.POWER_DOUBT].append(method)
+    def _listed(self, graphs: list[Graph]) -> list[Finding]:
+        """The findings that a reader is told of, those that matter most first."""
+        causes = [cause for cause in Ranking(self.causes_of(graphs)).causes if cause.kind != "normal"]
+        listed: list[Finding] = [*causes]
+        for note in Note.merged(self.notes_of(graphs)):
+            is_told = any(cause.advice is note.advice and cause.importance >= note.importance for cause in causes)
+            if not is_told and (note.advice is not PADDING or self.options.show_ops):
+                listed.append(note)
+        listed += Note.merged(risk for cause in causes for risk in cause.risks)
+        return sorted(listed, key=lambda finding: (-finding.importance, finding.advice is not COMPILE_FAILED))
+
+    def at(self, importance: Importance) -> list[Finding]:
+        return [finding for finding in self.listed if finding.importance is importance]
+
+    @property
+    def needs_attention(self) -> list[str]:
+        """The names of the findings that do, and of what Core ML or a measurement showed to fail."""
+        failures = {
+            "Core ML failed": any(graph.has_failed and not graph.compile_failure for graph in self.report.graphs),
+            "wrong outputs": any(method.has_wrong_outputs for method in self.report.methods),
+            "silent fallback": AneEvidence.FALLBACK in self.fallbacks.values(),
+        }
+        names = [finding.name for finding in self.at(Importance.NEEDS_ATTENTION)]
+        return list(dict.fromkeys(names + [name for name, has_shown in failures.items() if has_shown]))
+
+    def _of_comparisons(self, tell: Callable[[TimingComparison], str | None]) -> Iterator[str]:
+        """Say once what several methods share, and name them unless it is all of them."""
+        for text, alike in group_by(self.comparisons, tell).items():
+            if text:
+                labels = Words.first_few([one.method.label for one in alike])
+                yield text if len(alike) == len(self.comparisons) else f"{labels}: {text}"
 
     def measured(self) -> Iterator[str]:
         """What the measurements show. A fault in the outputs comes before any time."""
-        for tell in (lambda one: one.output_warning, lambda one: one.result, lambda one: one.recommendation):
-            for text, alike in group_by(self.comparisons, tell).items():
-                if text:
-                    labels = Words.first_few([one.method.label for one in alike])
-                    yield text if len(alike) == len(self.comparisons) else f"{labels}: {text}"
-        if any(comparison.output_warning for comparison in self.comparisons):
-            if self.risks:
-                yield 'The findings marked "Check the outputs" may explain the fault.'
-            yield FIND_THE_OP
+        yield from self._of_comparisons(lambda one: one.output_warning)
+        yield from self._of_comparisons(lambda one: one.result)
+        yield from self._of_comparisons(lambda one: one.recommendation)
         wording = {
             AneEvidence.FALLBACK: "The measurements suggest that {} silently fell back from the ANE.",
             AneEvidence.POWER_DOUBT: "The power reading hints that {} fell back from the ANE, but does not prove it.",
         }
-        for evidence, methods in self.fallbacks.items():
+        for evidence, methods in group_by(self.fallbacks, self.fallbacks.__getitem__).items():
             labels = Words.first_few([method.label for method in methods])
             yield wording[evidence].format(labels if len(self.report.methods) > 1 else "the model")
 
@@ -8347,8 +8679,10 @@ class Findings:
         verdicts = list(self.models.values())
         sentences = []
         if len(verdicts) > 2:  # One paragraph can't hold them all.
-            sentences.append(f"The summary has all {len(verdicts)} models, and this is the first to look at.")
-            verdicts = [self.models[self.causes[0].graph.model] if self.causes else verdicts[0]]
+            count = sum(bool(verdict.attention) for verdict in verdicts)
+            needs = Words.agree(count, "needs", "need")
+            sentences.append(f"{count} of {len(verdicts)} models {needs} attention. This is the first to look at.")
+            verdicts = [max(verdicts, key=lambda one: (len(one.attention), len(one.unchecked), len(one.possible)))]
         for verdict in verdicts:
             sentences.append(verdict.text if len(self.models) == 1 else f"{verdict.model.name}: {verdict.text}")
         return " ".join(sentences)
@@ -8357,8 +8691,29 @@ class Findings:
     def unchecked(self) -> list[Unchecked]:
         return [gap for verdict in self.models.values() for gap in verdict.unchecked] + self.skipped
 
+    def incomplete_files(self) -> list[str]:
+        """Where a plan failed for that reason, its failure says so."""
+        incomplete = (graph for graph in self.report.graphs if graph.facts.defect and not graph.failure)
+        defects = {graph.model.name: graph.facts.defect for graph in incomplete}
+        return [f"Incomplete file: in {model}, {defect}" for model, defect in defects.items()]
+
+    def recommendation(self) -> Iterator[str]:
+        """What to do, in order: the measured setting, the first fixes, and what to run next."""
+        settings = list(self._of_comparisons(lambda one: Words.join(" ", one.output_warning, one.recommendation)))
+        yield from settings
+        fixable = [finding for finding in self.listed if finding.importance > Importance.MINOR and finding.fix]
+        if settings:  # A measured setting replaces the advice on compute units.
+            replaced = [*APP_EXCLUSIONS.values(), *PLAN_EXCLUSIONS.values()]
+            fixable = [finding for finding in fixable if finding.advice not in replaced]
+        for finding in fixable[:2]:
+            where = f" in {finding.graphs[0].label}" if len(self.models) > 1 else ""
+            yield f"For {finding.name}{where}: {finding.whole_fix if isinstance(finding, Cause) else finding.fix}"
+        yield from self.next_steps()
+
     def next_steps(self) -> Iterator[str]:
         """What to run next, where this report is not the last word."""
+        if any(method.has_wrong_outputs for method in self.report.methods):
+            yield FIND_THE_OP
         if self.fallbacks and not self.comparisons:
             yield "Check the suspected fallback with `--benchmark`."
         elif self.fallbacks:
@@ -8367,21 +8722,28 @@ class Findings:
         failed = [graph for graph in graphs if graph.failure and not graph.facts.defect]
         if any(graph.asked_units in ("all", "cpu_and_ne") for graph in failed):
             yield "Try `--compute_units cpu_only`. If that gives a plan, suspect the ANE's or the GPU's compiler."
-        elif {graph.source for graph in graphs} == {"plan"} and not self.report.errors:  # An error has its own remedy.
-            yield from self._steps_after_a_plan(graphs)
+        elif graphs and not self.report.errors:  # An error has its own remedy.
+            yield from self._further_runs(graphs)
 
-    def _steps_after_a_plan(self, graphs: list[Graph]) -> Iterator[str]:
-        unplaced = [graph for graph in graphs if 2 * Tally(graph.ops).placed.count < len(graph.ops)]
-        is_explained = self.real_causes or self.fallbacks or any(graph.has_failed for graph in graphs)
-        if any(graph.planned_units == "all" for graph in unplaced):
+    def _further_runs(self, graphs: list[Graph]) -> Iterator[str]:
+        plans = [graph for graph in graphs if graph.source == "plan"]
+        sparse = [graph for graph in plans if 2 * Tally(graph.ops).placed.count < len(graph.ops)]
+        if any(graph.plan is None for graph in graphs):
+            yield f"Run this on a Mac{' without --static' if self.report.machine.macos else ''} to get Core ML's plan."
+        if any(graph.planned_units == "all" for graph in sparse):
             yield "A plan under `all` is often empty. Try `--compute_units cpu_and_ne`."
-        elif unplaced:
+        elif sparse:
             yield "The plan says too little. Add `--benchmark` to measure the model instead."
-        elif not (is_explained or self.comparisons):
-            step = "If the model is still slow, add `--benchmark` to measure it"
-            if any(graph.facts.app_compute_units == "all" and graph.planned_units != "all" for graph in graphs):
-                step += ", and `--compute_units all` to plan it as the app runs it"
-            yield f"{step}."
+        elif self.needs_attention or self.fallbacks:
+            return
+        elif self.comparisons:
+            yield "If your app is still slow, record it with `--trace`."
+        else:
+            is_recorded = any(graph.source == "recorded" for graph in graphs)
+            how = "run this on a Mac, on the model itself, with" if is_recorded else "add"
+            yield f"If the model is slow or its outputs are wrong, {how} `--benchmark`."
+            if any(graph.facts.app_compute_units == "all" and graph.planned_units != "all" for graph in plans):
+                yield "To plan it as the app runs it, add `--compute_units all`."
 
 
 # -- Baselines
@@ -8441,6 +8803,8 @@ class SnapshotTaker:
     def take(self) -> Snapshot:
         models = self.models
         sizes = [model.size_bytes for model in models]
+        outcomes = (method.has_wrong_outputs for model in models for method in model.methods)
+        compared = [is_wrong for is_wrong in outcomes if is_wrong is not None]
         snapshot = Snapshot(
             Words.first_few([model.name for model in models]),
             self.findings.report.version,
@@ -8457,7 +8821,7 @@ class SnapshotTaker:
             compile_failure=any(graph.compile_failure for graph in self.graphs),
             ops_digest=self._ops_digest(),
             methods=[method.name for model in models for method in model.methods],
-            has_wrong_outputs=self._has_wrong_outputs(),
+            has_wrong_outputs=max(compared, default=None),
         )
         if self.graphs and all(self._is_judged(graph) for model in models for graph in model.graphs):
             snapshot.sees_causes = all(model.format != XcodeReader.FORMAT for model in models)
@@ -8504,10 +8868,11 @@ class SnapshotTaker:
         return not ops or bool(ops.placed.judged if graph.is_planned else ops.judged)
 
     def _warnings(self) -> list[str]:
-        notes = [note for graph in self.graphs for note in (*Suspects.of(graph), *Notes.risks(graph))]
+        """A rare suspect that is listed only for --show_ops is minor, so that a flag for display changes nothing."""
+        notes = self.findings.notes_of(self.graphs)
+        names = [note.name for note in notes if note.advice in WARNINGS and note.importance > Importance.MINOR]
         chips = {op.needs_chip for op in self.all.without_normal.ops}
-        advice = [note.advice for note in notes] + [chip.advice for chip in CHIPS if chip.name in chips]
-        return list(dict.fromkeys(one.name for one in advice))
+        return list(dict.fromkeys(names + [chip.advice.name for chip in CHIPS if chip.name in chips]))
 
     @staticmethod
     def _is_seen_statically(cause: Cause) -> bool:
@@ -8524,10 +8889,6 @@ class SnapshotTaker:
     def _refusal_switches(graph: Graph) -> int:
         ops = Tally(graph.ops).without_normal.ops
         return sum(first.is_refused != second.is_refused for first, second in itertools.pairwise(ops))
-
-    def _has_wrong_outputs(self) -> bool | None:
-        timings = [timing for model in self.models for one in model.measurements for timing in one.timings]
-        return max((timing.has_bad_outputs for timing in timings if timing.outputs), default=None)
 
     def _ops_digest(self) -> str:
         ops = [
@@ -8974,9 +9335,9 @@ class Conclusions(NamedTuple):
 
 # What the default report shows, so that it fits on a screen.
 TOP_ROWS = 8
-TOP_CAUSES = 4
 TOP_METHODS = 4
 TOP_STRETCHES = 5  # Runs of ops on one device.
+TOP_WORDS = 240  # Of the answer and the findings together, so that a static paste stays under 300.
 
 # -- What a page is made of
 
@@ -8989,33 +9350,24 @@ class Lines(NamedTuple):
 
 
 class Table(NamedTuple):
-    """Rows of cells under a header."""
+    """Rows of cells, each cell under the title of its column."""
 
-    header: list[str]
-    rows: list[list[str]]
-    numbers: Sequence[int] = ()  # The columns that are aligned to the right.
+    rows: list[dict[str, str]]
     top: int | None = None  # Text shows only so many rows.
 
     def columns(self, limit: int | None) -> Iterator[tuple[bool, list[str]]]:
-        """Each column that is not empty: whether it has numbers, and its header and first cells."""
-        for index, title in enumerate(self.header):
-            if any(row[index] for row in self.rows):
-                yield index in self.numbers, [title, *(row[index] for row in self.rows[:limit])]
-
-
-class Entry(NamedTuple):
-    """One finding: its title, and lines such as "Why" and "Fix" by their labels."""
-
-    title: str
-    details: dict[str, str]
+        """Each column that is not empty: whether it has numbers, and its title and first cells."""
+        for title in self.rows[0]:
+            cells = [row[title] for row in self.rows]
+            if any(cells):
+                yield any(re.fullmatch(r"[<>]?[\d,.]+[%x]?", cell) for cell in cells), [title, *cells[:limit]]
 
 
 class Entries(NamedTuple):
-    """Numbered findings."""
+    """Numbered findings. Each has a title, and lines such as "Why" and "Fix" by their labels."""
 
-    rows: list[Entry]
+    rows: list[tuple[str, dict[str, str]]]
     first_number: int = 1
-    top: int | None = None  # Text shows only so many.
 
 
 Block = Lines | Table | Entries
@@ -9026,7 +9378,8 @@ class Section(NamedTuple):
 
     title: str | None
     blocks: Sequence[Block]
-    style: Literal["plain", "folded", "flush"] = "plain"  # Folded in Markdown; flush is not indented in text.
+    folded: bool = False  # In Markdown.
+    flush: bool = False  # In text, it has no heading and no indent.
 
     @property
     def content(self) -> list[Block]:
@@ -9036,87 +9389,77 @@ class Section(NamedTuple):
 # -- From the findings to sections
 
 
-class GraphView:
-    """What is shown of one graph by itself."""
+class OpsView:
+    """Each graph's ops, counted by device or listed one by one. It needs no findings."""
 
-    def __init__(self, graph: Graph, options: Options) -> None:
-        self.graph = graph
-        self.options = options
-
-    def device_lines(self) -> Iterator[Lines]:
+    @classmethod
+    def devices(cls, graphs: list[Graph], show_non_ane: bool) -> Section:
         """For a plan, these are byte for byte the lines of ExecuTorch's script of the same name."""
-        every = Tally(self.graph.ops)
-        if not self.graph.is_planned:
-            yield from self._type_list("Refused op types:", every.refused)
-            return
-        placed = every.placed
         lines = []
-        for device in DEVICES:
-            if count := placed.on(device).count:
-                lines.append(f"{device}: {count:5d} / {placed.count} ({100.0 * count / placed.count:5.1f}%)")
-        yield Lines(lines or ["(no dispatched operations found)"], verbatim=True)
-        yield from self._type_list("Non-ANE op types:", placed.off_ane)
-
-    def _type_list(self, heading: str, ops: Tally) -> Iterator[Lines]:
-        if self.options.show_non_ane and ops:
-            counts = Counter(op.operator or op.type for op in ops.ops).most_common()
-            yield Lines([heading, *(f"  {count:5d}  {name}" for name, count in counts)], verbatim=True)
-
-    def op_table(self) -> Table:
-        header = [
-            "No.",
-            "Op",
-            "Output",
-            "Tensor",
-            "Device",
-            "Forecast",
-            "Cost",
-            "Needs chip",
-            "Module",
-            "Why it can't run on the ANE",
-        ]
-        ops = self.graph.ops if self.options.show_ops else []
-        return Table(header, list(itertools.starmap(self._op_row, enumerate(ops, 1))), (0, 6))
-
-    def _op_row(self, number: int, op: Op) -> list[str]:
-        cost = "" if op.cost is None else Words.percent(op.cost)
-        device = op.device or ("-" if self.graph.is_planned else "")
-        reason = op.core_ml_message or op.detail or op.reason
-        if self.graph.is_planned and op.reason_source == "rules":
-            reason = f"Likely: {reason}"
-        cells = [op.output, op.tensor, device, op.forecast, cost, op.needs_chip, op.module, reason]
-        return [str(number), op.type, *(cell or "" for cell in cells)]
+        for graph in graphs:
+            if rows := [row and f"  {row}" for row in cls._device_lines(graph, show_non_ane)]:
+                lines += ["", f"=== {graph.label} ===", *rows]
+        return Section("Devices", [Lines(lines[1:], verbatim=True)], folded=len(graphs) > 1, flush=True)
 
     @staticmethod
-    def all_device_lines(views: list[GraphView]) -> Lines:
-        lines = []
-        for view in views:
-            if rows := [f"  {row}" for block in view.device_lines() for row in block.rows]:
-                lines += [f"=== {view.graph.label} ===", *rows]
-        return Lines(lines, verbatim=True)
+    def _device_lines(graph: Graph, show_non_ane: bool) -> Iterator[str]:
+        every = Tally(graph.ops)
+        placed = every.placed
+        for device in DEVICES:
+            if count := placed.on(device).count:
+                yield f"{device}: {count:5d} / {placed.count} ({100.0 * count / placed.count:5.1f}%)"
+        if graph.is_planned and not placed:
+            yield "(no dispatched operations found)"
+        off_ane = placed.off_ane if graph.is_planned else every.refused
+        if show_non_ane and off_ane:
+            yield from ["", "Non-ANE op types:"] if graph.is_planned else ["Refused op types:"]
+            for name, count in Counter(op.operator or op.type for op in off_ane.ops).most_common():
+                yield f"  {count:5d}  {name}"
+
+    @staticmethod
+    def every_op(graph: Graph) -> Section:
+        rows = []
+        for number, op in enumerate(graph.ops, 1):
+            reason = op.core_ml_message or op.detail or op.reason
+            if graph.is_planned and op.reason_source == "rules":
+                reason = f"Likely: {reason}"
+            cells = {
+                "No.": str(number),
+                "Op": op.type,
+                "Output": op.output,
+                "Tensor": op.tensor,
+                "Device": op.device or ("-" if graph.is_planned else None),
+                "Forecast": op.forecast,
+                "Cost": None if op.cost is None else Words.percent(op.cost),
+                "Needs chip": op.needs_chip,
+                "Module": op.module,
+                "Why it can't run on the ANE": reason,
+            }
+            rows.append({title: cell or "" for title, cell in cells.items()})
+        return Section(f"Every op of {graph.label}", [Table(rows)], folded=True)
 
 
 class ModelView:
-    """Where the ops of one model run. To add a line to a report, yield it from `details`."""
+    """Where the ops of one model run. To add a line below the verdict, yield it from `details`."""
 
-    def __init__(self, verdict: ModelVerdict, findings: Findings, options: Options) -> None:
+    def __init__(self, verdict: ModelVerdict, findings: Findings) -> None:
         self.verdict = verdict
         self.model = verdict.model
         self.forecasts = findings.forecasts
-        self.options = options
+        self.show_ops = findings.options.show_ops
+        self.shows_route = self.show_ops or verdict.needs_route
 
     def details(self) -> Iterator[str]:
-        """The lines that follow the verdict's own sentences."""
         model = self.model
         yield from (gap.text for gap in self.verdict.unchecked)
-        if model.graphs and not model.measurements:
-            yield "The model was not run, so neither its speed nor its outputs were checked."
         for reason, graphs in group_by(model.graphs, lambda graph: graph.failure and graph.failure.reason).items():
             where = Words.first_few([graph.short_label for graph in graphs], separator="; ")
             if reason:
                 yield f"No plan for {where}: {reason}" if len(model.graphs) > 1 else f"No plan: {reason}"
-        yield from self._per_method(self._route)
-        yield from self._per_method(self._steps)
+        if self.shows_route:
+            yield from self._per_method(self._route)
+        if self.show_ops or not model.graphs:
+            yield from self._per_method(self._steps)
         if names := list(dict.fromkeys(name for graph in model.graphs for name in graph.extracted)):
             yield f"--extract kept {Words.first_few(names, 4)}."
 
@@ -9124,156 +9467,147 @@ class ModelView:
         """Say once what several methods share, and name them unless it is all of them."""
         methods = [method for method in self.model.methods if method.graphs or method.steps]
         groups = {text: alike for text, alike in group_by(methods, tell).items() if text}
-        for text, alike in list(groups.items())[: None if self.options.show_ops else TOP_METHODS]:
+        for text, alike in list(groups.items())[: None if self.show_ops else TOP_METHODS]:
             yield text if len(methods) == 1 else f"In {Words.first_few([method.name for method in alike])}: {text}"
 
     def _route(self, method: MethodResult) -> str:
         graphs = [graph for graph in method.graphs if graph.ops]
-        if graphs and all(graph.is_placed for graph in graphs):
+        if all(graph.is_placed for graph in graphs):
             return self._switches(graphs)
-        if graphs and all(graph in self.forecasts for graph in graphs):
-            return Words.join(" ", self._forecast(Tally.of(graphs)), self._switches(graphs))
-        static = [graph for graph in graphs if not graph.is_planned and graph.facts.kind == ML_PROGRAM]
-        obstacle = next(filter(None, map(Forecast.obstacle, static)), None)
-        text = f"We make no forecast of where the ops run, since {obstacle}." if obstacle else ""
-        sized = [one for graph in static if graph.facts.size_inference == "done" for one in graph.flexible_inputs]
-        if sized:
-            shapes = Words.first_few([feature.name + Words.dims(feature.shape) for feature in sized])
-            return f"The figures are for the default shape, {shapes}. {text}"
-        return text
+        if all(graph in self.forecasts for graph in graphs):
+            every = Tally.of(graphs)
+            on_ane = f"{every.forecast_on('ANE').count:,} of {Words.count(every.count, 'op')}"
+            return Words.join(" ", f"Our forecast for an M4 Mac puts {on_ane} on the ANE.", self._switches(graphs))
+        obstacle = next(filter(None, map(Forecast.obstacle, graphs)), None)
+        return f"We make no forecast of where the ops run, since {obstacle}." if obstacle and self.show_ops else ""
 
-    @staticmethod
-    def _forecast(ops: Tally) -> str:
-        on_ane = Words.count(ops.forecast_on("ANE").count, "op")
-        on_cpu = ops.forecast_on("CPU")
-        text = f"Our forecast for an M4 Mac: {on_ane} on the ANE and {on_cpu.count:,} on the CPU"
-        if on_cpu.supported and on_cpu.refused:
-            text += f", including {on_cpu.supported.count:,} that the ANE can run but that would not be worth a switch"
-        return f"{text}."
-
-    @staticmethod
-    def _switches(graphs: list[Graph]) -> str:
+    def _switches(self, graphs: list[Graph]) -> str:
         count = sum(Tally(graph.ops).switches for graph in graphs)
         if not count:
             return ""
-        where = " inside its parts" if len(graphs) > 1 else ""
-        text = f"The model makes {Words.count(count, 'switch')} between devices{where}, and each switch costs time."
-        stretches = Tally(graphs[0].ops).stretches
-        if len(graphs) > 1 or len(stretches) > TOP_STRETCHES:
-            return text
-        return f"{text} In order: {', '.join(f'{length:,} on the {device}' for device, length in stretches)}."
+        text = f"That makes {Words.count(count, 'switch')} between devices"
+        stretches = Tally.of(graphs).stretches
+        if not self.show_ops and (len(graphs) > 1 or len(stretches) > TOP_STRETCHES):
+            return f"{text}."
+        return f"{text}. In order: {', '.join(f'{length:,} on the {device}' for device, length in stretches)}."
 
-    def _steps(self, method: MethodResult) -> str:
-        """The order of a method's steps, where it fits whole. A single partition reads like a package."""
-        fits = self.options.show_ops or len(method.steps) <= TOP_ROWS
-        if len(method.steps) > 1 and not fits:
-            return f"It runs {Words.count(len(method.graphs), 'Core ML partition')} in {len(method.steps):,} steps."
-        if len(method.steps) > 1 or method.outside:
-            names = [(step.graph and step.graph.part) or step.name for step in method.steps]
-            return f"Its steps are: {' > '.join(names)}"
-        return ""
+    @staticmethod
+    def _steps(method: MethodResult) -> str:
+        """A method that is a single partition reads like a package."""
+        names = [(step.graph and step.graph.part) or step.name for step in method.steps]
+        return f"Its steps are: {Words.first_few(names, 100, ' > ')}" if len(names) > 1 or method.outside else ""
 
     def type_table(self) -> Table:
         """The op types by device: the heavy ones first, then those that are off the ANE."""
         verdict = self.verdict
         every = Tally.of(verdict.placed).placed or Tally.of(verdict.unplaced)
         has_costs = verdict.has_costs(every)
-        columns = self._type_columns(every)
         ranked = []
         for name, ops in every.split(lambda op: op.type).items():
             share = ops.cost_share(every) if has_costs else ops.flops_share(every)
             is_heavy = (share or 0) >= verdict.NOTABLE_SHARE
             is_off = bool(ops.without_normal.off_ane)
-            row = [
-                name,
-                *(f"{pick(ops).count:,}" for pick in columns.values()),
-                "" if share is None else Words.percent(share),
-            ]
+            row = {"Op type": name} | {title: f"{part.count:,}" for title, part in self._counts(ops, every).items()}
+            row["Estimated cost" if has_costs else "FLOPs"] = "" if share is None else Words.percent(share)
             ranked.append(((is_heavy, is_heavy or is_off, share or 0, ops.count), row))
         ranked.sort(key=lambda item: item[0], reverse=True)
-        header = ["Op type", *columns, "Estimated cost" if has_costs else "FLOPs"]
-        top = None if self.options.show_ops else TOP_ROWS
-        return Table(header, [row for _, row in ranked], range(1, len(header)), top)
+        return Table([row for _, row in ranked], None if self.show_ops else TOP_ROWS)
 
-    def _type_columns(self, every: Tally) -> dict[str, Callable[[Tally], Tally]]:
+    def _counts(self, ops: Tally, every: Tally) -> dict[str, Tally]:
+        """The columns that count the ops of one type."""
         if every.placed:
-            devices = DEVICES if every.on("unknown") else DEVICES[:3]
-            return {device: functools.partial(Tally.on, device=device) for device in devices}
-        columns: dict[str, Callable[[Tally], Tally]] = {"Count": lambda ops: ops}
-        if all(graph in self.forecasts for graph in self.model.graphs if graph.ops):
-            columns["Forecast on ANE"] = lambda ops: ops.forecast_on("ANE")
+            return {device: ops.on(device) for device in DEVICES if device != "unknown" or every.on(device)}
+        counts = {"Count": ops}
+        if self.shows_route and all(graph in self.forecasts for graph in self.model.graphs if graph.ops):
+            counts["Forecast on ANE"] = ops.forecast_on("ANE")
         if every.without_normal.refused:
-            columns["Can't run on ANE"] = lambda ops: ops.without_normal.refused
-        return columns
+            counts["Can't run on ANE"] = ops.without_normal.refused
+        return counts
 
-    def summary_row(self) -> list[str]:
-        model = self.model
-        every = Tally.of(model.graphs)
+    def summary_row(self) -> dict[str, str]:
+        verdict = self.verdict
+        every = Tally.of(verdict.graphs)
         ops = every.without_normal
-        is_placed = ops.placed and not self.verdict.unplaced  # The count of a part would mislead.
+        is_placed = ops.placed and not verdict.unplaced  # The count of a part would mislead.
         sources = {"plan": "Core ML's plan", "recorded": "recorded plan", "static": "static check"}
-        cause = self.verdict.main
-        return [
-            model.name,
-            " + ".join(sorted({sources[graph.source] for graph in model.graphs})),
-            f"{every.count:,}",
-            f"{ops.on('ANE').count:,}" if is_placed else "",
-            f"{ops.refused.count:,}" if ops.judged else "",
-            cause.name if cause else "",
-            ", ".join(gap.name for gap in self.verdict.unchecked),
-        ]
+        return {
+            "Model": self.model.name,
+            "Result from": " + ".join(sorted({sources[graph.source] for graph in verdict.graphs})),
+            "Ops": f"{every.count:,}",
+            "On ANE": f"{ops.on('ANE').count:,}" if is_placed else "",
+            "Can't run on ANE": f"{ops.refused.count:,}" if ops.judged else "",
+            "Needs attention": Words.first_few([finding.name for finding in verdict.attention], 2),
+            "Not checked": ", ".join(gap.name for gap in verdict.unchecked),
+        }
 
 
 class FindingsView:
-    """The causes, precision risks, suspects and notes: each with where it is, why it matters, and the fix."""
+    """The causes, precision risks, suspects and notes, each in proportion to how much it matters."""
 
-    def __init__(self, findings: Findings, options: Options) -> None:
+    def __init__(self, findings: Findings, lines_above: list[str]) -> None:
         self.findings = findings
         self.report = findings.report
-        self.options = options
-        self.given: dict[Fix | None, int] = {}  # For each fix, the number of the first cause that has it.
-        for number, cause in enumerate(findings.real_causes, 1):
-            self.given.setdefault(cause.remedy.fix, number)
+        self.fixes: dict[str, int] = {}  # For each fix, the number of the first finding that has it.
+        self.entries = [self._entry(finding, number) for number, finding in enumerate(findings.listed, 1)]
+        self.shown_count = self._shown_count(lines_above)
 
-    def blocks(self) -> list[Block]:
+    def _shown_count(self, lines_above: list[str]) -> int:
+        """How many are printed in full: the first that needs attention, and the others as far as there is room."""
         findings = self.findings
-        causes = [self._cause(cause, number) for number, cause in enumerate(findings.real_causes, 1)]
-        named = {cause.advice for cause in findings.causes}
-        warnings = [self._warning("Check the outputs", note) for note in findings.risks]
-        warnings += [self._warning("Suspect", note) for note in findings.suspects if note.advice not in named]
-        notes = self.note_texts(with_padding=self.options.show_ops)
-        texts = [*notes, *(text for entry in causes + warnings for text in entry.details.values())]
-        has_code = any(CODE_LABEL in text for text in texts)
-        return [
-            Entries(causes, top=None if self.options.show_ops else TOP_CAUSES),
-            Entries(warnings, len(causes) + 1),
-            Lines(notes),
-            Lines([f"The sample code is under those headings in docs/causes.md of {PROGRAM}."] if has_code else []),
-        ]
+        possible = (finding.brief for finding in findings.at(Importance.POSSIBLE))
+        texts = [findings.placement_verdict, *lines_above, *possible]
+        # What Core ML itself said is worth a longer paste than our check alone is.
+        room = 2 * TOP_WORDS if any(graph.plan for graph in self.report.graphs) else TOP_WORDS
+        count = 0
+        for title, details in self.entries[: len(findings.at(Importance.NEEDS_ATTENTION))]:
+            texts += [title, *details.values()]
+            if count and len(" ".join(texts).split()) > room:
+                break
+            count += 1
+        return count
 
-    def _cause(self, cause: Cause, number: int) -> Entry:
-        first = self.given[cause.remedy.fix]
-        is_repeat = first != number and self.findings.real_causes[first - 1].fix == cause.fix
-        fix = f"The same as for {first}." if is_repeat else cause.fix
-        if cause.kind == "excluded":
-            where = self.report.where(cause.graphs) if len(cause.graphs) < len(self.report.graphs) else ""
-            return Entry(cause.advice.title, {"Where": where, "Why": cause.advice.why, "Fix": fix})
-        size = Words.count(cause.op_count, "op")
-        if len(self.report.graphs) == 1:
-            size = Words.join(", ", size, self._share(cause))
-        if cause.risks:
-            fix = f"First deal with the {Words.agree(len(cause.risks), 'risk', 'risks')} below. {fix}"
-        if cause.advice is COMPILE_FAILED and self.findings.suspects:
-            fix = f"First try the fixes of the suspects below, and go on only if they fail. {fix}"
-        details = {"Where": self._where(cause), "Why": self._why(cause), "Gain": self._gain(cause), "Fix": fix}
-        details |= {f"Risk {place}": risk for place, risk in enumerate(cause.risks, 1)}
-        return Entry(f"{cause.advice.title} ({size})", details)
+    def shown(self) -> Section:
+        return Section("Findings", [Entries(self.entries[: self.shown_count])])
 
-    @staticmethod
-    def _share(cause: Cause) -> str:
-        if cause.cost_share is not None:
-            return f"{Words.percent(cause.cost_share)} of the estimated cost"
-        return "" if cause.flops_share is None else f"{Words.percent(cause.flops_share)} of the FLOPs"
+    def folded(self) -> Section:
+        return Section("More findings", [Entries(self.entries[self.shown_count :], self.shown_count + 1)], folded=True)
+
+    def briefs(self) -> Iterator[str]:
+        """A sentence for each possible finding, and one for all the others that are folded away."""
+        for finding in self.findings.at(Importance.POSSIBLE):
+            yield Words.join(" ", finding.brief, self._in(finding) if len(self.report.models) > 1 else "")
+        sentences = []
+        if further := self.findings.at(Importance.NEEDS_ATTENTION)[self.shown_count :]:
+            sentences.append(
+                f"For lack of room, we don't show the fix for {Words.quoted(one.name for one in further)}."
+            )
+        if minor := len(self.findings.at(Importance.MINOR)):
+            sentences.append(f"We also made {Words.count(minor, 'minor finding')}.")
+        options = self.findings.options
+        if self.entries[self.shown_count :] and options.format == "text" and not options.show_ops:
+            sentences.append("Add --show_ops to see every finding in full.")
+        if sentences:
+            yield " ".join(sentences)
+
+    def _in(self, finding: Finding) -> str:
+        """The graphs that have a finding, unless all do."""
+        is_everywhere = finding.advice is OUTSIDE or len(finding.graphs) == len(self.report.graphs)
+        return "" if is_everywhere else f"(In {self.report.where(finding.graphs)}.)"
+
+    def _entry(self, finding: Finding, number: int) -> tuple[str, dict[str, str]]:
+        first = self.fixes.setdefault(finding.fix, number)
+        fix = finding.fix if first == number or not finding.fix else f"The same as for {first}."
+        if isinstance(finding, Note):
+            where = Words.join(" ", finding.detail, self._in(finding))
+            return finding.advice.title, {"Where": where, "Why": finding.advice.why, "Fix": fix}
+        if finding.kind == "excluded":
+            return finding.headline, {"Where": self._in(finding), "Why": finding.advice.why, "Fix": fix}
+        if risks := finding.risks:
+            fix = f"First see the findings on what fp16 would bring: {Words.quoted(one.name for one in risks)}. {fix}"
+        if finding.advice is COMPILE_FAILED and any(note.advice in ALL_SUSPECTS for note in self.findings.notes):
+            fix = f"First try the other findings' fixes, and go on only if they fail. {fix}"
+        details = {"Where": self._where(finding), "Why": self._why(finding), "Gain": self._gain(finding), "Fix": fix}
+        return finding.headline, details
 
     def _where(self, cause: Cause) -> str:
         first, *others = cause.costliest
@@ -9286,8 +9620,7 @@ class FindingsView:
                 numbers.append(f"{cause.ops.count - len(cause.costliest):,} more")
             text += f"; also {Words.agree(len(numbers), 'op', 'ops')} {Words.listed(numbers)}"
         if graph := self.report.where([cause.graph]):
-            share = self._share(cause)
-            text = f"In {graph}{share and f', where it is {share}'}: {text}"
+            text = f"In {graph}: {text}"
         if len(cause.graphs) > 1:
             text += f". Also in {self.report.where(cause.graphs[1:])}"
         return f"{text}."
@@ -9298,7 +9631,9 @@ class FindingsView:
         detail = example.detail if example.rule == cause.name else None
         if detail or not example.core_ml_message:
             sentences.append(Words.sentence(detail or cause.advice.why))
-        guess = "Core ML itself gave no reason, so this is our best guess." if cause.is_guess else None
+        if cause.advice in SIZE_RULES and cause.graph.flexible_inputs:
+            sentences.append(f"That is at the default shape, {cause.graph.default_shapes}.")
+        guess = "Core ML itself gave no reason." if cause.is_guess else None
         return Words.join(" ", *sentences, self._origin(cause), guess)
 
     @staticmethod
@@ -9314,37 +9649,20 @@ class FindingsView:
             return f"It comes from the {Words.agree(len(cause.depends_on), 'input', 'inputs')} {inputs}."
         if cause.origin == FROM_FLOATS:
             return f"The integers are made from floats that depend on {inputs}."
+        if cause.origin == "while_loop":
+            return "It is part of a loop, which then can't run there either."
         if cause.origin not in (None, cause.costliest[0].type):
             return f"It comes from an earlier {cause.origin} op."
         return None
 
     @staticmethod
     def _gain(cause: Cause) -> str:
-        if cause.is_negligible:
-            source = "Core ML's estimates" if cause.graph.is_planned else "our forecast"
-            return f"By {source}, fixing it would save under 1% of the time, so you can leave it."
         if cause.route_ms:
             before, after = map(Words.digits, cause.route_ms)
             return f"By Core ML's estimates, fixing it takes a prediction from {before} to {after} ms."
         if (cause.forecast_moved or 0) > cause.op_count:
             return f"By our forecast, fixing it moves {cause.forecast_moved:,} ops to the ANE."
         return ""
-
-    def _warning(self, kind: str, note: Note) -> Entry:
-        graphs = self.report.where(note.graphs)
-        details = {"Where": Words.join(" ", note.detail, graphs and f"(In {graphs}.)"), "Why": note.advice.why}
-        return Entry(f"{kind}: {note.advice.title}", details | {"Fix": note.fix})
-
-    def note_texts(self, with_padding: bool) -> list[str]:
-        texts = []
-        for note in self.findings.notes(with_padding):
-            graphs = "" if note.advice is OUTSIDE else self.report.where(note.graphs)
-            title = f"{note.advice.title} (in {graphs}):" if graphs else f"{note.advice.title}:"
-            fix = note.fix if note.remedy.fix not in self.given else ""
-            texts.append(Words.join(" ", title, note.detail, note.advice.why, fix and f"Fix: {fix}"))
-        incomplete = (graph for graph in self.report.graphs if graph.facts.defect and not graph.failure)
-        defects = {graph.model.name: graph.facts.defect for graph in incomplete}
-        return texts + [f"Incomplete file: in {model}, {defect}" for model, defect in defects.items()]
 
 
 class MeasurementsView:
@@ -9365,7 +9683,7 @@ class MeasurementsView:
             yield Section("Trace", [self._trace(self.report.trace)])
 
     def partitions(self) -> Section:
-        return Section("The times of each partition", list(self._timings(self.summed)), "folded")
+        return Section("The times of each partition", list(self._timings(self.summed)), folded=True)
 
     @staticmethod
     def _inputs(measurement: Measurement) -> str:
@@ -9379,13 +9697,13 @@ class MeasurementsView:
                     [f"{measurement.label}, under {power.compute_units.upper()} with {self._inputs(measurement)}"]
                 )
                 states = {"Idle": power.idle_mw, "Predicting": power.busy_mw}
-                rows = [[name, *self._milliwatts(readings)] for name, readings in states.items() if readings]
-                yield Table(["Whole Mac", "ANE mW", "GPU mW", "CPU mW"], rows, range(1, 4))
+                yield Table([self._power_row(name, readings) for name, readings in states.items() if readings])
                 yield Lines([self.findings.power[measurement].text])
 
     @staticmethod
-    def _milliwatts(readings: dict[str, float]) -> list[str]:
-        return [f"{readings[device]:,.0f}" if device in readings else "" for device in DEVICES[:3]]
+    def _power_row(state: str, readings: dict[str, float]) -> dict[str, str]:
+        cells = {f"{device} mW": f"{readings[device]:,.0f}" if device in readings else "" for device in DEVICES}
+        return {"Whole Mac": state, **cells}
 
     def _timings(self, measurements: list[Measurement]) -> Iterator[Block]:
         for measurement in measurements:
@@ -9424,12 +9742,12 @@ class MeasurementsView:
         best = min((timing.ms for timing in timings if timing.ms), default=1)
         rows = []
         for timing in timings:
-            times = (timing.median_ms, timing.min_ms, timing.max_ms, timing.load_ms)
-            cells = ("" if ms is None else Words.digits(ms) for ms in times)
-            relative = f"{timing.ms / best:.2f}x" if timing.ms else ""
-            rows.append([timing.compute_units.upper(), *cells, relative, cls._outputs(timing), timing.error or ""])
-        header = ["Compute units", "Median ms", "Min ms", "Max ms", "Load ms", "Relative", "Output error"]
-        return Table([*header, "Failed because"], rows, range(1, len(header)))
+            times = {"Median": timing.median_ms, "Min": timing.min_ms, "Max": timing.max_ms, "Load": timing.load_ms}
+            row = {"Compute units": timing.compute_units.upper()}
+            row |= {f"{name} ms": "" if ms is None else Words.digits(ms) for name, ms in times.items()}
+            row["Relative"] = f"{timing.ms / best:.2f}x" if timing.ms else ""
+            rows.append(row | {"Output error": cls._outputs(timing), "Failed because": timing.error or ""})
+        return Table(rows)
 
     @staticmethod
     def _outputs(timing: Timing) -> str:
@@ -9478,45 +9796,38 @@ class MeasurementsView:
 class AboutView:
     """The models, the machine and the command."""
 
-    def __init__(self, report: Report) -> None:
-        self.report = report
+    @classmethod
+    def machine_lines(cls, report: Report) -> Iterator[str]:
+        users = group_by(report.models or [ModelResult("", machine=report.machine)], cls._machine)
+        for text, models in users.items():
+            whose = f" of {Words.first_few([model.name for model in models])}" if len(users) > 1 else ""
+            yield f"Machine{whose}: {text}; {PROGRAM} {report.version}"
 
-    def machine_lines(self) -> list[str]:
-        models = self.report.models or [ModelResult("", machine=self.report.machine)]
-        users = group_by(models, self._machine_line)
-        if len(users) == 1:
-            return [f"Machine: {line}" for line in users]
-        return [
-            f"Machine of {Words.first_few([model.name for model in group])}: {line}" for line, group in users.items()
-        ]
-
-    def _machine_line(self, model: ModelResult) -> str:
+    @staticmethod
+    def _machine(model: ModelResult) -> str:
         machine = model.machine
+        hardware = [machine.device, machine.os, machine.chip]
+        if machine.memory_bytes:
+            hardware.append(f"{machine.memory_bytes / 2**30:.0f} GB")
+        if machine.macos:
+            hardware.append(Words.join(" ", f"macOS {machine.macos}", machine.build and f"({machine.build})"))
+        else:
+            hardware.append(machine.system)
+        flags = {"virtual machine": machine.virtual, "Rosetta": machine.rosetta, "no ANE": machine.lacks_ane}
+        hardware += [flag for flag, holds in flags.items() if holds]
         units = next(filter(None, (graph.asked_units for graph in model.graphs)), None)
-        hardware = ", ".join(self._hardware(machine)) or "not recorded"
         return Words.join(
             "; ",
-            hardware,
+            Words.join(", ", *hardware) or "not recorded",
             units and f"planned for {units}",
             machine.coremltools and f"coremltools {machine.coremltools}",
         )
 
-    @staticmethod
-    def _hardware(machine: Machine) -> Iterator[str]:
-        yield from filter(None, (machine.device, machine.os, machine.chip))
-        if machine.memory_bytes:
-            yield f"{machine.memory_bytes / 2**30:.0f} GB"
-        if machine.macos:
-            yield Words.join(" ", f"macOS {machine.macos}", machine.build and f"({machine.build})")
-        elif machine.system:
-            yield f"{machine.system}, not a Mac"
-        flags = {"virtual machine": machine.virtual, "Rosetta": machine.rosetta, "no ANE": machine.lacks_ane}
-        yield from (flag for flag, holds in flags.items() if holds)
-
-    def model_lines(self) -> Iterator[str]:
-        for model in self.report.models:
-            if facts := list(dict.fromkeys(filter(None, self._facts(model)))):
-                title = "Model" if len(self.report.models) == 1 else model.name
+    @classmethod
+    def model_lines(cls, report: Report) -> Iterator[str]:
+        for model in report.models:
+            if facts := list(dict.fromkeys(filter(None, cls._facts(model)))):
+                title = "Model" if len(report.models) == 1 else model.name
                 yield f"{title}: {Words.first_few(facts, 10, '; ')}"
 
     @staticmethod
@@ -9532,131 +9843,93 @@ class AboutView:
                 yield f"converted with {converter}"
             yield facts.app_compute_units and f"compute_units={facts.app_compute_units}"
 
-    def interface_lines(self, limit: int, pattern: str) -> Iterator[str]:
-        """The inputs, states and outputs of each method, at most `limit` of each, written into a pattern."""
-        methods = [method for method in self.report.methods if method.graphs]
+    @staticmethod
+    def interface_lines(report: Report) -> Iterator[str]:
+        """The inputs, states and outputs of each method."""
+        methods = [method for method in report.methods if method.graphs]
         for method in methods:
             whose = f" of {method.label}" if len(methods) > 1 else ""
-            first = method.graphs[0]
             groups = {
-                "Inputs": [feature.signature for feature in first.facts.inputs if not feature.is_state],
+                "Inputs": [feature.signature for feature in method.graphs[0].facts.inputs if not feature.is_state],
                 "States": [feature.signature for graph in method.graphs for feature in graph.states],
                 "Outputs": method.graphs[-1].facts.outputs,
             }
             for title, texts in groups.items():
                 if texts:
-                    yield f"{title}{whose}: {Words.first_few(list(map(pattern.format, texts)), limit)}"
+                    yield f"{title}{whose}: {Words.first_few([f'`{text}`' for text in texts], 6)}"
 
-    def command_blocks(self) -> list[Block]:
-        report = self.report
-        versions = {PROGRAM: report.version, "coremltools": report.machine.coremltools, "Python": report.machine.python}
-        used = ", ".join(f"{name} {version}" for name, version in versions.items() if version)
-        return [Lines([report.command] if report.command else [], verbatim=True), Lines([used])]
+    @classmethod
+    def section(cls, report: Report) -> Section:
+        lines = [*cls.model_lines(report), *cls.interface_lines(report)]
+        if report.machine.python:
+            lines.append(f"Python {report.machine.python}")
+        command = Lines([report.command] if report.command else [], verbatim=True)
+        return Section("Model and command", [Lines(lines), command], folded=True)
 
 
 class Page:
-    """The order of the sections: what the reader came for, the answer, the findings, and then the details."""
+    """The order of the sections, in text and Markdown alike: the answer, the findings, the details, the next step."""
 
-    SUMMARY = ("Model", "Result from", "Ops", "On ANE", "Can't run on ANE", "Main cause", "Not checked")
-
-    def __init__(self, conclusions: Conclusions, options: Options) -> None:
+    def __init__(self, conclusions: Conclusions) -> None:
         self.findings, self.changes, self.gates = conclusions
         self.report = self.findings.report
-        self.options = options
-        self.is_text = options.format == "text"
-        self.about = AboutView(self.report)
-        self.graphs = [GraphView(graph, options) for graph in self.report.graphs]
-        self.models = [ModelView(verdict, self.findings, options) for verdict in self.findings.models.values()]
+        self.options = self.findings.options
+        self.is_text = self.options.format == "text"
+        self.is_long = self.options.show_ops or not self.is_text  # Text can't fold details away, so it leaves them out.
+        self.models = [ModelView(verdict, self.findings) for verdict in self.findings.models.values()]
+        self.caveats = [gap.text for gap in self.findings.skipped]
+        if len(self.models) == 1:
+            self.caveats += self.models[0].details()
+        elif gaps := [gap for view in self.models for gap in view.verdict.unchecked]:
+            self.caveats.append(Unchecked.names(gaps))
+        self.found = FindingsView(self.findings, self.caveats)
 
     def sections(self) -> Iterator[Section]:
-        yield from self._text_opening() if self.is_text else self._markdown_opening()
+        graphs = self.report.graphs
+        devices = OpsView.devices(graphs, self.options.show_non_ane)
+        # In text, a plan of one graph opens as ExecuTorch's script does: with the graph's label, and its device lines.
+        devices_lead = self.is_text and len(graphs) == 1 and graphs[0].is_planned
+        if devices_lead:
+            yield devices
+        yield Section(self.report.title if self.is_text and not devices_lead else None, self._answer())
+        yield Section("Gates", [Lines([gate.text for gate in self.gates])])
+        if self.changes:
+            title = f"Changes since {self.changes.baseline.name}, in {self.changes.whole.after.kind_text}"
+            yield Section(title, [Lines(self.changes.lines())])
+        yield self.found.shown()
         yield Section("Not done", [Lines(self.report.errors)])
+        yield from self._tables()
+        if not devices_lead:
+            yield devices
         measurements = MeasurementsView(self.findings)
         yield from measurements.sections()
-        yield from self._closing()
-        if self.options.show_ops or not self.is_text:
-            yield measurements.partitions()
-        yield from (Section(f"Every op of {view.graph.label}", [view.op_table()], "folded") for view in self.graphs)
+        if self.is_long:
+            yield from (measurements.partitions(), self.found.folded(), AboutView.section(self.report))
+        closing = [] if self.is_long else list(AboutView.model_lines(self.report))
+        closing += AboutView.machine_lines(self.report)
+        if steps := " ".join(self.findings.next_steps()):
+            closing.append(f"Next: {steps}")
+        yield Section(None, [Lines(closing)], flush=True)
+        if self.options.show_ops:  # These come last, since they are what is cut to fit a comment.
+            yield from map(OpsView.every_op, graphs)
 
-    def _text_opening(self) -> Iterator[Section]:
-        yield self._gates()
-        yield Section("Measured", [Lines(list(self.findings.measured()))])
-        yield self._changes()
-        findings = FindingsView(self.findings, self.options).blocks()
-        # A plan of one graph opens as ExecuTorch's script does: with the graph's label, and its device lines.
-        has_one_heading = len(self.graphs) == len(self.models) == 1
-        if len(self.models) != 1:
-            yield from self._several()
-            yield Section("Findings", findings)
-        else:
-            (view,) = self.models
-            answer: list[Block] = [self._answer(view), view.type_table(), *findings]
-            if has_one_heading and self.graphs[0].graph.is_planned:
-                yield Section(self.graphs[0].graph.label, [*self.graphs[0].device_lines(), *answer])
-                return
-            yield Section(view.model.name, answer)
-        yield from (Section(view.graph.label, list(view.device_lines())) for view in self.graphs)
-
-    def _markdown_opening(self) -> Iterator[Section]:
+    def _answer(self) -> list[Block]:
         findings = self.findings
         wording = {"not met": "The gate {} is not met.", "can't judge": "The gate {} can't judge."}
         gates = dict.fromkeys(wording[gate.outcome].format(gate.flag) for gate in self.gates if gate.outcome != "met")
-        paragraphs = [" ".join([*gates, *findings.measured()]), findings.placement_verdict]
-        for place, text in enumerate(filter(None, paragraphs)):
-            yield Section(None, [Lines([text if place else f"Verdict: {text}"])])
-        facts = [Unchecked.names(findings.unchecked)]
+        paragraphs = list(filter(None, [" ".join([*gates, *findings.measured()]), findings.placement_verdict]))
+        blocks: list[Block] = [Lines([text if place else f"Verdict: {text}"]) for place, text in enumerate(paragraphs)]
+        return [*blocks, Lines([*self.caveats, *self.found.briefs(), *findings.incomplete_files()])]
+
+    def _tables(self) -> Iterator[Section]:
         if len(self.models) == 1:
-            facts = [*self._skipped(), *self.models[0].details(), *self.about.model_lines()]
-        yield Section(None, [Lines([*filter(None, facts), *self.about.machine_lines()])])
-        yield self._gates()
-        yield self._changes()
-        yield Section("Findings", FindingsView(self.findings, self.options).blocks())
-        if len(self.models) != 1:
-            yield from self._several()
-        else:
             table = self.models[0].type_table()
-            device_lines = list(self.graphs[0].device_lines()) if len(self.graphs) == 1 else []
-            yield Section("Op types", [*device_lines, table], "folded" if len(table.rows) > 2 * TOP_ROWS else "plain")
-        if len(self.graphs) > 1:
-            yield Section("Each partition or function", [GraphView.all_device_lines(self.graphs)], "folded")
-
-    def _closing(self) -> Iterator[Section]:
-        steps = Lines([f"Next: {step}" for step in self.findings.next_steps()])
-        is_one = len(self.models) == 1
-        if self.is_text:
-            has_one_method = sum(bool(method.graphs) for method in self.report.methods) == 1
-            lines = list(self.about.model_lines()) if is_one else []
-            lines += self.about.interface_lines(3, "{}") if has_one_method else ()
-            yield Section(None, [steps, Lines([*lines, *self.about.machine_lines()])], "flush")
-        else:
-            lines = [*([] if is_one else self.about.model_lines()), *self.about.interface_lines(6, "`{}`")]
-            yield Section(None, [steps])
-            yield Section("Inputs, outputs and command", [Lines(lines), *self.about.command_blocks()], "folded")
-
-    def _skipped(self) -> list[str]:
-        return [gap.text for gap in self.findings.skipped]
-
-    def _answer(self, view: ModelView) -> Lines:
-        skipped = self._skipped() if len(self.models) == 1 else []
-        return Lines([*view.verdict.sentences(), *view.verdict.risk_sentences(), *skipped, *view.details()])
-
-    def _gates(self) -> Section:
-        return Section("Gates", [Lines([gate.text for gate in self.gates])])
-
-    def _changes(self) -> Section:
-        if self.changes is None:
-            return Section(None, [])
-        title = f"Changes since {self.changes.baseline.name}, in {self.changes.whole.after.kind_text}"
-        return Section(title, [Lines(self.changes.lines())])
-
-    def _several(self) -> Iterator[Section]:
-        is_static = {graph.source for graph in self.report.graphs} == {"static"}
-        title = "Summary (static check, not Core ML's plan)" if is_static else "Summary"
-        table = Table(list(self.SUMMARY), [view.summary_row() for view in self.models], range(2, 5))
-        yield Section(title, [table, Lines(self._skipped())])
+            yield Section(None if self.is_text else "Op types", [table], folded=len(table.rows) > 2 * TOP_ROWS)
+            return
+        yield Section("Summary", [Table([view.summary_row() for view in self.models])])
         for view in self.models:
             tables = [view.type_table()] if self.options.show_ops else []
-            yield Section(view.model.name, [self._answer(view), *tables], "folded")
+            yield Section(view.model.name, [Lines([view.verdict.text, *view.details()]), *tables], folded=True)
 
 
 # -- Writers
@@ -9685,9 +9958,9 @@ class TextWriter:
 
     @classmethod
     def _paragraphs(cls, section: Section) -> list[str]:
-        indent = "" if section.style == "flush" else "  "
+        indent = "" if section.flush else "  "
         paragraphs = ["".join(f"{indent}{line}\n" for line in cls._block(block)) for block in section.content]
-        if paragraphs and section.title:
+        if paragraphs and section.title and not section.flush:
             paragraphs[0] = f"=== {visible(section.title)} ===\n{paragraphs[0]}"
         return paragraphs
 
@@ -9696,13 +9969,10 @@ class TextWriter:
         if isinstance(block, Lines):
             for row in block.rows:
                 yield from [Words.printable(row)] if block.verbatim else cls._wrap("", Words.printable(row), 2)
-            return
-        if isinstance(block, Table):
+        elif isinstance(block, Table):
             yield from cls._table(block)
         else:
             yield from cls._entries(block)
-        if block.top and len(block.rows) > block.top:
-            yield f"... and {len(block.rows) - block.top} more. Add --show_ops to list them."
 
     @classmethod
     def _wrap(cls, lead: str, text: str, indent: int) -> list[str]:
@@ -9713,9 +9983,9 @@ class TextWriter:
 
     @classmethod
     def _entries(cls, entries: Entries) -> Iterator[str]:
-        for number, entry in enumerate(entries.rows[: entries.top], entries.first_number):
-            yield from cls._wrap(f"{number}. ", visible(entry.title), 3)
-            for label, text in entry.details.items():
+        for number, (title, details) in enumerate(entries.rows, entries.first_number):
+            yield from cls._wrap(f"{number}. ", visible(title), 3)
+            for label, text in details.items():
                 lead = f"   {label}: ".ljust(11)
                 yield from cls._wrap(lead, Words.printable(text), len(lead))
 
@@ -9729,6 +9999,8 @@ class TextWriter:
             columns.append([align(cell, width) for cell in cells])
         for row in zip(*columns, strict=True):
             yield "   ".join(row).rstrip()
+        if table.top and len(table.rows) > table.top:
+            yield f"... and {len(table.rows) - table.top} more. Add --show_ops to list them."
 
 
 class Markup:
@@ -9794,7 +10066,7 @@ class MarkdownWriter:
     def _section(cls, section: Section) -> Iterator[tuple[str, str]]:
         """Each line, with what would close the open markup if the text were cut after it."""
         unfold = ""
-        if section.style == "folded":
+        if section.folded:
             unfold = "\n</details>"
             # GitHub reads no Markdown in a summary, and makes no mention or link inside <code>.
             yield f"\n<details><summary><code>{html.escape(visible(section.title or ''))}</code></summary>", unfold
@@ -9817,11 +10089,9 @@ class MarkdownWriter:
         if isinstance(block, Table):
             yield from cls._table(block)
         elif isinstance(block, Entries):
-            for number, entry in enumerate(block.rows, block.first_number):
-                yield f"{number}. **{Markup.inline(entry.title)}**"
-                yield from (
-                    f"    - {Markup.inline(f'{label}: {text}')}" for label, text in entry.details.items() if text
-                )
+            for number, (title, details) in enumerate(block.rows, block.first_number):
+                yield f"{number}. **{Markup.inline(title)}**"
+                yield from (f"    - {Markup.inline(f'{label}: {text}')}" for label, text in details.items() if text)
         elif len(block.rows) == 1:
             yield Markup.inline(block.rows[0])
         else:
@@ -9848,45 +10118,32 @@ class JsonWriter:
         return text.getvalue()
 
     @classmethod
-    def findings(cls, conclusions: Conclusions, options: Options) -> dict[str, object]:
+    def findings(cls, conclusions: Conclusions) -> dict[str, object]:
         findings, changes, gates = conclusions
         unchecked = findings.unchecked
+        notes = [cls._note_text(note, findings.report) for note in findings.notes if note.advice not in WARNINGS]
         return {
             "verdict": Words.join(" ", *findings.measured(), findings.placement_verdict, Unchecked.names(unchecked)),
+            "needs_attention": findings.needs_attention,
             "causes": list(map(cls._cause, findings.causes)),
             "unchecked": [{"name": gap.name, "graph": gap.label, "detail": gap.detail} for gap in unchecked],
-            "precision_risks": list(map(cls._note, findings.risks)),
-            "suspects": list(map(cls._note, findings.suspects)),
-            "notes": FindingsView(findings, options).note_texts(with_padding=True),
+            "precision_risks": [cls._note(note) for note in findings.notes if note.advice in RISKS],
+            "suspects": [cls._note(note) for note in findings.notes if note.advice in ALL_SUSPECTS],
+            "notes": notes + findings.incomplete_files(),
             "comparisons": list(map(cls._comparison, findings.comparisons)),
             "power": {measurement.label: observation.text for measurement, observation in findings.power.items()},
             "warnings": findings.warnings,
             "close_calls": [graph.label for graph, forecast in findings.forecasts.items() if forecast.is_close_call],
             "changes": changes and cls._changes(changes),
             "gates": [{"flag": gate.flag, "outcome": gate.outcome, "detail": gate.detail} for gate in gates],
-            "recommendation": list(cls._recommendation(findings)),
+            "recommendation": list(findings.recommendation()),
         }
 
     @staticmethod
-    def _recommendation(findings: Findings) -> Iterator[str]:
-        """What to do, in order: the measured setting, the first fix, and what to run next."""
-        settings = group_by(findings.comparisons, lambda one: Words.join(" ", one.output_warning, one.recommendation))
-        for text, alike in settings.items():
-            if text:
-                yield text if len(settings) == 1 else f"{Words.first_few([one.method.label for one in alike])}: {text}"
-        if any(comparison.output_warning for comparison in findings.comparisons):
-            yield FIND_THE_OP
-        causes = findings.real_causes
-        if any(settings):  # A measured setting replaces the advice on compute units.
-            causes = [cause for cause in causes if cause.kind != "excluded"]
-        for cause in causes[: 2 if causes and causes[0].kind == "excluded" else 1]:
-            where = f" in {cause.graph.label}" if len(findings.models) > 1 else ""
-            yield Words.join(" ", f"For {cause.name}{where}: {cause.fix}", *cause.risks)
-        others = [] if causes else findings.suspects + findings.notes(with_padding=False)
-        yield from [f"For {note.advice.name}: {note.fix}" for note in findings.risks + others if note.fix][:1]
-        yield from findings.next_steps()
-        if any(graph.ops and graph.plan is None for graph in findings.report.graphs) and not findings.report.errors:
-            yield "To get Core ML's own plan, run this on a Mac with Apple silicon, without --static."
+    def _note_text(note: Note, report: Report) -> str:
+        graphs = "" if note.advice is OUTSIDE else report.where(note.graphs)
+        title = f"{note.advice.title} (in {graphs}):" if graphs else f"{note.advice.title}:"
+        return Words.join(" ", title, note.detail, note.advice.why, note.fix and f"Fix: {note.fix}")
 
     @staticmethod
     def _cause(cause: Cause) -> dict[str, object]:
@@ -9896,7 +10153,7 @@ class JsonWriter:
             "name": cause.name,
             "reasons": cause.messages or [cause.advice.why],
             "source": cause.source,
-            "fix": Words.join(" ", cause.fix, *cause.risks),
+            "fix": cause.whole_fix,
             "graph": cause.graph.label,
             "op_count": cause.op_count,
             "costliest": [replace(op, cost=op.cost and op.cost / total_cost) for op in cause.costliest],
@@ -9945,15 +10202,14 @@ class JsonWriter:
 def render(report: Report, conclusions: Conclusions | None, options: Options) -> str:
     """Without conclusions, as after a bug in working them out, the report still has Core ML's plan."""
     if options.format == "json":
-        return JsonWriter.write(report, conclusions and JsonWriter.findings(conclusions, options))
+        return JsonWriter.write(report, conclusions and JsonWriter.findings(conclusions))
     if conclusions:
-        sections = list(Page(conclusions, options).sections())
+        sections = list(Page(conclusions).sections())
     else:
-        sections = [Section(graph.label, list(GraphView(graph, options).device_lines())) for graph in report.graphs]
-        sections.append(Section("Not done", [Lines(report.errors)]))
+        sections = [OpsView.devices(report.graphs, options.show_non_ane), Section("Not done", [Lines(report.errors)])]
     if options.format == "text":
         return TextWriter.write(sections)
-    return MarkdownWriter.write(Words.first_few([model.name for model in report.models]) or "trace", sections)
+    return MarkdownWriter.write(report.title, sections)
 
 
 # ---- 13. The command and the library ---------------------------------------------------------------------------------

@@ -33,7 +33,8 @@ def test_a_static_result_says_so_first_and_places_nothing(tmp_path):
     mac = Mac(tmp_path)
     for runner, flags in ((run, []), (mac.run, ["--static"])):
         out = runner(builders.masked(), *flags).out
-        assert out.startswith("\n=== masked.mlpackage ===\n  Static check")
+        assert out.startswith("\n=== masked.mlpackage ===\n  Verdict:")
+        assert "static check" in " ".join(out.split("\n\n")[0].split())
         assert "  ANE: " not in out
         assert {op["device"] for op in runner(builders.masked(), "--json", *flags).ops} == {None}
     assert not mac.calls("compile")
@@ -139,7 +140,7 @@ def test_no_model_is_exit_2_and_version_is_exit_0():
 def test_measuring_off_a_mac_prints_the_static_check_and_fails(flags, tmp_path):
     result = run(EXAMPLE, *flags.split(), cwd=tmp_path)
     assert result.status == 1
-    assert "Static check" in result.out
+    assert "static check" in result.prose
     assert "needs macOS" in result.err
 
 
@@ -274,7 +275,9 @@ def test_a_saved_plan_is_not_passed_off_as_one_under_the_default_units(tmp_path)
 
 def test_each_of_two_models_is_named_in_the_verdict(tmp_path):
     model = shutil.copytree(builders.masked(), tmp_path / "Static")
-    assert run(model, EXAMPLE, "--json").json["findings"]["verdict"].startswith("Static: Static check")
+    verdict = run(model, EXAMPLE, "--json").findings["verdict"]
+    assert verdict.startswith("Static: ")
+    assert " mixer.pte: " in verdict
 
 
 def test_a_saved_report_beside_a_model_compares_them(tmp_path):

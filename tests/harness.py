@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -54,6 +55,16 @@ class Result:
     def prose(self):
         """The text report on one line, so that a phrase is found wherever it was wrapped."""
         return " ".join(self.out.split())
+
+    @property
+    def visible(self):
+        """The Markdown report without its tables and what it folds away."""
+        unfolded = re.sub(r"<details>.*?</details>", "", self.out, flags=re.DOTALL)
+        return "\n".join(line for line in unfolded.splitlines() if not line.startswith("|")).strip()
+
+    @property
+    def attention(self):
+        return self.findings["needs_attention"]
 
     def names(self, kind):
         """The names of the causes, suspects, precision_risks or unchecked things, without the normal ops."""

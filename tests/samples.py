@@ -27,7 +27,7 @@ REPORTS = {
 
 def portable(text):
     """A report without the lines that depend on the machine that runs the tests."""
-    return [line for line in text.strip("\n").splitlines() if not re.match(r"(- )?Machine|.*, Python 3", line)]
+    return [line for line in text.strip("\n").splitlines() if not re.match(r"(- )?(Machine|Python 3)", line)]
 
 
 def report(name, folder):

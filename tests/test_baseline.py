@@ -41,9 +41,8 @@ def test_a_split_kernel_is_fixed_and_the_long_axis_remains(baseline):
 def test_a_head_that_is_joined_again_remains_now_in_the_concat(baseline):
     arguments = (export("llm_head_split_then_joined"), "--baseline", baseline("llm"))
     assert changes(run(*arguments, "--json")) == ([], [], ["oversized axis", "range shape"])
-    first_lines = run(*arguments).out.splitlines()[1:3]
-    assert first_lines[0].startswith("=== Changes since")
-    assert "oversized axis, now in the concat" in first_lines[1]
+    first_line = run(*arguments).out.split("=== Changes since")[1].splitlines()[1]
+    assert "oversized axis, now in the concat" in first_line
 
 
 def test_a_new_cause_fails_the_gate():

@@ -21,6 +21,7 @@ TABLES = (
     "figures",
     "leaders",
     "patterns",
+    "internal",
 )
 
 

@@ -44,7 +44,7 @@ def test_per_channel_weights_are_not_blamed():
 
 def test_a_pte_gets_executorchs_fixes():
     assert "generate_compile_specs(compute_precision=ct.precision.FLOAT16)" in run(PTE / "conv_fp32_gpu.pte").out
-    out = run(PTE / "range_shape.pte").prose
+    out = run(PTE / "range_shape.pte", "--show_ops").prose
     assert "x fp32[2,16] (range [2..64,16])" in out
     assert "generate_enumerated_shapes_compile_spec" in out
     assert run(PTE / "enumerated_shapes.pte", "--json").names("suspects") == ["enumerated shapes"]

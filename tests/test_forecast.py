@@ -26,7 +26,7 @@ def convs(tmp_path, *kinds, tensor=BIG, channels=256):
 def test_it_is_labelled_as_ours_sets_no_device_and_prints_no_time(tmp_path):
     model = convs(tmp_path, "conv", "acos", "conv")
     out = run(model).out
-    assert "  Our forecast for an M4 Mac: 2 ops on the ANE and 1 on the CPU." in out
+    assert "  Our forecast for an M4 Mac puts 2 of 3 ops on the ANE." in out
     assert not re.search(r"\bms\b", out)
     assert [(op["forecast"], op["device"]) for op in run(model, "--json").ops] == [
         ("ANE", None),
@@ -61,7 +61,7 @@ def test_a_cheap_op_in_mid_model_outranks_a_harmless_one_at_the_start(tmp_path):
 def test_a_cause_that_costs_nothing_is_called_negligible():
     result = run(CASES / "exports/whisper_tiny.mlpackage", "--json")
     assert [cause["negligible"] for cause in refusals(result)] == [True]
-    assert "Main cause" not in result.findings["verdict"]
+    assert result.findings["needs_attention"] == []
 
 
 def test_one_op_that_holds_a_small_model_on_the_cpu(tmp_path):
@@ -87,7 +87,7 @@ def test_a_model_that_is_too_small_is_told_so_and_passes_the_gates():
     ],
 )
 def test_there_is_none_where_it_would_mean_nothing(model, why):
-    assert f"since {why}" in run(model()).prose
+    assert f"since {why}" in run(model(), "--show_ops").prose
     assert {op["forecast"] for op in run(model(), "--json").ops} == {None}
 
 

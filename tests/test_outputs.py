@@ -65,7 +65,7 @@ def test_the_fault_leads_the_verdict_and_points_to_the_comparators(tmp_path):
     out = benchmark(tmp_path, {"CPU_AND_NE": {"scale": 0.5}}, form="--markdown").out
     verdict = out.splitlines()[2]
     assert verdict.startswith("Verdict: The outputs are probably wrong under CPU_AND_NE")
-    assert "MLModelComparator" in verdict
+    assert "MLModelComparator" in out.splitlines()[-1]
     assert "| 50.0% |" in out
     assert "The ANE is working" not in out
 

@@ -96,7 +96,7 @@ def test_a_mac_that_cannot_plan_says_why_and_prints_the_static_check(settings, w
     mac = Mac(tmp_path, **settings)
     result = mac.run(EXAMPLE)
     assert (result.status, result.err.count(words), result.prose.count(words)) == (1, 1, 1)
-    assert "Static check of the file, not Core ML's own plan.\n" in result.out
+    assert "This is a static check of the file." in result.prose
     assert not mac.calls("plan")
 
 
@@ -148,7 +148,7 @@ def test_core_ml_is_not_given_a_folder_that_would_abort_it(tmp_path):
     result = mac.run(model)
     assert (result.status, mac.calls("plan")) == (1, [])
     assert "No plan: coremldata.bin is missing" in result.out
-    assert "Its only op breaks no known limit" in result.out
+    assert "No op that matters breaks a known limit" in result.out
 
 
 def test_weights_that_are_an_lfs_pointer_are_named_when_the_plan_fails(tmp_path):
@@ -217,7 +217,8 @@ def test_ops_without_a_device_are_in_the_verdict(tmp_path):
 def test_a_crashed_plan_gets_no_placement_verdict(units, tmp_path):
     mac = Mac(tmp_path, faults=[{"do": "abort", "stage": "plan"}])
     findings = mac.run(builders.masked(), "--compute_units", units, "--json").json["findings"]
-    assert findings["verdict"].startswith("Static check of the file, since Core ML gave no plan")
+    assert findings["verdict"].startswith("Core ML failed on this model.")
+    assert "static check of the file, since Core ML gave no plan" in findings["verdict"]
     assert [(cause["name"], cause["source"]) for cause in findings["causes"]] == [("band_part op", "static")]
 
 
@@ -225,8 +226,8 @@ def test_a_failure_that_core_ml_printed_leads_the_verdict_whatever_the_plan_says
     mac = Mac(tmp_path, faults=[{"do": "noise", "stage": "plan", "words": "ANECCompile() FAILED"}])
     result = mac.run(builders.masked(), "--json")
     assert {op["device"] for op in result.ops} == {"ANE"}
-    assert result.findings["verdict"].startswith("Core ML reported a failure of the ANE")
-    assert "reported a failure of the ANE" in mac.run(builders.masked()).out.splitlines()[4]
+    assert result.findings["verdict"].startswith("Core ML reported a failure of the Neural Engine")
+    assert "reported a failure" in mac.run(builders.masked()).out.splitlines()[4]
 
 
 def test_a_twin_that_reuses_core_mls_cache_gets_the_reasons_and_another_model_does_not(tmp_path):

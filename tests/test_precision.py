@@ -38,7 +38,6 @@ def test_subtracting_the_maximum_does_not_save_a_logsumexp_of_too_many_values(tm
 def test_a_plan_on_the_ane_clears_no_risk_and_a_risk_fails_no_gate(tmp_path):
     result = Mac(tmp_path).run(case("et19523_rmsnorm.bad"), "--min_ane", 100, "--json")
     assert (result.status, result.names("precision_risks")) == (0, ["sum of squares"])
-    assert "sum of squares" in result.findings["verdict"]
 
 
 @pytest.mark.parametrize(
@@ -74,7 +73,8 @@ def test_in_fp32_the_warning_is_in_the_advice_to_convert(tmp_path):
     result = run_mil(tmp_path, statements("fp32", "square(x = x)", "reduce_mean(x = a)"))
     assert result.names("precision_risks") == []
     assert "vector_norm" in result.named("causes", "fp32 compute")["fix"]
-    assert "sum of squares" in result.findings["verdict"]
+    assert "sum of squares" not in result.findings["verdict"]
+    assert 'what fp16 would bring: "sum of squares"' in run(tmp_path / "model.mil").prose
 
 
 def test_the_mask_of_transformers_is_named_before_it_becomes_infinite(tmp_path):

@@ -6,8 +6,8 @@ import re
 
 import pytest
 
-from tests import mil_text
-from tests.harness import CASES, EXAMPLE, PTE, ROOT, Mac, run
+from tests import builders, mil_text
+from tests.harness import BENCHMARK, CASES, EXAMPLE, PTE, ROOT, Mac, run
 
 HOSTILE = [
     "a|b",
@@ -66,13 +66,14 @@ def test_names_stay_text(name, tmp_path):
 
 def test_markdown_leads_with_the_verdict_and_ends_with_the_command():
     out = run(EXAMPLE, "--markdown", "--static").out
-    assert out.startswith("## CoreML Profile: mixer.pte\n\nVerdict: Static check")
+    assert out.startswith("## CoreML Profile: mixer.pte\n\nVerdict: Part of this model")
     assert re.findall(r"^### (.*)", out, re.MULTILINE) == ["Findings", "Op types"]
     first_screen = "\n".join(out.splitlines()[:20])
-    for fact in ("Our forecast", "Machine:", "cumsum next to mix", "Fix: Multiply"):
+    for fact in ("static check", "cumsum next to mix", "Fix: Multiply"):
         assert fact in first_screen
     assert out.count("triangular") == 1
     for fact in (
+        "Machine:",
         "opset ios18",
         "torch==",
         "x fp32[1,128,64]",
@@ -116,9 +117,9 @@ def test_many_causes_are_cut_to_the_top_few(tmp_path):
     kinds = ["acos", "atanh", "band_part", "cumsum", "lstm", "mod", "non_zero", "one_hot", "scatter", "tan"]
     (tmp_path / "m.mil").write_text(mil_text.program(*(f"{mil_text.TENSOR} y = {kind}(x = x)" for kind in kinds)))
     out = run(tmp_path / "m.mil").out
-    assert out.count("   Fix:") == 4
-    assert f"... and {len(kinds) - 4} more" in out
-    assert run(tmp_path / "m.mil", "--markdown").out.count("    - Fix:") == len(kinds)
+    assert out.count("   Fix:") == 2
+    assert '"scatter op" and "tan op"' in " ".join(out.split())
+    assert run(tmp_path / "m.mil", "--markdown").out.count(" (1 op, ") >= len(kinds)
 
 
 def test_a_report_with_only_the_contracts_fields_opens(tmp_path):
@@ -156,20 +157,40 @@ def test_twelve_partitions_fit_on_a_screen_with_one_table(tmp_path):
     mac = Mac(tmp_path, refused=["cast"])
     static, planned = run(model).out, mac.run(model).out
     assert len(static.splitlines()) <= 40
-    assert len(planned.splitlines()) <= 80
+    assert len(planned.splitlines()) <= 70
     assert (static.count("Op type"), planned.count("Op type")) == (1, 1)
     assert planned.count("===\n  ANE:     1 / 3 ( 33.3%)\n  CPU:     2 / 3 ( 66.7%)\n") == 12
     assert mac.run(model, "--markdown").out.count("<details>") == 2
 
 
+def test_markdown_of_several_models_with_one_graph_keeps_the_device_lines(tmp_path):
+    models = (builders.masked(), PTE / "no_delegate.pte")
+    out = Mac(tmp_path, refused=["band_part"]).run(*models, "--markdown", "--show_non_ane").out
+    assert "  ANE:     4 / 5 ( 80.0%)" in out
+    assert "        1  ios18.band_part" in out
+
+
+@pytest.mark.parametrize("form", [[], ["--markdown"]])
+def test_the_machine_line_has_the_tools_version(form):
+    version = run("--version").out.strip()
+    assert re.search(rf"Machine: .*; {version}\n", run(EXAMPLE, *form).out)
+
+
+def test_text_and_markdown_have_one_order_of_sections(tmp_path):
+    mac = Mac(tmp_path, refused=["cumsum"])
+    flags = [EXAMPLE, *BENCHMARK, "--baseline", EXAMPLE, "--no_regression", "--show_ops"]
+    parts = ["Verdict:", "Gates", "Changes since", "Findings", "Op type ", "ANE:  ", "Unit Comparison", "Machine:"]
+    for out in (mac.run(*flags).out, mac.run(*flags, "--markdown").out):
+        assert sorted(parts, key=out.index) == parts
+
+
 def test_a_pte_of_one_partition_reads_like_a_package():
     out = run(PTE / "conv.pte").out
     assert out.lower().count("static check") == 1
-    assert len(re.findall(r" of (?:its )?\d+ ops", out)) == 1
     assert "partition" not in out
 
 
 def test_a_fix_that_two_causes_share_is_given_once(tmp_path):
     out = Mac(tmp_path, refused=["shape"], prefer="CPU").run(CASES / "reports/ct2825_masked_mean.bad.mlpackage").out
-    assert out.count("shape is a range") == 2
-    assert (out.count("Use fixed shapes"), out.count("The same as for 1.")) == (1, 1)
+    assert len(re.findall(r"\d\. An input's shape is a range", out)) == 2
+    assert (out.count("Use fixed shapes"), out.count("The same as for")) == (1, 1)

@@ -4,6 +4,7 @@ import csv
 import json
 import re
 from collections import Counter
+from statistics import median
 
 import pytest
 
@@ -197,3 +198,42 @@ def test_a_recorded_plan_in_xcodes_form_gives_its_devices_alone_and_joined(model
         plans.append([model, "--plan", model.with_suffix(".analytics.mil")])
     for arguments in plans:
         assert [op["device"] or "-" for op in run(*arguments, "--json").ops] == [row["preferred"] for row in rows]
+
+
+SHIPPED = {
+    "parakeet_eou_encoder": [],
+    "parakeet_eou_joint": [],
+    "mobileclip_text": [],
+    "katago_29x29": ["softplus"],
+    "SAM2_1SmallMaskDecoderFLOAT16": [],
+    "all-MiniLM-L6-v2": [],
+    "yolo11n": [],
+    "whisper_tiny_encoder": [],
+    "gapfill_unet": [],
+    "SAM2_1SmallImageEncoderFLOAT16": [],
+    "distilbert_ane": ["fp32 compute"],
+    "deepfilternet3": ["scatter op"],
+}
+
+
+def shipped(name):
+    (model,) = REAL.glob(f"*/{name}.*")
+    return model
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_a_model_that_ships_in_an_app_raises_only_what_matters(name):
+    assert run(shipped(name), "--json").attention == SHIPPED[name]
+
+
+def test_the_pastes_of_models_that_ship_are_short():
+    words = {}
+    for name, attention in SHIPPED.items():
+        lines = run(shipped(name), "--markdown").visible.splitlines()
+        words[name] = sum(len(line.split()) for line in lines if "Incomplete file" not in line)
+        assert words[name] <= (300 if attention else 150)
+    assert median(words.values()) <= 100
+
+
+def test_a_shipped_models_loops_hold_their_bodies_work():
+    assert "15.5% of the FLOPs" in run(shipped("deepfilternet3"), "--json").findings["verdict"]

@@ -1,0 +1,250 @@
+"""How much each finding matters, and what the verdict and the paste then say of it."""
+
+import pytest
+
+from tests import builders, mil_text, xcode
+from tests.harness import BENCHMARK, EXAMPLE, PTE, ROOT, Mac, case, run, run_mil
+from tests.mil_text import TENSOR, analysed, recording
+
+WIDE = "tensor<fp16, [1, 256, 64, 64]>"
+SLOW_ON_THE_CPU = {"ALL": [3], "CPU_AND_NE": [2], "CPU_AND_GPU": [6], "CPU_ONLY": [14]}
+ALL_CLEAR = "We found nothing"
+
+
+def chain(folder, *kinds):
+    """Ops in a row. A `conv` is heavy, and a `tiny` conv has a 2,000th of its work."""
+    weights = {"conv": "256, 256, 3, 3", "tiny": "256, 1, 1, 1"}
+    statements = []
+    for number, kind in enumerate(kinds):
+        call = f"conv(weight = tensor<fp16, [{weights[kind]}]>([1]), " if kind in weights else f"{kind}("
+        statements.append(f"{WIDE} t{number + 1} = {call}x = t{number})")
+    return run_mil(folder, mil_text.program(*statements, inputs=f"{WIDE} t0", result=f"t{len(kinds)}"))
+
+
+def plan(folder, model, rows):
+    """The report of a plan in which `rows` changes some ops, by their output's name. The rest are on the ANE."""
+    replay = [row | rows.get(row["output"], {}) for row in xcode.rows(run(model, "--json").ops)]
+    return Mac(folder, replay=replay).run(model, "--json")
+
+
+def refused(weight):
+    return {"preferred": "CPU", "supported": "CPU", "weight": weight}
+
+
+# Causes
+
+
+@pytest.mark.parametrize(
+    ("name", "finding"),
+    [
+        ("yolov5_2526_pools.bad", "wide pool kernel"),
+        ("photo_fp32_resize.bad", "fp32 compute"),
+        ("beauty_flat_norm.bad", "oversized axis"),
+        ("ct2690_logsumexp.bad", "logsumexp"),
+    ],
+)
+def test_a_reported_fault_needs_attention_and_its_twin_does_not(name, finding):
+    assert run(case(name), "--json").attention == [finding]
+    assert "Fix:" in run(case(name), "--markdown").visible
+    assert run(case(name.replace(".bad", ".fixed")), "--json").attention == []
+
+
+@pytest.mark.parametrize(
+    ("kinds", "needs_attention"),
+    [
+        (["conv", "acos", "conv"], True),
+        (["conv", "relu", "acos", "relu", "conv"], True),
+        (["acos", "conv", "conv"], False),
+        (["conv", "conv", "acos"], False),
+        (["conv", "acos", "tiny"], False),  # The work need not go back to the ANE for that.
+        (["tiny", "acos", "conv"], False),
+        (["relu", "acos"], True),  # Half of the work.
+    ],
+)
+def test_a_light_op_matters_by_where_it_lies(kinds, needs_attention, tmp_path):
+    result = chain(tmp_path, *kinds)
+    assert result.names("causes") == ["acos op"]
+    assert result.attention == ["acos op"] * needs_attention
+    assert ("acos" in result.findings["verdict"]) == needs_attention
+
+
+@pytest.mark.parametrize(("relus", "needs_attention"), [(99, True), (100, False)])
+def test_a_cause_needs_attention_from_one_percent_of_the_work(relus, needs_attention, tmp_path):
+    assert chain(tmp_path, *["relu"] * relus, "acos").attention == ["acos op"] * needs_attention
+
+
+def test_a_mask_that_is_computed_between_heavy_ops_is_beside_the_main_path(tmp_path):
+    conv = "conv(weight = tensor<fp16, [256, 256, 3, 3]>([1]), x = {})"
+    text = mil_text.program(
+        f"{WIDE} a = {conv.format('x')}",
+        "tensor<int32, [1]> twice = mul(x = length, y = int32(2))",
+        "tensor<fp16, [1]> mask = cast(x = twice)",
+        f"{WIDE} b = mul(x = a, y = mask)",
+        f"{WIDE} y = {conv.format('b')}",
+        inputs=f"{WIDE} x, tensor<int32, [1]> length",
+    )
+    result = run_mil(tmp_path, text)
+    assert (result.names("causes"), result.attention) == (["int32 tensors"], [])
+    assert "1 minor finding" in run(tmp_path / "model.mil").prose
+
+
+def test_a_refused_loop_holds_the_work_of_all_its_bodys_runs():
+    result = run(case("gru_loop"), "--json")
+    assert {op["flops"] for op in result.ops if op["type"] == "linear"} == {100 * 2 * 32 * 32}
+    assert result.attention == ["scatter op"]
+    assert "88.7% of the FLOPs" in result.findings["verdict"]
+
+
+def test_indices_from_topk_are_only_possible_until_a_plan_shows_them(tmp_path):
+    model = case("rfdetr1495_topk.bad_ios18")
+    assert run(model, "--json").attention == []
+    assert "Ops work on int32" in run(model, "--markdown").visible
+    assert plan(tmp_path, model, {"tile_0": refused(1e-6)}).attention == ["int32 tensors"]
+
+
+@pytest.mark.parametrize(("weight", "needs_attention"), [(0.05, True), (0.001, False)])
+def test_core_mls_cost_counts_for_more_than_our_flops(weight, needs_attention, tmp_path):
+    result = plan(tmp_path, case("scores_argmax"), {"reduce_argmax_0": refused(weight)})
+    assert result.attention == ["reduce_argmax op"] * needs_attention
+
+
+@pytest.mark.parametrize(("conv_ms", "needs_attention"), [(5, True), (50, False)])
+def test_core_mls_price_of_the_switches_counts_too(conv_ms, needs_attention, tmp_path):
+    text = recording(
+        analysed(f"{TENSOR} a = linear(x = x)", "ane", ane=conv_ms, bnns=500),
+        analysed(f"{TENSOR} b = acos(x = x)", "bnns", 'Unsupported MIL operation "acos".', bnns=0.001),
+        analysed(f"{TENSOR} y = linear(x = b)", "ane", ane=conv_ms, bnns=500),
+    )
+    assert run_mil(tmp_path, text).attention == ["acos op"] * needs_attention
+
+
+def test_a_light_refusal_that_takes_the_rest_with_it_needs_attention(tmp_path):
+    model = case("scores_argmax")
+    rows = {op["output"]: {"preferred": "CPU"} for op in run(model, "--json").ops}
+    result = plan(tmp_path, model, rows | {"reduce_argmax_0": refused(0.001)})
+    assert result.attention == ["reduce_argmax op", "refused neighbour"]
+
+
+def test_a_tiny_partition_is_weighed_against_its_whole_method():
+    result = run(case("seg_parts"), "--json")
+    assert result.named("causes", "large conv kernel")["flops_share"] == pytest.approx(0.227, abs=0.001)
+    assert "(1 op, 12.0% of the FLOPs)" in result.findings["verdict"]
+
+
+def test_steps_outside_core_ml_need_attention_between_partitions():
+    assert "steps outside Core ML" in run(EXAMPLE, "--json").attention
+
+
+def test_a_report_that_a_release_saved_is_judged_by_the_order_of_its_ops():
+    assert run(ROOT / "tests/reports/schema_1_0.3.0_yolov5_2526_pools.json", "--json").attention == ["wide pool kernel"]
+
+
+# Possible findings
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("bge_enumerated.bad", "enumerated shapes"),
+        ("ct2631_state_width.bad", '"memory" is 270 wide'),
+        ("et19523_rmsnorm.bad", "sum of squares"),
+        ("mobius61_periodic_activation.bad_short", "M1 or M2, the ANE can't run sin"),
+    ],
+)
+def test_a_possible_finding_is_one_visible_sentence_and_no_all_clear(name, words):
+    result = run(case(name), "--markdown")
+    verdict = run(case(name), "--json").findings["verdict"]
+    assert result.visible.count(words) == 1
+    assert words not in verdict
+    assert ALL_CLEAR not in verdict
+    assert result.out.count("Fix:") > result.visible.count("Fix:")
+
+
+@pytest.mark.parametrize(
+    ("settings", "flags", "needs_attention"),
+    [
+        ({}, [], False),
+        ({"prefer": "CPU"}, [], True),
+        ({"prefer": "CPU"}, ["--compute_units", "cpu_only"], False),
+        ({"refused": ["conv", "read_state", "mul", "add"]}, [], True),  # A few ops on the ANE do not clear it.
+        ({"faults": [{"do": "abort", "stage": "plan"}]}, [], True),
+        ({}, BENCHMARK, True),  # Every setting takes the same time, as after a silent fallback.
+        ({"latencies": SLOW_ON_THE_CPU}, BENCHMARK, False),
+    ],
+)
+def test_a_suspect_needs_attention_once_its_symptom_shows(settings, flags, needs_attention, tmp_path):
+    result = Mac(tmp_path, **settings).run(case("ct2631_state_width.bad"), *flags, "--json")
+    assert ("state width" in result.attention) == needs_attention
+
+
+@pytest.mark.parametrize(("scale", "attention"), [(1, []), (0, ["sum of squares", "wrong outputs"])])
+def test_a_sum_of_squares_needs_attention_once_the_outputs_differ(scale, attention, tmp_path):
+    mac = Mac(tmp_path, latencies=SLOW_ON_THE_CPU, outputs={"CPU_AND_NE": {"scale": scale}})
+    assert mac.run(case("et19523_rmsnorm.bad"), *BENCHMARK, "--json").attention == attention
+
+
+@pytest.mark.parametrize(
+    ("settings", "name"), [({}, "silent fallback"), ({"faults": [{"do": "abort", "stage": "load"}]}, "Core ML failed")]
+)
+def test_a_failed_run_needs_attention_though_no_rule_explains_it(settings, name, tmp_path):
+    assert Mac(tmp_path, **settings).run(builders.narrow(), *BENCHMARK, "--json").attention == [name]
+
+
+def test_a_limit_of_older_chips_is_minor_where_it_would_not_matter(tmp_path):
+    assert ALL_CLEAR in chain(tmp_path, "sin", "conv", "conv").findings["verdict"]
+    assert "1 possible problem" in chain(tmp_path, "conv", "sin", "conv").findings["verdict"]
+
+
+def test_a_flag_for_display_changes_no_verdict():
+    model = case("fluidaudio679_scatter_cache.fixed")
+    plain, long = (run(model, case("et11688_grouped_dilated.bad"), *flags, "--json") for flags in ([], ["--show_ops"]))
+    assert plain.findings["verdict"] == long.findings["verdict"]
+
+
+# The verdict and the paste
+
+
+def test_what_may_be_the_authors_choice_is_called_that():
+    assert "may be deliberate" in run(case("katago_accumulate.fixed"), "--json").findings["verdict"]
+    assert "perhaps on purpose" in run(PTE / "llm_int4_cpu_only.pte", "--json").findings["verdict"]
+    assert "deliberate" not in run(builders.fp32(), "--json").findings["verdict"]
+
+
+def test_what_is_unchecked_stays_visible_and_is_no_all_clear():
+    result = run(case("mobius_fused_waveform.bad"), "--markdown")
+    assert "Not checked: large kernels with a stride" in result.visible
+    assert ALL_CLEAR not in run(builders.network()).prose
+
+
+@pytest.mark.parametrize("form", [[], ["--markdown"]])
+def test_a_report_with_nothing_to_fix_ends_with_the_next_command(form, tmp_path):
+    model = case("einsum_attention")
+    mac = Mac(tmp_path, latencies=SLOW_ON_THE_CPU)
+    static = run(model, *form)
+    assert ALL_CLEAR in static.prose
+    assert static.prose.count("was not run") == 1
+    assert static.prose.endswith("add `--benchmark`.")
+    assert mac.run(model, *form).prose.endswith("add `--benchmark`.")
+    assert mac.run(model, *BENCHMARK, *form).prose.endswith("`--trace`.")
+
+
+@pytest.mark.parametrize(
+    ("name", "is_shown"),
+    [("pools1", True), ("einsum_attention", False), ("scores_argmax", False), ("banned_logit", True)],
+)
+def test_the_forecast_is_shown_only_where_it_tells_something(name, is_shown):
+    assert ("Our forecast" in run(case(name)).out) == is_shown
+    assert "Our forecast" in run(case(name), "--show_ops").out
+
+
+def test_a_close_call_is_not_called_too_little_work(tmp_path):
+    small = "tensor<fp16, [1, 64, 16, 16]>"
+    statement = f"{small} y = conv(weight = tensor<fp16, [64, 64, 5, 5]>([1]), x = x)"
+    result = run_mil(tmp_path, mil_text.program(statement, inputs=f"{small} x"))
+    assert (result.ops[0]["forecast"], result.findings["close_calls"]) == ("CPU", ["model.mil"])
+    assert "forecast" not in run(tmp_path / "model.mil").out.lower()
+
+
+def test_the_model_that_is_worst_off_leads_a_summary():
+    verdict = run(case("einsum_attention"), case("scores_argmax"), case("pools1"), "--json").findings["verdict"]
+    assert verdict.startswith("1 of 3 models needs attention. This is the first to look at. pools1.mlpackage:")
