@@ -619,6 +619,7 @@ class Internal:
     """Working values of a graph. They are saved under one key, so that none of them becomes a promise."""
 
     is_traced: bool = False  # Its ops were marked by following their tensors, and not by a guess from their order.
+    weight_bytes: int | None = None  # Of its Core ML model's weight files.
 
 
 # The marks that an op can have among its figures.
@@ -746,15 +747,27 @@ class Graph:
         return [feature for feature in self.facts.inputs if feature.is_state]
 
     @property
+    def weight_bytes(self) -> int:
+        """A report from before 0.4.0 has only the size of the whole model, which says little of a pipeline's stage."""
+        if self.facts.internal.weight_bytes is None and not self.method.is_pipeline:
+            return self.facts.size_bytes or 0
+        return self.facts.internal.weight_bytes or 0
+
+    @property
     def can_be_bisected(self) -> bool:
-        """coremltools' bisect_model raises on a multifunction model, and keeps every state in both halves."""
-        return not (self.facts.multifunction or self.states)
+        """coremltools' bisect_model takes a package of one ML program, and keeps every state in both halves."""
+        return self.facts.kind == ML_PROGRAM and not (self.facts.multifunction or self.part or self.states)
+
+    @property
+    def is_uncompressed(self) -> bool:
+        return self.facts.weights[:1] in (["fp16"], ["fp32"])
 
     @functools.cached_property
     def computes_in_fp16(self) -> bool:
         """Even an fp32 model can have fp16 inputs and states, so ops that only move values don't count."""
         movers = ("cast", "read_state", "slice_", "reshape", "identity")
-        return any(op.dtype == "fp16" and not op.type.startswith(movers) for op in self.ops)
+        was_asked_to = self.facts.compile_specs.get("model_compute_precision") == "float16"
+        return was_asked_to or any(op.dtype == "fp16" and not op.type.startswith(movers) for op in self.ops)
 
     def figures(self, op: Op) -> dict[str, str]:
         return self.facts.figures.get(op.output or "", {})
@@ -1520,8 +1533,10 @@ class Tensor(NamedTuple):
     const: bool = False
     ints: tuple[int, ...] = ()  # The value of a small integer constant, such as a kernel size.
     number: float | None = None  # The value of a scalar float constant, such as an exponent.
+    word: str = ""  # The value of a string constant, such as a scatter's mode.
     storage: str = ""  # How a weight is compressed, such as "4-bit, blocks of 32".
     per_block: bool = False
+    channel_scaled: bool = False  # It is a palette with a scale for each channel on top.
     parts: tuple[str, ...] = ()  # The names of what a compressed weight is made from.
 
     @property
@@ -1646,9 +1661,11 @@ class Function:
             nodes.append(Node(node.type, args, list(map(sized, node.outputs)), node.depth))
         return replace(self, nodes=nodes)
 
-    def weight_paths(self, folder: str) -> list[str]:
-        paths = (posixpath.join(folder, blob.removeprefix("@model_path/")) for blob in sorted(self.blobs))
-        return [Files.checked_path(posixpath.normpath(path)) for path in paths]
+    def locate_blobs(self, folder: str) -> list[str]:
+        """Turn the names of its weight files into their paths within the model."""
+        paths = (posixpath.join(folder, blob.removeprefix("@model_path/")) for blob in self.blobs)
+        self.blobs = {Files.checked_path(posixpath.normpath(path)) for path in paths}
+        return sorted(self.blobs)
 
 
 @dataclass(eq=False)
@@ -1673,6 +1690,11 @@ class Package:
     def is_default(self, function: Function) -> bool:
         return self.default in (None, function.name)
 
+    def weight_bytes(self, stage: str) -> int:
+        """All the functions of a model count together, but each stage of a pipeline is a model of its own."""
+        paths = {path for function in self.functions if function.stage == stage for path in function.blobs}
+        return sum(self.files[path].size for path in paths & self.files.keys())
+
 
 class Compression:
     """Tells how the op that unpacks a weight has it stored."""
@@ -1688,7 +1710,13 @@ class Compression:
             inner = next((arg for arg in node.args.values() if arg.storage), NO_TENSOR)
             storage = Words.join(", ", inner.storage, "sparse" if "sparse" in node.type else "")
             per_block = inner.per_block
-        return tensor._replace(const=True, storage=storage, per_block=per_block, parts=parts)
+        scaled = cls._is_channel_scale(node) or any(arg.channel_scaled for arg in node.args.values())
+        return tensor._replace(const=True, storage=storage, per_block=per_block, channel_scaled=scaled, parts=parts)
+
+    @staticmethod
+    def _is_channel_scale(node: Node) -> bool:
+        """Quantisation scales integers. This scales floats: a palette's values, before or after the lookup."""
+        return node.arg("data").is_float and sum(count != 1 for count in node.arg("scale").shape) == 1
 
     @staticmethod
     def _groups(counts: Shape, shape: Shape) -> list[int]:
@@ -1994,6 +2022,8 @@ class ProgramReader:
             self.function.blobs.add(value.blobFileValue.fileName)
         if dtype == "int32":
             return Tensor(name, dtype, shape, True, tuple(value.immediateValue.tensor.ints.values[:8]))
+        if dtype == "string":
+            return Tensor(name, dtype, shape, True, word="".join(value.immediateValue.tensor.strings.values[:1]))
         if dtype in ("fp16", "fp32") and not shape:
             return Tensor(name, dtype, shape, True, number=self._number(value.immediateValue.tensor))
         return Tensor(name, dtype, shape, True)
@@ -2051,7 +2081,7 @@ class SpecReader:
         package.spec = files[root]
         Description.fill(package, spec.description)
         folder = posixpath.dirname(root)
-        package.defect = files.defect(path for function in package.functions for path in function.weight_paths(folder))
+        package.defect = files.defect([path for one in package.functions for path in one.locate_blobs(folder)])
         return package
 
     @classmethod
@@ -2226,7 +2256,7 @@ class MilReader:
 
     def _define_constant(self, declared: Tensor, attributes: str) -> None:
         value = self._value(attributes.partition("val=")[2])
-        self.scope[declared.name] = declared._replace(const=True, ints=value.ints, number=value.number)
+        self.scope[declared.name] = declared._replace(const=True, ints=value.ints, number=value.number, word=value.word)
 
     def _declared(self, text: str) -> list[Tensor]:
         found = self.DECLARED.findall(text)
@@ -2259,6 +2289,8 @@ class MilReader:
                 return constant._replace(ints=tuple(map(int, re.findall(r"-?\d+", numbers))))
             if constant.is_float and (number := self.HEX_FLOAT.match(text, literal.start(4))):
                 return constant._replace(number=float.fromhex(number[1]))
+            if constant.dtype == "string":
+                return constant._replace(word="".join(self._quoted(text)[:1]))
             return constant
         if name := self.NAME.match(text):
             return self.scope.get(name[0], NO_TENSOR)
@@ -2347,7 +2379,7 @@ class CompiledReader:
             functions = [Function(unreadable=str(error))]
         for function in functions:
             function.stage = stage
-            self.needed += function.weight_paths(folder)
+            self.needed += function.locate_blobs(folder)
             yield function
 
     @staticmethod
@@ -3080,7 +3112,11 @@ SMALL_FLOPS = 2 * 512**3  # An fp16 matmul moved to an M4's ANE at this size (Vx
 MAX_SIDE_BEFORE_M4 = 16_384  # For a height or a width (ane-guide, and an iPhone 13's own message).
 MAX_PHONE_BYTES = 1e9  # Of a whole Core ML model, with all its functions (the coremltools guide).
 MAX_BYTES_BEFORE_M4 = 1 << 30  # hwnpu: an M1, M2 or M3 ran 0.99 GiB on the ANE, and 1.02 GiB on the CPU.
+MAX_WEIGHT_BYTES = 2 << 30  # Core ML's own message. On an M4, 3.3 GB had no op on the ANE (onnxsim pull request 1403).
 FP16_MAX = 65_504
+MAX_SOFTPLUS_INPUT = math.log(32_768)  # 10.397. KataGo bounds its input there.
+# Our choice. Returning 5.7 million scores was 5 ms slower than an argmax in the model; a vocabulary's are far fewer.
+MAX_RETURNED_SCORES = 500_000
 FP16_INFINITY_FROM = 1e38  # coremltools turns a constant this large into infinity. A smaller one keeps its op in fp32.
 PADDED_VALUES = 32  # The ANE pads the last axis to 64 bytes (Apple's coreai-models).
 SLOW_LOAD_MS = 30_000  # Our choice: a wait that an app's users would not sit through.
@@ -3169,8 +3205,15 @@ class Fix:
     code: str = ""  # The heading of its snippet in docs/causes.md.
     worked: str = ""  # The fix in this op's own numbers. Each $name is one of the figures that the op's test gives.
     pte_text: str = ""  # Replaces `text` for a .pte, where ExecuTorch's way differs from coremltools'.
-    origins: Sequence[str] = ()  # If there are any, it suits only a tensor of one of these origins.
+    origins: Sequence[str | None] = ()  # If there are any, it suits only a tensor of one of these origins.
+    mark: str = ""  # If there is one, it suits only an op that has this among its figures.
+    keeps_op: bool = False  # It leaves the op where it is, so a report promises no gain from it.
     when: Callable[[Graph, Op], object] = lambda graph, op: True
+
+    def suits(self, graph: Graph, op: Op) -> bool:
+        has_origin = not self.origins or op.origin in self.origins
+        has_mark = not self.mark or self.mark in graph.figures(op)
+        return has_origin and has_mark and bool(self.when(graph, op))
 
 
 class Advice:
@@ -3196,12 +3239,29 @@ STORE_AS_BUFFER = Fix(
     "int32 arithmetic on no input",
     origins=[FROM_CONSTANTS],
 )
+ONE_LAYER = "The sample code covers one layer in one direction, so apply it to each layer and each direction in turn."
 UNROLL_LOOP = Fix(
     "Unroll the loop for a fixed number of steps. If it is a recurrent layer, write its cell with `linear`, `sigmoid`"
-    " and `tanh`, and the same weights.",
+    f" and `tanh`, and the same weights. {ONE_LAYER}",
     ROUNDED,
     "gru",
     origins=["while_loop"],
+)
+BETWEEN_LAYERS = "It lies between layers. Cut the model in two there, or run the model on the GPU."
+COMPUTE_FIRST = Fix(
+    "It depends only on inputs and constants, so compute it in the app, and pass its result in.",
+    ROUNDED,
+    mark=BEFORE_LAYERS,
+)
+COMPUTE_LAST = Fix(
+    "Only the outputs depend on it, so end the model before it, and compute the rest in the app.",
+    ROUNDED,
+    mark=AFTER_LAYERS,
+)
+MOVE_OUT = (COMPUTE_FIRST, COMPUTE_LAST, Fix(BETWEEN_LAYERS, OTHER_DEVICE, keeps_op=True))
+REPLACE_ACTIVATION = Fix(
+    f"{BETWEEN_LAYERS} If it is an activation, you can instead replace it with another.",
+    "Another activation changes the outputs, and needs retraining.",
 )
 INDEX_FIXES = (
     STORE_AS_BUFFER,
@@ -3233,13 +3293,30 @@ INDEX_FIXES = (
 )
 # bisect_model's own check of the outputs fails on a plain coremltools 9.0.
 BISECT = '`ct.models.utils.bisect_model("model.mlpackage", "halves", check_output_correctness=False)`'
-SPLIT_THE_MODEL = (
+BISECT_LIMIT = "That call fails if the last op holds over half of the weights, as a vocabulary head may."
+TO_INT8 = (
+    "Quantise the weights to int8, which halves fp16 weights, with"
+    ' `ct.optimize.coreml.OpLinearQuantizerConfig(dtype="int8", granularity="per_channel")`.'
+)
+SHRINK_THE_MODEL = (
     Fix(
-        f"Split the model in two with {BISECT}, and run the halves in turn.",
+        f"{TO_INT8} Or split the model in two with {BISECT}. {BISECT_LIMIT}",
+        LOSSY,
+        when=lambda graph, op: graph.is_uncompressed and graph.can_be_bisected,
+    ),
+    Fix(
+        f"{TO_INT8} Or split the model into several smaller ones.",
+        LOSSY,
+        pte_text="Quantise the weights to int8 with torchao and `granularity=PerAxis(0)`, which halves fp16 weights."
+        " Or split the model into several smaller ones.",
+        when=lambda graph, op: graph.is_uncompressed,
+    ),
+    Fix(
+        f"Split the model in two with {BISECT}, and run the halves in turn. {BISECT_LIMIT}",
         ROUNDED,
         when=lambda graph, op: graph.can_be_bisected,
     ),
-    Fix("Export the model as several smaller models, and run them in turn.", ROUNDED),
+    Fix("Split the model into several smaller ones, and run them in turn.", ROUNDED),
 )
 PADDED = "The outputs stay the same only if the model masks the padding, so compare them on a short input."
 ONE_SHAPE_EACH = Fix(
@@ -3268,29 +3345,65 @@ FIXED_SHAPES = (
         " `CoreMLBackend.generate_enumerated_shapes_compile_spec` with `CoreMLPartitioner(lower_full_graph=True)`.",
     ),
 )
-BLEND = Fix("Blend with a mask that the app builds: `x * (1 - mask) + update * mask`.", SAME, "scatter")
+BLEND = Fix(
+    "If it writes one row, blend with a mask that the app builds: `x * (1 - mask) + update * mask`.", SAME, "scatter"
+)
+SCATTER_FIXES = [
+    replace(BLEND, mark="update", origins=[None, FROM_INPUT]),
+    Fix(
+        "This scatter adds. If it overlaps and adds frames, as an inverse STFT does, write it as a `conv_transpose`"
+        " whose stride is the hop. Otherwise multiply by a matrix of zeros and ones that sums the same values.",
+        ROUNDED,
+        "Overlap-add",
+        mark="add",
+    ),
+]
+LAYERS = ("linear", "matmul", "conv")
 SPLIT_HEAD = Fix(
     f"Return this layer's result as separate outputs of at most {SHORT_AXIS}, and join them only in the app. If"
     " it shares its weight with the embedding, that weight is then stored twice.",
     SAME,
     "A vocabulary head",
     worked="Its $length values make $pieces outputs.",
-    origins=["linear", "matmul", "conv"],
+    origins=LAYERS,
+    mark=AFTER_LAYERS,
+    when=lambda graph, op: "long input" not in graph.figures(op),
 )
 CHUNKED = (
     "Convs give the same outputs if the overlap covers their receptive field. Attention and norms see only their chunk,"
     " so compare the outputs."
 )
-MOVE_OUT = Fix("Compute it in the app instead, before or after the model.", ROUNDED)
 
 # -- Refusals of a whole op type
 
 ASIN = "`2 * atan(x / (1 + sqrt((1 - x) * (1 + x))))`"
 COSH = "`(exp(x) + exp(-x)) / 2`"
-UNROLL_CELL = "Unroll the cell into `linear`, `sigmoid` and `tanh` with the same weights, for a fixed number of steps."
-RANK_IN_APP = Fix("Return the scores from the model, and rank them in the app.", SAME, "argmax and argsort")
+UNROLL_CELL = (
+    "Unroll the cell into `linear`, `sigmoid` and `tanh` with the same weights, for a fixed number of steps."
+    f" {ONE_LAYER}"
+)
+RECURRENT_OPS = ("lstm", "gru", "rnn")
+LEAVE_ON_CPU = Fix(
+    "Leave it on the CPU. Even without this op, there is probably too little work for the ANE.", SAME, keeps_op=True
+)
+RANKING_FIXES = [
+    Fix("It reads only inputs, so work out the index in the app, and pass that in.", SAME, mark=BEFORE_LAYERS),
+    Fix(
+        "Return the scores from the model, and rank them in the app.",
+        SAME,
+        "argmax and argsort",
+        mark=AFTER_LAYERS,
+        when=lambda graph, op: op.flops <= MAX_RETURNED_SCORES,
+    ),
+    Fix(
+        "Keep it in the model. Handing this many scores to the app has been slower than ranking them on the CPU.",
+        SAME,
+        mark=AFTER_LAYERS,
+        keeps_op=True,
+    ),
+]
 PASS_IN = "Compute it in the app, and pass it in as an fp16 input."
-# All were measured but scatter_nd, which is inferred from the other scatters.
+# All were measured but scatter_nd, which is inferred from the other scatters. Where no fix suits, MOVE_OUT follows.
 REFUSED_OPS = {
     "asin": [Fix(f"Write it as {ASIN}.", ROUNDED, "acos and asin")],
     "acos": [Fix(f"Write it as `pi / 2` minus {ASIN}.", ROUNDED, "acos and asin")],
@@ -3301,10 +3414,10 @@ REFUSED_OPS = {
     "mod": [Fix("Write it as `x - y * floor(x / y)`. In fp16, that is exact only up to 2,000.", MAY_CHANGE, "mod")],
     "cumsum": [
         Fix(
-            "Multiply by a constant triangular matrix instead.",
+            "Put the axis last, and multiply by a constant triangular matrix instead.",
             ROUNDED,
             "cumsum",
-            worked="For an axis of $length, that is `x @ torch.ones($length, $length).triu()`, with the axis last.",
+            worked="For a forward, inclusive sum of $length, that is `x @ torch.ones($length, $length).triu()`.",
             when=lambda graph, op: op.dtype == "fp16" and 0 < (op.extent or 0) <= 1024,  # The matrix then takes 2 MB.
         ),
         Fix(
@@ -3313,34 +3426,49 @@ REFUSED_OPS = {
             "int32 arithmetic on an input",
             origins=[FROM_INPUT],
         ),
-        MOVE_OUT,
     ],
     "band_part": [Fix("Select with a constant triangular mask: `torch.where(mask, x, 0.0)`.", SAME, "band_part")],
     "reduce_prod": [
-        Fix("If the axis is short, use `math.prod(x.unbind(-1))`. If not, do it in the app.", ROUNDED, "reduce_prod")
+        Fix("If the axis is short, use `math.prod(x.unbind(-1))`. If not, cut the model there.", ROUNDED, "reduce_prod")
     ],
-    "reduce_argmax": [RANK_IN_APP],
-    "argsort": [RANK_IN_APP],
-    "lstm": [Fix(UNROLL_CELL, ROUNDED, "lstm")],
-    "gru": [Fix(UNROLL_CELL, ROUNDED, "gru")],
-    "rnn": [Fix(UNROLL_CELL, ROUNDED, "rnn")],
-    "scatter": [BLEND],
-    "scatter_along_axis": [BLEND],
-    "scatter_nd": [BLEND],
-    "crop_resize": [Fix("Crop and resize in the app, and pass the crops in.", MAY_CHANGE)],
-    "non_zero": [Fix("Keep a fixed shape with `torch.where(keep, x, 0.0)`, and filter in the app.", SAME, "non_zero")],
-    "one_hot": [Fix(PASS_IN, SAME, "one_hot")],
-    "range_1d": [Fix(f"{PASS_IN} That holds whole numbers exactly only up to 2,048.", MAY_CHANGE)],
+    "reduce_argmax": RANKING_FIXES,
+    "argsort": RANKING_FIXES,
+    **{op: [Fix(UNROLL_CELL, ROUNDED, op)] for op in RECURRENT_OPS},
+    "scatter": SCATTER_FIXES,
+    "scatter_along_axis": SCATTER_FIXES,
+    "scatter_nd": SCATTER_FIXES,
+    "crop_resize": [Fix("Crop and resize in the app, and pass the crops in.", MAY_CHANGE, mark=BEFORE_LAYERS)],
+    "non_zero": [
+        Fix(
+            "Keep a fixed shape with `torch.where(keep, x, 0.0)`.",
+            "The outputs stay the same only if what follows ignores rows of zeros, as a sum does.",
+            "non_zero",
+        )
+    ],
+    "one_hot": [Fix(PASS_IN, SAME, "one_hot", mark=BEFORE_LAYERS)],
+    "range_1d": [Fix(f"{PASS_IN} That holds whole numbers exactly only up to 2,048.", MAY_CHANGE, mark=BEFORE_LAYERS)],
     "random_normal": [Fix(PASS_IN, "The outputs stay as random as they were.")],
     "sliding_windows": [Fix("Stack one strided slice for each element of the window.", SAME, "sliding_windows")],
 }
 OP_RULES = {
-    op: Advice(f"{op} op", f"The ANE can't run {op}", f"The ANE has no {op} op.", STORE_AS_BUFFER, UNROLL_LOOP, *fixes)
+    op: Advice(
+        f"{op} op",
+        f"The ANE can't run {op}",
+        f"The ANE has no {op} op.",
+        STORE_AS_BUFFER,
+        UNROLL_LOOP,
+        *fixes,
+        *MOVE_OUT,
+    )
     for op, fixes in REFUSED_OPS.items()
 }
 
 # -- Other refusals
 
+NO_CHANNEL_SCALE = Fix(
+    "Palettise the original model again, without `enable_per_channel_scale=True`.",
+    f"This changes the outputs, and may lose accuracy. {HOW_TO_COMPARE}",
+)
 PER_CHANNEL = (
     "At 4 bits that loses accuracy (one small LLM's perplexity went from 58 to 95); 8 bits lose less, at nearly twice"
     " the size."
@@ -3357,7 +3485,8 @@ RULES = (
             f"{DELIBERATE} If not, one of their constants may be too large for fp16, so that coremltools kept them in"
             " fp32. Look for a mask value such as -1e9, and use -1e4 instead.",
             LOSSY,
-            when=lambda graph, op: graph.computes_in_fp16 and "large_constant" in graph.figures(op),
+            mark="large_constant",
+            when=lambda graph, op: graph.computes_in_fp16,
         ),
         Fix(
             f"{DELIBERATE} If not, remove what keeps them there: an `op_selector` given with `compute_precision`, or a"
@@ -3381,6 +3510,7 @@ RULES = (
         "per-block weights",
         "Weights are compressed per block",
         "The ANE allows one scale or palette per channel, not per block.",
+        replace(NO_CHANNEL_SCALE, mark="channel scale"),
         Fix(
             f'Set `"granularity": "per_channel"` in the `op_linear_quantizer_config` of your export. {PER_CHANNEL}',
             LOSSY,
@@ -3420,7 +3550,7 @@ RULES = (
             " built-in norm such as `F.layer_norm`.",
             ROUNDED,
             "A flattening norm",
-            when=lambda graph, op: "flattened" in graph.figures(op),
+            mark="flattened",
         ),
         Fix(
             "Move the front end, which shortens the input, into the app or a model of its own. Or feed the input in"
@@ -3435,6 +3565,14 @@ RULES = (
             SAME,
             "A vocabulary head",
             origins=["concat"],
+            mark=AFTER_LAYERS,
+            when=SPLIT_HEAD.when,
+        ),
+        Fix(
+            f"Compute this tensor in pieces of at most {SHORT_AXIS}. Give each piece to its own slice of the next"
+            " layer's weight, and add the results.",
+            ROUNDED,
+            origins=[*LAYERS, "concat"],
         ),
         Fix(
             f"Feed the model shorter, overlapping chunks, so that this axis stays within {SHORT_AXIS}.",
@@ -3489,6 +3627,12 @@ RULES = (
             SAME,
             "A wide max_pool",
             worked="The $kernel pool becomes $pools.",
+            mark="pools",
+        ),
+        Fix(
+            "Replace it with smaller max pools in a row. The sample code covers odd kernels that pad by half.",
+            SAME,
+            "A wide max_pool",
         ),
         message="Pool kernel",
     ),
@@ -3504,21 +3648,24 @@ RULES = (
         "flexible shape",
         "Ops depend on a flexible shape",
         "These ops compute a shape, or work on one that is not fixed.",
-        ONE_SHAPE_EACH,
+        replace(ONE_SHAPE_EACH, when=lambda graph, op: graph.flexible_inputs),
+        Fix("These shapes depend on the model's values. Keep each one fixed, and mask what is unused.", MAY_CHANGE),
         message="range shape flexibility|non-constant tensor shape",
     ),
     Advice(
         "padded batch or channels",
         "A pad is on the batch or the channels",
         "The ANE pads only the height and the width.",
-        Fix("Replace the `pad` with a `concat` of a constant block.", SAME),
+        Fix("Replace the `pad` with a `concat` of the same values.", SAME),
         message=r"(?i)padding on the .* dimension",
     ),
     Advice(
         "reversed slice",
         "A slice runs backwards",
         "The ANE does not allow a slice with a negative step.",
-        Fix("Reverse the data in the app, or store the next layer's weights in reverse order.", ROUNDED),
+        COMPUTE_FIRST,
+        COMPUTE_LAST,
+        Fix("Leave the slice out, and store the weights of the layer beside it in reverse order.", MAY_CHANGE),
         message="(?i)negative step",
     ),
     NEWER_CHIP := Advice(
@@ -3526,25 +3673,25 @@ RULES = (
         "An op needs a newer chip",
         "This chip's ANE can't run the op, though a later chip's can.",
         STORE_AS_BUFFER,
-        Fix(
-            "Compute it in the app, or replace it with an op that this chip has.",
-            "In the app, the outputs stay the same. Another activation changes them, and needs retraining.",
-        ),
+        COMPUTE_FIRST,
+        COMPUTE_LAST,
+        REPLACE_ACTIVATION,
         message="doesn't support Neuron",
     ),
     UNSUPPORTED_OP := Advice(
         "unsupported op",
         "The ANE can't run an op type",
         "The ANE has no such op.",
-        MOVE_OUT,
+        *MOVE_OUT,
         message="Unsupported MIL operation|MIL converter not implemented",
     ),
     HEAVY_WEIGHTS := Advice(
         "weights too large",
         "The weights are too large",
         "The ANE of an M1, M2 or M3 takes about 1 GB of weights, and that of an M4 takes 2 GB.",
-        *SPLIT_THE_MODEL,
+        *SHRINK_THE_MODEL,
         message="Weight file size",
+        brief="The weights ({}) are too large for the ANE, so none of this model can run there.",
     ),
     Advice(
         "inputs and outputs too large",
@@ -3560,7 +3707,7 @@ RULES = (
         "unresolved input",
         "The ANE can't read an op's input",
         "The ANE's compiler rejects one of the op's inputs. That has been seen only on int32 comparisons.",
-        MOVE_OUT,
+        *MOVE_OUT,
         message="Unable to resolve operation input",
     ),
     Advice(
@@ -3599,7 +3746,17 @@ CHIPS = (
             "Older chips",
             f"Those chips allow a height or a width of only {MAX_SIDE_BEFORE_M4:,}. An iPhone 13 has that limit too,"
             " and an iPhone 16 Pro does not. We have no data on other phones.",
-            replace(SPLIT_HEAD, origins=(), when=lambda graph, op: op.type == "linear"),
+            # larql, on an M3 Max: a linear ran with 17,408 outputs, and was refused with 16,512 inputs.
+            Fix(
+                f"Split this layer's input and weight into pieces of at most {MAX_SIDE_BEFORE_M4:,}, and add the"
+                " results. Compute the pieces apart from the start, since those chips can't split so long a tensor.",
+                ROUNDED,
+                "A long matmul",
+                worked="An input of $length makes $pieces pieces.",
+                mark="long input",
+            ),
+            replace(SPLIT_HEAD, origins=(), when=lambda graph, op: op.type == "matmul"),
+            replace(COMPUTE_LAST, when=lambda graph, op: not HEAVY_OP.search(op.type)),
             Fix("For those chips, feed the model shorter, overlapping chunks.", CHUNKED, "A long input, in chunks"),
             brief="On an M1, M2 or M3, the ANE can't run {}, since a tensor is too long for those chips.",
         ),
@@ -3613,10 +3770,9 @@ CHIPS = (
             "needs an M3",
             "Older chips",
             NO_PHONE_DATA,
-            Fix(
-                "If it builds a table, such as positions, build that in the app. If it is an activation, replace it.",
-                "A table keeps the outputs the same. Another activation changes them, and needs retraining.",
-            ),
+            COMPUTE_FIRST,
+            COMPUTE_LAST,
+            REPLACE_ACTIVATION,
             brief="On an M1 or M2, the ANE can't run {}.",
         ),
     ),
@@ -3624,7 +3780,7 @@ CHIPS = (
         "M2",
         "an M1",
         ("topk", "resample"),
-        Advice("needs an M2", "Older chips", NO_PHONE_DATA, MOVE_OUT, brief="On an M1, the ANE can't run {}."),
+        Advice("needs an M2", "Older chips", NO_PHONE_DATA, *MOVE_OUT, brief="On an M1, the ANE can't run {}."),
     ),
 )
 
@@ -3667,11 +3823,11 @@ RECORDED_WITHOUT_ANE = Advice(
     "It was recorded with compute units that leave the ANE out.",
     Fix("Record it again with the ANE allowed, or run this on a Mac with the model itself.", ONLY_A_TEST),
 )
-# ExecuTorch's guide, and coremltools issues 2370 and 2825. Fixed shapes worked in every report.
+# ExecuTorch's guide, and coremltools issues 2370 and 2825. Against: ane-book ran Phi-4-mini on the ANE with a range.
 RANGE_SHAPE = Advice(
     "range shape",
     "An input's shape is a range",
-    "A range of shapes usually keeps a model off the ANE.",
+    "A range has kept some models off the ANE, though others run there with one.",
     *FIXED_SHAPES,
     brief="An input's shape is a range, which keeps some models off the ANE.",
 )
@@ -3681,7 +3837,7 @@ COMPILE_FAILED = Advice(
     "The ANE failed on the whole model",
     "When that happens, Core ML runs the model on the CPU or the GPU instead, or fails to load it.",
     Fix(
-        f"To find the part that fails, halve the model with {BISECT}, and run this on each half.",
+        f"To find the part that fails, run this on each half from {BISECT}. {BISECT_LIMIT}",
         ONLY_A_TEST,
         when=lambda graph, op: graph.can_be_bisected,
     ),
@@ -3698,7 +3854,7 @@ UNEXPLAINED = Advice(
     "unexplained refusal",
     "The ANE can't run some ops, for a reason that we don't know",
     "Core ML gave no reason, and none of our rules fits.",
-    Fix("Build these ops from simpler ones, or compute them in the app.", MAY_CHANGE),
+    Fix("Build these ops from simpler ones, or cut the model there.", MAY_CHANGE),
 )
 OLD_FORMAT = Advice(
     "refused layers",
@@ -3728,6 +3884,12 @@ TOO_SMALL = Advice(
         LOSSY,
         when=lambda graph, op: graph.method.outside and len(graph.method.graphs) > 1,
     ),
+    # The refused ops have their own fixes, which this advice must not contradict.
+    Fix(
+        "To gain from the ANE, also give each prediction more work, such as a larger batch.",
+        ROUNDED,
+        when=lambda graph, op: Tally(graph.ops).without_normal.refused,
+    ),
     Fix("Leave it on the CPU, or give each prediction more work, such as a larger batch.", ROUNDED),
     brief="By our forecast, there is too little work for the ANE, so {} will probably stay on the CPU.",
 )
@@ -3735,6 +3897,11 @@ PREFERS_GPU = Advice(
     "GPU preferred",
     "Core ML prefers the GPU",
     "The ANE can run these ops, but Core ML expects the GPU to be faster.",
+    Fix(
+        "The .pte's own settings keep it off the GPU. To plan it as the app runs it, use `--compute_units cpu_and_ne`.",
+        ONLY_A_TEST,
+        when=lambda graph, op: graph.facts.app_compute_units == "cpu_and_ne",
+    ),
     Fix(
         "If `--benchmark` shows CPU_AND_NE to be faster, load with `compute_units=ct.ComputeUnit.CPU_AND_NE`.",
         OTHER_DEVICE,
@@ -3757,6 +3924,12 @@ EDGE = Advice("edge ops", "Normal ops on the CPU", "Casts, token lookups and the
 
 # -- Suspects: patterns that made a load or a prediction fail for others. Each has counter-examples.
 
+UNFUSE_ATTENTION = Fix(
+    "Write it with `matmul` and `softmax`, and fill any mask with a finite value such as -1e4. In transformers, load"
+    ' with `attn_implementation="eager"`, and make its fill finite too: it uses the lowest float, which can give NaN.',
+    "With a finite fill, the outputs should stay the same, but compare them on an input with padding.",
+    "Fused attention with a mask",
+)
 STATE_WIDTH_STEP = 32
 AS_INPUT_AND_OUTPUT = "pass it as an input and an output, in place of `register_buffer`."
 # Several independent reports stand behind each of these.
@@ -3808,10 +3981,17 @@ SUSPECTS = (
         ONE_SHAPE_EACH,
         brief="An input has enumerated shapes, which keeps some models off the ANE.",
     ),
+    CHANNEL_SCALE := Advice(
+        "per-channel scale",
+        "A palette has a scale for each channel",
+        "For two people in coremltools pull request 2688, the load then aborted whenever the ANE was allowed.",
+        NO_CHANNEL_SCALE,
+        brief="A palette was made with `enable_per_channel_scale=True`, which has aborted loads on the ANE.",
+    ),
     LONG_STRIDE := Advice(
         "conv_transpose stride",
         "A transposed conv has a long stride",
-        "A stride of 16 failed on the ANE in coremltools issue 2450, where a stride of 8 ran.",
+        "In coremltools issue 2450, an fp32 model failed to load with a stride of 16, and loaded with 8.",
         Fix("Use two layers with shorter strides, such as 4 and 4 for 16.", RETRAIN, "A conv_transpose stride"),
         brief="A transposed conv has a stride over 8, which has kept a model from loading.",
     ),
@@ -3835,7 +4015,7 @@ RARE_SUSPECTS = (
         "long fused attention",
         "Fused attention has long keys",
         "That failed on the ANE in stablehlo-coreml pull request 89.",
-        Fix("Write the attention with `matmul` and `softmax`.", ROUNDED, "Fused attention with a mask"),
+        UNFUSE_ATTENTION,
     ),
     # CoreML-LLM's experiments.
     QUANTISED_ACTIVATIONS := Advice(
@@ -3885,8 +4065,8 @@ RISKS = (
     INFINITE_MASK := Advice(
         "infinite mask",
         "A mask times infinity can give NaN",
-        "0 times infinity is NaN. transformers builds masks this way with `torch.finfo(dtype).min`, which is infinite"
-        " once it is converted to fp16.",
+        "0 times infinity is NaN. transformers builds masks this way with `torch.finfo(dtype).min`, which coremltools"
+        " up to 9.0 turns into infinity in fp16. Later versions don't, but a file that has it stays at risk.",
         Fix(
             "Multiply by -1e4 instead, or build the mask in the app and pass it in.",
             "The outputs stay the same, unless an attention score is in the thousands.",
@@ -3918,27 +4098,22 @@ RISKS = (
         ),
         brief="The outputs may be wrong, since logsumexp ({}) can drop to zero on the ANE.",
     ),
-    # sidekick's decision D25, on an M1 Max with macOS 27. ExecuTorch pull request 16057 takes the op apart too.
+    # sidekick's decision D25, on an M1 Max. An M4 ignored a constant causal mask too (llm-inference-macOS).
     MASKED_ATTENTION := Advice(
         "fused attention mask",
         "Fused attention can ignore its mask",
-        "In other models, the ANE has silently ignored a mask that is an input, or that is computed on the CPU.",
-        Fix(
-            'Write it with `matmul` and `softmax`. In transformers, load with `attn_implementation="eager"`.',
-            ROUNDED,
-            "Fused attention with a mask",
-        ),
+        "In other models, the ANE has silently ignored the mask, even a constant or a causal one.",
+        UNFUSE_ATTENTION,
         brief="The outputs may be wrong, since fused attention ({}) can ignore its mask on the ANE.",
     ),
 )
 WARNINGS = (*ALL_SUSPECTS, *RISKS)  # These count in no gate.
-# The outputs of these ops are small whatever fp16 value goes in, so their squares can't overflow.
-BOUNDED_OPS = ("sigmoid", "tanh", "softmax", "l2_norm", "sin", "cos", "log")
+# The largest output of these ops, whatever fp16 value goes in. None is so far from zero that its square overflows.
+BOUNDED_OPS = dict.fromkeys(("sigmoid", "tanh", "softmax", "l2_norm", "sin", "cos"), 1) | {"relu6": 6, "log": 12}
 
-# coremltools has had these since 8.3.
 FIND_THE_OP = (
     "To find the op at fault, use `MLModelComparator`, or `MLModelValidator` for a NaN, from"
-    " `coremltools.models.ml_program.experimental.debugging_utils`."
+    " `coremltools.models.ml_program.experimental.debugging_utils` (coremltools 8.3 or later)."
 )
 
 # -- Notes
@@ -3947,7 +4122,7 @@ LARGE_MODEL = Advice(
     "over 1 GB",
     "Large model",
     "The ANE of an iPhone, or of an M1, M2 or M3 Mac, takes about 1 GB. That of an M4 takes 2 GB.",
-    *SPLIT_THE_MODEL,
+    *SHRINK_THE_MODEL,
     brief="{}, and the ANE of an iPhone, or of an M1, M2 or M3 Mac, takes about 1 GB.",
 )
 # The compile took 40 minutes for one model and under 8 as 32 (coremltools issue 1900). The GPU was the fix in
@@ -3963,6 +4138,18 @@ SLOW_LOAD = Advice(
         OTHER_DEVICE,
     ),
     brief="{}.",
+)
+# stablehlo-coreml pull request 110, and silicon-ledger's experiment 20, on an M3 and an M4. Not seen on an M1 or M5.
+ANE_CORES = 16
+SLOW_STREAM_BYTES = 1 << 20
+SLOW_STREAM_MARGIN = 16 << 10
+SLOW_STREAM = Advice(
+    "slow weight streaming",
+    "A weight may stream slowly",
+    "On an M3 or M4, an fp16 weight has streamed at about half speed when each of the ANE's cores reads a multiple of"
+    " 1 MiB of it.",
+    Fix("Split the op along its inputs, so that no piece is such a multiple, and add the results.", ROUNDED),
+    brief="On an M3 or M4, one of the weights has a size that streams at about half speed, unless its op is split.",
 )
 PADDING = Advice(
     "padded last axis",
@@ -4040,7 +4227,7 @@ class FlopCount:
             return 2 * result * count_values(node.arg("values").shape[-1:])
         if node.type == "scaled_dot_product_attention":
             return 4 * result * count_values(node.arg("key").shape[-2:-1])
-        if node.type in ("lstm", "gru", "rnn"):
+        if node.type in RECURRENT_OPS:
             weights = sum(tensor.size for name, tensor in node.args.items() if name.startswith("weight"))
             return 2 * count_values(node.arg("x").shape[:2]) * weights
         if node.type.startswith("reduce_"):
@@ -4070,8 +4257,8 @@ class Lineage(NamedTuple):
 
     @staticmethod
     def _precedence(index_origin: str) -> int:
-        """An op such as topk outranks the rest: the app can't compute its indices, whatever else goes into them."""
-        return {"": 0, FROM_FLOATS: 1, FROM_INPUT: 2}.get(index_origin, 3)
+        """What the app can't compute outranks what it can, whatever else goes into the indices."""
+        return {"": 0, FROM_INPUT: 1, FROM_FLOATS: 2}.get(index_origin, 3)
 
     @property
     def origin(self) -> str:
@@ -4447,7 +4634,12 @@ class RefusalTests:
         axis = next(iter(op.node.arg("axis").ints), 0)
         extent = shape[axis] if -len(shape) <= axis < len(shape) else None
         figures = {"length": str(extent)} if extent else {}
-        return Offence(OP_RULES[op.type].why, tensors, op.flow.lineage(tensors).origin, figures, extent)
+        if mode := op.node.arg("mode").word:
+            figures[mode] = ""
+        origin = op.flow.lineage(tensors).origin
+        if origin == FROM_CONSTANTS:  # Constant indices don't make its result a constant.
+            origin = op.flow.lineage(op.tensors).origin
+        return Offence(OP_RULES[op.type].why, tensors, origin, figures, extent)
 
     @classmethod
     def fp32(cls, op: OpInContext) -> Offence | None:
@@ -4472,7 +4664,8 @@ class RefusalTests:
     def per_block(op: OpInContext) -> Offence | None:
         for tensor in op.node.args.values():
             if tensor.per_block:
-                return Offence(f"Its weight is stored as {tensor.storage}. {PER_BLOCK.why}", [tensor])
+                marks = {"channel scale": ""} if tensor.channel_scaled else {}
+                return Offence(f"Its weight is stored as {tensor.storage}. {PER_BLOCK.why}", [tensor], figures=marks)
         return None
 
     @staticmethod
@@ -4506,7 +4699,9 @@ class RefusalTests:
         origin = op.flow.lineage(tensors).axis_origin
         figures = cls._length_figures(length)
         if origin in RELABELLING_OPS and all(tensor.name in op.flow.only_reduced for tensor in tensors):
-            figures["flattened"] = tensors[0].name
+            figures["flattened"] = ""
+        if HEAVY_OP.search(op.type) and tensors[0] in op.node.operands:
+            figures["long input"] = ""
         detail = f"{op.role(tensors[0])} has an axis of {length:,}. The ANE allows {MAX_AXIS:,}."
         return Offence(detail, tensors, origin, figures)
 
@@ -4514,11 +4709,16 @@ class RefusalTests:
     def long_side(cls, op: OpInContext) -> Offence | None:
         """What needs an M4. The last two axes are the height and the width, but a 1-D conv has its channels there."""
         for tensor in op.longer_than(MAX_SIDE_BEFORE_M4):
+            if op.type == "linear" and tensor is op.node.result:  # Its outputs are channels.
+                continue
             sides = tensor.shape[-1:] if tensor.name in op.flow.conv1d_tensors else tensor.shape[-2:]
             length = max(side or 1 for side in sides)
             if length > MAX_SIDE_BEFORE_M4 and not op.longer_than(MAX_AXIS):
                 detail = f"{op.role(tensor)} is {tensor.text}."
-                return Offence(detail, [tensor], figures={"side": detail, **cls._length_figures(length)})
+                figures = {"side": detail, **cls._length_figures(length)}
+                if op.type == "linear" and length == sides[-1]:
+                    figures["long input"] = ""
+                return Offence(detail, [tensor], figures=figures)
         return None
 
     @staticmethod
@@ -4686,25 +4886,55 @@ class PatternTests:
 
     @staticmethod
     def masked_attention(op: OpInContext) -> str | None:
-        mask = op.node.args.get("attn_mask")
-        if mask is None or mask.const:
+        return "It has a mask." if "attn_mask" in op.node.args else None
+
+    @classmethod
+    def softplus(cls, op: OpInContext) -> str | None:
+        is_safe = cls._upper_bound(op.node.arg("x"), op.flow) <= MAX_SOFTPLUS_INPUT
+        return None if is_safe else f"Nothing keeps its input under {MAX_SOFTPLUS_INPUT:.3f}."
+
+    @staticmethod
+    def _upper_bound(tensor: Tensor, flow: Dataflow) -> float:
+        maker = flow.source(tensor)
+        floor = maker.arg("y").number if maker.type == "maximum" else None
+        if maker.type == "relu" or (floor is not None and floor <= MAX_SOFTPLUS_INPUT):
+            maker = flow.source(maker.arg("x"))  # That was the lower half of a clamp.
+        bounds = [maker.arg("beta")] if maker.type == "clip" else []
+        if maker.type == "minimum":
+            bounds = list(maker.args.values())
+        numbers = [bound.number for bound in bounds if bound.number is not None]
+        return min(numbers, default=BOUNDED_OPS.get(maker.type, math.inf))
+
+    @staticmethod
+    def channel_scale(op: OpInContext) -> str | None:
+        is_scaled = any(tensor.channel_scaled for tensor in op.node.args.values())
+        return "Its weight was made with `enable_per_channel_scale=True`." if is_scaled else None
+
+    @staticmethod
+    def slow_stream(op: OpInContext) -> str | None:
+        weight = op.node.arg("y" if op.type == "matmul" else "weight")
+        if not weight.const or weight.storage or weight.dtype != "fp16":
             return None
-        source = op.flow.source(mask)
-        if source.type:
-            return "The model computes its mask, and Core ML may do that on the CPU."
-        return f"Its mask comes straight from the model's input {source.result.name}."
+        outputs = count_values(op.node.result.shape[-1:] if op.type == "matmul" else weight.shape[:1])
+        core_bytes = math.ceil(outputs / ANE_CORES) * 2 * weight.size / outputs
+        multiple = round(core_bytes / SLOW_STREAM_BYTES)
+        if multiple and abs(core_bytes - multiple * SLOW_STREAM_BYTES) <= SLOW_STREAM_MARGIN:
+            return f"Each core reads {multiple} MiB of its weight, {weight.text}. It needs {multiple + 1} pieces."
+        return None
 
 
-# For each suspect or precision risk: the op types that can have it, and its test.
+# For each suspect, precision risk or note that lies in one op: the op types that can have it, and its test.
 PATTERN_TESTS: dict[Advice, tuple[Sequence[str], Callable[[OpInContext], str | None]]] = {
     CONCAT_STATE: (["write_state"], PatternTests.concat_state),
     LONG_STRIDE: (["conv_transpose"], PatternTests.long_stride),
+    CHANNEL_SCALE: ([*LAYERS, "conv_transpose", "gather"], PatternTests.channel_scale),
+    SLOW_STREAM: (LAYERS, PatternTests.slow_stream),
     GROUPED_DILATED: (["conv"], PatternTests.grouped_dilated),
     LONG_ATTENTION: (["scaled_dot_product_attention"], PatternTests.long_attention),
     QUANTISED_ACTIVATIONS: (["quantize"], lambda op: "It quantises an activation."),
     SUM_OF_SQUARES: (["reduce_mean", "reduce_sum", "reduce_sum_square"], PatternTests.sum_of_squares),
     INFINITE_MASK: (["mul"], PatternTests.infinite_mask),
-    SOFTPLUS: (["softplus"], lambda op: "We can't see how large its input gets."),
+    SOFTPLUS: (["softplus"], PatternTests.softplus),
     LOG_SUM_EXP: (["reduce_log_sum_exp"], PatternTests.log_sum_exp),
     MASKED_ATTENTION: (["scaled_dot_product_attention"], PatternTests.masked_attention),
 }
@@ -4725,6 +4955,11 @@ class StaticCheck:
         self.is_placed = graph.is_placed
         self.flow = Dataflow(function.with_shapes(function.default_shapes) if function.default_shapes else function)
         self.nodes = dict(zip(ops, self.flow.function.nodes, strict=True))
+
+    @staticmethod
+    def is_too_heavy(graph: Graph) -> bool:
+        """Its weights keep it all off the ANE. Where there is a plan, that says where the ops run instead."""
+        return graph.weight_bytes > MAX_WEIGHT_BYTES and not graph.is_placed
 
     def run(self) -> None:
         edges = Edges(self.flow).positions
@@ -4991,6 +5226,7 @@ class Forecast:
 
     def __init__(self, graph: Graph) -> None:
         self.all = Tally(graph.ops)
+        self.is_too_heavy = StaticCheck.is_too_heavy(graph)
 
     @staticmethod
     def obstacle(graph: Graph) -> str | None:
@@ -5024,7 +5260,7 @@ class Forecast:
         for op in self.all.ops:
             to_ms = SWITCH_MS * (scale if op.type in Roofline.FITTED_TYPES else 1)
             cost = {"bnns": op.forecast_cost["CPU"] * to_ms}
-            if op not in barred:
+            if op not in barred and not self.is_too_heavy:
                 cost["ane"] = op.forecast_cost["ANE"] * to_ms * self.ANE_WINS_TIES
             costs.append(cost)
         return Route(costs, {})
@@ -5049,7 +5285,7 @@ class Forecast:
 
     @property
     def is_too_small(self) -> bool:
-        if self.all.forecast_on("ANE") or self.is_close_call:
+        if self.is_too_heavy or self.all.forecast_on("ANE") or self.is_close_call:
             return False
         return not any(self._all_fixed.uses_ane())
 
@@ -6257,6 +6493,7 @@ class ModelBuilder:
             multifunction=bool(package.default) and len(package.functions) > 1,
             check_failed=function.kind == ML_PROGRAM,  # Until the check has finished.
             size_inference="compiled" if is_flexible and not package.spec else None,
+            internal=Internal(weight_bytes=package.weight_bytes(function.stage)),
         )
 
 
@@ -7550,10 +7787,7 @@ class Remedy(NamedTuple):
     @classmethod
     def of(cls, advice: Advice, graph: Graph, op: Op | None = None) -> Remedy:
         op = op or Op("")
-        suitable = (
-            fix for fix in advice.fixes if (op.origin in fix.origins or not fix.origins) and fix.when(graph, op)
-        )
-        return cls(advice, next(suitable, None), graph.method.is_pte)
+        return cls(advice, next((fix for fix in advice.fixes if fix.suits(graph, op)), None), graph.method.is_pte)
 
     def text(self, figures: Iterable[Mapping[str, str]] = ()) -> str:
         """The fix in whole sentences, worked out for the figures of some ops."""
@@ -7616,6 +7850,7 @@ class Cause:
     graphs: list[Graph]
     ops: Tally
     op_count: int
+    helper_count: int = 0  # How many of those only go with a refused op type, as the ops that use its result do.
     origin: Origin | None = None
     cost_share: float | None = None
     flops_share: float | None = None
@@ -7688,7 +7923,9 @@ class Cause:
         """The title, with the size."""
         if self.kind == "excluded":
             return self.advice.title
-        count = Words.count(self.op_count, "op")
+        count = Words.count(self.op_count - self.helper_count, "op")
+        if self.helper_count:
+            count += f" and {Words.count(self.helper_count, 'supporting op')}"
         every = Tally(self.graph.ops)
         share = ""
         if every.cost or every.flops:
@@ -7702,7 +7939,7 @@ class Cause:
     def brief(self) -> str:
         """The cause in a sentence or two, for the verdict."""
         if self.kind == "excluded" or (self.advice is COMPILE_FAILED and self.graph.compile_failure):
-            return self.advice.brief or f"{self.headline}."
+            return self.advice.brief.format(Words.size(self.graph.weight_bytes)) or f"{self.headline}."
         text = f"{self.headline}{', by our best guess' if self.is_guess else ''}."
         if self.advice is FP32 and self.graph.computes_in_fp16:
             return f"{text} The rest is fp16, so that may be deliberate."
@@ -7743,6 +7980,7 @@ class Ranking:
     def _merge(self, alike: list[Cause]) -> Cause:
         whole = replace(alike[0], graphs=list(dict.fromkeys(cause.graph for cause in alike)))
         whole.op_count = sum(cause.op_count for cause in alike)
+        whole.helper_count = sum(cause.helper_count for cause in alike)
         whole.weight = sum(cause.weight for cause in alike)
         whole.is_negligible = all(cause.is_negligible for cause in alike)
         weightiest = max(alike, key=lambda cause: (cause.importance, cause.work))
@@ -7759,8 +7997,9 @@ class Ranking:
 class Explainer:
     """Picks the advice for each op of a graph that is off the ANE, and for a setting that keeps them all off."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, forecast: Forecast | None) -> None:
         self.graph = graph
+        self.forecast = forecast
         self.all = Tally(graph.ops)
         self.by_output = {op.output: op for op in self.all.refused.ops}
         self.named = functools.cache(self._named)  # So that ops with one message share one piece of advice.
@@ -7773,6 +8012,8 @@ class Explainer:
             return self._flexible_shape, FROM_SHAPE
         if rule is UNSUPPORTED_OP:
             rule = self.named(rule, f"{op.type} op", f"The ANE can't run {op.type}")
+        if rule and self._is_best_left:
+            return Remedy(rule, LEAVE_ON_CPU, is_pte=False), op.origin
         if rule:
             return Remedy.of(rule, self.graph, op), op.origin
         if op.reason:  # A message that no rule knows is a cause of its own, whatever the sizes in it.
@@ -7810,8 +8051,9 @@ class Explainer:
         return UNEXPLAINED
 
     def _is_too_heavy(self) -> bool:
-        is_large = (self.graph.facts.size_bytes or 0) > MAX_BYTES_BEFORE_M4
-        return is_large and self.graph.model.machine.is_older_than(M4.name) and not self.all.on("ANE")
+        is_older = self.graph.model.machine.is_older_than(M4.name)
+        is_large = is_older and (self.graph.facts.size_bytes or 0) > MAX_BYTES_BEFORE_M4
+        return (is_large or self.graph.weight_bytes > MAX_WEIGHT_BYTES) and not self.all.on("ANE")
 
     def of_not_chosen(self, ops: Tally, follows_refusals: bool) -> Advice:
         """Core ML gives no reason for an op that the ANE supports, so this is an inference."""
@@ -7823,10 +8065,22 @@ class Explainer:
             return NEIGHBOUR
         if ops.on("GPU"):
             return PREFERS_GPU
+        return TOO_SMALL if self.is_too_small(ops) else PREFERS_CPU
+
+    def is_too_small(self, ops: Tally) -> bool:
+        """Whether these ops are too little work to be worth a switch to the ANE, even if it could run them all."""
+        if self.forecast:
+            return self.forecast.is_too_small
         is_whole = all(op.device or op.type == "identity" for op in self.all.ops)
-        if is_whole and not self.graph.unsized_count and 0 < ops.flops < SMALL_FLOPS:
-            return TOO_SMALL
-        return PREFERS_CPU
+        return is_whole and not self.graph.unsized_count and 0 < ops.flops < SMALL_FLOPS
+
+    @functools.cached_property
+    def _is_best_left(self) -> bool:
+        """Unrolling only adds ops to a model that is too small for the ANE. Any other refusal keeps its fix."""
+        refused = self.all.without_normal.refused.ops
+        if not all(one.type in RECURRENT_OPS and ON_MAIN_PATH not in self.graph.figures(one) for one in refused):
+            return False
+        return self.is_too_small(self.all) and not self.all.on("ANE")
 
     def exclusions(self) -> Iterator[Advice]:
         """The settings that rule the ANE out, whatever the ops are: the .pte's own first, then the plan's."""
@@ -7858,9 +8112,11 @@ class CauseFinder:
     def find(self) -> list[Cause]:
         if not self.all:
             return []
-        explainer = Explainer(self.graph)
+        explainer = Explainer(self.graph, self.forecast)
         off = self.all.judged.off_ane
         causes = [self._cause("excluded", advice, self.all, "setting") for advice in explainer.exclusions()]
+        if StaticCheck.is_too_heavy(self.graph):
+            causes.insert(0, self._cause("excluded", HEAVY_WEIGHTS, self.all, "static"))
         refused = off.without_normal.refused
         groups = sorted(refused.split(explainer.of_refused).items(), key=lambda one: (-one[1].cost, -one[1].flops))
         for place, ((remedy, origin), ops) in enumerate(groups):
@@ -7891,6 +8147,7 @@ class CauseFinder:
         cause = self._cause("refused", remedy.advice, ops, self.guess)
         cause.remedy = remedy
         cause.origin = origin
+        cause.helper_count = ops.where(lambda op: op.output in self.graph.facts.leaders).count
         if cause.messages:
             cause.source = "coreml"
         if remedy.advice is RANGE_SHAPE:  # Every op on a flexible axis is at stake, not just those that compute it.
@@ -8038,6 +8295,8 @@ class NoteFinder:
             shapes = Words.first_few([one.name + Words.dims(one.largest_shape) for one in graph.flexible_inputs])
             detail = f"With {shapes}, the ANE can't run {self._sighting_text(sighting)}"
             yield note(LARGEST_SHAPE, detail=detail, subject=sighting.name, ops=graph.marked(sighting.name).ops)
+        if SLOW_STREAM.name in graph.facts.patterns:
+            yield note(SLOW_STREAM, detail=graph.facts.patterns[SLOW_STREAM.name])
         yield from self._further_refusals()
         yield from self._chips()
         yield from self._slow_load()
@@ -8070,8 +8329,8 @@ class NoteFinder:
                 size = f"{Words.count(ops.count, 'op')}, {Words.percent(ops.flops_share(self.all) or 0)} of the FLOPs"
                 subject = f"{Words.first_few(list(dict.fromkeys(op.type for op in ranked)), 2)} ({size})"
                 sentences = [
-                    f"On {chip.older}, the ANE can't run {Words.count(ops.count, 'op')}, such as"
-                    f" {graph.place(ranked[0])}.",
+                    f"On {chip.older}, the ANE can't run {Words.count(ops.count, 'op')}"
+                    f"{Words.agree(ops.count, ':', ', such as')} {graph.place(ranked[0])}.",
                     graph.figures(ranked[0]).get("side"),
                 ]
                 if graph.model.machine.device and ops.on("ANE").count == ops.count:
@@ -8335,6 +8594,8 @@ class TimingComparison:
         choice = f"Use {units.upper()}"
         if self.output_warning:
             choice += ", the best setting without that fault"
+        if all(graph.facts.app_compute_units == units for graph in self.method.graphs):
+            return f"{choice}, as the .pte already does."
         if self.method.is_pte:
             return f"{choice}: export with `{COMPILE_SPECS}(compute_unit={name})`."
         swift = f"configuration.computeUnits = .{self.SWIFT_UNITS[units]}"
@@ -8443,7 +8704,7 @@ class Triage:
             return Importance.NEEDS_ATTENTION
         if advice is OUTSIDE:
             return Importance.NEEDS_ATTENTION if any(map(self._is_cut, graph.model.methods)) else Importance.MINOR
-        if advice in (*RARE_SUSPECTS, PADDING):
+        if advice in (*RARE_SUSPECTS, PADDING) or (advice is LARGE_MODEL and StaticCheck.is_too_heavy(graph)):
             return Importance.MINOR
         if advice is TOO_SMALL and self._weight(graph) < LEAST_SHARE:
             return Importance.MINOR
@@ -8485,7 +8746,8 @@ class ModelVerdict:
     @property
     def needs_route(self) -> bool:
         """Whether the forecast, or the order of the switches, tells the reader something."""
-        return self.stays_on_cpu or any(cause.interrupts for cause in self.causes)
+        is_told = any(finding.advice is TOO_SMALL for finding in self.possible)
+        return (self.stays_on_cpu and not is_told) or any(cause.interrupts for cause in self.causes)
 
     @property
     def text(self) -> str:
@@ -8501,7 +8763,7 @@ class ModelVerdict:
     def _answer(self) -> Iterator[str]:
         """Where the ops run comes first, unless a failure or a setting overrides it, or nothing is wrong with it."""
         named = self.attention[: self.MOST_NAMED]
-        leading = [one for one in named if one.advice in (COMPILE_FAILED, *APP_EXCLUSIONS.values())]
+        leading = [one for one in named if one.advice in (COMPILE_FAILED, HEAVY_WEIGHTS, *APP_EXCLUSIONS.values())]
         if not (self.placed or self.causes):
             leading = named
         if any(graph.has_failed and not graph.compile_failure for graph in self.graphs):
@@ -8754,7 +9016,7 @@ class AneShare:
 
     @staticmethod
     def ops(graph: Graph) -> Tally:
-        if graph.app_excludes_ane:
+        if graph.app_excludes_ane or StaticCheck.is_too_heavy(graph):
             return Tally([])
         if graph.is_planned:
             return Tally(graph.ops).on("ANE")
@@ -8877,7 +9139,7 @@ class SnapshotTaker:
     @staticmethod
     def _is_seen_statically(cause: Cause) -> bool:
         has_test = cause.advice in REFUSAL_TESTS or cause.advice in OP_RULES.values()
-        return has_test or cause.origin == FROM_SHAPE or cause.advice in APP_EXCLUSIONS.values()
+        return has_test or cause.origin == FROM_SHAPE or cause.advice in (HEAVY_WEIGHTS, *APP_EXCLUSIONS.values())
 
     def _switches(self) -> int | None:
         tallies = [Tally(graph.ops) for graph in self.graphs]
@@ -9610,14 +9872,15 @@ class FindingsView:
         return finding.headline, details
 
     def _where(self, cause: Cause) -> str:
-        first, *others = cause.costliest
+        own = cause.ops.where(lambda op: op.output not in cause.graph.facts.leaders) or cause.ops
+        first, *others = [op for op in cause.costliest if op in own.ops] or cause.costliest
         text = cause.graph.place(first)
-        if 1 < cause.ops.count == Tally(cause.graph.ops).without_normal.count:
+        if 1 < own.count == Tally(cause.graph.ops).without_normal.count:
             text = f"every op, such as {text}" if first.rule == cause.name else "every op"
         elif others:
             numbers = [str(number) for number in sorted(map(cause.graph.number, others))]
-            if cause.ops.count > len(cause.costliest):
-                numbers.append(f"{cause.ops.count - len(cause.costliest):,} more")
+            if more := own.count - 1 - len(others):
+                numbers.append(f"{more:,} more")
             text += f"; also {Words.agree(len(numbers), 'op', 'ops')} {Words.listed(numbers)}"
         if graph := self.report.where([cause.graph]):
             text = f"In {graph}: {text}"
@@ -9657,6 +9920,8 @@ class FindingsView:
 
     @staticmethod
     def _gain(cause: Cause) -> str:
+        if cause.remedy.fix and cause.remedy.fix.keeps_op:
+            return ""
         if cause.route_ms:
             before, after = map(Words.digits, cause.route_ms)
             return f"By Core ML's estimates, fixing it takes a prediction from {before} to {after} ms."

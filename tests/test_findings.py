@@ -18,7 +18,7 @@ def findings(tmp_path, text):
     ("model", "settings", "cause", "fix"),
     [
         (builders.fp32, {"refused": ["*"]}, "fp32 compute", "compute_precision=ct.precision.FLOAT16"),
-        (builders.lstm, {"refused": ["lstm"]}, "lstm op", "Unroll the cell"),
+        (builders.lstm, {"refused": ["lstm"]}, "lstm op", "Leave it on the CPU"),
         (builders.ranged, {"refused": ["*"]}, "range shape", "ct.EnumeratedShapes"),
         (builders.ranged, {"prefer": "CPU"}, "range shape", "ct.EnumeratedShapes"),
         (builders.vocabulary_head, {"refused": ["linear"]}, "oversized axis", "separate outputs"),

@@ -69,7 +69,7 @@ def test_markdown_leads_with_the_verdict_and_ends_with_the_command():
     assert out.startswith("## CoreML Profile: mixer.pte\n\nVerdict: Part of this model")
     assert re.findall(r"^### (.*)", out, re.MULTILINE) == ["Findings", "Op types"]
     first_screen = "\n".join(out.splitlines()[:20])
-    for fact in ("static check", "cumsum next to mix", "Fix: Multiply"):
+    for fact in ("static check", "cumsum next to mix", "Fix: Put the axis last"):
         assert fact in first_screen
     assert out.count("triangular") == 1
     for fact in (

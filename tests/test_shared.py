@@ -204,7 +204,7 @@ SHIPPED = {
     "parakeet_eou_encoder": [],
     "parakeet_eou_joint": [],
     "mobileclip_text": [],
-    "katago_29x29": ["softplus"],
+    "katago_29x29": [],
     "SAM2_1SmallMaskDecoderFLOAT16": [],
     "all-MiniLM-L6-v2": [],
     "yolo11n": [],
@@ -237,3 +237,11 @@ def test_the_pastes_of_models_that_ship_are_short():
 
 def test_a_shipped_models_loops_hold_their_bodies_work():
     assert "15.5% of the FLOPs" in run(shipped("deepfilternet3"), "--json").findings["verdict"]
+
+
+def test_katagos_bounded_softplus_is_no_risk():
+    assert run(shipped("katago_29x29"), "--json").names("precision_risks") == []
+
+
+def test_a_shipped_models_scatters_are_counted_apart_from_their_loops_counters():
+    assert "scatter (5 ops and 25 supporting ops" in run(shipped("deepfilternet3"), "--json").findings["verdict"]

@@ -233,7 +233,7 @@ def test_a_report_with_nothing_to_fix_ends_with_the_next_command(form, tmp_path)
     [("pools1", True), ("einsum_attention", False), ("scores_argmax", False), ("banned_logit", True)],
 )
 def test_the_forecast_is_shown_only_where_it_tells_something(name, is_shown):
-    assert ("Our forecast" in run(case(name)).out) == is_shown
+    assert ("our forecast" in run(case(name)).out.lower()) == is_shown
     assert "Our forecast" in run(case(name), "--show_ops").out
 
 

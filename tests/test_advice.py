@@ -1,0 +1,348 @@
+"""Rules and fixes that fit the model in hand. The cases in tests/cases/advice are model-labelled."""
+
+import importlib
+import json
+import os
+import shutil
+
+import coremltools as ct
+import pytest
+from coremltools.converters.mil import Builder as mb
+
+from tests import builders, mil_text
+from tests.harness import BENCHMARK, CASES, PTE, Mac, case, refusals, run, run_mil
+from tests.mil_text import TENSOR, analysed, recording
+
+WIDE = "tensor<fp16, [1, 256, 64, 64]>"
+CONV = "conv(weight = tensor<fp16, [256, 256, 3, 3]>([1]), x = {})"
+GIB = 1 << 30
+
+
+def placed(folder, call, position, tensor=WIDE):
+    """The report of one op that comes before two convs, between them or after them. Its input is {} in `call`."""
+    calls = [(WIDE, CONV), (WIDE, CONV)]
+    calls.insert(["before", "between", "after"].index(position), (tensor, call))
+    statements = [f"{kind} t{n + 1} = {text.replace('{}', f't{n}')}" for n, (kind, text) in enumerate(calls)]
+    return run_mil(folder, mil_text.program(*statements, inputs=f"{WIDE} t0, tensor<int32, [1]> at", result="t3"))
+
+
+def only_fix(result):
+    (cause,) = refusals(result)
+    return cause["fix"]
+
+
+def with_weights(folder, size, name="onnxsim1403_size.bad_small_head"):
+    model = shutil.copytree(case(name), folder / "model.mlpackage")
+    os.truncate(next(model.rglob("weight.bin")), size)
+    return model
+
+
+# Weights over 2 GiB
+
+
+@pytest.mark.parametrize(("size", "is_too_large"), [(3_300_000_000, True), (2 * GIB + 1, True), (2 * GIB, False)])
+def test_weights_over_2_gib_keep_the_whole_model_off_the_ane(size, is_too_large, tmp_path):
+    result = run(with_weights(tmp_path, size), "--static", "--min_ane", 1, "--min_ane_compute", 1, "--json")
+    assert result.names("causes") == result.attention == ["weights too large"] * is_too_large
+    assert {op["forecast"] for op in result.ops} == {"CPU" if is_too_large else "ANE"}
+    assert result.gates == ["not met" if is_too_large else "met"] * 2
+    assert result.notes("Large model")
+    assert not result.notes("There is too little work")
+
+
+def test_large_weights_lead_the_other_causes_and_are_offered_int8_and_a_split(tmp_path):
+    result = run(with_weights(tmp_path, 3 * GIB, "pools1"), "--json")
+    assert result.names("causes") == ["weights too large", "wide pool kernel"]
+    assert result.findings["verdict"].startswith("The weights (3.22 GB) are too large")
+    for words in ("int8", "bisect_model", "if the last op holds over half of the weights"):
+        assert words in result.findings["causes"][0]["fix"]
+
+
+def test_weights_that_are_compressed_already_are_only_offered_a_split(tmp_path):
+    fix = run(with_weights(tmp_path, 3 * GIB, "llm_block_palette.fixed"), "--json").findings["causes"][0]["fix"]
+    assert "int8" not in fix
+    assert "Split the model" in fix
+
+
+@pytest.mark.parametrize(("settings", "causes"), [({}, []), ({"prefer": "CPU"}, ["weights too large"])])
+def test_a_plan_on_the_ane_overrules_the_limit_on_weights(settings, causes, tmp_path):
+    report = Mac(tmp_path, **settings).run(builders.masked(), "--json").json
+    report["graphs"][0]["internal"]["weight_bytes"] = 3 * GIB  # So that the double need not copy that much.
+    (tmp_path / "large.json").write_text(json.dumps(report))
+    result = run(tmp_path / "large.json", "--min_ane", 1, "--json")
+    assert (result.names("causes"), result.gates) == (causes, ["not met" if causes else "met"])
+
+
+def test_each_stage_of_a_pipeline_has_the_limit_to_itself(tmp_path):
+    pipeline = tmp_path / "pipeline.mlmodelc"
+    pipeline.mkdir()
+    for stage, size in enumerate((GIB + GIB // 2, 3 * GIB)):
+        weights = mil_text.compiled(pipeline / f"model{stage}", mil_text.long_mil(2)) / "weights"
+        weights.mkdir()
+        (weights / "weight.bin").touch()
+        os.truncate(weights / "weight.bin", size)
+    cause = run(pipeline, "--json").named("causes", "weights too large")
+    assert (cause["graph"], cause["graph_count"]) == ("pipeline.mlmodelc: stage 2", 1)
+    assert "bisect_model" not in cause["fix"]
+
+
+# Other rules
+
+
+def test_fused_attention_may_ignore_a_constant_mask_too():
+    assert run(case("openelm_causal_mask.bad"), "--json").attention == ["fused attention mask"]
+    assert run(case("openelm_causal_mask.fixed"), "--json").attention == []
+
+
+def test_a_per_channel_scale_is_named_and_not_told_its_own_granularity():
+    result = run(case("ct2688_channel_scale.bad"), "--markdown")
+    assert "without `enable_per_channel_scale=True`" in result.visible
+    assert "granularity" not in result.out
+    assert "enable_per_channel_scale" not in run(case("ct2688_channel_scale.fixed"), "--json").out
+    assert "enable_per_channel_scale" not in run(case("llm_block_palette.bad_scaled"), "--json").out
+
+
+@pytest.mark.parametrize("is_scaled", [True, False])
+@pytest.mark.parametrize("granularity", ["per_tensor", "per_grouped_channel"])
+def test_a_per_channel_scale_is_a_suspect_at_any_granularity(granularity, is_scaled, tmp_path):
+    # coremltools 8.2 imports its compression passes only along with PyTorch, which this test does without.
+    importlib.import_module("coremltools.optimize.coreml._quantization_passes")
+    optimize = ct.optimize.coreml
+    model = builders.convert(lambda x: mb.linear(x=x, weight=builders.weight(64, 64)), builders.spec(1, 64))
+    config = optimize.OpPalettizerConfig("uniform", 4, granularity=granularity, enable_per_channel_scale=is_scaled)
+    optimize.palettize_weights(model, optimize.OptimizationConfig(config)).save(str(tmp_path / "m.mlpackage"))
+    assert run(tmp_path / "m.mlpackage", "--json").names("suspects") == ["per-channel scale"] * is_scaled
+
+
+def test_a_weight_that_streams_slowly_is_only_possible_and_a_plan_does_not_clear_it(tmp_path):
+    for runner in (run, Mac(tmp_path).run):
+        result = runner(case("stablehlo110_mebibyte.bad"), "--json")
+        assert (len(result.notes("A weight may stream slowly")), result.attention) == (1, [])
+    assert "M3 or M4" in run(case("stablehlo110_mebibyte.bad"), "--markdown").visible
+    assert run(case("stablehlo110_mebibyte.fixed"), "--json").notes("A weight may stream slowly") == []
+
+
+@pytest.mark.parametrize(
+    ("weight", "pieces"),
+    [
+        ("fp16, [2048, 4096]", 2),
+        ("fp16, [2033, 4096]", 2),  # The outputs of a core are rounded up.
+        ("fp16, [2048, 4160]", 2),  # 16 KiB over.
+        ("fp16, [2048, 4161]", None),
+        ("fp16, [4096, 4096]", 3),  # Its halves would be multiples too.
+        ("fp16, [16, 16]", None),
+        ("fp32, [2048, 4096]", None),
+    ],
+)
+def test_which_weights_stream_slowly(weight, pieces, tmp_path):
+    result = run_mil(tmp_path, mil_text.program(f"{TENSOR} y = linear(weight = tensor<{weight}>([1]), x = x)"))
+    assert [f"needs {pieces} pieces" in note for note in result.notes("A weight may")] == [True] * bool(pieces)
+
+
+@pytest.mark.parametrize(
+    ("guards", "is_risk"),
+    [
+        ([f"minimum(x = x, y = fp16({(10.390625).hex()}))"], False),
+        ([f"minimum(x = fp16({(10.390625).hex()}), y = x)"], False),
+        ([f"minimum(x = x, y = fp16({(11.0).hex()}))"], True),
+        (["minimum(x = x, y = x)"], True),
+        (["clip(alpha = fp16(-0x1p+5), beta = fp16(0x1p+3), x = x)"], False),
+        (["clip(alpha = fp16(0x0p+0), beta = fp16(0x1p+4), x = x)"], True),
+        (["minimum(x = x, y = fp16(0x1p+3))", "maximum(x = t0, y = fp16(-0x1p+3))"], False),
+        (["minimum(x = x, y = fp16(0x1p+3))", "maximum(x = t0, y = x)"], True),
+        (["maximum(x = x, y = fp16(0x1p+3))"], True),
+        (["tanh(x = x)"], False),
+        (["log(x = x)"], True),
+    ],
+)
+def test_a_softplus_whose_input_is_bounded_is_safe(guards, is_risk, tmp_path):
+    statements = [f"{TENSOR} t{number} = {guard}" for number, guard in enumerate(guards)]
+    text = mil_text.program(*statements, f"{TENSOR} y = softplus(x = t{len(guards) - 1})")
+    assert run_mil(tmp_path, text).names("precision_risks") == ["softplus"] * is_risk
+
+
+def test_katagos_form_of_softplus_draws_nothing():
+    assert run(case("bounded_softplus"), "--json").names("precision_risks") == []
+
+
+def test_on_older_chips_a_linear_is_limited_in_its_input_alone():
+    (note,) = run(case("wide_input_linear"), "--json").notes("Older chips")
+    assert "Split this layer's input" in note
+    assert "add the results" in note
+    assert "outputs of at most" not in note
+    assert run(case("wide_output_linear"), "--json").notes() == []
+
+
+def test_a_refused_op_type_is_counted_apart_from_the_ops_that_go_with_it():
+    assert "reduce_argmax (1 op and 5 supporting ops" in run(case("one_argmax"), "--show_ops").prose
+
+
+@pytest.mark.parametrize("name", ["centred_norm", "final_l2", "range_states"])
+def test_a_pattern_that_working_models_have_is_not_in_the_verdict(name):
+    result = run(case(name), "--json")
+    assert result.names("precision_risks") + result.names("suspects")
+    assert result.attention == []
+    assert not {"squares", "range", "usually"} & set(result.findings["verdict"].split())
+    assert "usually" not in run(case(name), "--markdown").out
+
+
+def test_the_verdict_says_that_fp32_between_casts_may_be_deliberate():
+    assert "may be deliberate" in run(case("s3od_patch_embedding.fixed"), "--json").findings["verdict"]
+
+
+# Advice that is possible for the model
+
+
+@pytest.mark.parametrize(
+    ("position", "words"), [("before", "pass"), ("between", "Cut the model"), ("after", "Only the outputs")]
+)
+@pytest.mark.parametrize("op", ["cumsum", "one_hot", "range_1d", "crop_resize", "resample", "sin"])
+def test_only_an_op_at_either_end_is_moved_into_the_app(op, position, words, tmp_path):
+    result = placed(tmp_path, f"{op}(axis = int32(9), x = {{}})", position)
+    (advice,) = [cause["fix"] for cause in refusals(result)] + result.notes("Older chips")
+    assert words in advice
+    assert ("in the app" in advice) == (position != "between")
+
+
+@pytest.mark.parametrize("message", ['Unsupported MIL operation "novel".', "Slice has an invalid negative step"])
+def test_an_op_that_core_ml_refused_between_layers_is_not_moved_into_the_app(message, tmp_path):
+    text = recording(
+        analysed(f"{TENSOR} a = linear(x = x)", "ane", ane=0.1, bnns=5),
+        analysed(f"{TENSOR} b = novel(x = a)", "bnns", message, bnns=0.01),
+        analysed(f"{TENSOR} y = linear(x = b)", "ane", ane=0.1, bnns=5),
+    )
+    assert "in the app" not in only_fix(run_mil(tmp_path, text))
+
+
+def test_the_reported_ops_between_layers_are_not_moved_into_the_app():
+    (resample,) = run(case("ct1875_resample.bad"), "--json").notes("Older chips")
+    cumsum = run(case("hift_fp32.bad"), "--json").named("causes", "cumsum op")["fix"]
+    for advice in (resample, cumsum):
+        assert "Cut the model in two there, or run the model on the GPU" in advice
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("one_argmax", "pass that in"),
+        ("scores_argmax", "Return the scores"),
+        ("scores_argmax_inside", "Cut the model"),
+        ("rne1459_full_logits.fixed", "Keep it in the model"),
+    ],
+)
+def test_only_a_few_scores_at_the_end_are_returned(name, words):
+    assert words in only_fix(run(case(name), "--json"))
+
+
+def test_no_figure_is_promised_for_a_large_argmax():
+    prose = run(case("rne1459_full_logits.fixed"), "--show_ops").prose
+    assert "Gain:" not in prose
+    assert "would save" not in prose
+
+
+@pytest.mark.parametrize(
+    ("mode", "indices", "words"),
+    [
+        ("update", "at", "blend with a mask"),
+        ("update", "tensor<int32, [1]>([3])", "blend with a mask"),
+        ("add", "at", "conv_transpose"),
+        ("max", "at", "Cut the model"),
+    ],
+)
+def test_only_a_scatter_that_overwrites_becomes_a_blend(mode, indices, words, tmp_path):
+    call = f'scatter(data = {{}}, indices = {indices}, mode = string("{mode}"))'
+    assert words in only_fix(placed(tmp_path, call, "between"))
+
+
+def test_an_overlap_add_becomes_a_conv_transpose():
+    fix = run(case("hift_fp32.bad"), "--json").named("causes", "scatter op")["fix"]
+    assert "conv_transpose" in fix
+    assert "mask" not in fix
+
+
+def test_a_scatter_with_computed_constant_indices_is_not_stored_as_a_buffer(tmp_path):
+    text = mil_text.program(
+        "tensor<int32, [1]> at = add(x = int32(1), y = int32(2))",
+        f'{TENSOR} y = scatter(data = x, indices = at, mode = string("update"))',
+    )
+    assert "register_buffer" not in run_mil(tmp_path, text).named("causes", "scatter op")["fix"]
+
+
+def test_indices_made_from_activations_are_not_left_to_the_app(tmp_path):
+    ints = "tensor<int32, [1, 16, 16]>"
+    text = mil_text.program(
+        f"{ints} a = cast(x = x)",
+        f"{ints} b = add(x = a, y = at)",
+        f"{ints} y = mul(x = b)",
+        inputs=f"{TENSOR} x, {ints} at",
+    )
+    assert "in the app" not in only_fix(run_mil(tmp_path, text))
+
+
+def test_a_wide_layer_inside_a_model_is_no_head(tmp_path):
+    long = "tensor<fp16, [1, 70000]>"
+    text = mil_text.program(f"{long} a = linear(x = x)", f"{long} b = relu(x = a)", f"{TENSOR} y = linear(x = b)")
+    assert "add the results" in only_fix(run_mil(tmp_path, text))
+
+
+def test_eager_attention_is_told_to_make_its_fill_finite():
+    fix = run(case("bert_sdpa"), "--json").named("precision_risks", "fused attention mask")["fix"]
+    assert "make its fill finite" in fix
+    assert "The outputs stay the same" not in fix
+    assert run(case("bert_eager"), "--json").attention == ["infinite mask"]
+
+
+def test_a_small_lstm_is_left_on_the_cpu_with_or_without_a_plan(tmp_path):
+    for runner in (run, Mac(tmp_path, refused=["lstm"], prefer="CPU").run):
+        prose = runner(case("small_lstm"), "--show_ops").prose
+        assert "Leave it on the CPU" in prose
+        assert "Unroll" not in prose
+
+
+def test_an_lstm_on_the_main_path_is_unrolled_and_told_what_the_sample_covers(tmp_path):
+    fix = only_fix(placed(tmp_path, "lstm(x = {})", "between"))
+    assert "Unroll the cell" in fix
+    assert "one layer in one direction" in fix
+    assert "one layer in one direction" in only_fix(run(case("gru_loop"), "--json"))
+
+
+def test_no_report_says_both_to_leave_a_model_on_the_cpu_and_to_rewrite_it():
+    too_small = []
+    for model in sorted(CASES.glob("[ar]*/*.mlpackage")):
+        result = run(model, "--json")
+        fixes = [cause["fix"] for cause in refusals(result)]
+        if any(fix and "Leave it on the CPU" not in fix for fix in fixes):
+            assert "Leave it on the CPU" not in result.out, model.name
+            too_small += [model.stem] * len(result.notes("There is too little work"))
+    assert "yolov5_2526_pools.bad" in too_small
+
+
+# Settings that the model has already
+
+
+def test_a_pte_is_not_told_to_export_with_its_own_compute_units(tmp_path):
+    result = Mac(tmp_path).run(PTE / "conv.pte", *BENCHMARK, "--json")
+    assert result.findings["comparisons"][0]["recommendation"] == "Use ALL, as the .pte already does."
+
+
+@pytest.mark.parametrize("setting", ["precision", "compute units"])
+def test_a_cause_is_not_told_a_setting_of_its_own_export(setting, tmp_path):
+    report = Mac(tmp_path, prefer="GPU").run(PTE / "conv.pte", "--compute_units", "all", "--json").json
+    (graph,) = report["graphs"]
+    if setting == "precision":
+        for op in graph["ops"]:
+            op |= {"dtype": "fp32", "ane_supported": False, "rule": "fp32 compute"}
+    else:
+        graph["app_compute_units"] = "cpu_and_ne"
+    (tmp_path / "saved.json").write_text(json.dumps(report))
+    assert "generate_compile_specs" not in run(tmp_path / "saved.json", "--json").findings["causes"][0]["fix"]
+
+
+def test_a_model_with_fixed_inputs_is_not_told_to_fix_them(tmp_path):
+    text = recording(analysed(f"{TENSOR} y = novel(x = x)", "bnns", "Found non-constant tensor shape", bnns=1))
+    assert "depend on the model's values" in only_fix(run_mil(tmp_path, text))
+
+
+def test_a_pte_is_not_offered_bisect_model(tmp_path):
+    mac = Mac(tmp_path, faults=[{"do": "noise", "stage": "plan", "words": "ANECCompile() FAILED"}])
+    assert "bisect_model" not in mac.run(PTE / "conv.pte").out
