@@ -27,7 +27,6 @@ import argparse
 import errno
 import filecmp
 import functools
-import hashlib
 import html
 import importlib
 import importlib.util
@@ -35,6 +34,7 @@ import io
 import itertools
 import json
 import logging
+import marshal
 import math
 import os
 import platform
@@ -326,6 +326,10 @@ class Options:
         flags = {"--benchmark": self.benchmark, "--power": self.power, "--trace": self.trace}
         return [flag for flag, is_given in flags.items() if is_given]
 
+    @property
+    def has_gates(self) -> bool:
+        return not self.given.isdisjoint({"min_ane", "min_ane_compute", "no_regression"})
+
 
 class Origin(str):
     """Where a refused tensor comes from: one of the four kinds below, or else the type of the op that made it."""
@@ -452,11 +456,18 @@ class Feature:
         dtype = f"{self.dtype} image" if self.is_image else self.dtype
         text = f"{self.name} {dtype}{Words.dims(self.shape)}"
         if self.is_range:
-            return f"{text} (range [{','.join(itertools.starmap(self._range_text, self.ranges))}])"
+            return f"{text} ({self.choices})"
         others = [Words.dims(shape) for shape in self.enumerated if shape != self.shape]
         if others:
             return f"{text} (or {Words.first_few(others, 6, ' ')})"
         return text
+
+    @property
+    def choices(self) -> str:
+        """All the shapes of a flexible input."""
+        if self.is_range:
+            return f"range [{','.join(itertools.starmap(self._range_text, self.ranges))}]"
+        return " ".join(sorted(set(map(Words.dims, self.enumerated))))
 
     @staticmethod
     def _range_text(low: int | None, high: int | None) -> str:
@@ -620,6 +631,8 @@ class Internal:
 
     is_traced: bool = False  # Its ops were marked by following their tensors, and not by a guess from their order.
     weight_bytes: int | None = None  # Of its Core ML model's weight files.
+    inference_fault: str | None = None  # How size inference ended, if it gave no answer.
+    has_stored_integers: bool = False  # Size inference met integer constants in a weight file.
 
 
 # The marks that an op can have among its figures.
@@ -939,7 +952,7 @@ class Snapshot:
     hidden_types: list[str] = field(default_factory=list)  # The op types that could.
     could_hide_any_cause: bool = False  # Another backend runs a part, or a model could not be read.
     compile_failure: bool = False
-    ops_digest: str = ""
+    ops_digest: str = ""  # Only 0.3.0 filled it.
     methods: list[str] = field(default_factory=list)
     has_wrong_outputs: bool | None = None  # None if the outputs were not compared.
 
@@ -950,6 +963,20 @@ class Snapshot:
     @property
     def is_plan(self) -> bool:
         return any(kind.is_plan for kind in self.bases)
+
+
+@dataclass
+class GateResult:
+    """How one gate came out."""
+
+    flag: str
+    outcome: Literal["met", "not met", "can't judge"]
+    detail: str
+    is_error: bool = False  # There was nothing to judge by. That is exit 1, even if another gate is not met.
+
+    @property
+    def text(self) -> str:
+        return Words.join(" ", f"{self.flag}: {self.outcome}.", self.detail)
 
 
 @dataclass
@@ -965,6 +992,7 @@ class Report:
     baseline: Snapshot | None = None
     baseline_models: list[Snapshot] = field(default_factory=list)  # The same, for each of its models.
     models: list[ModelResult] = field(default_factory=list)
+    saved_gates: list[GateResult] = field(default_factory=list)  # From the findings of a report that was opened.
 
     @property
     def methods(self) -> list[MethodResult]:
@@ -1134,8 +1162,8 @@ class Codec:
             return lambda value: {key: member(item) for key, item in value.items()}
         if origin is Literal:
             return lambda value: args[args.index(value)]
-        if hint is Origin:
-            return lambda value: Origin(Codec._exactly(str, value))
+        if hint in (Origin, Path):
+            return lambda value: hint(Codec._exactly(str, value))
         if hint in (int, float):
             return functools.partial(Codec._number, hint)
         return functools.partial(Codec._exactly, hint)
@@ -1237,7 +1265,9 @@ class Schema1:
         models = [cls._pick(vars(model), cls.MODEL_FIELDS) for model in report.models]
         measured = {measurement.graphs[0]: measurement for measurement in report.measurements}
         graphs = [cls._flatten_graph(graph, measured.get(graph, Measurement([]))) for graph in report.graphs]
-        return {"schema": cls.NUMBER, **vars(report), "models": models, "methods": methods, "graphs": graphs}
+        saved = {"schema": cls.NUMBER, **vars(report), "models": models, "methods": methods, "graphs": graphs}
+        del saved["saved_gates"]
+        return saved
 
     @classmethod
     def _flatten_graph(cls, graph: Graph, measurement: Measurement) -> dict[str, object]:
@@ -1278,6 +1308,8 @@ class Schema1:
                 method.steps.append(Step(step.kind, step.name, graph))
         report = Codec.decode(Report, data | {"models": []})
         report.models = list(self.models.values())
+        with suppress(Exception):  # A report opens whatever its findings hold.
+            report.saved_gates = Codec.decode(list[GateResult], data["findings"]["gates"])
         return report
 
     def _method(self, model_name: str, name: str, is_named: bool, is_pte: bool = False) -> MethodResult:
@@ -1360,7 +1392,8 @@ def reading(name: str) -> Iterator[None]:
 # -- Bytes and folders
 
 
-class Span(NamedTuple):
+@dataclass(frozen=True)
+class Span:
     """A range of bytes in a file. Models are read and copied through spans, wherever they are embedded."""
 
     path: Path
@@ -2650,6 +2683,8 @@ class Traits:
                 kind = "flexible" if feature.enumerated or feature.ranges else "fixed"
                 dtype = "image" if feature.is_image else feature.dtype
                 self.values[f"the input {feature.name}"] = f"a {kind} {dtype}{Words.dims(feature.shape)}"
+            if feature.is_flexible and not feature.is_image:  # We don't know how the metadata lists an image's sizes.
+                self.values[f"the choice of shapes for {feature.name}"] = feature.choices
 
     def add_tensor(self, name: str | None, dtype: str | None, shape: Sequence[int | None] | None) -> None:
         if name and dtype and shape:
@@ -2767,7 +2802,9 @@ class XcodeReader:
             feature.kind = "image"
             feature.shape = [int(schema["height"]), int(schema["width"])]
         if "1" in (schema.get("hasShapeFlexibility"), schema.get("hasSizeFlexibility")):
-            feature.enumerated = [feature.shape]  # Only that it is flexible is compared, not its other shapes.
+            feature.enumerated = json.loads(schema.get("enumeratedShapes", "[]")) or [feature.shape]
+            ranges = [] if feature.is_flexible else json.loads(schema.get("shapeRange", "[]"))
+            feature.ranges = [[low, high if 0 <= high < 2**31 else None] for low, high in ranges]
         return feature
 
     @classmethod
@@ -4620,7 +4657,8 @@ class Offence(NamedTuple):
     detail: str
     tensors: list[Tensor]
     origin: str = ""
-    figures: Mapping[str, str] = {}  # What the rule's fixes quote, or choose by.
+    # What the rule's fixes quote, or choose by. "since" is the first release whose rule refused such an op.
+    figures: Mapping[str, str] = {}
     extent: int | None = None
 
 
@@ -4664,7 +4702,9 @@ class RefusalTests:
     def per_block(op: OpInContext) -> Offence | None:
         for tensor in op.node.args.values():
             if tensor.per_block:
-                marks = {"channel scale": ""} if tensor.channel_scaled else {}
+                marks = {"since": "0.2.0" if "palette" in tensor.storage else ""}
+                if tensor.channel_scaled:
+                    marks["channel scale"] = ""
                 return Offence(f"Its weight is stored as {tensor.storage}. {PER_BLOCK.why}", [tensor], figures=marks)
         return None
 
@@ -4760,10 +4800,10 @@ class RefusalTests:
         is_global = x.shape[-1:] == (width,) and op.node.result.shape[-1:] == (1,)
         if width <= MAX_POOL_WIDTH or width in OTHER_POOL_WIDTHS or is_global:
             return None
-        figures = {}
+        figures = {"since": "0.3.0" if x.shape[-1:] == (width,) else ""}  # Any such pool was taken for a global one.
         keeps_size = x.shape == op.node.result.shape and all(size % 2 for size in kernel.ints)
         if keeps_size and width < MAX_AXIS:
-            figures = {"kernel": "x".join(map(str, kernel.ints)), "pools": cls._pool_chain(kernel.ints)}
+            figures |= {"kernel": "x".join(map(str, kernel.ints)), "pools": cls._pool_chain(kernel.ints)}
         return Offence(f"Its kernel is {width} wide. The ANE allows {MAX_POOL_WIDTH}.", [kernel], figures=figures)
 
     @staticmethod
@@ -5311,6 +5351,7 @@ class Forecast:
 # imports all of coremltools, and patches it.
 
 WORKER_FLAG = "--worker"
+SCRIPT_CODE = sys._getframe().f_code  # A script that was piped into Python has only this to start a worker from.
 
 # -- The messages
 
@@ -5340,14 +5381,14 @@ class Prediction:
 class Sizing:
     """One function whose tensor shapes are to be inferred. The reply has the same record, with the shapes."""
 
-    path: str  # These three are the Span of the model's protobuf.
-    offset: int
-    size: int
+    spec: Span
+    weights: dict[str, Span]  # Its weight files, by name.
     stage: str
     function: str
     inputs: list[Feature]
     default_shapes: dict[str, list[int | None]] | None = None
     largest_shapes: dict[str, list[int | None]] | None = None
+    has_stored_integers: bool = False
 
 
 @dataclass
@@ -5375,7 +5416,7 @@ class Reply:
     load_ms: float = 0  # Of the plan, or of the last model that predicted.
     runs_ms: list[float] = field(default_factory=list)
     clock: str = "wall"
-    output_names: list[str] = field(default_factory=list)  # Those in the outputs file, in its order.
+    output_sizes: dict[str, int] = field(default_factory=dict)  # Of those in the outputs file, in its order.
     error: str | None = None
     no_library: bool = False
     no_inputs: bool = False  # We could not make them.
@@ -5398,13 +5439,19 @@ class Mailbox:
 
     @property
     def worker_command(self) -> list[str]:
+        script = Path(globals().get("__file__", "")).absolute()
+        if not script.is_file():
+            script = self.folder / "worker.pyc"
+            script.write_bytes(importlib.util.MAGIC_NUMBER.ljust(16, b"\0") + marshal.dumps(SCRIPT_CODE))
         # -u unbuffers C's stdout too, where Core ML's messages would otherwise be lost in a crash.
-        return [sys.executable, "-u", os.path.abspath(__file__), WORKER_FLAG, str(self.folder)]
+        return [sys.executable, "-u", str(script), WORKER_FLAG, str(self.folder)]
 
     def post(self, path: Path, message: Request | Reply) -> None:
         """The file appears whole or not at all."""
         draft = path.with_suffix(".draft")
-        draft.write_text(json.dumps(message, default=vars))
+        draft.write_text(
+            json.dumps(message, default=lambda value: str(value) if isinstance(value, Path) else vars(value))
+        )
         draft.replace(path)
 
     def take(self, path: Path, kind: type[T]) -> T:
@@ -5442,14 +5489,15 @@ class ShapeInference:
     """
 
     MOST_VALUES = 4096  # The tensors that shapes are computed from are far smaller.
+    # A constant's header in a weight file has this number, its size at byte 8, and the offset of its values at 16.
+    BLOB_SENTINEL = 0xDEADBEEF
 
     def __init__(self) -> None:
         self.ct = import_coremltools()
         self.np = importlib.import_module("numpy")
         loader: Any = importlib.import_module("coremltools.converters.mil.frontend.milproto.load")
         self.loader = loader
-        self.load_value = loader._load_value
-        loader._load_value = self._value_or_zeros
+        self.load_inline_constant = loader._load_const_op
         operation = self.ct.converters.mil.mil.Operation
         compute_values = operation._auto_val
 
@@ -5468,23 +5516,51 @@ class ShapeInference:
         """An axis that is still open is a sympy symbol."""
         return [None if getattr(axis, "free_symbols", None) else int(axis) for axis in shape]
 
-    def _value_or_zeros(self, context: Any, value: Any) -> Any:
-        shape = [axis.constant.size for axis in value.type.tensorType.dimensions]
-        if not (value.HasField("blobFileValue") or self._is_large(shape)):
-            return self.load_value(context, value)
-        builtin = self.loader.types.PROTO_TO_BUILTIN_TYPE[value.type.tensorType.dataType]
-        return self.np.broadcast_to(self.np.zeros((), self.loader.types.nptype_from_builtin(builtin)), shape)
+    def _load_constant(self, sizing: Sizing, context: Any, op: Any) -> None:
+        """Zeros stand in for weights, compressed or not. Shapes can depend on integers, so those are never made up."""
+        value = op.attributes["val"]
+        for output in op.outputs:
+            shape = [axis.constant.size for axis in output.type.tensorType.dimensions]
+            if value.HasField("immediateValue") and not self._is_large(shape):
+                self.load_inline_constant(context, op)
+                return
+            builtin = self.loader.types.PROTO_TO_BUILTIN_TYPE[output.type.tensorType.dataType]
+            zeros = self.np.broadcast_to(self.np.zeros((), self.loader.types.nptype_from_builtin(builtin)), shape)
+            values = zeros
+            if op.type == "const" and zeros.dtype.kind in "iu":
+                sizing.has_stored_integers = True
+                values = self._stored(sizing, value.blobFileValue, zeros)
+            constant = self.loader.mb.const(val=zeros if values is None else values)
+            if values is None:
+                constant._sym_val = None  # Whatever depends on its values then stays unknown, or raises.
+            context.register_var_with_name(output.name, constant)
+
+    def _stored(self, sizing: Sizing, blob: Any, like: Any) -> Any:
+        """The values of a small constant in a weight file, or None if they are not there."""
+        with suppress(KeyError, ComputePlanError):
+            file = sizing.weights[posixpath.basename(blob.fileName)]
+            is_there = file.number("I", blob.offset) == self.BLOB_SENTINEL
+            is_unpacked = file.number("Q", blob.offset + 8) == like.nbytes
+            if is_there and is_unpacked and not self._is_large(like.shape):
+                data = file.part(file.number("Q", blob.offset + 16), like.nbytes).head(like.nbytes)
+                return self.np.frombuffer(data, like.dtype).reshape(like.shape)
+        return None
 
     def fill(self, sizing: Sizing) -> None:
         """Each shape that can't be inferred stays None."""
-        with suppress(Exception):
-            spec = Protobuf.read(Span(Path(sizing.path), sizing.offset, sizing.size), "Model")
+        self.loader._load_const_op = functools.partial(self._load_constant, sizing)
+        try:
+            spec = Protobuf.read(sizing.spec, "Model")
             for number in filter(None, sizing.stage.split(".")):
                 pipeline = getattr(spec, spec.WhichOneof("Type"))
                 spec = getattr(pipeline, "pipeline", pipeline).models[int(number) - 1]
             sizing.default_shapes = self._shapes(spec, sizing.function, {one.name: one.shape for one in sizing.inputs})
             largest = {one.name: one.largest_shape for one in sizing.inputs}
             sizing.largest_shapes = self._shapes(spec, sizing.function, largest)
+        except MemoryError:  # That lies with the machine, and not with the model.
+            raise
+        except Exception:
+            return
 
     def _shapes(self, spec: Any, name: str, inputs: Mapping[str, Sequence[int | None]]) -> dict[str, list[int | None]]:
         program = self.ct.proto.MIL_pb2.Program(version=1)
@@ -5606,6 +5682,7 @@ class PlanWalker:
         return op
 
 
+NO_PILLOW = "An image input or output needs Pillow. Run `pip install pillow`."
 GREY_IMAGES = ("GRAYSCALE", "GRAYSCALE_FLOAT16")  # Any other colour space is fed as RGB.
 
 
@@ -5650,7 +5727,6 @@ class InputMaker:
             floats = "float64" if feature.dtype == "fp64" else "float32"
             return self.np.array(array, dtype="int32" if feature.is_integer else floats, order="C")
         if feature.is_image:
-            require(importlib.util.find_spec("PIL"), "An image input needs Pillow. Run `pip install pillow`.")
             pixels = self.np.array(array, dtype="float32" if feature.dtype == "GRAYSCALE_FLOAT16" else "uint8")
             return importlib.import_module("PIL.Image").fromarray(pixels)  # The mode follows from dtype and shape.
         if feature.kind == "dictionary":
@@ -5692,18 +5768,18 @@ class Predictor:
         reply = Reply(load_ms=self.load_ms, runs_ms=runs_ms, clock=self.clock)
         if request.outputs_file and self.first_outputs:
             with suppress(Exception):  # The times are worth having without the outputs.
-                self._save(self.first_outputs, request.outputs_file)
-                reply.output_names = list(self.first_outputs)
+                arrays = {name: self._as_array(value) for name, value in self.first_outputs.items()}
+                importlib.import_module("numpy").savez(request.outputs_file, *arrays.values())
+                reply.output_sizes = {name: array.size for name, array in arrays.items()}
         return reply
 
     @staticmethod
-    def _save(outputs: dict[str, Any], path: str) -> None:
-        np = importlib.import_module("numpy")
-        arrays = []
-        for value in outputs.values():
-            is_scores = isinstance(value, dict)  # A classifier's scores, by label.
-            arrays.append(np.asarray([value[label] for label in sorted(value)] if is_scores else value))
-        np.savez(path, *arrays)
+    def _as_array(value: Any) -> Any:
+        if isinstance(value, dict):  # A classifier's scores, by label.
+            value = [value[label] for label in sorted(value)]
+        elif getattr(value, "mode", None) == "RGBA":  # Core ML adds an opaque alpha to a colour image.
+            value = value.convert("RGB")
+        return importlib.import_module("numpy").asarray([] if value is None else value)
 
     def _elapsed_ms(self, start: float, getter: str) -> float:
         """Use Core ML's own clock if we can, since it leaves out the time that Python takes to copy arrays."""
@@ -5716,7 +5792,7 @@ class Predictor:
 
 
 class Worker:
-    """The child process. It takes one plan after another, since starting a process costs more than a small plan."""
+    """The child process. It plans or sizes one model after another, since starting it costs more than a small one."""
 
     def __init__(self, mailbox: Mailbox) -> None:
         self.mailbox = mailbox
@@ -5732,7 +5808,7 @@ class Worker:
         try:
             request = self._next_request()
             if request.sizings:
-                self._infer_shapes(request.sizings)
+                self._infer_shapes(request)
             else:
                 library = Library()
                 while request.plan:
@@ -5750,11 +5826,13 @@ class Worker:
             time.sleep(Mailbox.POLL_SECONDS)
         return self.mailbox.take(self.mailbox.request, Request)
 
-    def _infer_shapes(self, sizings: list[Sizing]) -> None:
+    def _infer_shapes(self, request: Request) -> None:
         inference = ShapeInference()
-        for sizing in sizings:
-            inference.fill(sizing)
-        self.mailbox.post(self.mailbox.reply, Reply(sizings=sizings))
+        while True:
+            for sizing in request.sizings:
+                inference.fill(sizing)
+            self.mailbox.post(self.mailbox.reply, Reply(sizings=request.sizings))
+            request = self._next_request()
 
     def _plan(self, library: Library, model: Compilation, units: str) -> None:
         reply = Reply(has_ane=library.has_ane())
@@ -5768,10 +5846,14 @@ class Worker:
 
     def _predict(self, library: Library, request: Request) -> None:
         for prediction in request.predictions:
-            inputs = InputMaker(prediction).make()
-            self.kept.append(inputs)
-            self.predictor = predictor = Predictor(library, prediction, request.units, inputs)
-            reply = predictor.measure(request)
+            try:
+                inputs = InputMaker(prediction).make()
+                self.kept.append(inputs)
+                self.predictor = predictor = Predictor(library, prediction, request.units, inputs)
+                reply = predictor.measure(request)
+            except ImportError:  # The native library imports Pillow itself, to return an image.
+                require(importlib.util.find_spec("PIL"), NO_PILLOW)
+                raise
         self.mailbox.post(self.mailbox.reply, reply)
         while request.sustain:
             predictor.predict()
@@ -5873,6 +5955,11 @@ class WorkerProcess:
 
     def _start(self) -> subprocess.Popen[bytes]:
         with self.mailbox.log.open("ab") as log:
+            if not hasattr(os, "killpg"):  # Windows, where a worker only infers sizes.
+                child = subprocess.Popen(self.mailbox.worker_command, stdout=log, stderr=log)
+                self.running.enter_context(child)
+                self.running.callback(child.kill)
+                return child
             process = child_process(self.mailbox.worker_command, log, os.environ | self.variables, grace=0)
             child = self.running.enter_context(process)
         # If we are killed, this pipe closes. A shell watches it, since no thread of a hung worker could.
@@ -5938,11 +6025,11 @@ class WorkerProcess:
             return Fault.NO_START, f"The Python process that was to call Core ML did not start {how}."
         if status is None:
             return Fault.TIMEOUT, f"Core ML timed out after {timeout:g} s. If the model is large, raise --timeout."
-        if status == -signal.SIGKILL:
+        name = {number.value: number.name for number in signal.Signals}.get(-status, -status)
+        if name == "SIGKILL":
             return Fault.CORE_ML, "Core ML was killed (SIGKILL), which often means that memory ran out."
         if status < 0:
-            names = {number.value: number.name for number in signal.Signals}
-            return Fault.CORE_ML, f"Core ML crashed ({names.get(-status, -status)})."
+            return Fault.CORE_ML, f"Core ML crashed ({name})."
         return Fault.CORE_ML, f"Core ML's process ended with status {status} and no answer."
 
 
@@ -6634,6 +6721,7 @@ class Loader:
             report.models += file.report.models
             report.errors += file.report.errors
             report.skipped += file.report.skipped
+            report.saved_gates += file.report.saved_gates
             report.trace = report.trace or file.report.trace
         names = UniqueNames("{}_{}")
         for number, job in enumerate(self.jobs, 1):
@@ -6658,42 +6746,55 @@ class Loader:
 
 
 class Sizer:
-    """Has a worker infer the tensor shapes of one model's functions that have a flexible input."""
+    """Has one worker infer the tensor shapes of each function that has a flexible input, a model at a time."""
 
-    MOST_SECONDS = 60  # It takes a few. The limit keeps an optional step from holding up the plan.
+    def __init__(self, workspace: Workspace, timeout: float) -> None:
+        self.workspace = workspace
+        self.timeout = timeout
+        self.worker: WorkerProcess | None = None
 
-    def __init__(self, jobs: list[Job]) -> None:
-        self.functions: dict[Graph, Function] = {}
-        self.sizings = []
+    def infer(self, jobs: list[Job]) -> None:
+        """If this fails, the report says that the sizes were not checked."""
+        functions = {}
+        sizings = []
         for job in jobs:
             for graph, function in job.functions.items():
                 if job.package.spec and function.kind == ML_PROGRAM and graph.flexible_inputs:
                     graph.facts.size_inference = "failed"  # Until the worker has answered.
-                    path, offset, size = job.package.spec
-                    self.functions[graph] = function
-                    self.sizings.append(
-                        Sizing(str(path.absolute()), offset, size, function.stage, function.name, function.inputs)
-                    )
-
-    def infer(self, workspace: Workspace) -> None:
-        """If this fails, the report says that the sizes were not checked.
-
-        It does not use WorkerProcess, which needs a POSIX shell and process groups: a static check runs anywhere.
-        """
-        if not (self.sizings and CoreML.can_start_workers()):
+                    graph.facts.internal.inference_fault = "did not finish"
+                    files = job.package.files
+                    weights = {posixpath.basename(path): files[path] for path in function.blobs & files.keys()}
+                    functions[graph] = function
+                    sizings.append(Sizing(job.package.spec, weights, function.stage, function.name, function.inputs))
+        if not sizings:
             return
-        with suppress(OSError, subprocess.TimeoutExpired), Progress("Inferring tensor sizes"):
-            mailbox = Mailbox(workspace.new_folder())
-            mailbox.post(mailbox.request, Request(sizings=self.sizings))
-            with mailbox.log.open("wb") as log:
-                command = mailbox.worker_command
-                subprocess.call(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, timeout=self.MOST_SECONDS)
-            reply = mailbox.take(mailbox.reply, Reply)
-            for (graph, function), sizing in zip(self.functions.items(), reply.sizings, strict=False):
-                function.default_shapes = sizing.default_shapes
-                function.largest_shapes = sizing.largest_shapes
-                if sizing.default_shapes:
-                    graph.facts.size_inference = "done"
+        answers, fault = self._ask(sizings)
+        for graph in functions:
+            graph.facts.internal.inference_fault = fault
+        for (graph, function), sizing in zip(functions.items(), answers, strict=False):
+            function.default_shapes = sizing.default_shapes
+            function.largest_shapes = sizing.largest_shapes
+            graph.facts.internal.has_stored_integers = sizing.has_stored_integers
+            if sizing.default_shapes:
+                graph.facts.size_inference = "done"
+
+    def _ask(self, sizings: list[Sizing]) -> tuple[list[Sizing], str | None]:
+        """The answers, or else how the worker failed. The next model then gets a new one."""
+        if self.worker is None:
+            self.worker = WorkerProcess(self.workspace.new_folder(), home=None)
+            self.workspace.cleanup.callback(self.stop)
+        with Progress("Inferring tensor sizes"):
+            outcome = self.worker.ask(Request(sizings=sizings), self.timeout)
+        if not outcome.fault:
+            return outcome.reply.sizings, None
+        has_died = outcome.reply.error or self.worker.has_ended
+        self.stop()
+        return [], "died" if has_died else f"ran out of time after {self.timeout:g} s, so raise --timeout"
+
+    def stop(self) -> None:
+        if self.worker:
+            self.worker.close()
+        self.worker = None
 
 
 # -- Plan
@@ -6710,16 +6811,9 @@ class CoreML:
         self.workspace = workspace
         self.timeout = timeout
         self.unreachable: str | None = None  # Why no worker can reach Core ML.
-        if not self.can_start_workers():
-            self.unreachable = "A plan runs this script again, so save it to a file first, and run that file."
         self.planners: dict[bool, WorkerProcess] = {}  # By whether it has a private home.
         self.planned_bytes = 0
         self.hung: list[Job] = []  # Those that timed out with the ANE.
-
-    @staticmethod
-    def can_start_workers() -> bool:
-        """A script that was piped into Python has no file to run again."""
-        return os.path.isfile(globals().get("__file__", ""))
 
     @property
     def prediction_home(self) -> Path:
@@ -7190,42 +7284,41 @@ class OutputComparison:
     # Ops whose results can differ between two correct runs, in ML programs and in neural networks.
     UNSTEADY_OP = re.compile(r"(?i)random|non_?maximum|arg_?(max|min|sort)|topk|non_?zero")
     FP16_STEP = 2**-14  # fp16's smallest normal number. A difference this small is rounding, even next to zero.
+    AGREEMENT = 0.01  # Two values that are this close, for their size, agree.
+    # Our choice. Among values in the hundreds, fp16's rounding can leave this much on a value near zero.
+    ROUNDING_BESIDE_LARGE_VALUES = 0.05
 
     def __init__(self, folder: Path) -> None:
         self.np = importlib.import_module("numpy")
         self.folder = folder
-        self.names: dict[str, list[str]] = {}  # By compute units: the outputs that a worker saved.
+        self.sizes: dict[str, dict[str, int]] = {}  # By compute units: the outputs that a worker saved.
         self.not_finite: set[str] = set()
-        self.errors: dict[tuple[str, str], float] = defaultdict(float)  # By compute units and their reference.
 
     def file(self, units: str) -> str:
         return str(self.folder / f"{units}.npz")
 
     def judge(self, measurement: Measurement, functions: list[Function]) -> None:
-        ran = [timing for timing in measurement.timings if self.names.get(timing.compute_units)]
-        names = self.names[ran[0].compute_units] if ran else []
+        ran = {timing.compute_units: timing for timing in measurement.timings if self.sizes.get(timing.compute_units)}
+        names = list(self.sizes[next(iter(ran))]) if ran else []
         unsteady = self._unsteady(functions, names)
-        for name in names:
-            arrays = {timing.compute_units: self._load(timing.compute_units, name) for timing in ran}
-            if not self._compare(arrays, is_steady=name not in unsteady):
-                measurement.uncompared_outputs.append(name)
-        usable = {timing.compute_units for timing in ran} - self.not_finite
-        reference = next((units for units in ("cpu_only", "cpu_and_gpu") if units in usable), None)
-        for timing in ran:
-            if timing.compute_units in self.not_finite:
+        compared = [name for name in names if self._screen(name, ran, is_steady=name not in unsteady)]
+        measurement.uncompared_outputs = [name for name in names if name not in compared]
+        references = [units for units in ("cpu_only", "cpu_and_gpu") if units in ran.keys() - self.not_finite]
+        for units, timing in ran.items():
+            if units in self.not_finite:
                 timing.outputs = "not finite"
-            elif reference and measurement.uncompared_outputs != names:
-                timing.output_reference = reference
-                timing.output_error = self.errors[timing.compute_units, reference]
+            elif references and compared:
+                timing.output_reference = references[0]
+                timing.output_error = self._worst_error(compared, units, references[0])
                 timing.outputs = "same" if timing.output_error <= MAX_OUTPUT_ERROR else "differ"
-                is_like_gpu = (
-                    "cpu_and_gpu" in usable and self.errors[timing.compute_units, "cpu_and_gpu"] <= MAX_OUTPUT_ERROR
-                )
-                timing.agrees_with_gpu = timing.outputs == "differ" and is_like_gpu
+                if timing.outputs == "differ" and "cpu_and_gpu" in references:
+                    timing.agrees_with_gpu = self._worst_error(compared, units, "cpu_and_gpu") <= MAX_OUTPUT_ERROR
 
     def _load(self, units: str, name: str) -> Any:
+        """An output can be large, so we hold no more than two at a time. A value that a setting left out is 0."""
         with self.np.load(self.file(units)) as archive:
-            return archive[f"arr_{self.names[units].index(name)}"]
+            array = archive[f"arr_{list(self.sizes[units]).index(name)}"].ravel()
+        return self.np.pad(array, (0, max(sizes.get(name, 0) for sizes in self.sizes.values()) - array.size))
 
     def _unsteady(self, functions: list[Function], outputs: list[str]) -> set[str]:
         """The outputs that depend on random numbers, or on a choice that a near tie can flip."""
@@ -7247,38 +7340,48 @@ class OutputComparison:
                 unsteady.add(name)
         return unsteady
 
-    def _compare(self, arrays: dict[str, Any], is_steady: bool) -> bool:
-        """Note the faults of one output under each setting. Return whether its values could be compared."""
+    def _screen(self, name: str, settings: Iterable[str], is_steady: bool) -> bool:
+        """Note the settings under which one output is not finite. Return whether its values can be compared."""
         np = self.np
-        first = next(iter(arrays.values()))
-        is_image = first.dtype == np.uint8
-        if first.dtype.kind != "f" and not is_image:
-            return False
-        with_nan = {units for units, array in arrays.items() if np.isnan(array).any()}
-        self.not_finite |= with_nan
-        if not is_steady:
-            return False
-        size = max(array.size for array in arrays.values())  # A value that one setting leaves out counts as 0 there.
-        arrays = {units: self._flat(array, size) for units, array in arrays.items() if units not in with_nan}
-        if arrays:
-            is_meant = self._shared_infinities(list(arrays.values()))
-            if is_meant.all():
+        signs = {}  # Of each infinity, and 0 for every other value.
+        for units in settings:
+            array = self._load(units, name)
+            if array.dtype.kind != "f" and array.dtype != np.uint8:  # The second is an image.
                 return False
-            arrays = {units: np.where(is_meant, 0, array) for units, array in arrays.items()}
-        self.not_finite.update(units for units, array in arrays.items() if np.isinf(array).any())
-        rounding = (1 if is_image else self.FP16_STEP) * math.sqrt(max(size, 1))
-        for units, reference in itertools.permutations(arrays.keys() - self.not_finite, 2):
-            scale = max(np.linalg.norm(arrays[reference]), rounding / MAX_OUTPUT_ERROR)
-            error = min(float(np.linalg.norm(arrays[units] - arrays[reference]) / scale), 1e30)
-            self.errors[units, reference] = max(self.errors[units, reference], error)
-        return True
+            if np.isnan(array).any():
+                self.not_finite.add(units)
+            else:
+                signs[units] = np.isposinf(array).astype("int8") - np.isneginf(array)
+        if not (is_steady and signs):
+            return is_steady
+        # An infinity that every setting returns is meant, as in masked scores.
+        is_meant = abs(sum(signs.values())) == len(signs)
+        self.not_finite.update(units for units in signs if signs[units][~is_meant].any())
+        return not np.all(is_meant)
 
-    def _flat(self, array: Any, size: int) -> Any:
-        return self.np.pad(array.ravel().astype(float), (0, size - array.size))
+    def _worst_error(self, names: list[str], units: str, reference: str) -> float:
+        return 0.0 if units == reference else max(self._error(name, units, reference) for name in names)
 
-    def _shared_infinities(self, arrays: list[Any]) -> Any:
-        """Where every setting returns the same infinity. Such a one is meant, as in masked scores."""
-        return self.np.all([self.np.isinf(array) & (array == arrays[0]) for array in arrays], axis=0)
+    def _error(self, name: str, units: str, reference: str) -> float:
+        """Over all values, or without the large ones that agree, such as a column of -1e4, if that error is larger."""
+        expected = self._load(reference, name)
+        rounding = 1 if expected.dtype == self.np.uint8 else self.FP16_STEP
+        expected = self._finite(expected)
+        gaps = abs(self._finite(self._load(units, name)) - expected)
+        expected = abs(expected)
+        largest_in_dispute = self.np.max(expected + gaps, where=gaps > self.AGREEMENT * expected, initial=0)
+        is_small = expected <= largest_in_dispute
+        of_small = self._relative(gaps[is_small], expected[is_small], max(rounding, self.ROUNDING_BESIDE_LARGE_VALUES))
+        return min(max(of_small, self._relative(gaps, expected, rounding)), 1e30)
+
+    def _finite(self, array: Any) -> Any:
+        floats = array.astype(self.np.promote_types(array.dtype, "float16"), copy=False)
+        return self.np.nan_to_num(floats, copy=False, posinf=0, neginf=0)
+
+    def _relative(self, gaps: Any, expected: Any, rounding: float) -> float:
+        """Gaps no larger than `rounding` never make an error over the limit."""
+        gap, size = (math.sqrt(self.np.einsum("i,i", array, array, dtype=float)) for array in (gaps, expected))
+        return gap / max(size, rounding * math.sqrt(gaps.size or 1) / MAX_OUTPUT_ERROR)
 
 
 class Meter:
@@ -7322,7 +7425,7 @@ class Meter:
         except ComputePlanError as error:
             self.problems.add(f"No {units.upper()} timing for {target.measurement.label}: {error}", is_in_report=True)
             return Timing(units, error=str(error))
-        outputs.names[units] = reply.output_names
+        outputs.sizes[units] = reply.output_sizes
         return Timing.of_runs(units, reply.runs_ms, reply.load_ms, reply.clock)
 
     @functools.cached_property
@@ -7487,6 +7590,7 @@ class Collector:
         self.report = Report()
         self.problems = Problems(self.report, options.paths)
         self.workspace = Workspace(cleanup, self.problems)
+        self.sizer = Sizer(self.workspace, options.timeout)
         self.jobs: list[Job] = []
         self.aliases: dict[str, str] = {}
 
@@ -7529,7 +7633,9 @@ class Collector:
                 self.workspace.extract(self.jobs, options.extract)
         for jobs in group_by(self.jobs, lambda job: job.model).values():
             with self.problems.attempt("infer the tensor sizes"):
-                Sizer(jobs).infer(self.workspace)
+                self.sizer.infer(jobs)
+        if options.measurements:  # Nothing else of ours runs during a measurement.
+            self.sizer.stop()
         if options.plan and self.report.models:
             with self.problems.attempt("use --plan"):
                 self._join_plans(machine)
@@ -7668,6 +7774,10 @@ class Coverage:
         if graph.facts.kind != ML_PROGRAM or graph.facts.check_failed:
             return
         yield from self._sizes(graph)
+        is_uncounted = any(op.type == "while_loop" and RUNS_COUNTED not in graph.figures(op) for op in graph.ops)
+        if is_uncounted and not graph.is_placed:
+            detail = "We count its body once, so the loop may hold far more of the work than we say."
+            yield Unchecked("how often a loop runs", graph.label, detail, GateEffect.DOUBT)
         if graph.facts.strided_large_kernels and not graph.is_placed:
             convs = Words.count(graph.facts.strided_large_kernels, "conv")
             detail = (
@@ -7722,7 +7832,10 @@ class Coverage:
     def _sizes(self, graph: Graph) -> Iterator[Unchecked]:
         facts = graph.facts
         hides = [M4.advice] if graph.is_placed else [M4.advice, *SIZE_RULES]  # Core ML itself knows the sizes.
-        if graph.unsized_count:
+        if fault := facts.internal.inference_fault:  # A model must not pass a gate because the machine was slow.
+            effect = GateEffect.NAMED if graph.is_placed else GateEffect.NO_RESULT
+            yield Unchecked(self.SIZES, graph.label, f"The process that infers them {fault}.", effect, hides)
+        elif graph.unsized_count:
             why = self.WHY_UNSIZED[facts.size_inference if graph.flexible_inputs else "done"]
             detail = f"{Words.count(graph.unsized_count, 'op')} may be larger than we count, or too large. {why}"
             yield Unchecked(self.SIZES, graph.label, detail, hides=hides)
@@ -9028,7 +9141,8 @@ class AneShare:
         on_ane = total = 0.0
         for graph in graphs:
             work = Tally(itertools.filterfalse(leave_out, graph.ops))
-            share = cls._of_work(work, cls.ops(graph).where(lambda op: not leave_out(op)))
+            able = set(cls.ops(graph).ops).difference(graph.marked(IN_REFUSED_LOOP).ops)
+            share = cls._of_work(work, work.where(able.__contains__))
             if share is not None:
                 on_ane += share * (work.flops or 1)
                 total += work.flops or 1
@@ -9043,81 +9157,86 @@ class AneShare:
 
 
 class SnapshotTaker:
-    """Takes the snapshot of some models of a report."""
+    """Takes the snapshot of some methods of a report. It leaves out the findings that don't count, and their ops."""
 
-    def __init__(self, findings: Findings, models: list[ModelResult]) -> None:
+    def __init__(
+        self, findings: Findings, methods: list[MethodResult], counts: Callable[[Finding], bool] = lambda finding: True
+    ) -> None:
         self.findings = findings
-        self.models = models
-        self.graphs = [graph for model in models for graph in model.graphs if graph.ops]
-        self.all = Tally.of(self.graphs)
-        self.unchecked = [gap for model in models for gap in findings.models[model].unchecked]
+        self.methods = methods
+        self.models = list(dict.fromkeys(method.model for method in methods))
+        self.graphs = [graph for method in methods for graph in method.graphs if graph.ops]
+        causes = group_by(findings.causes_of(self.graphs), counts)
+        self.causes = [cause for cause in causes.get(True, []) if cause.kind != "normal"]
+        self.notes = list(filter(counts, findings.notes_of(self.graphs)))
+        self.left_out = {op for cause in causes.get(False, []) for op in cause.ops.ops}
+        self.all = self._counted(self.graphs)
+
+    def _counted(self, graphs: list[Graph]) -> Tally:
+        return Tally.of(graphs).without_normal.where(lambda op: op not in self.left_out)
 
     @classmethod
     def whole(cls, findings: Findings) -> Snapshot:
-        snapshot = cls(findings, findings.report.models).take()
+        snapshot = cls(findings, findings.report.methods).take()
         snapshot.could_hide_any_cause |= bool(findings.skipped)
         return snapshot
 
     @classmethod
     def each(cls, findings: Findings) -> list[Snapshot]:
-        return [cls(findings, [model]).take() for model in findings.report.models]
+        return [cls(findings, model.methods).take() for model in findings.report.models]
 
     def take(self) -> Snapshot:
         models = self.models
         sizes = [model.size_bytes for model in models]
-        outcomes = (method.has_wrong_outputs for model in models for method in model.methods)
-        compared = [is_wrong for is_wrong in outcomes if is_wrong is not None]
+        compared = [method.has_wrong_outputs for method in self.methods if method.has_wrong_outputs is not None]
         snapshot = Snapshot(
             Words.first_few([model.name for model in models]),
             self.findings.report.version,
             bases=list(dict.fromkeys(map(ResultKind.of, self.graphs))),
             chips=list(dict.fromkeys(model.machine.name for model in models)),
             warnings=self._warnings(),
-            refused_ops=self.all.without_normal.refused.count,
+            refused_ops=self.all.refused.count,
             switches=self._switches(),
             size_bytes=sum(filter(None, sizes)) if all(sizes) else None,
             times_ms=dict(self._times()),
+            at_largest=[note.subject for note in self.notes if note.advice is LARGEST_SHAPE],
             refusal_switches=sum(map(self._refusal_switches, self.graphs)),
             ane_ops=self.all.on("ANE").count,
-            flops=self.all.flops,
+            flops=Tally.of(self.graphs).flops,
             compile_failure=any(graph.compile_failure for graph in self.graphs),
-            ops_digest=self._ops_digest(),
-            methods=[method.name for model in models for method in model.methods],
+            methods=[method.name for method in self.methods],
             has_wrong_outputs=max(compared, default=None),
         )
-        if self.graphs and all(self._is_judged(graph) for model in models for graph in model.graphs):
+        if self.graphs and all(self._is_judged(graph) for method in self.methods for graph in method.graphs):
             snapshot.sees_causes = all(model.format != XcodeReader.FORMAT for model in models)
             # Without edge ops on any device, so that dropping an input cast from the ANE is no regression.
-            snapshot.share = AneShare.of(self.graphs, lambda op: op.edge)
+            snapshot.share = AneShare.of(self.graphs, lambda op: op.edge or op in self.left_out)
         self._add_causes(snapshot)
         self._add_unchecked(snapshot)
         return snapshot
 
     def _add_causes(self, snapshot: Snapshot) -> None:
-        for cause in Ranking(self.findings.causes_of(self.graphs)).causes:
-            if cause.kind == "normal":
-                continue
+        for cause in Ranking(self.causes).causes:
             snapshot.causes.setdefault(cause.name, cause.costliest[0].type if cause.costliest else "")
             snapshot.cause_ops[cause.name] = snapshot.cause_ops.get(cause.name, 0) + cause.op_count
             if self._is_seen_statically(cause):
                 snapshot.refusals.append(cause.name)
-        for graph in self.graphs:
-            snapshot.at_largest += [sighting.name for sighting in graph.facts.largest_refusals or ()]
         snapshot.present = sorted({*snapshot.causes, *self._broken_rules(), *snapshot.warnings, *snapshot.at_largest})
 
     def _broken_rules(self) -> Iterator[str]:
-        for op in self.all.without_normal.refused.ops:
+        for op in self.all.refused.ops:
             yield from filter(None, (op.rule, *op.further_rules))
             if op.origin == FROM_SHAPE:  # Both, so that trading one for the other is no fix.
                 yield from (RANGE_SHAPE.name, FLEXIBLE_SHAPE.name)
 
     def _add_unchecked(self, snapshot: Snapshot) -> None:
-        outside = [step for model in self.models for step in model.outside]
+        outside = [step for method in self.methods for step in method.outside]
+        unchecked = [gap for model in self.models for gap in self.findings.models[model].unchecked]
         snapshot.outside_steps = len(outside)
         snapshot.outside = Counter(step.name for step in outside)
         snapshot.could_hide_any_cause = any(step.kind == "delegate" for step in outside)
-        snapshot.unchecked = list(dict.fromkeys(gap.name for gap in self.unchecked))
-        for gap in self.unchecked:
+        snapshot.unchecked = list(dict.fromkeys(gap.name for gap in unchecked))
+        for gap in unchecked:
             snapshot.hidden_causes += [advice.name for advice in gap.hides]
             snapshot.hidden_types += gap.hides_types
 
@@ -9131,9 +9250,8 @@ class SnapshotTaker:
 
     def _warnings(self) -> list[str]:
         """A rare suspect that is listed only for --show_ops is minor, so that a flag for display changes nothing."""
-        notes = self.findings.notes_of(self.graphs)
-        names = [note.name for note in notes if note.advice in WARNINGS and note.importance > Importance.MINOR]
-        chips = {op.needs_chip for op in self.all.without_normal.ops}
+        names = [note.name for note in self.notes if note.advice in WARNINGS and note.importance > Importance.MINOR]
+        chips = {op.needs_chip for op in self.all.ops}
         return list(dict.fromkeys(names + [chip.advice.name for chip in CHIPS if chip.name in chips]))
 
     @staticmethod
@@ -9147,20 +9265,13 @@ class SnapshotTaker:
             return sum(tally.switches for tally in tallies)
         return None
 
-    @staticmethod
-    def _refusal_switches(graph: Graph) -> int:
-        ops = Tally(graph.ops).without_normal.ops
+    def _refusal_switches(self, graph: Graph) -> int:
+        ops = self._counted([graph]).ops
         return sum(first.is_refused != second.is_refused for first, second in itertools.pairwise(ops))
-
-    def _ops_digest(self) -> str:
-        ops = [
-            (graph.facts.app_compute_units, op.type, op.output, op.shape) for graph in self.graphs for op in graph.ops
-        ]
-        return hashlib.sha256(json.dumps(ops).encode()).hexdigest()
 
     def _times(self) -> Iterator[tuple[str, float]]:
         compared = {comparison.method: comparison.timings for comparison in self.findings.comparisons}
-        for method in (method for model in self.models for method in model.methods):
+        for method in self.methods:
             recorded = [timing for measurement in method.measurements for timing in measurement.timings]
             inputs = [shape for measurement in method.measurements[:1] for shape in measurement.inputs.values()]
             shapes = "".join(map(Words.dims, inputs))  # In the name, so that times at other shapes are not compared.
@@ -9180,20 +9291,21 @@ class Change:
         self.is_like_for_like = set(before.bases) == set(after.bases)
         self.compares_causes = before.sees_causes and after.sees_causes
         self.moved_out = Counter(after.outside) - Counter(before.outside)
+        self.added = set(after.methods) - set(before.methods)
         # Functions that --function left out, or that were removed.
-        self.dropped = set(before.methods) - set(after.methods) if set(after.methods) < set(before.methods) else set()
+        self.dropped = set() if self.added else set(before.methods) - set(after.methods)
         old = self._comparable_causes(before)
         new = self._comparable_causes(after)
         gone = old.difference(after.present)
         self.out_of_sight = sorted(filter(self._is_out_of_sight, gone))
         self.fixed = sorted(filter(self._is_proven_fixed, gone.difference(self.out_of_sight)))
         self.new = sorted(new.difference(before.present))
-        self.remaining = sorted(new.intersection(before.present) | old.intersection(after.at_largest))
+        self.remaining = sorted(new.intersection(before.present))
 
     def _comparable_causes(self, snapshot: Snapshot) -> set[str]:
         if not self.compares_causes:
             return set()
-        return set(snapshot.causes if self.is_like_for_like else snapshot.refusals)
+        return {*(snapshot.causes if self.is_like_for_like else snapshot.refusals), *snapshot.at_largest}
 
     def _is_out_of_sight(self, name: str) -> bool:
         after = self.after
@@ -9239,14 +9351,12 @@ class Change:
             return self.before.refusal_switches, self.after.refusal_switches
         return self.before.switches, self.after.switches
 
-    @property
-    def only_our_rules_changed(self) -> bool:
-        before = self.before
-        after = self.after
-        is_same_file = (before.size_bytes, before.ops_digest) == (after.size_bytes, after.ops_digest)
-        return is_same_file and before.version != after.version
-
-    def new_causes(self) -> Iterator[str]:
+    def new_faults(self) -> Iterator[str]:
+        """What fails a function or a model even if it is new."""
+        if self.after.compile_failure and not self.before.compile_failure:
+            yield "Core ML reported a failure of the ANE."
+        if self.after.has_wrong_outputs and self.before.has_wrong_outputs is False:
+            yield "The outputs now have a fault under some compute units."
         if self.new:
             yield f"There is a new cause: {Words.quoted(self.new)}."
 
@@ -9254,16 +9364,9 @@ class Change:
         """What is known to be worse."""
         before = self.before
         after = self.after
-        if after.compile_failure and not before.compile_failure:
-            yield "Core ML reported a failure of the ANE."
-        if after.has_wrong_outputs and before.has_wrong_outputs is False:
-            yield "The outputs now have a fault under some compute units."
+        yield from self.new_faults()
         if after.outside_steps > before.outside_steps:
             yield f"The steps outside Core ML rose from {before.outside_steps:,} to {after.outside_steps:,}."
-        plan_got_worse = self.is_like_for_like and after.ane_ops < before.ane_ops  # Our rules can't cause that.
-        if self.only_our_rules_changed and not plan_got_worse:
-            return
-        yield from self.new_causes()
         if fall := self._fall(self.shares):
             yield f"The ANE's share fell {fall}."
         old_switches, new_switches = self.switches
@@ -9307,8 +9410,12 @@ class Change:
         if self.is_like_for_like:
             gone = self._warnings_only_in(self.before, self.after)
             groups["Warnings gone"] = [name for name in gone if not self._is_out_of_sight(name)]
-            groups["New warnings"] = self._warnings_only_in(self.after, self.before)
+            groups["New warnings"] = self.new_warnings
         yield from (f"{title}: {'; '.join(names)}." for title, names in groups.items() if names)
+
+    @property
+    def new_warnings(self) -> list[str]:
+        return self._warnings_only_in(self.after, self.before)
 
     @staticmethod
     def _warnings_only_in(one: Snapshot, other: Snapshot) -> list[str]:
@@ -9358,8 +9465,8 @@ class Change:
             yield "We did not compare the causes, since one of the two results can't show them."
         if self.dropped:
             yield f"This report does not have the baseline's function {Words.listed(sorted(self.dropped))}."
-        if self.only_our_rules_changed:
-            yield "The file has the same size and ops as the baseline, so we put other differences down to our rules."
+        if len(self.after.methods) > len(self.before.methods) and self.added:
+            yield f"The baseline does not have the function {Words.listed(sorted(self.added))}."
         if self.before.version != self.after.version:
             yield f"Version {self.before.version} saved the baseline, and its rules differ. Save the baseline again."
 
@@ -9400,26 +9507,6 @@ class Changes:
             return list(tell(self.whole))
         return [f"{pair.after.name}: {text}" for pair in self.pairs for text in tell(pair)]
 
-    def _each_or_whole(self, tell: Callable[[Change], Iterable[str]]) -> list[str]:
-        texts = self._each(tell)
-        if self.came and self.went:  # A model may only have been renamed, so the totals count too.
-            return texts or list(tell(self.whole))
-        return texts
-
-    def regressions(self) -> list[str]:
-        texts = self._each_or_whole(Change.regressions)
-        if self.came and not self.went:
-            return texts or list(self.whole.new_causes())
-        return texts
-
-    def doubts(self) -> list[str]:
-        return self._each_or_whole(Change.doubts)
-
-    @property
-    def can_compare(self) -> bool:
-        """A model that is new counts through the totals, so those have to compare too."""
-        return all(pair.can_compare for pair in self.pairs) and (self.whole.can_compare or not self.came)
-
     def caveats(self) -> list[str]:
         caveats = list(dict.fromkeys(text for pair in self.pairs for text in pair.caveats()))
         if self.came:
@@ -9448,17 +9535,125 @@ class Changes:
 # -- Gates
 
 
-class GateResult(NamedTuple):
-    """How one gate came out."""
+class BlindSpots:
+    """What the release that saved a baseline could not see in one function. Only that is excused."""
 
-    flag: str
-    outcome: Literal["met", "not met", "can't judge"]
-    detail: str
-    is_error: bool = False  # There was nothing to judge by. That is exit 1, even if another gate is not met.
+    # The release in which the FLOPs of an op type were first counted as they are now.
+    FLOPS_SINCE: ClassVar = {"einsum": (0, 3), "while_loop": (0, 4)}
+
+    def __init__(self, earlier: Findings, before: list[Graph], after: list[Graph]) -> None:
+        self.version = Words.version(earlier.report.version)
+        self.is_older = self.version < Words.version(__version__)[:2]
+        self.names = {cause.name for cause in earlier.causes_of(before)}
+        ops = Tally.of(before)
+        self.off_ane = {(op.type, op.output) for op in ops.off_ane.ops}
+        flexible = [graph for graph in before if graph.flexible_inputs]
+        inferred = [graph for graph in after if graph.facts.size_inference == "done"]
+        were_missed = any(graph.unsized_count or graph.facts.largest_refusals is None for graph in flexible)
+        # 0.3.0 took the integers in a weight file for zeros.
+        were_wrong = self.version < (0, 4) and any(graph.facts.internal.has_stored_integers for graph in inferred)
+        self.sizes = self.is_older and flexible and inferred and (were_missed or were_wrong)
+        self.flops = self.sizes or ops.where(lambda op: self.version < self.FLOPS_SINCE.get(op.type, ()))
+
+    def hide(self, finding: Finding) -> bool:
+        if isinstance(finding, Note):
+            return finding.advice is LARGEST_SHAPE and bool(self.sizes)
+        ops = finding.ops.ops
+        is_renamed = finding.name not in self.names and all((op.type, op.output) in self.off_ane for op in ops)
+        is_new_rule = any(self.version < Words.version(finding.graph.figures(op).get("since")) for op in ops)
+        # The file itself shows an axis that is too long whatever the input.
+        needs_inference = any(max(filter(None, op.shape or ()), default=0) <= MAX_AXIS for op in ops)
+        is_inferred = finding.advice in SIZE_RULES and needs_inference
+        return self.is_older and (is_renamed or is_new_rule or bool(self.sizes and is_inferred))
+
+
+Named = TypeVar("Named", bound=ModelResult | MethodResult)
+
+
+class RegressionCheck:
+    """Holds each function against its earlier self, for --no_regression. Minor causes don't count."""
+
+    def __init__(self, earlier: Findings, findings: Findings) -> None:
+        self.earlier = earlier
+        self.findings = findings
+        self.regressions: list[str] = []
+        self.models: list[Change] = []  # Each model as a whole, with all its findings.
+        twins, added = self._match(earlier.report.models, findings.report.models)
+        if not twins:  # As when a model is split in parts.
+            self.models.append(self._change(earlier.report.methods, findings.report.methods))
+            self._judge(earlier.report.methods, findings.report.methods)
+            return
+        for old, new in twins:
+            self.models.append(self._change(old.methods, new.methods))
+            functions, added_functions = self._match(old.methods, new.methods)
+            for before, after in functions:
+                self._judge([before], [after])
+            for function in added_functions:
+                self._judge_new(old.methods, [function], is_model=False)
+        for model in (model for model in added if Tally.of(model.graphs)):
+            self.models.append(self._change(earlier.report.methods, model.methods))
+            self._judge_new(earlier.report.methods, model.methods, is_model=True)
+
+    @staticmethod
+    def _match(earlier: list[Named], now: list[Named]) -> tuple[list[tuple[Named, Named]], list[Named]]:
+        """Pair each with the one of its name, or else with the one that went and is most like it. The rest are new."""
+        went = {one.name: one for one in earlier}
+        twins = [(went.pop(one.name), one) for one in now if one.name in went]
+        came = [one for one in now if all(one is not twin for _, twin in twins)]
+        are_all_renamed = len(came) == len(went)
+        flops = {one: Tally.of(one.graphs).flops for one in [*went.values(), *came]}
+        pairs = itertools.product(went.values(), came)
+        for old, new in sorted(pairs, key=lambda pair: abs(flops[pair[0]] - flops[pair[1]])):
+            is_renamed = are_all_renamed or math.isclose(flops[old], flops[new], rel_tol=0.1)
+            if is_renamed and old.name in went and new in came:
+                twins.append((went.pop(old.name), new))
+                came.remove(new)
+        return twins, came
+
+    def _change(self, old: list[MethodResult], new: list[MethodResult]) -> Change:
+        return Change(SnapshotTaker(self.earlier, old).take(), SnapshotTaker(self.findings, new).take())
+
+    def _judge_new(self, old: list[MethodResult], new: list[MethodResult], is_model: bool) -> None:
+        """A few light ops in another model are no precedent for a cause that holds a new model's work."""
+        taker = SnapshotTaker(self.findings, new, lambda finding: finding.importance > Importance.MINOR)
+        heavy = {cause.name for cause in taker.causes if is_model and cause.work >= LEAST_SHARE}
+
+        def is_precedent(finding: Finding) -> bool:
+            return finding.name not in heavy or (isinstance(finding, Cause) and finding.work >= LEAST_SHARE)
+
+        self._tell(new, Change(SnapshotTaker(self.earlier, old, is_precedent).take(), taker.take()).new_faults())
+
+    def _judge(self, old: list[MethodResult], new: list[MethodResult]) -> None:
+        graphs = [graph for method in new for graph in method.graphs]
+        blind = BlindSpots(self.earlier, [graph for method in old for graph in method.graphs], graphs)
+        taker = SnapshotTaker(self.findings, new, lambda one: one.importance > Importance.MINOR and not blind.hide(one))
+        ignored = {cause.name for cause in self.findings.causes_of(graphs)} - {cause.name for cause in taker.causes}
+        cutting = {cause.name for cause in taker.causes if cause.cuts}
+
+        def counted_before(finding: Finding) -> bool:
+            """What is left out now is left out there too. A minor cause that has moved onto the main path is new."""
+            was_minor = finding.importance is Importance.MINOR and finding.graphs[0].facts.internal.is_traced
+            return finding.name not in ignored and not (was_minor and finding.name in cutting)
+
+        before = SnapshotTaker(self.earlier, old, counted_before).take()
+        if blind.flops and not before.is_plan:
+            before.share = None
+        self._tell(new, Change(before, taker.take()).regressions())
+
+    def _tell(self, methods: list[MethodResult], texts: Iterable[str]) -> None:
+        is_everything = methods == self.findings.report.methods
+        where = "" if is_everything else Words.first_few([method.label for method in methods])
+        self.regressions += [Words.join(": ", where, text) for text in texts]
 
     @property
-    def text(self) -> str:
-        return Words.join(" ", f"{self.flag}: {self.outcome}.", self.detail)
+    def can_compare(self) -> bool:
+        with_ops = [change for change in self.models if change.before.bases or change.after.bases]
+        return bool(with_ops) and all(change.can_compare for change in with_ops)
+
+    def doubts(self) -> Iterator[str]:
+        for change in self.models:
+            where = change.after.name if len(self.models) > 1 else ""
+            yield from (Words.join(": ", where, text) for text in change.doubts())
 
 
 class Gates:
@@ -9468,7 +9663,7 @@ class Gates:
         self.findings = findings
         self.options = options
 
-    def results(self, changes: Changes | None) -> Iterator[GateResult]:
+    def results(self, changes: Changes | None, earlier: Findings | None) -> Iterator[GateResult]:
         options = self.options
         for verdict in self.findings.models.values():
             if options.min_ane is not None:
@@ -9476,7 +9671,7 @@ class Gates:
             if options.min_ane_compute is not None:
                 yield self._share_gate("--min_ane_compute", options.min_ane_compute, verdict, self._share_of_compute)
         if options.no_regression and self.findings.models:
-            yield self._no_regression(changes)
+            yield self._no_regression(changes, earlier)
 
     def _share_gate(
         self,
@@ -9501,7 +9696,7 @@ class Gates:
             detail = f"Core ML reported a failure of the ANE on {model.name}, so its plan can't be relied on."
             return GateResult(flag, "not met", Words.join(" ", detail, unchecked))
         if doubts := [gap.text for gap in verdict.unchecked if gap.effect is GateEffect.DOUBT]:
-            remedy = f"Get those ops of {model.name} into Core ML's plan, or gate with --no_regression instead."
+            remedy = f"Make that part of {model.name} checkable, or gate with --no_regression instead."
             return GateResult(flag, "can't judge", " ".join([*doubts, remedy]))
         return GateResult(flag, "met", Words.join(" ", text, *self._reservations(model), unchecked))
 
@@ -9540,7 +9735,9 @@ class Gates:
         if share is None:
             return None
         amount = Words.percent(share) if share else "none"
-        work = "FLOPs" if model.unplanned else "estimated cost"
+        work = "FLOPs"
+        if not model.unplanned:
+            work = "estimated cost" if Tally.of(model.graphs).cost else "FLOPs (the plan has no costs)"
         if Tally.of(model.graphs).normal or model.outside:
             scope = "leaving out normal CPU ops and steps outside Core ML"
             return share, f"{scope}, {amount} of the remaining {work} {cls._on_ane(model)}."
@@ -9558,23 +9755,35 @@ class Gates:
         if any(graph.facts.defect for graph in model.graphs):
             yield f"But {model.name} is incomplete, so Core ML may not load it."
 
-    def _no_regression(self, changes: Changes | None) -> GateResult:
+    def _no_regression(self, changes: Changes | None, earlier: Findings | None) -> GateResult:
         flag = "--no_regression"
-        if changes is None:
+        if changes is None or earlier is None:
             return GateResult(flag, "can't judge", "The baseline could not be read.", True)
+        for graph in self.findings.report.graphs + earlier.report.graphs:
+            if (fault := graph.facts.internal.inference_fault) and not graph.is_placed:
+                return GateResult(
+                    flag, "can't judge", f"The process that infers the sizes of {graph.label} {fault}.", True
+                )
+        check = RegressionCheck(earlier, self.findings)
         unchecked = Unchecked.names(self.findings.unchecked)
         context = [*changes.caveats(), unchecked]
-        if not changes.can_compare:
+        if not check.can_compare:
             detail = (
                 "One of the two results shows neither causes nor a share, so we can't compare them. Each needs a plan"
                 " that allows the ANE, or a static check of an ML program."
             )
             return GateResult(flag, "can't judge", Words.join(" ", detail, unchecked), True)
-        if regressions := changes.regressions():
-            return GateResult(flag, "not met", Words.join(" ", *regressions, *context))
-        if doubts := changes.doubts():
+        if check.regressions:
+            return GateResult(flag, "not met", Words.join(" ", *check.regressions, *context))
+        if doubts := list(check.doubts()):
             return GateResult(flag, "can't judge", Words.join(" ", *doubts, *context))
-        detail = f"By {changes.whole.after.kind_text}, we found nothing worse than in {changes.baseline.name}."
+        found = f"nothing worse than in {changes.baseline.name}."
+        if news := dict.fromkeys(name for change in check.models for name in change.new + change.new_warnings):
+            found = (
+                f"{Words.quoted(news)}, which {changes.baseline.name} does not show. But this gate counts no minor"
+                " cause, no warning, and nothing that the baseline's version could not see."
+            )
+        detail = f"By {changes.whole.after.kind_text}, we found {found}"
         reservations = (text for model in self.findings.models for text in self._reservations(model))
         return GateResult(flag, "met", Words.join(" ", detail, *dict.fromkeys(reservations), *context))
 
@@ -9587,10 +9796,11 @@ class Conclusions(NamedTuple):
     gates: list[GateResult]
 
     @classmethod
-    def of(cls, report: Report, options: Options) -> Conclusions:
+    def of(cls, report: Report, options: Options, earlier: Findings | None) -> Conclusions:
         findings = Findings(report, options)
         changes = Changes(findings, report.baseline) if report.baseline else None
-        return cls(findings, changes, list(Gates(findings, options).results(changes)))
+        gates = Gates(findings, options).results(changes, earlier) if options.has_gates else report.saved_gates
+        return cls(findings, changes, list(gates))
 
 
 # ---- 12. Rendering ---------------------------------------------------------------------------------------------------
@@ -10728,6 +10938,7 @@ class Command:
         self.collector = Collector(options, self.cleanup)
         self.report = self.collector.report
         self.problems = self.collector.problems
+        self.earlier: Findings | None = None  # Those of --baseline.
         self.was_interrupted = False
 
     def run(self) -> int:
@@ -10736,10 +10947,10 @@ class Command:
         self.report.command = self.report.command or Arguments.quote(self.options, self.collector.aliases)
         conclusions = None
         with self.problems.attempt("work out the findings"):
-            conclusions = Conclusions.of(self.report, self.options)
+            conclusions = Conclusions.of(self.report, self.options, self.earlier)
         if self.report.models or self.report.trace:
             self._deliver(conclusions)
-        gates = conclusions.gates if conclusions else []
+        gates = conclusions.gates if conclusions and self.options.has_gates else []  # Saved ones are only shown.
         for text in [*self.problems.texts, *(gate.text for gate in gates), *self._hints()]:
             Outputs.tell(text)
         return self._status(gates)
@@ -10774,12 +10985,13 @@ class Command:
             with reading(f"--baseline {path}"):
                 options = self._baseline_options(path)
             earlier = Collector(options, self.cleanup)
+            earlier.sizer = self.collector.sizer
             earlier.collect()
             self.collector.aliases |= earlier.aliases
             for text in earlier.problems.texts:
                 self.problems.add(f"In --baseline: {text}")
             if earlier.report.models:
-                findings = Findings(earlier.report, options)
+                findings = self.earlier = Findings(earlier.report, options)
                 name = earlier.aliases.get(path) or Privacy.path(path)
                 self.report.baseline = replace(SnapshotTaker.whole(findings), name=name)
                 self.report.baseline_models = SnapshotTaker.each(findings)

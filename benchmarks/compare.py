@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 
 from tests import builders, mil_text
-from tests.harness import SCRIPT, Mac
+from tests.harness import SCRIPT, Mac, case
 
 PEER = "executorch.examples.apple.coreml.scripts"
 OURS = [sys.executable, str(SCRIPT)]
@@ -70,6 +70,13 @@ def main() -> None:
             package = mil_text.long_package(scratch / f"{count}.mlpackage", count)
             checks[f"ours, {count:,} ops"] = [*OURS, str(package)]
         row("Check a package", checks)
+        folder_of_ten = case("ten_enum")
+        sized = {"ours, 1 model": folder_of_ten / "m0.mlpackage", "ours, 10 models": folder_of_ten}
+        row("Infer sizes", {name: [*OURS, str(path)] for name, path in sized.items()})
+        outputs = {"ours, 8 kB": case("banned_logit"), "ours, 103 MB": case("large_output")}
+        timing = ["--benchmark", "--warmup", "1", "--iterations", "1"]
+        mac = Mac(scratch / "outputs", outputs={"*": {"whole": True}, "CPU_AND_NE": {"scale": -1}})
+        row("Compare outputs", {name: [*OURS, str(path), *timing] for name, path in outputs.items()}, mac.env)
 
 
 if __name__ == "__main__":

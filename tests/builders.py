@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import json
 import shutil
 import tempfile
 from pathlib import Path
@@ -225,3 +226,26 @@ def every_input():
     spare.sequenceType.stringType.SetInParent()
     spare.isOptional = True
     return built
+
+
+def pte(package):
+    """The bytes of tests/models/conv.pte, with a smaller package in place of its partition's."""
+    template = (Path(__file__).parent / "models" / "conv.pte").read_bytes()
+    end = template.rindex(b'"sedon"{') + len(b'"sedon"{')  # The payload ends in its index, written backwards.
+    start = int.from_bytes(template[24:32], "little")
+    nodes = []
+    data = b""
+
+    def add(path):
+        nonlocal data
+        if path.is_dir():
+            node = {"kind": 1, "children": {child.name: add(child) for child in path.iterdir()}}
+        else:
+            node = {"kind": 0, "dataRegion": {"offset": len(data), "size": path.stat().st_size}}
+            data += path.read_bytes()
+        nodes.append(node)
+        return len(nodes) - 1
+
+    root = {"kind": 1, "children": {"model.mlpackage": add(package)}}
+    index = json.dumps({"nodes": [*nodes, root]}).encode()[::-1]
+    return template[:start] + data.ljust(end - start - len(index), b"\0") + index + template[end:]

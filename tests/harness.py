@@ -88,6 +88,11 @@ def case(name):
     return found
 
 
+def released(name):
+    """A report that a released version saved, by the end of its name."""
+    return ROOT / "tests" / "reports" / f"schema_1_{name}.json"
+
+
 def refusals(result):
     return [cause for cause in result.json["findings"]["causes"] if cause["kind"] == "refused"]
 
@@ -147,8 +152,8 @@ class Mac:
 
     Settings for Core ML: refused (op types, or "*"), prefer (a device), weight, placed (constant types that get a
     device), replay (rows of a plan.tsv), analytics (the file's text, in which {model} is the model's name), ane,
-    library, broken_python, latencies (ms per compute unit), load_ms, ramp (the ANE starts slow), clock, outputs (see
-    fake_outputs.py), reuses_cache (only the first plan writes analytics.mil), and faults: dicts with
+    library, pillow, broken_python, latencies (ms per compute unit), load_ms, ramp (the ANE starts slow), clock,
+    outputs (see fake_outputs.py), reuses_cache (only the first plan writes analytics.mil), and faults: dicts with
     `do` (abort, kill, hang, raise, noise, flood, empty) and, to narrow them, stage (compile,
     plan, load, predict), units, private and model; `words` is what Core ML says.
     Settings for the commands: macos, sysctl, pmset, password, sudo_refusal, samplers, idle_mw, busy_mw, power_text,

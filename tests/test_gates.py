@@ -4,9 +4,11 @@ import json
 import shutil
 
 import pytest
+from coremltools.converters.mil import Builder as mb
+from coremltools.converters.mil.mil import types
 
 from tests import builders, mil_text, xcode
-from tests.harness import ANE_FAILURE, CASES, EXAMPLE, PTE, Mac, case, run
+from tests.harness import ANE_FAILURE, CASES, EXAMPLE, PTE, Mac, case, released, run
 
 
 def folder(path, **models):
@@ -90,15 +92,6 @@ def test_models_that_came_or_went_are_named_and_fix_nothing(tmp_path):
     assert (changes["came"], changes["went"], changes["fixed"]) == (["added.mlpackage"], ["dropped.mlpackage"], [])
 
 
-def test_a_file_that_did_not_change_does_not_fail_because_our_rules_did(tmp_path):
-    saved = run(builders.masked(), "--json").json
-    for op in saved["graphs"][0]["ops"]:  # As a version that had no rule on band_part would have saved it.
-        op |= {"ane_supported": True, "rule": None, "reason": None, "reason_source": None}
-    for version, status in (("0.2.0", 0), (saved["version"], 3)):
-        (tmp_path / version).write_text(json.dumps(saved | {"version": version}))
-        assert against(tmp_path / version, builders.masked()).status == status
-
-
 def test_a_flag_for_display_changes_no_comparison():
     model = CASES / "reports/fluidaudio679_scatter_cache.bad.mlpackage"
     plain, long = (run(model, "--baseline", model, *flags, "--json").findings for flags in ([], ["--show_ops"]))
@@ -166,3 +159,55 @@ def test_a_gate_that_is_met_says_that_the_weights_are_missing(tmp_path):
     next(model.rglob("weight.bin")).unlink()
     result = run(model, "--static", "--min_ane", 1, "--baseline", builders.masked(), "--no_regression", "--json")
     assert ["incomplete" in gate["detail"] for gate in result.findings["gates"]] == [True, True]
+
+
+def test_a_refused_loops_body_counts_against_a_share_gate():
+    result = run(case("gru_loop"), "--static", "--min_ane_compute", 12, "--json")
+    assert (result.gates, result.names("unchecked")) == (["not met"], [])
+    assert run(case("gru_loop"), "--static", "--min_ane_compute", 11).status == 0
+
+
+@builders.model()
+def open_ended_loop(body_op):
+    def body(x, steps):
+        def step(count, value):
+            is_heavy = body_op == "linear"
+            return mb.add(x=count, y=1), mb.linear(x=value, weight=builders.weight(4, 4)) if is_heavy else mb.tanh(
+                x=value
+            )
+
+        x = mb.linear(x=x, weight=builders.weight(4, 4096))
+        limit = mb.squeeze(x=steps)
+        return mb.while_loop(_cond=lambda count, value: mb.less(x=count, y=limit), _body=step, loop_vars=(0, x))[1]
+
+    return builders.convert(body, builders.spec(1, 4096), builders.spec(1, dtype=types.int32))
+
+
+@pytest.mark.parametrize(("body_op", "outcome"), [("linear", "can't judge"), ("tanh", "met")])
+def test_a_heavy_loop_whose_runs_we_cannot_count_leaves_a_share_gate_in_doubt(body_op, outcome):
+    assert run(open_ended_loop(body_op), "--static", "--min_ane_compute", 95, "--json").gates == [outcome]
+
+
+def test_a_loop_that_a_release_counted_once_leaves_a_share_gate_in_doubt():
+    assert run(released("0.3.0_gru_loop"), "--static", "--min_ane_compute", 95, "--json").gates == ["can't judge"]
+
+
+def test_a_plan_without_costs_is_said_to_go_by_flops(tmp_path):
+    err = Mac(tmp_path, weight=None).run(builders.masked(), "--min_ane_compute", 95).err
+    assert "100.0% of the FLOPs (the plan has no costs)" in err
+
+
+def test_a_saved_report_keeps_its_gates_until_new_ones_are_given(tmp_path):
+    saved = tmp_path / "saved.json"
+    flags = ["--static", "--min_ane", 100, "--baseline", case("pool5"), "--no_regression"]
+    first = run(case("pool13"), *flags, "--save", saved, "--markdown")
+    again = run(saved, "--markdown")
+    assert (first.status, again.status, again.err, again.out) == (3, 0, "", first.out)
+    assert run(saved, "--json").out == saved.read_text()
+    assert run(saved, "--static", "--min_ane", 1, "--json").gates == ["met"]
+
+
+def test_a_report_that_a_release_saved_keeps_its_gates():
+    saved = released("0.3.0_folder_with_gates")
+    result = run(saved, "--json")
+    assert (result.status, result.findings["gates"]) == (0, json.loads(saved.read_text())["findings"]["gates"])

@@ -10,6 +10,7 @@ import pytest
 from coremltools.converters.mil import Builder as mb
 from coremltools.converters.mil.mil import get_new_symbol
 
+import coreml_compute_plan as tool
 from tests import builders
 from tests.harness import run
 
@@ -87,7 +88,7 @@ def test_a_flexible_shape_meets_no_gate_and_fixes_nothing(seed, tmp_path):
     after = package(tmp_path / "after.mlpackage", names, length, ["range", "enumerated"][seed % 2])
     assert gates(after, gates_just_failed(before)) == ["not met", "not met"]
     assert fixed(after, before) == []
-    with mock.patch("subprocess.call", side_effect=OSError):  # The sizes can't be inferred.
+    with mock.patch.object(tool.Sizer, "_ask", return_value=([], None)):  # The sizes can't be inferred.
         assert fixed(after, before) == []
 
 

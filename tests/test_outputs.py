@@ -177,3 +177,55 @@ def test_the_comparison_loads_nothing_more_and_keeps_values_out_of_the_report(tm
     assert len(mac.calls("load")) == 4
     assert "0.731" not in out
     assert "1.462" not in out
+
+
+@pytest.mark.parametrize(("scale", "verdict"), [(-1, "differ"), (0, "differ"), (1.005, "same"), (1.1, "same")])
+@pytest.mark.parametrize(("name", "constant"), [("banned_logit", [2, -1e4]), ("opaque_alpha", [1, 255])])
+def test_large_values_that_agree_hide_no_wrong_ones(name, constant, scale, verdict, tmp_path):
+    outputs = {"*": {"constant": constant, "whole": True}, "CPU_AND_NE": {"scale": scale}}
+    assert by_units(benchmark(tmp_path, outputs, case(name))) == SAME | {"cpu_and_ne": verdict}
+
+
+def test_rounding_near_zero_beside_large_values_is_no_difference(tmp_path):
+    outputs = {"*": {"constant": [2, 200], "scale": 0.02}, "CPU_AND_NE": {"scale": -1}}
+    assert by_units(benchmark(tmp_path, outputs, case("banned_logit"))) == SAME
+
+
+def test_the_opaque_alpha_of_a_dark_image_is_no_agreement(tmp_path):
+    result = benchmark(tmp_path, {"*": {"scale": 0.1}, "CPU_AND_NE": {"scale": 0, "first": 1}}, painter())
+    assert by_units(result, "output_error")["cpu_and_ne"] > 1
+
+
+def test_an_infinity_beside_a_shared_one_is_a_fault_of_that_setting_alone(tmp_path):
+    outputs = {"*": {"constant": [2, "-inf"]}, "CPU_AND_NE": {"scale": float("inf")}}
+    assert by_units(benchmark(tmp_path, outputs)) == SAME | {"cpu_and_ne": "not finite"}
+
+
+@builders.model(".mlmodel")
+def tagger():
+    spec = builders.regressor_spec()
+    spec.description.output.add(name="score").type.doubleType.SetInParent()
+    spec.description.output.add(name="tags").type.sequenceType.stringType.SetInParent()
+    return spec
+
+
+@pytest.mark.parametrize("units", ["ALL", "CPU_ONLY", "*"])
+@pytest.mark.parametrize("change", [{"none": True}, {"rows": 0}])
+def test_an_output_that_is_none_or_an_empty_sequence_is_left_out(change, units, tmp_path):
+    result = benchmark(tmp_path, {units: change | {"only": "tags"}}, tagger())
+    assert (result.status, by_units(result)) == (0, SAME)
+    assert result.json["graphs"][0]["uncompared_outputs"] == ["tags"]
+
+
+def test_scores_that_one_setting_does_not_return_differ(tmp_path):
+    assert by_units(benchmark(tmp_path, {"CPU_AND_NE": {"none": True}})) == SAME | {"cpu_and_ne": "differ"}
+
+
+@pytest.mark.parametrize("model", [painter, builders.image])
+def test_an_image_without_pillow_says_what_to_install(model, tmp_path):
+    result = Mac(tmp_path, pillow=False).run(model(), *BENCHMARK, "--json")
+    (graph,) = result.json["graphs"]
+    assert {timing["error"] for timing in graph["timings"]} == {
+        "An image input or output needs Pillow. Run `pip install pillow`."
+    }
+    assert not graph["prediction_failed"]

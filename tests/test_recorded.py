@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from tests import builders, mil_text, xcode
-from tests.harness import CASES, EXAMPLE, PTE, Mac, run
+from tests.harness import CASES, EXAMPLE, PTE, Mac, case, run
 
 
 @pytest.fixture
@@ -177,3 +177,19 @@ def test_plans_that_do_not_go_together_are_not_merged(partitions, phones, words,
     result = run(EXAMPLE, *plan_flags(tmp_path, [graphs[place] for place in partitions], phones), "--json")
     assert (result.status, [graph["source"] for graph in result.json["graphs"]]) == (1, ["static", "static"])
     assert words in result.err
+
+
+@pytest.mark.parametrize(
+    ("model", "plan", "fits"),
+    [
+        ("export_enum", "export_enum", True),
+        ("export_range", "export_range", True),
+        ("export_range", "export_enum", False),
+        ("export_enum_other", "export_enum", False),
+        ("export_enum", "export_range", False),
+    ],
+)
+def test_a_plan_of_other_enumerated_shapes_or_ranges_is_refused(model, plan, fits):
+    result = run(case(model), "--plan", CASES / "gates" / f"{plan}.mlperf", "--json")
+    assert (result.status, result.json["graphs"][0]["source"]) == ((0, "recorded") if fits else (1, "static"))
+    assert ("the choice of shapes for x" in result.err) != fits

@@ -1,6 +1,10 @@
 """The sizes of a model with a flexible input: inferred where that is possible, and named as unchecked where not."""
 
+import json
+import os
 import shutil
+import subprocess
+import sys
 from unittest import mock
 
 import coremltools as ct
@@ -9,8 +13,9 @@ import pytest
 from coremltools.converters.mil import Builder as mb
 from coremltools.converters.mil.mil import get_new_symbol
 
+import coreml_compute_plan as tool
 from tests import builders, forking, mil_text
-from tests.harness import PTE, ROOT, Mac, case, run, run_process
+from tests.harness import NOT_A_MAC, PTE, ROOT, SCRIPT, Mac, case, run, run_process
 
 
 def refused(result):
@@ -97,7 +102,8 @@ def test_a_compiled_model_has_its_sizes_unchecked(tmp_path):
 
 @pytest.fixture
 def no_inference():
-    with mock.patch("subprocess.call", side_effect=OSError):
+    """As when coremltools raises on a model: the worker answers, but without shapes."""
+    with mock.patch.object(tool.Sizer, "_ask", return_value=([], None)):
         yield
 
 
@@ -139,3 +145,89 @@ def test_inference_reads_no_weight(tmp_path):
     (graph,) = run_process(model, "--json").json["graphs"]
     assert graph["size_inference"] == "done"
     assert graph["ops"][0]["flops"] == 2 * 4 * 16 * 16
+
+
+def flops(result):
+    return [op["flops"] for op in result.ops]
+
+
+@pytest.mark.parametrize("name", ["split12", "pad5"])
+def test_sizes_that_depend_on_integers_in_the_weight_file_are_those_of_the_fixed_twin(name):
+    flexible = run(case(f"{name}_enum"), "--static", "--min_ane_compute", 95, "--json")
+    assert (flexible.gates, flexible.names("unchecked")) == (["not met"], [])
+    assert flops(flexible) == flops(run(case(f"{name}_fixed"), "--json"))
+
+
+def test_the_integers_of_a_pte_are_read_too(tmp_path):
+    (tmp_path / "model.pte").write_bytes(builders.pte(case("pad5_enum")))
+    assert flops(run(tmp_path / "model.pte", "--json")) == flops(run(case("pad5_fixed"), "--json"))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16", "int32"])
+def test_integers_of_every_type_are_read(dtype, tmp_path):
+    def body(x):
+        table = mb.const(val=np.arange(100, 112, dtype=dtype))
+        rank = mb.slice_by_index(x=mb.shape(x=x), begin=[0], end=[1])  # Keeps the converter from folding the table.
+        width = mb.cast(x=mb.gather(x=table, indices=rank), dtype="int32")
+        return mb.tile(x=x, reps=mb.concat(values=[[1], width], axis=0))
+
+    inputs = [ct.TensorType("x", ct.Shape((ct.RangeDim(1, 8, default=3), 2)), np.float16)]
+    builders.convert(body, builders.spec(get_new_symbol(), 2), inputs=inputs).save(str(tmp_path / "m.mlpackage"))
+    assert flops(run(tmp_path / "m.mlpackage", "--json"))[-1] == 3 * 2 * 103
+
+
+@pytest.mark.parametrize("content", [None, b"", bytes(400), b"version https://git-lfs" + bytes(400)])
+@pytest.mark.parametrize("name", ["split12_enum", "pad5_enum"])
+def test_without_those_integers_the_sizes_are_unchecked(name, content, tmp_path):
+    model = shutil.copytree(case(name), tmp_path / "model.mlpackage")
+    weights = next(model.rglob("weight.bin"))
+    weights.unlink() if content is None else weights.write_bytes(content)
+    assert run(model, "--json").names("unchecked") == ["tensor sizes"]
+
+
+def test_pruned_weights_do_not_stop_inference():
+    result = run(case("pruned_flexible"), "--json")
+    assert (result.json["graphs"][0]["size_inference"], result.names("unchecked")) == ("done", [])
+
+
+def test_one_worker_sizes_all_the_models_of_a_run_and_its_baseline():
+    with mock.patch.object(forking, "Worker", wraps=forking.Worker) as worker:
+        graphs = run(case("ten_enum"), "--baseline", case("long_enum"), "--json").json["graphs"]
+    assert ([graph["size_inference"] for graph in graphs], worker.call_count) == (["done"] * 10, 1)
+
+
+def test_sizes_are_inferred_when_the_script_is_piped_into_python():
+    command = [sys.executable, "-", case("oversized_enum"), "--static", "--min_ane_compute", "95", "--json"]
+    done = subprocess.run(command, input=SCRIPT.read_bytes(), env=os.environ | NOT_A_MAC, capture_output=True)
+    assert (done.returncode, json.loads(done.stdout)["findings"]["unchecked"]) == (3, [])
+
+
+def test_sizes_are_inferred_without_what_windows_lacks(monkeypatch):
+    monkeypatch.delattr(os, "killpg")
+    assert run(case("oversized_enum"), "--json").names("causes") == ["oversized axis"]
+
+
+SABOTAGE = """import os, sys, time
+
+def sabotage(event, arguments):
+    if event == "open" and "--worker" in sys.orig_argv and "oversized_enum" in str(arguments[0]):
+        {}
+
+sys.addaudithook(sabotage)
+"""
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"), [("os.abort()", "died"), ("raise MemoryError", "died"), ("time.sleep(99)", "ran out of time")]
+)
+def test_a_worker_that_dies_or_hangs_costs_one_model_and_meets_no_gate(fault, words, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(SABOTAGE.format(fault))
+    flags = ["--static", "--min_ane", 1, "--min_ane_compute", 1, "--timeout", 20, "--json"]
+    result = run_process(case("oversized_enum"), case("export_enum"), *flags, env={"PYTHONPATH": str(tmp_path)})
+    assert (result.status, result.gates) == (1, ["can't judge"] * 2 + ["met"] * 2)
+    assert words in result.named("unchecked", "tensor sizes")["detail"]
+
+
+def test_inference_that_ran_out_of_time_meets_no_regression_gate():
+    flags = ["--baseline", case("pool5"), "--no_regression", "--timeout", 0.1, "--json"]
+    assert run_process(case("oversized_enum"), *flags).gates == ["can't judge"]

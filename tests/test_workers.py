@@ -113,14 +113,13 @@ def test_ctrl_c_while_reading_keeps_the_inputs_already_read(tmp_path):
     assert [model["name"] for model in result.json["models"]] == [EXAMPLE.name]
 
 
-def test_piped_into_python_it_says_to_save_it_first(tmp_path):
-    mac = Mac(tmp_path)
+def test_piped_into_python_it_still_gets_a_plan(tmp_path):
+    mac = Mac(tmp_path, refused=["band_part"])
     command = [sys.executable, "-", builders.masked()]
     done = subprocess.run(command, input=SCRIPT.read_bytes(), env=os.environ | mac.env, capture_output=True)
-    assert done.returncode == 1
-    assert b"save it to a file first" in done.stderr
-    assert b"band_part" in done.stdout
-    assert b"compiler" not in done.stdout
+    assert (done.returncode, done.stderr) == (0, b"")
+    assert b"ANE:     4 / 5" in done.stdout
+    mac.assert_clean()
 
 
 def test_on_python_3_14_the_remedy_is_one_that_works_there(tmp_path):

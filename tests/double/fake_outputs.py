@@ -6,6 +6,9 @@ for all of them, to a dict with any of:
     first   put this in the first place; "nan" and "inf" are read as floats
     drift   add this much at each prediction after the first, as a state would
     rows    return only so many rows
+    constant  [axis, value]: put this value at index 0 of that axis, whatever else is changed
+    whole   don't cut a large output short
+    none    return None, as Core ML does for an optional output
     only    change only the output of this name
 """
 
@@ -19,32 +22,44 @@ def make(descriptions, units, prediction):
     return {described.name: one(described, units, prediction) for described in descriptions}
 
 
+def changes(name, units):
+    settings = (CONFIG.get("outputs", {}).get(key, {}) for key in ("*", units))
+    return [change for change in settings if change.get("only", name) == name]
+
+
 def values(name, shape, units, prediction):
     import numpy as np
 
-    array = np.full(shape, BASE)
-    for key in ("*", units):
-        change = CONFIG.get("outputs", {}).get(key, {})
-        if change.get("only", name) == name:
-            array = array * change.get("scale", 1) + change.get("drift", 0) * (prediction - 1)
-            array = array[: change.get("rows")]
-            if "first" in change:
-                array.flat[0] = float(change["first"])
+    array = np.full(shape, BASE, "float32")
+    for change in changes(name, units):
+        array *= change.get("scale", 1)
+        array += change.get("drift", 0) * (prediction - 1)
+        array = array[: change.get("rows")]
+        if "first" in change:
+            array.flat[0] = float(change["first"])
+    for axis, value in (change["constant"] for change in changes(name, units) if "constant" in change):
+        np.moveaxis(array, axis, 0)[0] = value
     return array
 
 
 def one(described, units, prediction):
     kind = described.type.WhichOneof("Type")
     wanted = getattr(described.type, kind)
+    asked = {key for change in changes(described.name, units) for key in change}
+    if "none" in asked:
+        return None
     if kind == "multiArrayType":  # fp16 comes back as float32. A large output is cut short, to keep the tests quick.
-        array = values(described.name, [min(size, 8) for size in wanted.shape] or [4], units, prediction)
-        return (10 * array).astype("int32") if wanted.dataType & INTEGER_CLASS else array.astype("float32")
+        shape = [size if "whole" in asked else min(size, 8) for size in wanted.shape]
+        array = values(described.name, shape or [4], units, prediction)
+        return (10 * array).astype("int32") if wanted.dataType & INTEGER_CLASS else array
     if kind == "imageType":
         from PIL import Image
 
         pixels = 255 * values(described.name, [wanted.height, wanted.width, 3], units, prediction)
-        return Image.fromarray(pixels.astype("uint8"))
+        return Image.fromarray(pixels.astype("uint8")).convert("RGBA")
     numbers = values(described.name, [2], units, prediction).tolist()
+    if kind == "sequenceType":
+        return ["word"] * len(numbers)
     if kind == "dictionaryType":
         scores = list(zip(("cat", "dog"), numbers, strict=True))
         return dict(reversed(scores) if units == "CPU_ONLY" else scores)  # An NSDictionary has no order.

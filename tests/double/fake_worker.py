@@ -32,4 +32,6 @@ def work(arguments, log, environment, folder):
     coremltools.models.utils._macos_version.cache_clear()
     if not fake_state.CONFIG.get("library", True):
         sys.modules["coremltools.libcoremlpython"] = None
+    if not fake_state.CONFIG.get("pillow", True):
+        sys.modules.update(dict.fromkeys(("PIL", "PIL.Image")))
     sys.exit(script.main(arguments))
