@@ -71,7 +71,21 @@ __all__ = ["ComputePlanError", "analyze_one", "main"]  # With ExecuTorch's _devi
 if sys.version_info < (3, 10):  # noqa: UP036 (the python3 that ships with macOS is 3.9)
     sys.exit("coreml_compute_plan.py needs Python 3.10 to 3.13. With uv, run `uv run coreml_compute_plan.py`.")
 
-# Data flows one way, and a section uses only those above it. docs/internals.md is the map.
+# Contents. Data flows one way, and a section uses only those above it. docs/internals.md is the map.
+#
+#  1. Errors and words
+#  2. The report's records
+#  3. Saved reports
+#  4. Readers                              One for each kind of input.
+#  5. What we know about the ANE           The limits, the rules and their fixes, as data.
+#  6. The static check                     The test of each rule.
+#  7. Routes, and our forecast of them
+#  8. The worker process                   Every call to Core ML.
+#  9. The Mac                              Every call to a system command.
+# 10. Collecting                           Reads, plans and measures.
+# 11. Findings                             The causes, how much each matters, the verdict and the gates.
+# 12. Rendering                            Text, Markdown and JSON.
+# 13. The command and the library
 
 # ---- 1. Errors and words ---------------------------------------------------------------------------------------------
 
@@ -391,16 +405,6 @@ class Op:
     @property
     def core_ml_message(self) -> str | None:
         return self.reason if self.reason_source == "coreml" else None
-
-    def place(self, number: int, count: int) -> str:
-        """Where the user can find this op: by its module, or else in Netron by its output."""
-        position = f"(op {number:,} of {count:,})"
-        if self.module and self.in_module:
-            return f"{self.type} in {self.module} {position}"
-        text = Words.join(" ", self.type, self.module and f"next to {self.module}", position)
-        if self.output:
-            text += Words.join(" ", f", whose output is {Words.shorten(self.output, 100)}", self.tensor)
-        return text
 
     @property
     def tensor(self) -> str:
@@ -795,7 +799,14 @@ class Graph:
         return self.ops.index(op) + 1
 
     def place(self, op: Op) -> str:
-        return op.place(self.number(op), len(self.ops))
+        """Where to find an op: by its module, or else in Netron by its output. A plan may have left it out."""
+        position = f"(op {self.number(op):,} of {len(self.ops):,})" if op in self.ops else ""
+        if op.module and op.in_module:
+            return Words.join(" ", f"{op.type} in {op.module}", position)
+        text = Words.join(" ", op.type, op.module and f"next to {op.module}", position)
+        if op.output:
+            text += Words.join(" ", f", whose output is {Words.shorten(op.output, 100)}", op.tensor)
+        return text
 
     @property
     def app_excludes_ane(self) -> bool:
@@ -5101,11 +5112,10 @@ class StaticCheck:
     def _modules(self) -> Modules:
         return Modules(self.flow)
 
-    def _locate(self, op: Op) -> Op:
+    def _locate(self, op: Op) -> None:
         if op.output:
             op.module = self._modules.places.get(op.output)
             op.in_module = op.output in self._modules.owners
-        return op
 
     def _leaders(self) -> dict[str, str]:
         """Map each int32 op that only serves a refused op, such as a scatter, to that op: its leader.
@@ -5132,8 +5142,8 @@ class StaticCheck:
 
     def _sighting(self, advice: Advice, details: dict[Op, str]) -> Sighting:
         first = next(iter(details))
-        place = self._locate(replace(first)).place(list(self.nodes).index(first) + 1, len(self.nodes))
-        return Sighting(advice.name, len(details), place, details[first], first.dtype or "")
+        self._locate(first)
+        return Sighting(advice.name, len(details), self.graph.place(first), details[first], first.dtype or "")
 
     def _find_patterns(self) -> None:
         risks = []
@@ -5586,7 +5596,7 @@ class ShapeInference:
                 yield from self._outputs(nested)
 
 
-class Library:
+class NativeCoreML:
     """coremltools, with its native library."""
 
     def __init__(self) -> None:
@@ -5739,7 +5749,7 @@ class InputMaker:
 class Predictor:
     """A loaded model, its inputs and its clock."""
 
-    def __init__(self, library: Library, prediction: Prediction, units: str, inputs: dict[str, object]) -> None:
+    def __init__(self, library: NativeCoreML, prediction: Prediction, units: str, inputs: dict[str, object]) -> None:
         self.inputs = inputs
         self.first_outputs: dict[str, Any] | None = None  # Only these compare: later ones depend on the states.
         self.clock = "wall"
@@ -5810,7 +5820,7 @@ class Worker:
             if request.sizings:
                 self._infer_shapes(request)
             else:
-                library = Library()
+                library = NativeCoreML()
                 while request.plan:
                     self._plan(library, request.plan, request.units)
                     request = self._next_request()
@@ -5834,7 +5844,7 @@ class Worker:
             self.mailbox.post(self.mailbox.reply, Reply(sizings=request.sizings))
             request = self._next_request()
 
-    def _plan(self, library: Library, model: Compilation, units: str) -> None:
+    def _plan(self, library: NativeCoreML, model: Compilation, units: str) -> None:
         reply = Reply(has_ane=library.has_ane())
         path = library.compile(model)
         start = time.perf_counter()
@@ -5844,7 +5854,7 @@ class Worker:
         reply.functions = list(PlanWalker(plan).functions(plan.model_structure))
         self.mailbox.post(self.mailbox.reply, reply)
 
-    def _predict(self, library: Library, request: Request) -> None:
+    def _predict(self, library: NativeCoreML, request: Request) -> None:
         for prediction in request.predictions:
             try:
                 inputs = InputMaker(prediction).make()
@@ -6417,7 +6427,7 @@ class Workspace:
 # -- Read
 
 
-class Placement:
+class OpBuilder:
     """Makes a graph's ops, and writes on them what Core ML says: the device, the cost, and why it refuses one."""
 
     @classmethod
@@ -6532,7 +6542,7 @@ class ModelBuilder:
             method = model.add_method(function.name, is_named=len(report.functions) > 1)
             graph = Graph(method, function.name, [], Plan("recorded", report.units))
             graph.facts.recorded_from = report.model_name
-            Placement.apply_plan(graph, function.ops, [], report.machine.allows_ane(report.units))
+            OpBuilder.apply_plan(graph, function.ops, [], report.machine.allows_ane(report.units))
             method.graphs.append(graph)
             self.traits[graph] = report.traits[function.name]
         if report.timing:
@@ -6553,7 +6563,7 @@ class ModelBuilder:
         MAX_OPS.check(self.op_count)
         if function.stage:
             part = Words.join(", ", part, f"stage {function.stage}")
-        ops = Placement.ops_of(function)
+        ops = OpBuilder.ops_of(function)
         graph = Graph(method, function.name, ops, part=part or None, facts=self._facts(job.package, function))
         if function.is_recorded:
             graph.plan = Plan("recorded")
@@ -6662,11 +6672,16 @@ class Loader:
                     found = Format.of(place.path)
                 if not found.read:
                     return self._search(place, must_hold_a_model)
-                if not (place.zips and found.suffix and self._is_also_unzipped(place)):
-                    model = ModelResult(place.name, found.name, place.path.stat().st_size, self.machine)
-                    self._add(found.read(place.path), ModelBuilder(model, is_zipped=place.zips > 0), place.folder)
+                if place.zips and found.suffix and self._is_also_unzipped(place):
+                    return []
+                content = found.read(place.path)
         except ComputePlanError as error:
             raise ComputePlanError(Words.join(" ", str(error), place.hint)) from None
+        model = ModelResult(place.name, found.name, place.path.stat().st_size, self.machine)
+        try:  # This is outside `reading`, so that a bug of ours is not blamed on the file.
+            self._add(content, ModelBuilder(model, is_zipped=place.zips > 0), place.folder)
+        except ComputePlanError as error:
+            raise ComputePlanError(f"{place.shown} {error}") from None
         return []
 
     @staticmethod
@@ -7068,8 +7083,8 @@ class Planner:
         if not planned.is_placed:
             self.machine.free_bytes = shutil.disk_usage(self.workspace.temp).free
             return
-        recorded = Placement.ops_of(recording) if recording else []
-        Placement.apply_plan(graph, planned.ops, recorded, self.ane_allowed)
+        recorded = OpBuilder.ops_of(recording) if recording else []
+        OpBuilder.apply_plan(graph, planned.ops, recorded, self.ane_allowed)
         if recording:
             graph.facts.switch_ms = recording.switch_ms
 
@@ -7157,9 +7172,10 @@ class PlanJoiner:
     def _give(plan: Graph, graph: Graph) -> None:
         rows = [PlannedOp(op.operator or op.type, op.output, op.device, op.ane_supported, op.cost) for op in plan.ops]
         planned = {(op.type, op.output) for op in plan.ops}
-        # The file's other ops stay in the report, with no device.
-        rows += [PlannedOp(op.type, op.output) for op in graph.ops if (op.type, op.output) not in planned]
-        Placement.apply_plan(graph, rows, plan.ops, ane_allowed=True)
+        for place, op in enumerate(graph.ops):
+            if (op.type, op.output) not in planned:  # It keeps its place in the report, with no device.
+                rows.insert(place, PlannedOp(op.type, op.output))
+        OpBuilder.apply_plan(graph, rows, plan.ops, ane_allowed=True)
         graph.plan = Plan("recorded", plan.planned_units)
         graph.compile_failure = plan.compile_failure
         graph.facts.switch_ms = plan.facts.switch_ms
@@ -9280,7 +9296,7 @@ class SnapshotTaker:
                     yield Words.join(" ", method.shown_name, shapes, timing.compute_units.upper()), timing.ms
 
 
-class Change:
+class ModelDiff:
     """How one result differs from its earlier self. Results of different kinds are compared on what both can show."""
 
     TOLERANCE = 0.0005  # A share that is smaller by less does not show in a report.
@@ -9471,12 +9487,12 @@ class Change:
             yield f"Version {self.before.version} saved the baseline, and its rules differ. Save the baseline again."
 
 
-class Changes:
+class ReportDiff:
     """What changed since the baseline. Each model is compared with the earlier model of its name."""
 
     def __init__(self, findings: Findings, baseline: Snapshot) -> None:
         self.baseline = baseline
-        self.whole = Change(baseline, SnapshotTaker.whole(findings))
+        self.whole = ModelDiff(baseline, SnapshotTaker.whole(findings))
         earlier = {snapshot.name: snapshot for snapshot in findings.report.baseline_models}
         self.pairs = [self.whole]
         self.came: list[str] = []
@@ -9485,11 +9501,11 @@ class Changes:
             now = {snapshot.name: snapshot for snapshot in SnapshotTaker.each(findings)}
             self.came = [name for name in now if name not in earlier]
             self.went = [name for name in earlier if name not in now]
-            pairs = [Change(earlier[name], now[name]) for name in now if name in earlier]
+            pairs = [ModelDiff(earlier[name], now[name]) for name in now if name in earlier]
             # If no name matches, as when a model is split in parts, the two are compared whole.
             self.pairs = [pair for pair in pairs if pair.before.bases or pair.after.bases] or self.pairs
 
-    def names(self, pick: Callable[[Change], list[str]]) -> list[str]:
+    def names(self, pick: Callable[[ModelDiff], list[str]]) -> list[str]:
         return sorted({name for pair in self.pairs for name in pick(pair)})
 
     @property
@@ -9502,7 +9518,7 @@ class Changes:
         not_fixed = {*self.whole.after.present, *self.names(lambda pair: pair.out_of_sight)}
         return [name for name in self.names(lambda pair: pair.fixed) if name not in not_fixed]
 
-    def _each(self, tell: Callable[[Change], Iterable[str]]) -> list[str]:
+    def _each(self, tell: Callable[[ModelDiff], Iterable[str]]) -> list[str]:
         if self.pairs == [self.whole]:
             return list(tell(self.whole))
         return [f"{pair.after.name}: {text}" for pair in self.pairs for text in tell(pair)]
@@ -9516,7 +9532,7 @@ class Changes:
         return caveats
 
     def lines(self) -> list[str]:
-        lines = self._each(Change.differences)
+        lines = self._each(ModelDiff.differences)
         if self.whole.compares_causes and not (self.whole.before.causes or self.whole.after.causes or lines):
             lines = ["We found no cause in either."]
         lines += self._each(self._figure_lines)
@@ -9524,7 +9540,7 @@ class Changes:
             lines.append(f"A fix can change the outputs, and we have not checked them. {HOW_TO_COMPARE}")
         return lines + self.caveats()
 
-    def _figure_lines(self, pair: Change) -> Iterator[str]:
+    def _figure_lines(self, pair: ModelDiff) -> Iterator[str]:
         for name, old, new in pair.figures():
             if old != new:
                 yield f"{name}: from {old} to {new}"
@@ -9577,7 +9593,7 @@ class RegressionCheck:
         self.earlier = earlier
         self.findings = findings
         self.regressions: list[str] = []
-        self.models: list[Change] = []  # Each model as a whole, with all its findings.
+        self.models: list[ModelDiff] = []  # Each model as a whole, with all its findings.
         twins, added = self._match(earlier.report.models, findings.report.models)
         if not twins:  # As when a model is split in parts.
             self.models.append(self._change(earlier.report.methods, findings.report.methods))
@@ -9610,8 +9626,8 @@ class RegressionCheck:
                 came.remove(new)
         return twins, came
 
-    def _change(self, old: list[MethodResult], new: list[MethodResult]) -> Change:
-        return Change(SnapshotTaker(self.earlier, old).take(), SnapshotTaker(self.findings, new).take())
+    def _change(self, old: list[MethodResult], new: list[MethodResult]) -> ModelDiff:
+        return ModelDiff(SnapshotTaker(self.earlier, old).take(), SnapshotTaker(self.findings, new).take())
 
     def _judge_new(self, old: list[MethodResult], new: list[MethodResult], is_model: bool) -> None:
         """A few light ops in another model are no precedent for a cause that holds a new model's work."""
@@ -9621,7 +9637,7 @@ class RegressionCheck:
         def is_precedent(finding: Finding) -> bool:
             return finding.name not in heavy or (isinstance(finding, Cause) and finding.work >= LEAST_SHARE)
 
-        self._tell(new, Change(SnapshotTaker(self.earlier, old, is_precedent).take(), taker.take()).new_faults())
+        self._tell(new, ModelDiff(SnapshotTaker(self.earlier, old, is_precedent).take(), taker.take()).new_faults())
 
     def _judge(self, old: list[MethodResult], new: list[MethodResult]) -> None:
         graphs = [graph for method in new for graph in method.graphs]
@@ -9638,7 +9654,7 @@ class RegressionCheck:
         before = SnapshotTaker(self.earlier, old, counted_before).take()
         if blind.flops and not before.is_plan:
             before.share = None
-        self._tell(new, Change(before, taker.take()).regressions())
+        self._tell(new, ModelDiff(before, taker.take()).regressions())
 
     def _tell(self, methods: list[MethodResult], texts: Iterable[str]) -> None:
         is_everything = methods == self.findings.report.methods
@@ -9663,7 +9679,7 @@ class Gates:
         self.findings = findings
         self.options = options
 
-    def results(self, changes: Changes | None, earlier: Findings | None) -> Iterator[GateResult]:
+    def results(self, changes: ReportDiff | None, earlier: Findings | None) -> Iterator[GateResult]:
         options = self.options
         for verdict in self.findings.models.values():
             if options.min_ane is not None:
@@ -9755,7 +9771,7 @@ class Gates:
         if any(graph.facts.defect for graph in model.graphs):
             yield f"But {model.name} is incomplete, so Core ML may not load it."
 
-    def _no_regression(self, changes: Changes | None, earlier: Findings | None) -> GateResult:
+    def _no_regression(self, changes: ReportDiff | None, earlier: Findings | None) -> GateResult:
         flag = "--no_regression"
         if changes is None or earlier is None:
             return GateResult(flag, "can't judge", "The baseline could not be read.", True)
@@ -9792,13 +9808,13 @@ class Conclusions(NamedTuple):
     """Everything that a report shows beyond its facts."""
 
     findings: Findings
-    changes: Changes | None
+    changes: ReportDiff | None
     gates: list[GateResult]
 
     @classmethod
     def of(cls, report: Report, options: Options, earlier: Findings | None) -> Conclusions:
         findings = Findings(report, options)
-        changes = Changes(findings, report.baseline) if report.baseline else None
+        changes = ReportDiff(findings, report.baseline) if report.baseline else None
         gates = Gates(findings, options).results(changes, earlier) if options.has_gates else report.saved_gates
         return cls(findings, changes, list(gates))
 
@@ -10645,7 +10661,7 @@ class JsonWriter:
         }
 
     @staticmethod
-    def _changes(changes: Changes) -> dict[str, object]:
+    def _changes(changes: ReportDiff) -> dict[str, object]:
         return {
             "fixed": changes.fixed,
             "new": changes.new,

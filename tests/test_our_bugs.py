@@ -56,3 +56,11 @@ def test_analyze_one_still_returns_the_plan(tmp_path):
     with environment, mock.patch("subprocess.Popen", forking.popen), typo(*PLACES["a rule"]):
         rows = tool.analyze_one(builders.masked(), ct.ComputeUnit.CPU_AND_NE)
     assert [device for _, _, device in rows] == ["ANE", "ANE", "CPU", "ANE", "ANE"]
+
+
+def test_a_bug_in_building_the_report_is_not_blamed_on_the_file():
+    with typo(tool.OpBuilder, "ops_of"):
+        result = run(builders.masked())
+    assert result.status == 1
+    assert "a bug in this script" in result.err
+    assert "damaged" not in result.err

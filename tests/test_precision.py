@@ -108,3 +108,11 @@ def test_a_mask_value_is_blamed_only_if_it_is_too_large_for_fp16(constant, is_bl
         f"{wide} y = mul(x = b, y = fp32({constant.hex()}))",
     )
     assert ("-1e9" in run_mil(tmp_path, text).named("causes", "fp32 compute")["fix"]) == is_blamed
+
+
+def test_a_risk_is_numbered_as_the_plan_lists_its_op(tmp_path):
+    result = Mac(tmp_path, placed=["const"]).run(case("et19523_rmsnorm.bad"), "--json")
+    types = [op["type"] for op in result.ops]
+    assert "const" in types[: types.index("reduce_mean")]
+    place = f"(op {types.index('reduce_mean') + 1} of {len(types)})"
+    assert place in result.named("precision_risks", "sum of squares")["detail"]

@@ -193,3 +193,18 @@ def test_a_plan_of_other_enumerated_shapes_or_ranges_is_refused(model, plan, fit
     result = run(case(model), "--plan", CASES / "gates" / f"{plan}.mlperf", "--json")
     assert (result.status, result.json["graphs"][0]["source"]) == ((0, "recorded") if fits else (1, "static"))
     assert ("the choice of shapes for x" in result.err) != fits
+
+
+def test_an_op_that_the_plan_leaves_out_keeps_its_place(tmp_path):
+    model = case("llm")
+    ops = run(model, "--json").ops
+    plan = xcode.rows([op for op in ops[:3] + ops[4:] if op["output"]])
+    joined = run(model, "--plan", xcode.write(tmp_path, plan), "--json").ops
+    assert [op["output"] for op in joined] == [op["output"] for op in ops]
+    assert [op["device"] for op in joined[2:5]] == ["ANE", None, "ANE"]
+
+
+def test_the_device_is_named_without_an_article(tmp_path):
+    plan = xcode.rows(run(builders.masked(), "--json").ops)
+    verdict = run(xcode.write(tmp_path, plan, phone="MacBook Pro"), "--json").findings["verdict"]
+    assert "from net on MacBook Pro." in verdict
