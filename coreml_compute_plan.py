@@ -59,7 +59,7 @@ import zipfile
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, redirect_stderr, suppress
-from dataclasses import dataclass, field, is_dataclass, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from enum import Enum, IntEnum, auto
 from pathlib import Path
 from statistics import median
@@ -604,20 +604,6 @@ class Trace:
     template: str
 
 
-class Plan(NamedTuple):
-    """Marks a graph that has a plan from Core ML. The devices themselves are on its ops."""
-
-    source: Source
-    compute_units: str | None = None  # What it was allowed, where that is known.
-
-
-class PlanFailure(NamedTuple):
-    """Marks a graph that should have had a plan, and says why it has none."""
-
-    reason: str
-    tried_units: str | None = None  # Set if Core ML itself was asked, and failed.
-
-
 @dataclass
 class Sighting:
     """The ops of a graph that match one rule or precision risk, told by the first of them."""
@@ -647,10 +633,26 @@ IN_REFUSED_LOOP = "in a refused loop"
 RUNS_COUNTED = "runs counted"  # On a loop whose body's FLOPs are those of all its runs.
 
 
-@dataclass(kw_only=True)
-class FileFacts:
-    """What the file says of a graph, beside its ops. These are public too, as fields of the saved graph."""
+@dataclass(eq=False)
+class Graph:
+    """One function of one Core ML model."""
 
+    method: MethodResult
+    function: str
+    ops: Tally
+    source: Source
+    part: str | None = None  # "partition 2" of a .pte, or "stage 2" of a pipeline.
+    extracted: list[str] = field(default_factory=list)
+
+    # What Core ML did with it. The devices themselves are on its ops.
+    compute_units: str | None = None  # What Core ML was asked to plan with, whether or not it managed.
+    no_plan: str | None = None  # Why it has no plan, if it should have had one.
+    compile_failure: str | None = None  # What Core ML printed, at a plan or a load.
+    prediction_failed: bool = False  # Through a fault of Core ML's.
+    plan_ms: float | None = None  # How long the plan took, if it allowed the ANE.
+    timed_out: bool = False  # At a plan or a load that allowed the ANE.
+
+    # What the file says of it.
     kind: str = ML_PROGRAM
     opset: str | None = None
     size_bytes: int | None = None
@@ -679,23 +681,6 @@ class FileFacts:
     leaders: dict[str, str] = field(default_factory=dict)  # For an int32 op, the refused op that it only serves.
     internal: Internal = field(default_factory=Internal)
 
-
-@dataclass(eq=False)
-class Graph:
-    """One function of one Core ML model."""
-
-    method: MethodResult
-    function: str
-    ops: list[Op]
-    plan: Plan | PlanFailure | None = None
-    part: str | None = None  # "partition 2" of a .pte, or "stage 2" of a pipeline.
-    facts: FileFacts = field(default_factory=FileFacts)
-    compile_failure: str | None = None  # What Core ML printed, at a plan or a load.
-    prediction_failed: bool = False  # Through a fault of Core ML's.
-    plan_ms: float | None = None  # How long the plan took, if it allowed the ANE.
-    timed_out: bool = False  # At a plan or a load that allowed the ANE.
-    extracted: list[str] = field(default_factory=list)
-
     @property
     def model(self) -> ModelResult:
         return self.method.model
@@ -711,7 +696,12 @@ class Graph:
 
     @property
     def is_planned(self) -> bool:
-        return isinstance(self.plan, Plan)
+        return self.source != "static"
+
+    @property
+    def was_asked(self) -> bool:
+        """Core ML was to plan it, whatever came of that."""
+        return self.is_planned or bool(self.no_plan)
 
     @property
     def is_placed(self) -> bool:
@@ -719,34 +709,17 @@ class Graph:
         return any(op.device for op in self.ops)
 
     @property
-    def source(self) -> Source:
-        return self.plan.source if isinstance(self.plan, Plan) else "static"
-
-    @property
-    def planned_units(self) -> str | None:
-        return self.plan.compute_units if isinstance(self.plan, Plan) else None
-
-    @property
-    def failure(self) -> PlanFailure | None:
-        return self.plan if isinstance(self.plan, PlanFailure) else None
-
-    @property
-    def asked_units(self) -> str | None:
-        """What Core ML was asked to plan with, whether or not it managed."""
-        return self.failure.tried_units if self.failure else self.planned_units
-
-    @property
     def has_failed(self) -> bool:
         """Core ML itself failed on it, at a plan, a load or a prediction."""
-        return bool(self.compile_failure or self.prediction_failed or (self.failure and self.failure.tried_units))
+        return bool(self.compile_failure or self.prediction_failed or (self.no_plan and self.compute_units))
 
     @property
     def has_range(self) -> bool:
-        return any(feature.is_range for feature in self.facts.inputs)
+        return any(feature.is_range for feature in self.inputs)
 
     @property
     def flexible_inputs(self) -> list[Feature]:
-        return [feature for feature in self.facts.inputs if feature.is_flexible]
+        return [feature for feature in self.inputs if feature.is_flexible]
 
     @property
     def default_shapes(self) -> str:
@@ -755,45 +728,45 @@ class Graph:
     @property
     def unsized_count(self) -> int:
         """How many ops have a tensor whose size we don't know."""
-        if self.facts.unsized_ops is None:
-            return Tally(self.ops).flexible.count
-        return self.facts.unsized_ops
+        if self.unsized_ops is None:
+            return len(self.ops.flexible)
+        return self.unsized_ops
 
     @property
     def states(self) -> list[Feature]:
-        return [feature for feature in self.facts.inputs if feature.is_state]
+        return [feature for feature in self.inputs if feature.is_state]
 
     @property
     def weight_bytes(self) -> int:
         """A report from before 0.4.0 has only the size of the whole model, which says little of a pipeline's stage."""
-        if self.facts.internal.weight_bytes is None and not self.method.is_pipeline:
-            return self.facts.size_bytes or 0
-        return self.facts.internal.weight_bytes or 0
+        if self.internal.weight_bytes is None and not self.method.is_pipeline:
+            return self.size_bytes or 0
+        return self.internal.weight_bytes or 0
 
     @property
     def can_be_bisected(self) -> bool:
         """coremltools' bisect_model takes a package of one ML program, and keeps every state in both halves."""
-        return self.facts.kind == ML_PROGRAM and not (self.facts.multifunction or self.part or self.states)
+        return self.kind == ML_PROGRAM and not (self.multifunction or self.part or self.states)
 
     @property
     def is_uncompressed(self) -> bool:
-        return self.facts.weights[:1] in (["fp16"], ["fp32"])
+        return self.weights[:1] in (["fp16"], ["fp32"])
 
     @functools.cached_property
     def computes_in_fp16(self) -> bool:
         """Even an fp32 model can have fp16 inputs and states, so ops that only move values don't count."""
         movers = ("cast", "read_state", "slice_", "reshape", "identity")
-        was_asked_to = self.facts.compile_specs.get("model_compute_precision") == "float16"
+        was_asked_to = self.compile_specs.get("model_compute_precision") == "float16"
         return was_asked_to or any(op.dtype == "fp16" and not op.type.startswith(movers) for op in self.ops)
 
-    def figures(self, op: Op) -> dict[str, str]:
-        return self.facts.figures.get(op.output or "", {})
+    def figures_of(self, op: Op) -> dict[str, str]:
+        return self.figures.get(op.output or "", {})
 
     def mark(self, op: Op, name: str, value: str = "") -> None:
-        self.facts.figures.setdefault(op.output or "", {})[name] = value
+        self.figures.setdefault(op.output or "", {})[name] = value
 
     def marked(self, name: str) -> Tally:
-        return Tally(op for op in self.ops if name in self.figures(op))
+        return Tally(op for op in self.ops if name in self.figures_of(op))
 
     def number(self, op: Op) -> int:
         return self.ops.index(op) + 1
@@ -810,7 +783,7 @@ class Graph:
 
     @property
     def app_excludes_ane(self) -> bool:
-        return self.facts.app_compute_units in UNITS_WITHOUT_ANE
+        return self.app_compute_units in UNITS_WITHOUT_ANE
 
 
 @dataclass(eq=False)
@@ -820,7 +793,7 @@ class Measurement:
     graphs: list[Graph]
     timings: list[Timing] = field(default_factory=list)
     power: Power | None = None
-    inputs: dict[str, list[int]] = field(default_factory=dict)
+    timed_inputs: dict[str, list[int]] = field(default_factory=dict)
     made_up_inputs: list[str] = field(default_factory=list)
     uncompared_outputs: list[str] = field(default_factory=list)
 
@@ -829,7 +802,8 @@ class Measurement:
         return self.graphs[0].label
 
 
-class Step(NamedTuple):
+@dataclass
+class Step:
     """One call in a .pte method: to a Core ML partition, another backend or one of ExecuTorch's own kernels."""
 
     kind: Literal["coreml", "delegate", "kernel"]
@@ -923,7 +897,7 @@ class ResultKind:
     @classmethod
     def of(cls, graph: Graph) -> ResultKind:
         if graph.is_planned:
-            return cls(True, graph.model.machine.name, graph.planned_units)
+            return cls(True, graph.model.machine.name, graph.compute_units)
         return cls()
 
     def __str__(self) -> str:
@@ -1054,31 +1028,24 @@ class PlannedFunction:
         return any(op.device for op in self.ops)
 
 
-class Tally:
+class Tally(list[Op]):
     """Some ops, counted. Every "n of m" and every share in a report comes from here."""
-
-    def __init__(self, ops: Iterable[Op]) -> None:
-        self.ops = list(ops)
-        self.count = len(self.ops)
 
     @classmethod
     def of(cls, graphs: Iterable[Graph]) -> Tally:
         return cls(op for graph in graphs for op in graph.ops)
 
-    def __bool__(self) -> bool:
-        return self.count > 0
-
     def where(self, test: Callable[[Op], object]) -> Tally:
-        return Tally(filter(test, self.ops))
+        return Tally(filter(test, self))
 
     def on(self, device: Device) -> Tally:
         return self.where(lambda op: op.device == device)
 
-    @functools.cached_property
+    @property
     def placed(self) -> Tally:
         return self.where(lambda op: op.device)
 
-    @functools.cached_property
+    @property
     def judged(self) -> Tally:
         return self.where(lambda op: op.ane_supported is not None)
 
@@ -1086,7 +1053,7 @@ class Tally:
     def supported(self) -> Tally:
         return self.where(lambda op: op.ane_supported)
 
-    @functools.cached_property
+    @property
     def refused(self) -> Tally:
         return self.where(lambda op: op.is_refused)
 
@@ -1094,11 +1061,11 @@ class Tally:
     def off_ane(self) -> Tally:
         return self.where(lambda op: op.is_off_ane)
 
-    @functools.cached_property
+    @property
     def normal(self) -> Tally:
         return self.where(lambda op: op.is_normal)
 
-    @functools.cached_property
+    @property
     def without_normal(self) -> Tally:
         return self.where(lambda op: not op.is_normal)
 
@@ -1112,20 +1079,20 @@ class Tally:
     @property
     def stretches(self) -> list[tuple[str, int]]:
         """The device and the length of each run of ops on one device, planned or else forecast."""
-        devices = filter(None, (op.device or op.forecast for op in self.ops))
+        devices = filter(None, (op.device or op.forecast for op in self))
         return [(device, len(list(run))) for device, run in itertools.groupby(devices)]
 
     @property
     def switches(self) -> int:
         return max(len(self.stretches) - 1, 0)
 
-    @functools.cached_property
+    @property
     def cost(self) -> float:
-        return sum(op.cost or 0 for op in self.ops)
+        return sum(op.cost or 0 for op in self)
 
-    @functools.cached_property
+    @property
     def flops(self) -> float:
-        return sum(op.flops for op in self.ops)
+        return sum(op.flops for op in self)
 
     def cost_share(self, whole: Tally) -> float | None:
         return self.cost / whole.cost if whole.cost else None
@@ -1139,10 +1106,10 @@ class Tally:
             return self.cost / whole.cost
         if whole.flops:
             return self.flops / whole.flops
-        return self.count / max(whole.count, 1)
+        return len(self) / max(len(whole), 1)
 
     def split(self, key: Callable[[Op], K]) -> dict[K, Tally]:
-        return {name: Tally(ops) for name, ops in group_by(self.ops, key).items()}
+        return {name: Tally(ops) for name, ops in group_by(self, key).items()}
 
 
 # ---- 3. Saved reports ------------------------------------------------------------------------------------------------
@@ -1173,6 +1140,8 @@ class Codec:
             return lambda value: {key: member(item) for key, item in value.items()}
         if origin is Literal:
             return lambda value: args[args.index(value)]
+        if hint is Tally:
+            return lambda value: Tally(Codec.decode(list[Op], value))
         if hint in (Origin, Path):
             return lambda value: hint(Codec._exactly(str, value))
         if hint in (int, float):
@@ -1182,6 +1151,8 @@ class Codec:
     @staticmethod
     def _record(kind: type, hints: dict[str, Any], value: Any) -> Any:
         """A field that we don't know is passed over, since a later release may have added it."""
+        if isinstance(value, kind):  # The caller has put in a link to another record.
+            return value
         return kind(**{name: Codec._decoder(hints[name])(item) for name, item in value.items() if name in hints})
 
     @staticmethod
@@ -1198,155 +1169,86 @@ class Codec:
         return int(value)
 
 
-@dataclass
-class SavedGraph:
-    """In the JSON, a graph also has the fields of FileFacts."""
-
-    model: str
-    label: str
-    function: str
-    source: Source
-    ops: list[Op]
-    method: str | None = None
-    part: str | None = None
-    compute_units: str | None = None
-    no_plan: str | None = None
-    compile_failure: str | None = None
-    prediction_failed: bool = False
-    plan_ms: float | None = None
-    timed_out: bool = False
-    extracted: list[str] = field(default_factory=list)
-    # The rest is its Measurement. That of a whole pipeline is saved with the first stage.
-    timings: list[Timing] = field(default_factory=list)
-    timed_inputs: dict[str, list[int]] = field(default_factory=dict)
-    power: Power | None = None
-    made_up_inputs: list[str] = field(default_factory=list)
-    uncompared_outputs: list[str] = field(default_factory=list)
-
-
-@dataclass
-class SavedStep:
-    """A Step whose graph is an index into the report's graphs."""
-
-    kind: Literal["coreml", "delegate", "kernel"]
-    name: str
-    graph: int | None = None
-
-
-@dataclass
-class SavedMethod:
-    """Only a .pte's methods are saved. The others follow from their graphs."""
-
-    model: str
-    name: str
-    steps: list[SavedStep]
-
-
 class Schema1:
-    """The saved form of a report: flat lists, joined by name and index. No other code knows those joins."""
+    """The saved form of a report: flat lists, joined by name and index. No other code knows those joins.
+
+    A graph is saved with the fields of its Measurement. That of a whole pipeline goes with the first stage.
+    """
 
     NUMBER = 1  # Raised only when an older release could not read a report; a new field does not raise it.
-
-    MODEL_FIELDS = ("name", "format", "size_bytes", "machine")
-    # The fields that SavedGraph shares with Graph, and with Measurement.
-    GRAPH_FIELDS = (
-        "function",
-        "ops",
-        "part",
-        "compile_failure",
-        "prediction_failed",
-        "plan_ms",
-        "timed_out",
-        "extracted",
-    )
-    MEASUREMENT_FIELDS = ("timings", "power", "made_up_inputs", "uncompared_outputs")
-
-    @staticmethod
-    def _pick(values: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
-        return {name: values[name] for name in names if name in values}
 
     @classmethod
     def flatten(cls, report: Report) -> dict[str, object]:
         places: dict[Graph | None, int] = {graph: place for place, graph in enumerate(report.graphs)}
         methods = []
         for method in report.methods:
-            if method.is_pte:
-                steps = [SavedStep(step.kind, step.name, places.get(step.graph)) for step in method.steps]
-                methods.append(SavedMethod(method.model.name, method.name, steps))
-        models = [cls._pick(vars(model), cls.MODEL_FIELDS) for model in report.models]
+            if method.is_pte:  # The other methods follow from their graphs.
+                steps = [vars(step) | {"graph": places.get(step.graph)} for step in method.steps]
+                methods.append({"model": method.model.name, "name": method.name, "steps": steps})
         measured = {measurement.graphs[0]: measurement for measurement in report.measurements}
-        graphs = [cls._flatten_graph(graph, measured.get(graph, Measurement([]))) for graph in report.graphs]
-        saved = {"schema": cls.NUMBER, **vars(report), "models": models, "methods": methods, "graphs": graphs}
-        del saved["saved_gates"]
-        return saved
+        return {
+            "schema": cls.NUMBER,
+            **cls._fields(report, without="saved_gates"),
+            "models": [cls._fields(model, without="methods") for model in report.models],
+            "methods": methods,
+            "graphs": [cls._flatten_graph(graph, measured.get(graph, Measurement([]))) for graph in report.graphs],
+        }
+
+    @staticmethod
+    def _fields(record: Any, without: str) -> dict[str, object]:
+        return {one.name: getattr(record, one.name) for one in fields(record) if one.name != without}
 
     @classmethod
     def _flatten_graph(cls, graph: Graph, measurement: Measurement) -> dict[str, object]:
-        saved = SavedGraph(
-            model=graph.model.name,
-            label=graph.label,
-            source=graph.source,
-            method=graph.method.name if graph.method.is_pte else None,
-            compute_units=graph.asked_units,
-            no_plan=graph.failure.reason if graph.failure else None,
-            timed_inputs=measurement.inputs,
-            **cls._pick(vars(graph), cls.GRAPH_FIELDS),
-            **cls._pick(vars(measurement), cls.MEASUREMENT_FIELDS),
-        )
-        return vars(saved) | vars(graph.facts)
-
-    @classmethod
-    def read(cls, data: Any) -> Report:
-        require("schema" in data, f"is JSON, but not a report saved by {PROGRAM}.")
-        require(data["schema"] <= cls.NUMBER, f"is a report of a newer schema ({data['schema']}). Upgrade this tool.")
-        return cls()._build(data)
+        return {
+            "model": graph.model.name,
+            "label": graph.label,
+            "method": graph.method.name if graph.method.is_pte else None,
+            **cls._fields(graph, without="method"),
+            **cls._fields(measurement, without="graphs"),
+        }
 
     def __init__(self) -> None:
         self.models: dict[str, ModelResult] = {}
         self.methods: dict[tuple[str, str, bool], MethodResult] = {}
 
-    def _build(self, data: Any) -> Report:
-        for saved_model in data.get("models", []):
-            model = Codec.decode(ModelResult, self._pick(saved_model, self.MODEL_FIELDS))
-            self.models[model.name] = model
-        saved_methods = Codec.decode(list[SavedMethod], data.get("methods", []))
-        methods = [self._method(method.model, method.name, is_named=True, is_pte=True) for method in saved_methods]
-        graphs = [self._graph(Codec.decode(SavedGraph, item), Codec.decode(FileFacts, item)) for item in data["graphs"]]
-        for method, saved_method in zip(methods, saved_methods, strict=True):
-            for step in saved_method.steps:
-                graph = None if step.graph is None else graphs[step.graph]
+    def read(self, data: Any) -> Report:
+        require("schema" in data, f"is JSON, but not a report saved by {PROGRAM}.")
+        require(data["schema"] <= self.NUMBER, f"is a report of a newer schema ({data['schema']}). Upgrade this tool.")
+        for saved in data.get("models", []):
+            self.models[saved["name"]] = Codec.decode(ModelResult, saved | {"methods": []})
+        steps = {self._method(saved["model"], saved["name"]): saved["steps"] for saved in data.get("methods", [])}
+        graphs = dict(enumerate(map(self._graph, data["graphs"])))
+        for method in steps:
+            for saved in steps[method]:
+                graph = None if saved.get("graph") is None else graphs[saved["graph"]]
                 require(graph is None or graph.model is method.model, DAMAGED)
-                method.steps.append(Step(step.kind, step.name, graph))
-        report = Codec.decode(Report, data | {"models": []})
-        report.models = list(self.models.values())
+                method.steps.append(Codec.decode(Step, saved | {"graph": graph}))
+        report = Codec.decode(Report, data | {"models": list(self.models.values())})
         with suppress(Exception):  # A report opens whatever its findings hold.
             report.saved_gates = Codec.decode(list[GateResult], data["findings"]["gates"])
         return report
 
-    def _method(self, model_name: str, name: str, is_named: bool, is_pte: bool = False) -> MethodResult:
-        model = self.models.setdefault(model_name, ModelResult(model_name))
-        key = (model_name, name, is_pte)
+    def _method(self, model_name: str, name: str, is_named: bool = True, is_pte: bool = True) -> MethodResult:
+        key = (Codec.decode(str, model_name), Codec.decode(str, name), is_pte)
         if key not in self.methods:
+            model = self.models.setdefault(model_name, ModelResult(model_name))
             self.methods[key] = model.add_method(name, is_named, is_pte)
         return self.methods[key]
 
-    def _graph(self, saved: SavedGraph, facts: FileFacts) -> Graph:
-        require(all(len(axis) == 2 for feature in facts.inputs for axis in feature.ranges), DAMAGED)
-        require(all(timing.compute_units in UNITS for timing in saved.timings), DAMAGED)
-        if saved.method is None:
-            is_named = saved.label != Words.join(": ", saved.model, saved.part)
-            method = self._method(saved.model, saved.function, is_named)
+    def _graph(self, saved: Any) -> Graph:
+        if saved.get("method") is None:
+            is_named = saved["label"] != Words.join(": ", saved["model"], saved.get("part"))
+            method = self._method(saved["model"], saved["function"], is_named, is_pte=False)
         else:
-            method = self._method(saved.model, saved.method, is_named=True, is_pte=True)
-        graph = Graph(method, facts=facts, **self._pick(vars(saved), self.GRAPH_FIELDS))
+            method = self._method(saved["model"], saved["method"])
+        graph = Codec.decode(Graph, saved | {"method": method})
+        measurement = Codec.decode(Measurement, saved | {"graphs": [graph]})
+        require(all(len(axis) == 2 for feature in graph.inputs for axis in feature.ranges), DAMAGED)
+        require(all(timing.compute_units in UNITS for timing in measurement.timings), DAMAGED)
         method.graphs.append(graph)
-        if saved.source != "static":
-            graph.plan = Plan(saved.source, saved.compute_units)
-        elif saved.no_plan:
-            graph.plan = PlanFailure(saved.no_plan, saved.compute_units)
-        if saved.timings or saved.power or saved.timed_inputs:
-            measured = self._pick(vars(saved), self.MEASUREMENT_FIELDS)
-            method.measurements.append(Measurement([graph], inputs=saved.timed_inputs, **measured))
+        if measurement.timings or measurement.power or measurement.timed_inputs:
+            method.measurements.append(measurement)
         elif method.is_pipeline and method.measurements:
             method.measurements[0].graphs.append(graph)
         return graph
@@ -2718,9 +2620,9 @@ class Traits:
 
     @classmethod
     def of(cls, graph: Graph, function: Function | None) -> Traits:
-        traits = cls(storage=cls._storage_in_metadata(graph.facts.weights))
+        traits = cls(storage=cls._storage_in_metadata(graph.weights))
         if not (function and function.is_recorded):  # An analytics.mil does not describe its inputs as a model does.
-            traits.add_inputs(graph.facts.inputs)
+            traits.add_inputs(graph.inputs)
         for op in graph.ops:
             traits.add_tensor(op.output, op.dtype, op.shape)
         for node in function.nodes if function else ():
@@ -2835,12 +2737,12 @@ class XcodeReader:
     def _ops(cls, block: Any, depth: int = 0) -> Iterator[PlannedOp]:
         MAX_DEPTH.check(depth)
         for operation in block["operations"]:
-            fields = {
+            values = {
                 "operator": operation["operatorName"],
                 "output": next((output["name"] for output in operation["outputs"]), None),
                 "cost": (operation.get("cost") or {}).get("weight"),
             }
-            op = Codec.decode(PlannedOp, fields)
+            op = Codec.decode(PlannedOp, values)
             if usage := operation.get("deviceUsage"):
                 op.device = cls._device(usage["preferred"])
                 op.ane_supported = "ANE" in map(cls._device, usage["supported"])
@@ -2871,7 +2773,7 @@ Content = Package | Pte | XcodeReport | Report
 def read_json(path: Path) -> XcodeReport | Report:
     """The order of Xcode's keys varies, so its report is told from ours only once it is parsed."""
     data = json.loads(Span.of_file(path).text())
-    return XcodeReader.read(data) if "deviceResults" in data else Schema1.read(data)
+    return XcodeReader.read(data) if "deviceResults" in data else Schema1().read(data)
 
 
 class FileHeader:
@@ -3260,7 +3162,7 @@ class Fix:
 
     def suits(self, graph: Graph, op: Op) -> bool:
         has_origin = not self.origins or op.origin in self.origins
-        has_mark = not self.mark or self.mark in graph.figures(op)
+        has_mark = not self.mark or self.mark in graph.figures_of(op)
         return has_origin and has_mark and bool(self.when(graph, op))
 
 
@@ -3415,7 +3317,7 @@ SPLIT_HEAD = Fix(
     worked="Its $length values make $pieces outputs.",
     origins=LAYERS,
     mark=AFTER_LAYERS,
-    when=lambda graph, op: "long input" not in graph.figures(op),
+    when=lambda graph, op: "long input" not in graph.figures_of(op),
 )
 CHUNKED = (
     "Convs give the same outputs if the overlap covers their receptive field. Attention and norms see only their chunk,"
@@ -3562,7 +3464,7 @@ RULES = (
         Fix(
             f'Set `"granularity": "per_channel"` in the `op_linear_quantizer_config` of your export. {PER_CHANNEL}',
             LOSSY,
-            when=lambda graph, op: "per_block" in graph.facts.compile_specs.get("op_linear_quantizer_config", ""),
+            when=lambda graph, op: "per_block" in graph.compile_specs.get("op_linear_quantizer_config", ""),
         ),
         Fix(
             "Compress the original model again, with"
@@ -3936,7 +3838,7 @@ TOO_SMALL = Advice(
     Fix(
         "To gain from the ANE, also give each prediction more work, such as a larger batch.",
         ROUNDED,
-        when=lambda graph, op: Tally(graph.ops).without_normal.refused,
+        when=lambda graph, op: graph.ops.without_normal.refused,
     ),
     Fix("Leave it on the CPU, or give each prediction more work, such as a larger batch.", ROUNDED),
     brief="By our forecast, there is too little work for the ANE, so {} will probably stay on the CPU.",
@@ -3948,7 +3850,7 @@ PREFERS_GPU = Advice(
     Fix(
         "The .pte's own settings keep it off the GPU. To plan it as the app runs it, use `--compute_units cpu_and_ne`.",
         ONLY_A_TEST,
-        when=lambda graph, op: graph.facts.app_compute_units == "cpu_and_ne",
+        when=lambda graph, op: graph.app_compute_units == "cpu_and_ne",
     ),
     Fix(
         "If `--benchmark` shows CPU_AND_NE to be faster, load with `compute_units=ct.ComputeUnit.CPU_AND_NE`.",
@@ -4594,7 +4496,7 @@ class MainPath:
                 for tensor in node.outputs:
                     makers[tensor.name] = [op, *map(ops.__getitem__, flow.bodies.get(node, ()))]
         cls._mark(graph, sources)
-        graph.facts.internal.is_traced = True
+        graph.internal.is_traced = True
 
     @classmethod
     def guess(cls, graph: Graph) -> None:
@@ -4625,7 +4527,7 @@ class MainPath:
                 after[source] = max(after[source], after[op] + work[op])
         # For a tiny layer at either end, the work need not go to the ANE a second time.
         least = LEAST_SHARE * max((before[op] + work[op] for op in sources), default=0)
-        for op in (op for op in sources if op.is_off_ane or op.needs_chip or graph.figures(op)):
+        for op in (op for op in sources if op.is_off_ane or op.needs_chip or graph.figures_of(op)):
             if not before[op]:
                 graph.mark(op, BEFORE_LAYERS)
             if not after[op]:
@@ -5001,7 +4903,6 @@ class StaticCheck:
 
     def __init__(self, graph: Graph, function: Function, ops: list[Op]) -> None:
         self.graph = graph
-        self.facts = graph.facts
         self.function = function
         self.is_placed = graph.is_placed
         self.flow = Dataflow(function.with_shapes(function.default_shapes) if function.default_shapes else function)
@@ -5021,11 +4922,11 @@ class StaticCheck:
             self._note_chip(op, context)
             self._judge(op, context)
             if context.stride != 1 and RefusalTests.kernel_past_limit(context):
-                self.facts.strided_large_kernels += 1
+                self.graph.strided_large_kernels += 1
             if op.is_off_ane or op.needs_chip:
                 self._locate(op)
-        self.facts.unsized_ops = sum(map(self._is_unsized, self.nodes.values()))
-        self.facts.leaders = self._leaders()
+        self.graph.unsized_ops = sum(map(self._is_unsized, self.nodes.values()))
+        self.graph.leaders = self._leaders()
         self._find_patterns()
         if self.function.largest_shapes:
             self._check_largest(Dataflow(self.function.with_shapes(self.function.largest_shapes)))
@@ -5156,8 +5057,8 @@ class StaticCheck:
             if advice in RISKS:
                 risks += sightings
             elif sightings:
-                self.facts.patterns[advice.name] = f"{sightings[0].place}. {sightings[0].detail}"
-        self.facts.risks = risks
+                self.graph.patterns[advice.name] = f"{sightings[0].place}. {sightings[0].detail}"
+        self.graph.risks = risks
 
     def _check_largest(self, flow: Dataflow) -> None:
         """Find what is refused at the largest allowed shape, and not at the default one."""
@@ -5171,7 +5072,7 @@ class StaticCheck:
                     self.graph.mark(op, rule.name)
         is_allowed = all(one.largest_shape in one.enumerated for one in self.function.inputs if len(one.enumerated) > 1)
         if is_allowed or not found:  # A refusal at a shape that no input can have leaves the real ones unchecked.
-            self.facts.largest_refusals = [self._sighting(rule, details) for rule, details in found.items()]
+            self.graph.largest_refusals = [self._sighting(rule, details) for rule, details in found.items()]
 
 
 # ---- 7. Routes, and our forecast of them -----------------------------------------------------------------------------
@@ -5275,7 +5176,7 @@ class Forecast:
     RATE_ERROR = 8  # How many times too high or too low the fitted rates can be.
 
     def __init__(self, graph: Graph) -> None:
-        self.all = Tally(graph.ops)
+        self.ops = graph.ops
         self.is_too_heavy = StaticCheck.is_too_heavy(graph)
 
     @staticmethod
@@ -5285,7 +5186,7 @@ class Forecast:
             return "the export settings rule out the ANE"
         if any(op.type == "while_loop" for op in graph.ops):
             return "a loop runs an unknown number of times"
-        if graph.flexible_inputs or Tally(graph.ops).flexible:
+        if graph.flexible_inputs or graph.ops.flexible:
             return "a shape is flexible"
         return None
 
@@ -5305,9 +5206,9 @@ class Forecast:
 
     def route(self, fixed: Iterable[Op] = (), scale: float = 1) -> Route:
         """The route if some refused ops were fixed, or if the fitted rates were off by a factor."""
-        barred = set(self.all.refused.ops).difference(fixed)
+        barred = set(self.ops.refused).difference(fixed)
         costs = []
-        for op in self.all.ops:
+        for op in self.ops:
             to_ms = SWITCH_MS * (scale if op.type in Roofline.FITTED_TYPES else 1)
             cost = {"bnns": op.forecast_cost["CPU"] * to_ms}
             if op not in barred and not self.is_too_heavy:
@@ -5317,7 +5218,7 @@ class Forecast:
 
     def moved(self, route: Route) -> Tally:
         """The ops that another route puts on the other device."""
-        pairs = zip(self.all.ops, route.uses_ane(), strict=True)
+        pairs = zip(self.ops, route.uses_ane(), strict=True)
         return Tally(op for op, is_on_ane in pairs if is_on_ane != (op.forecast == "ANE"))
 
     @functools.cached_property
@@ -5326,28 +5227,28 @@ class Forecast:
 
     @functools.cached_property
     def _all_fixed(self) -> Route:
-        return self.route(self.all.without_normal.ops)
+        return self.route(self.ops.without_normal)
 
     @functools.cached_property
     def is_close_call(self) -> bool:
         routes = (self.route(scale=scale) for scale in (self.RATE_ERROR, 1 / self.RATE_ERROR))
-        return any(2 * self.moved(route).flops > self.all.flops for route in routes)
+        return any(2 * self.moved(route).flops > self.ops.flops for route in routes)
 
     @property
     def is_too_small(self) -> bool:
-        if self.is_too_heavy or self.all.forecast_on("ANE") or self.is_close_call:
+        if self.is_too_heavy or self.ops.forecast_on("ANE") or self.is_close_call:
             return False
         return not any(self._all_fixed.uses_ane())
 
     @property
     def stays_on_cpu(self) -> bool:
         """Most of the work does, and not by a close call."""
-        return 2 * self.all.forecast_on("CPU").flops > self.all.flops and not self.is_close_call
+        return 2 * self.ops.forecast_on("CPU").flops > self.ops.flops and not self.is_close_call
 
     def gain(self, ops: Tally) -> tuple[float, Tally]:
         """What fixing some ops would save, as the first fix or as the last, and which ops it would move now."""
-        others = set(self.all.without_normal.refused.ops).difference(ops.ops)
-        alone = self.route(ops.ops) if others else self._all_fixed
+        others = set(self.ops.without_normal.refused).difference(ops)
+        alone = self.route(ops) if others else self._all_fixed
         saving = self.price - alone.price
         if others:
             saving = max(saving, self.route(others).price - self._all_fixed.price)
@@ -6431,9 +6332,9 @@ class OpBuilder:
     """Makes a graph's ops, and writes on them what Core ML says: the device, the cost, and why it refuses one."""
 
     @classmethod
-    def ops_of(cls, function: Function) -> list[Op]:
+    def ops_of(cls, function: Function) -> Tally:
         """An Op for each node. Those of an analytics.mil have their devices already."""
-        ops = []
+        ops = Tally()
         for node in function.nodes:
             result = node.result
             shape = list(result.shape) if result.dtype or result.shape else None
@@ -6457,7 +6358,7 @@ class OpBuilder:
         """Make the plan's ops the graph's. They are joined to the file's ops and to analytics.mil by output name."""
         twins = {op.output: op for op in recorded if op.output}
         unplaced = group_by(reversed(graph.ops), lambda op: op.output or op.type)
-        graph.ops = []
+        graph.ops = Tally()
         for row in plan:
             op_type = re.sub(r"^ios\d+\.", "", row.operator)
             if row.device is None and Node.is_constant(op_type):
@@ -6514,7 +6415,7 @@ class ModelBuilder:
             if not (function.stage and self.model.methods):  # A pipeline's stages are one method.
                 self.model.add_method(function.name, is_named=bool(package.default))
             graph = self._add_graph(self.model.methods[-1], job, function)
-        self.model.size_bytes = graph.facts.size_bytes
+        self.model.size_bytes = graph.size_bytes
         if self.model.graphs[0].is_planned:
             self.model.machine = Machine()  # An analytics.mil does not say which machine wrote it.
         if package.suffix:
@@ -6540,8 +6441,8 @@ class ModelBuilder:
         model.machine = report.machine
         for function in report.functions:
             method = model.add_method(function.name, is_named=len(report.functions) > 1)
-            graph = Graph(method, function.name, [], Plan("recorded", report.units))
-            graph.facts.recorded_from = report.model_name
+            graph = Graph(method, function.name, Tally(), "recorded", compute_units=report.units)
+            graph.recorded_from = report.model_name
             OpBuilder.apply_plan(graph, function.ops, [], report.machine.allows_ane(report.units))
             method.graphs.append(graph)
             self.traits[graph] = report.traits[function.name]
@@ -6554,8 +6455,8 @@ class ModelBuilder:
         graphs = [self._add_graph(method, job, function, part) for function in partition.functions]
         require(graphs, DAMAGED)
         for graph in graphs:
-            graph.facts.app_compute_units = partition.compile_specs.get("compute_units", "all").lower()
-            graph.facts.compile_specs = partition.compile_specs
+            graph.app_compute_units = partition.compile_specs.get("compute_units", "all").lower()
+            graph.compile_specs = partition.compile_specs
         return Step("coreml", Partition.BACKEND, graphs[0])
 
     def _add_graph(self, method: MethodResult, job: Job, function: Function, part: str = "") -> Graph:
@@ -6563,19 +6464,13 @@ class ModelBuilder:
         MAX_OPS.check(self.op_count)
         if function.stage:
             part = Words.join(", ", part, f"stage {function.stage}")
-        ops = OpBuilder.ops_of(function)
-        graph = Graph(method, function.name, ops, part=part or None, facts=self._facts(job.package, function))
-        if function.is_recorded:
-            graph.plan = Plan("recorded")
-        method.graphs.append(graph)
-        job.functions[graph] = function
-        self.sources[graph] = GraphSource(function, ops)
-        return graph
-
-    @staticmethod
-    def _facts(package: Package, function: Function) -> FileFacts:
-        is_flexible = any(feature.is_flexible for feature in function.inputs)
-        return FileFacts(
+        package = job.package
+        graph = Graph(
+            method,
+            function.name,
+            OpBuilder.ops_of(function),
+            "recorded" if function.is_recorded else "static",
+            part or None,
             kind=function.kind,
             opset=function.opset,
             size_bytes=package.files.size if package.suffix else None,
@@ -6589,9 +6484,14 @@ class ModelBuilder:
             export_route=package.export_route,
             multifunction=bool(package.default) and len(package.functions) > 1,
             check_failed=function.kind == ML_PROGRAM,  # Until the check has finished.
-            size_inference="compiled" if is_flexible and not package.spec else None,
-            internal=Internal(weight_bytes=package.weight_bytes(function.stage)),
         )
+        graph.internal.weight_bytes = package.weight_bytes(function.stage)
+        if graph.flexible_inputs and not package.spec:
+            graph.size_inference = "compiled"
+        method.graphs.append(graph)
+        job.functions[graph] = function
+        self.sources[graph] = GraphSource(function, graph.ops)
+        return graph
 
 
 class LoadedFile(NamedTuple):
@@ -6775,8 +6675,8 @@ class Sizer:
         for job in jobs:
             for graph, function in job.functions.items():
                 if job.package.spec and function.kind == ML_PROGRAM and graph.flexible_inputs:
-                    graph.facts.size_inference = "failed"  # Until the worker has answered.
-                    graph.facts.internal.inference_fault = "did not finish"
+                    graph.size_inference = "failed"  # Until the worker has answered.
+                    graph.internal.inference_fault = "did not finish"
                     files = job.package.files
                     weights = {posixpath.basename(path): files[path] for path in function.blobs & files.keys()}
                     functions[graph] = function
@@ -6785,13 +6685,13 @@ class Sizer:
             return
         answers, fault = self._ask(sizings)
         for graph in functions:
-            graph.facts.internal.inference_fault = fault
+            graph.internal.inference_fault = fault
         for (graph, function), sizing in zip(functions.items(), answers, strict=False):
             function.default_shapes = sizing.default_shapes
             function.largest_shapes = sizing.largest_shapes
-            graph.facts.internal.has_stored_integers = sizing.has_stored_integers
+            graph.internal.has_stored_integers = sizing.has_stored_integers
             if sizing.default_shapes:
-                graph.facts.size_inference = "done"
+                graph.size_inference = "done"
 
     def _ask(self, sizings: list[Sizing]) -> tuple[list[Sizing], str | None]:
         """The answers, or else how the worker failed. The next model then gets a new one."""
@@ -6946,10 +6846,10 @@ class Planner:
                 with Progress(f"Planning {graphs[0].label}", *job.place):
                     self._plan(job, only_function, graphs)
             except OSError as error:
-                self._fail(graphs, PlanFailure(f"Could not hand it to Core ML: {Words.os_error(error)}"))
+                self._fail(graphs, f"Could not hand it to Core ML: {Words.os_error(error)}")
             except ComputePlanError as error:
                 self.core_ml.require_reachable()
-                self._fail(graphs, PlanFailure(str(error)))
+                self._fail(graphs, str(error))
 
     @staticmethod
     def _groups(job: Job) -> list[tuple[str | None, list[Graph]]]:
@@ -6969,10 +6869,12 @@ class Planner:
         self.core_ml.require_safe(self.units)
         self.core_ml.require_reachable()
 
-    def _fail(self, graphs: list[Graph], failure: PlanFailure) -> None:
+    def _fail(self, graphs: list[Graph], reason: str, blames_core_ml: bool = False) -> None:
         for graph in graphs:
-            graph.plan = failure
-            self.problems.add(f"No plan for {graph.label}: {failure.reason}", is_in_report=True)
+            graph.source = "static"
+            graph.no_plan = reason
+            graph.compute_units = self.units if blames_core_ml else None
+            self.problems.add(f"No plan for {graph.label}: {reason}", is_in_report=True)
 
     def _plan(self, job: Job, only_function: str | None, graphs: list[Graph]) -> None:
         self.core_ml.require_no_timeout(job, self.units, is_plan=True)
@@ -6988,7 +6890,7 @@ class Planner:
         for graph in graphs:
             graph.compile_failure = outcome.compile_failure
         if outcome.fault:
-            self._fail(graphs, PlanFailure(job.explain(outcome.error), self.units if outcome.blames_core_ml else None))
+            self._fail(graphs, job.explain(outcome.error), outcome.blames_core_ml)
             return
         recordings = self._recordings(files)
         for graph in graphs:
@@ -7003,9 +6905,7 @@ class Planner:
                 if recording:
                     self.workspace.keep(recordings[recording], Words.join(".", name, stage, "analytics.mil"), [graph])
             else:
-                graph.plan = PlanFailure(
-                    "coremltools plans only the default function of a compiled model. Give the .mlpackage."
-                )
+                graph.no_plan = "coremltools plans only the default function of a compiled model. Give the .mlpackage."
 
     def _take(self, job: Job, request: Request) -> tuple[Outcome, list[Path]]:
         """Plan with a private home, which yields analytics.mil. Where that answer is in doubt, ask again without."""
@@ -7077,16 +6977,17 @@ class Planner:
         return best
 
     def _give(self, graph: Graph, planned: PlannedFunction, recording: Function | None, reply: Reply) -> None:
-        graph.plan = Plan("plan", self.units)
+        graph.source = "plan"
+        graph.compute_units = self.units
         if self.ane_allowed:
             graph.plan_ms = reply.load_ms
         if not planned.is_placed:
             self.machine.free_bytes = shutil.disk_usage(self.workspace.temp).free
             return
-        recorded = OpBuilder.ops_of(recording) if recording else []
+        recorded = OpBuilder.ops_of(recording or Function())
         OpBuilder.apply_plan(graph, planned.ops, recorded, self.ane_allowed)
         if recording:
-            graph.facts.switch_ms = recording.switch_ms
+            graph.switch_ms = recording.switch_ms
 
 
 class PlanJoiner:
@@ -7124,7 +7025,7 @@ class PlanJoiner:
 
     @staticmethod
     def _origin(plan: Graph) -> str:
-        return f", which was recorded from {plan.facts.recorded_from}," if plan.facts.recorded_from else ""
+        return f", which was recorded from {plan.recorded_from}," if plan.recorded_from else ""
 
     @staticmethod
     def _likeness(plan: Graph, graph: Graph) -> float:
@@ -7176,10 +7077,11 @@ class PlanJoiner:
             if (op.type, op.output) not in planned:  # It keeps its place in the report, with no device.
                 rows.insert(place, PlannedOp(op.type, op.output))
         OpBuilder.apply_plan(graph, rows, plan.ops, ane_allowed=True)
-        graph.plan = Plan("recorded", plan.planned_units)
+        graph.source = "recorded"
+        graph.compute_units = plan.compute_units
         graph.compile_failure = plan.compile_failure
-        graph.facts.switch_ms = plan.facts.switch_ms
-        graph.facts.recorded_from = plan.facts.recorded_from
+        graph.switch_ms = plan.switch_ms
+        graph.recorded_from = plan.recorded_from
         graph.model.machine = plan.model.machine
         graph.method.measurements += [Measurement([graph], measured.timings) for measured in plan.method.measurements]
 
@@ -7479,10 +7381,10 @@ class Meter:
 
     def _prediction(self, target: Target) -> Prediction:
         job, measurement, inputs, given = target
-        measurement.inputs = {feature.name: feature.shape for feature in inputs if not feature.is_state}
-        measurement.made_up_inputs = [name for name in measurement.inputs if name not in given]
+        measurement.timed_inputs = {feature.name: feature.shape for feature in inputs if not feature.is_state}
+        measurement.made_up_inputs = [name for name in measurement.timed_inputs if name not in given]
         graph = measurement.graphs[0]
-        function = graph.function if job.package.default and not graph.facts.unreadable else None
+        function = graph.function if job.package.default and not graph.unreadable else None
         table_rows = Edges(Dataflow(job.functions[graph])).table_rows
         npz = self.options.inputs and os.path.abspath(self.options.inputs)
         return Prediction(self.core_ml.workspace.copy_for_core_ml(job), function, inputs, table_rows, npz, given)
@@ -7620,7 +7522,7 @@ class Collector:
             for graph in self.report.graphs:
                 if graph in loader.sources:
                     self._check(graph, loader.sources[graph])
-                if not graph.facts.internal.is_traced:
+                if not graph.internal.is_traced:
                     with self.problems.attempt("finish the static check"):
                         MainPath.guess(graph)
         self.jobs = []  # They hold each file's own graphs, which take more memory than the report.
@@ -7660,13 +7562,13 @@ class Collector:
         self._note_idle_flags(machine)
 
     def _check(self, graph: Graph, source: GraphSource) -> None:
-        if graph.facts.unreadable and not graph.is_planned:
-            self.problems.add(f"{graph.label}: {graph.facts.defect}", is_in_report=True)
-        if graph.facts.kind != ML_PROGRAM:
+        if graph.unreadable and not graph.is_planned:
+            self.problems.add(f"{graph.label}: {graph.defect}", is_in_report=True)
+        if graph.kind != ML_PROGRAM:
             return
         with self.problems.attempt("finish the static check"):
             StaticCheck(graph, *source).run()
-            graph.facts.check_failed = False
+            graph.check_failed = False
             if not graph.is_planned:
                 Forecast.make(graph, source.function)
 
@@ -7706,7 +7608,7 @@ class Collector:
             self.problems.add(f"{' and '.join(flags)} {verb} macOS, and this is not a Mac.")
         if self.jobs:
             return
-        planned_with = {graph.planned_units for graph in self.report.graphs if graph.source == "plan"}
+        planned_with = {graph.compute_units for graph in self.report.graphs if graph.source == "plan"}
         if "compute_units" in options.given and planned_with and options.compute_units not in planned_with:
             self.problems.add("--compute_units can't change a plan that was taken earlier. Give the model itself.")
         if options.trace_command:
@@ -7765,7 +7667,7 @@ class Coverage:
 
     def __init__(self, model: ModelResult) -> None:
         self.model = model
-        gaps = [gap for graph in model.graphs if graph.facts.kind in KINDS_WITH_OPS for gap in self._of_graph(graph)]
+        gaps = [gap for graph in model.graphs if graph.kind in KINDS_WITH_OPS for gap in self._of_graph(graph)]
         self.unchecked = [*self._outside(), *map(self._merge, group_by(gaps, lambda gap: gap.name).values())]
         self.unchecked += self._outputs()
 
@@ -7787,20 +7689,20 @@ class Coverage:
             yield Unchecked(obstacle[0], graph.label, obstacle[1], GateEffect.NO_RESULT)
         elif graph.is_placed:
             yield from self._unplaced(graph)
-        if graph.facts.kind != ML_PROGRAM or graph.facts.check_failed:
+        if graph.kind != ML_PROGRAM or graph.check_failed:
             return
         yield from self._sizes(graph)
-        is_uncounted = any(op.type == "while_loop" and RUNS_COUNTED not in graph.figures(op) for op in graph.ops)
+        is_uncounted = any(op.type == "while_loop" and RUNS_COUNTED not in graph.figures_of(op) for op in graph.ops)
         if is_uncounted and not graph.is_placed:
             detail = "We count its body once, so the loop may hold far more of the work than we say."
             yield Unchecked("how often a loop runs", graph.label, detail, GateEffect.DOUBT)
-        if graph.facts.strided_large_kernels and not graph.is_placed:
-            convs = Words.count(graph.facts.strided_large_kernels, "conv")
+        if graph.strided_large_kernels and not graph.is_placed:
+            convs = Words.count(graph.strided_large_kernels, "conv")
             detail = (
                 f"The kernel of {convs} would be too large for the ANE at a stride of 1. We don't know other strides."
             )
             yield Unchecked("large kernels with a stride", graph.label, detail, hides=[LARGE_KERNEL])
-        if graph.facts.risks is None or graph.facts.unreadable:
+        if graph.risks is None or graph.unreadable:
             detail = (
                 "Finding patterns that give wrong outputs takes the model's own ops, which this file does not show."
             )
@@ -7813,15 +7715,15 @@ class Coverage:
             free = self.model.machine.free_bytes
             ending = f", and this Mac has {Words.size(free)}" if free else ""
             return "where the ops run", f"{detail} of free disk space{ending}."
-        if graph.facts.check_failed:
+        if graph.check_failed:
             return "our rules", "The static check did not finish, so it may have missed causes and risks."
         if graph.is_planned:
             return None
         if self._has_recording:
             return "parts without a plan", "The recorded plan does not cover them. Give a --plan for each."
-        if graph.facts.unreadable:
-            return "the ops", f"They could not be read: {graph.facts.defect}"
-        if graph.facts.kind == NEURAL_NETWORK:
+        if graph.unreadable:
+            return "the ops", f"They could not be read: {graph.defect}"
+        if graph.kind == NEURAL_NETWORK:
             detail = "The model is a neural network, Core ML's older format, and our rules are for ML programs."
             return "the layers", f"{detail} {Remedy.of(OLD_FORMAT, graph).text()}"
         return None
@@ -7834,28 +7736,27 @@ class Coverage:
     def _unplaced(graph: Graph) -> Iterator[Unchecked]:
         """A gate counts these ops as off the ANE, so it is in doubt only if it can't weigh them."""
         # An identity does no work, and a write to a state has no output by which a plan could name it.
-        unplaced = Tally(graph.ops).where(lambda op: not op.device and op.output and op.type != "identity")
+        unplaced = graph.ops.where(lambda op: not op.device and op.output and op.type != "identity")
         heavy = unplaced.where(lambda op: HEAVY_OP.search(op.type))
-        types = Counter(op.type for op in heavy.ops + unplaced.ops)
+        types = Counter(op.type for op in heavy + unplaced)
         if unplaced:
             detail = (
-                f"Core ML's plan gives {Words.count(unplaced.count, 'op')} no device: {Words.first_few(list(types))}."
+                f"Core ML's plan gives {Words.count(len(unplaced), 'op')} no device: {Words.first_few(list(types))}."
             )
             cannot_weigh = heavy and (graph.unsized_count or not heavy.flops)
             effect = GateEffect.DOUBT if cannot_weigh else GateEffect.NAMED
             yield Unchecked("ops with no device", graph.label, detail, effect, hides_types=list(types))
 
     def _sizes(self, graph: Graph) -> Iterator[Unchecked]:
-        facts = graph.facts
         hides = [M4.advice] if graph.is_placed else [M4.advice, *SIZE_RULES]  # Core ML itself knows the sizes.
-        if fault := facts.internal.inference_fault:  # A model must not pass a gate because the machine was slow.
+        if fault := graph.internal.inference_fault:  # A model must not pass a gate because the machine was slow.
             effect = GateEffect.NAMED if graph.is_placed else GateEffect.NO_RESULT
             yield Unchecked(self.SIZES, graph.label, f"The process that infers them {fault}.", effect, hides)
         elif graph.unsized_count:
-            why = self.WHY_UNSIZED[facts.size_inference if graph.flexible_inputs else "done"]
+            why = self.WHY_UNSIZED[graph.size_inference if graph.flexible_inputs else "done"]
             detail = f"{Words.count(graph.unsized_count, 'op')} may be larger than we count, or too large. {why}"
             yield Unchecked(self.SIZES, graph.label, detail, hides=hides)
-        elif graph.flexible_inputs and facts.size_inference == "done" and facts.largest_refusals is None:
+        elif graph.flexible_inputs and graph.size_inference == "done" and graph.largest_refusals is None:
             detail = "We checked the default shape, but a larger one may pass a size limit. Give it as a fixed shape."
             yield Unchecked("the largest shape", graph.label, detail, hides=hides)
 
@@ -7938,7 +7839,7 @@ class Pricer:
     MOST_BACKENDS = 16  # Core ML has six, and the time to find a route grows with their square.
 
     def __init__(self, graph: Graph, own_ms: dict[Op, float]) -> None:
-        self.switch_ms = graph.facts.switch_ms
+        self.switch_ms = graph.switch_ms
         self.own_ms = own_ms
         self.chosen = Route(({op.backend or "": ms} for op, ms in own_ms.items()), self.switch_ms).price
         # Our cheapest route can beat Core ML's choice a little with no fix at all, so a fix has to beat both.
@@ -7950,14 +7851,14 @@ class Pricer:
         own_ms = {op: op.estimates_ms[op.backend] for op in graph.ops if op.backend in op.estimates_ms}
         if any(len(op.estimates_ms) > cls.MOST_BACKENDS for op in own_ms):
             return None
-        if own_ms and len(own_ms) >= 0.9 * Tally(graph.ops).placed.count:
+        if own_ms and len(own_ms) >= 0.9 * len(graph.ops.placed):
             return cls(graph, own_ms)
         return None
 
     def price(self, moved: Tally) -> tuple[float, float] | None:
         """The route as chosen, and if these ops could run on the ANE at their present cost; None without a gain."""
         choices = {op: op.estimates_ms for op in self.own_ms}
-        for op in choices.keys() & moved.ops:
+        for op in choices.keys() & moved:
             choices[op] = op.estimates_ms | {"ane": self.own_ms[op]}
         fixed = Route(choices.values(), self.switch_ms).price
         if fixed < self.to_beat and Words.digits(fixed) != Words.digits(self.chosen):
@@ -8016,25 +7917,25 @@ class Cause:
         """Up to five ops. Those that break the rule itself come before those that only go with them."""
         if self.kind == "excluded":
             return []
-        return sorted(self.ops.ops, key=lambda op: (op.rule != self.name, -(op.cost or 0), -op.flops))[:5]
+        return sorted(self.ops, key=lambda op: (op.rule != self.name, -(op.cost or 0), -op.flops))[:5]
 
     @property
     def messages(self) -> list[str]:
         """What Core ML said of its ops, the commonest message first."""
         if self.advice is COMPILE_FAILED and self.graph.compile_failure:
             return [self.graph.compile_failure]
-        messages = Counter(op.core_ml_message for op in self.ops.ops if self.kind == "refused")
+        messages = Counter(op.core_ml_message for op in self.ops if self.kind == "refused")
         return [message for message, _ in messages.most_common() if message]
 
     @property
     def depends_on(self) -> list[str]:
-        ops = self.ops.where(lambda op: op.origin == self.origin and self.kind == "refused").ops
+        ops = self.ops.where(lambda op: op.origin == self.origin and self.kind == "refused")
         return sorted({name for op in ops for name in op.depends_on or ()})
 
     @property
     def fix(self) -> str:
         own_ops = [op for op in self.costliest if op.rule == self.name]
-        return self.remedy.text(map(self.graph.figures, own_ops))
+        return self.remedy.text(map(self.graph.figures_of, own_ops))
 
     @property
     def risks(self) -> list[Note]:
@@ -8055,7 +7956,7 @@ class Cause:
         count = Words.count(self.op_count - self.helper_count, "op")
         if self.helper_count:
             count += f" and {Words.count(self.helper_count, 'supporting op')}"
-        every = Tally(self.graph.ops)
+        every = self.graph.ops
         share = ""
         if every.cost or every.flops:
             share = f"{Words.percent(self.work)} of the {'estimated cost' if every.cost else 'FLOPs'}"
@@ -8129,13 +8030,13 @@ class Explainer:
     def __init__(self, graph: Graph, forecast: Forecast | None) -> None:
         self.graph = graph
         self.forecast = forecast
-        self.all = Tally(graph.ops)
-        self.by_output = {op.output: op for op in self.all.refused.ops}
+        self.ops = graph.ops
+        self.by_output = {op.output: op for op in self.ops.refused}
         self.named = functools.cache(self._named)  # So that ops with one message share one piece of advice.
 
     def of_refused(self, op: Op) -> tuple[Remedy, Origin | None]:
         """Ops with the same remedy and origin are one cause."""
-        op = self.by_output.get(self.graph.facts.leaders.get(op.output or "", ""), op)
+        op = self.by_output.get(self.graph.leaders.get(op.output or "", ""), op)
         rule = RULES_BY_NAME.get(op.rule or "")
         if op.origin == FROM_SHAPE or rule is FLEXIBLE_SHAPE:
             return self._flexible_shape, FROM_SHAPE
@@ -8169,20 +8070,20 @@ class Explainer:
             return HEAVY_WEIGHTS
         if graph.has_range:
             return COMPILE_FAILED if graph.compile_failure else RANGE_SHAPE
-        if graph.facts.kind == NEURAL_NETWORK:
+        if graph.kind == NEURAL_NETWORK:
             return OLD_FORMAT
         if graph.model.format == XcodeReader.FORMAT:
             return NEEDS_MODEL
         # A failed compile shows as a plan in which no op supports the ANE, for no reason of the ops' own.
-        all_refused = not self.all.supported and self.all.where(lambda op: not op.reason).count > 1
+        all_refused = not self.ops.supported and len(self.ops.where(lambda op: not op.reason)) > 1
         if graph.compile_failure or all_refused:
             return COMPILE_FAILED
         return UNEXPLAINED
 
     def _is_too_heavy(self) -> bool:
         is_older = self.graph.model.machine.is_older_than(M4.name)
-        is_large = is_older and (self.graph.facts.size_bytes or 0) > MAX_BYTES_BEFORE_M4
-        return (is_large or self.graph.weight_bytes > MAX_WEIGHT_BYTES) and not self.all.on("ANE")
+        is_large = is_older and (self.graph.size_bytes or 0) > MAX_BYTES_BEFORE_M4
+        return (is_large or self.graph.weight_bytes > MAX_WEIGHT_BYTES) and not self.ops.on("ANE")
 
     def of_not_chosen(self, ops: Tally, follows_refusals: bool) -> Advice:
         """Core ML gives no reason for an op that the ANE supports, so this is an inference."""
@@ -8200,25 +8101,25 @@ class Explainer:
         """Whether these ops are too little work to be worth a switch to the ANE, even if it could run them all."""
         if self.forecast:
             return self.forecast.is_too_small
-        is_whole = all(op.device or op.type == "identity" for op in self.all.ops)
+        is_whole = all(op.device or op.type == "identity" for op in self.ops)
         return is_whole and not self.graph.unsized_count and 0 < ops.flops < SMALL_FLOPS
 
     @functools.cached_property
     def _is_best_left(self) -> bool:
         """Unrolling only adds ops to a model that is too small for the ANE. Any other refusal keeps its fix."""
-        refused = self.all.without_normal.refused.ops
-        if not all(one.type in RECURRENT_OPS and ON_MAIN_PATH not in self.graph.figures(one) for one in refused):
+        refused = self.ops.without_normal.refused
+        if not all(one.type in RECURRENT_OPS and ON_MAIN_PATH not in self.graph.figures_of(one) for one in refused):
             return False
-        return self.is_too_small(self.all) and not self.all.on("ANE")
+        return self.is_too_small(self.ops) and not self.ops.on("ANE")
 
     def exclusions(self) -> Iterator[Advice]:
         """The settings that rule the ANE out, whatever the ops are: the .pte's own first, then the plan's."""
         graph = self.graph
-        placed = self.all.placed
-        if graph.facts.app_compute_units in APP_EXCLUSIONS:
-            yield APP_EXCLUSIONS[graph.facts.app_compute_units]
-        if graph.source == "plan" and graph.planned_units in PLAN_EXCLUSIONS:
-            yield PLAN_EXCLUSIONS[graph.planned_units]
+        placed = self.ops.placed
+        if graph.app_compute_units in APP_EXCLUSIONS:
+            yield APP_EXCLUSIONS[graph.app_compute_units]
+        if graph.source == "plan" and graph.compute_units in PLAN_EXCLUSIONS:
+            yield PLAN_EXCLUSIONS[graph.compute_units]
         elif placed and graph.model.machine.lacks_ane:
             yield NO_ANE
         elif placed and not placed.judged and not placed.on("ANE"):
@@ -8233,19 +8134,19 @@ class CauseFinder:
     def __init__(self, graph: Graph, forecast: Forecast | None) -> None:
         self.graph = graph
         self.forecast = forecast
-        self.all = Tally(graph.ops)
+        self.ops = graph.ops
         self.pricer = Pricer.of(graph)
-        self.main_path = set(graph.marked(ON_MAIN_PATH).ops)
+        self.main_path = set(graph.marked(ON_MAIN_PATH))
         self.guess: CauseSource = "likely" if graph.is_placed else "static"
 
     def find(self) -> list[Cause]:
-        if not self.all:
+        if not self.ops:
             return []
         explainer = Explainer(self.graph, self.forecast)
-        off = self.all.judged.off_ane
-        causes = [self._cause("excluded", advice, self.all, "setting") for advice in explainer.exclusions()]
+        off = self.ops.judged.off_ane
+        causes = [self._cause("excluded", advice, self.ops, "setting") for advice in explainer.exclusions()]
         if StaticCheck.is_too_heavy(self.graph):
-            causes.insert(0, self._cause("excluded", HEAVY_WEIGHTS, self.all, "static"))
+            causes.insert(0, self._cause("excluded", HEAVY_WEIGHTS, self.ops, "static"))
         refused = off.without_normal.refused
         groups = sorted(refused.split(explainer.of_refused).items(), key=lambda one: (-one[1].cost, -one[1].flops))
         for place, ((remedy, origin), ops) in enumerate(groups):
@@ -8261,29 +8162,29 @@ class CauseFinder:
         return causes
 
     def _cause(self, kind: CauseKind, advice: Advice, ops: Tally, source: CauseSource) -> Cause:
-        cause = Cause(kind, Remedy.of(advice, self.graph), source, [self.graph], ops, ops.count)
-        cause.cost_share = ops.cost_share(self.all)
-        cause.flops_share = ops.flops_share(self.all)
-        share = cause.cost_share if self.all.cost else cause.flops_share
-        cause.weight = (share or 0) * (self.all.flops or 1)
-        cause.work = ops.work_share(self.all)
-        cause.cuts = not self.main_path.isdisjoint(ops.ops)
+        cause = Cause(kind, Remedy.of(advice, self.graph), source, [self.graph], ops, len(ops))
+        cause.cost_share = ops.cost_share(self.ops)
+        cause.flops_share = ops.flops_share(self.ops)
+        share = cause.cost_share if self.ops.cost else cause.flops_share
+        cause.weight = (share or 0) * (self.ops.flops or 1)
+        cause.work = ops.work_share(self.ops)
+        cause.cuts = not self.main_path.isdisjoint(ops)
         if self.pricer:
-            cause.loss_ms = sum(self.pricer.own_ms.get(op, 0) for op in ops.ops)
+            cause.loss_ms = sum(self.pricer.own_ms.get(op, 0) for op in ops)
         return cause
 
     def _refusal(self, remedy: Remedy, origin: Origin | None, ops: Tally) -> Cause:
         cause = self._cause("refused", remedy.advice, ops, self.guess)
         cause.remedy = remedy
         cause.origin = origin
-        cause.helper_count = ops.where(lambda op: op.output in self.graph.facts.leaders).count
+        cause.helper_count = len(ops.where(lambda op: op.output in self.graph.leaders))
         if cause.messages:
             cause.source = "coreml"
         if remedy.advice is RANGE_SHAPE:  # Every op on a flexible axis is at stake, not just those that compute it.
-            cause.weight += self.all.flexible.flops
+            cause.weight += self.ops.flexible.flops
         if ops.where(lambda op: op.type == "while_loop"):
             body = self.graph.marked(IN_REFUSED_LOOP).where(lambda op: not op.is_refused)
-            cause.work += body.work_share(self.all)
+            cause.work += body.work_share(self.ops)
             cause.weight += body.flops
         if self.forecast:
             cause.forecast_gain = 0
@@ -8299,7 +8200,7 @@ class CauseFinder:
             cause.is_costly = not cause.is_negligible
         elif self.forecast:
             cause.forecast_gain, moved = self.forecast.gain(cause.ops)
-            cause.forecast_moved = moved.forecast_on("CPU").count
+            cause.forecast_moved = len(moved.forecast_on("CPU"))
             is_cheap = (cause.flops_share or 0) < LEAST_SHARE
             cause.is_negligible = is_cheap and cause.forecast_gain < LEAST_SHARE * self.forecast.price
         cause.is_negligible &= not cause.cuts
@@ -8329,7 +8230,7 @@ class Note:
 
     @property
     def fix(self) -> str:
-        return self.remedy.text(map(self.graphs[0].figures, self.ops[:1]))
+        return self.remedy.text(map(self.graphs[0].figures_of, self.ops[:1]))
 
     @property
     def brief(self) -> str:
@@ -8351,14 +8252,14 @@ Finding = Cause | Note
 
 
 class Suspects:
-    """Finds the suspects of a graph. Those that lie in one op were found by the static check, and are in its facts."""
+    """Finds the suspects of a graph. For those that lie in one op, the static check left the details on it."""
 
     @classmethod
     def of(cls, graph: Graph, has_fallen: bool, with_rare: bool) -> list[Note]:
-        if Tally(graph.ops).on("ANE") and not has_fallen:
+        if graph.ops.on("ANE") and not has_fallen:
             return []  # The plan shows that the model compiles for the ANE.
         shown = SUSPECTS + RARE_SUSPECTS if with_rare else SUSPECTS
-        details = graph.facts.patterns | {advice.name: detail for advice, detail in cls._details(graph)}
+        details = graph.patterns | {advice.name: detail for advice, detail in cls._details(graph)}
         candidates = ALL_SUSPECTS if graph.has_failed else shown
         return [Note(advice, [graph], details[advice.name]) for advice in candidates if advice.name in details]
 
@@ -8369,7 +8270,7 @@ class Suspects:
             yield STATE_WIDTH, f'The state "{odd.name}" is {odd.shape[-1]:,} wide.'
         if len(states) >= MANY_STATES_COUNT:
             yield MANY_STATES, f"Its {len(states)} states are {Words.first_few([state.name for state in states])}."
-        if states and graph.facts.multifunction:
+        if states and graph.multifunction:
             yield SHARED_STATES, f"The function {graph.function} has {Words.count(len(states), 'state')}."
         if graph.flexible_inputs:
             inputs = Words.first_few([feature.signature for feature in graph.flexible_inputs])
@@ -8385,7 +8286,7 @@ class NoteFinder:
 
     def __init__(self, graph: Graph, suspects: list[Note], forecast: Forecast | None) -> None:
         self.graph = graph
-        self.all = Tally(graph.ops)
+        self.ops = graph.ops
         self.suspects = {note.advice for note in suspects}
         self.forecast = forecast
 
@@ -8397,7 +8298,7 @@ class NoteFinder:
     @classmethod
     def risks(cls, graph: Graph, dtype: str = "fp16") -> Iterator[Note]:
         lead = "Once it is converted to fp16: " if dtype == "fp32" else ""
-        for risk, sighting in itertools.product(RISKS, graph.facts.risks or ()):
+        for risk, sighting in itertools.product(RISKS, graph.risks or ()):
             if (sighting.name, sighting.dtype) == (risk.name, dtype):
                 yield Note(risk, [graph], lead + cls._sighting_text(sighting), Words.count(sighting.op_count, "op"))
 
@@ -8418,14 +8319,14 @@ class NoteFinder:
         if graph.states and not graph.is_planned and self.suspects.isdisjoint(STATE_SUSPECTS):
             states = Words.first_few([state.name for state in graph.states])
             yield note(STATEFUL, detail=f"The model keeps state in {states}.")
-        if (size := graph.facts.size_bytes or 0) > MAX_PHONE_BYTES:
+        if (size := graph.size_bytes or 0) > MAX_PHONE_BYTES:
             yield note(LARGE_MODEL, detail=f"The Core ML model takes {Words.size(size)}.")
-        for sighting in graph.facts.largest_refusals or ():
+        for sighting in graph.largest_refusals or ():
             shapes = Words.first_few([one.name + Words.dims(one.largest_shape) for one in graph.flexible_inputs])
             detail = f"With {shapes}, the ANE can't run {self._sighting_text(sighting)}"
-            yield note(LARGEST_SHAPE, detail=detail, subject=sighting.name, ops=graph.marked(sighting.name).ops)
-        if SLOW_STREAM.name in graph.facts.patterns:
-            yield note(SLOW_STREAM, detail=graph.facts.patterns[SLOW_STREAM.name])
+            yield note(LARGEST_SHAPE, detail=detail, subject=sighting.name, ops=graph.marked(sighting.name))
+        if SLOW_STREAM.name in graph.patterns:
+            yield note(SLOW_STREAM, detail=graph.patterns[SLOW_STREAM.name])
         yield from self._further_refusals()
         yield from self._chips()
         yield from self._slow_load()
@@ -8436,7 +8337,7 @@ class NoteFinder:
 
     def _further_refusals(self) -> Iterator[Note]:
         """What the user would otherwise learn only after the first fix."""
-        ops = self.all.without_normal.ops
+        ops = self.ops.without_normal
         shown = {op.rule for op in ops}
         further = group_by(((name, op) for op in ops for name in op.further_rules), lambda pair: pair[0])
         for name, pairs in further.items():
@@ -8450,19 +8351,19 @@ class NoteFinder:
     def _chips(self) -> Iterator[Note]:
         graph = self.graph
         # An op that is refused now counts too, unless a fix would remove it or the chip is its cause already.
-        at_stake = self.all.without_normal.where(lambda op: op.rule not in (INT32.name, NEWER_CHIP.name))
+        at_stake = self.ops.without_normal.where(lambda op: op.rule not in (INT32.name, NEWER_CHIP.name))
         by_chip = at_stake.split(lambda op: op.needs_chip)
         for chip in CHIPS:
             if ops := by_chip.get(chip.name):
-                ranked = sorted(ops.ops, key=lambda op: (ON_MAIN_PATH not in graph.figures(op), -op.flops))
-                size = f"{Words.count(ops.count, 'op')}, {Words.percent(ops.flops_share(self.all) or 0)} of the FLOPs"
+                ranked = sorted(ops, key=lambda op: (ON_MAIN_PATH not in graph.figures_of(op), -op.flops))
+                size = f"{Words.count(len(ops), 'op')}, {Words.percent(ops.flops_share(self.ops) or 0)} of the FLOPs"
                 subject = f"{Words.first_few(list(dict.fromkeys(op.type for op in ranked)), 2)} ({size})"
                 sentences = [
-                    f"On {chip.older}, the ANE can't run {Words.count(ops.count, 'op')}"
-                    f"{Words.agree(ops.count, ':', ', such as')} {graph.place(ranked[0])}.",
-                    graph.figures(ranked[0]).get("side"),
+                    f"On {chip.older}, the ANE can't run {Words.count(len(ops), 'op')}"
+                    f"{Words.agree(len(ops), ':', ', such as')} {graph.place(ranked[0])}.",
+                    graph.figures_of(ranked[0]).get("side"),
                 ]
-                if graph.model.machine.device and ops.on("ANE").count == ops.count:
+                if graph.model.machine.device and len(ops.on("ANE")) == len(ops):
                     sentences.append(f"The {graph.model.machine.device} of this plan runs them on its ANE.")
                 yield Note(chip.advice, [graph], Words.join(" ", *sentences), subject, ranked)
 
@@ -8654,7 +8555,7 @@ class TimingComparison:
         if self._ane_has_bad_outputs:  # After a fallback to the CPU, they would be the CPU's.
             return
         # A few cheap ops on the ANE would not show in the time, so they are no ground for suspicion.
-        share = on_ane.cost_share(self.planned) or on_ane.count / max(self.planned.count, 1)
+        share = on_ane.cost_share(self.planned) or len(on_ane) / max(len(self.planned), 1)
         if share < 0.3 or not self.are_alike("cpu_and_ne", "cpu_only"):
             return
         powers = [part.power for part in self.parts if part.power]
@@ -8672,7 +8573,7 @@ class TimingComparison:
 
     def _on_all(self) -> Iterator[str]:
         if gain := self.gain("cpu_and_gpu", "all"):
-            is_unusable = self.method.model.machine.lacks_ane or 0 < self.planned.refused.count == self.planned.count
+            is_unusable = self.method.model.machine.lacks_ane or 0 < len(self.planned.refused) == len(self.planned)
             why = "" if is_unusable else ": switching devices costs more than the ANE gains"
             yield f"CPU_AND_GPU beats ALL by {gain:.2f}x{why}."
         if self.gain("cpu_only", "all") or self.are_alike("cpu_only", "all"):
@@ -8723,7 +8624,7 @@ class TimingComparison:
         choice = f"Use {units.upper()}"
         if self.output_warning:
             choice += ", the best setting without that fault"
-        if all(graph.facts.app_compute_units == units for graph in self.method.graphs):
+        if all(graph.app_compute_units == units for graph in self.method.graphs):
             return f"{choice}, as the .pte already does."
         if self.method.is_pte:
             return f"{choice}: export with `{COMPILE_SPECS}(compute_unit={name})`."
@@ -8790,7 +8691,7 @@ class Triage:
 
     def _weight(self, graph: Graph) -> float:
         """A graph's share of the method's work, so that a tiny partition makes no large finding."""
-        return Tally(graph.ops).flops / self.flops if self.flops else 1
+        return graph.ops.flops / self.flops if self.flops else 1
 
     def weigh_causes(self, causes: list[Cause]) -> None:
         for alike in group_by(causes, lambda cause: cause.key).values():
@@ -8819,7 +8720,7 @@ class Triage:
 
     def has_fallen(self, graph: Graph) -> bool:
         """Whether Core ML or a measurement shows what a suspect does: a failure, or most of the work off the ANE."""
-        ops = Tally(graph.ops).without_normal.placed.judged
+        ops = graph.ops.without_normal.placed.judged
         return graph.has_failed or self.has_fallback or ops.off_ane.work_share(ops) > 0.5
 
     def of_note(self, note: Note) -> Importance:
@@ -8842,8 +8743,8 @@ class Triage:
         return Importance.POSSIBLE
 
     def _ops_matter(self, graph: Graph, ops: Sequence[Op]) -> bool:
-        work = Tally(ops).work_share(Tally(graph.ops)) * self._weight(graph)
-        return work >= LEAST_SHARE or any(ON_MAIN_PATH in graph.figures(op) for op in ops)
+        work = Tally(ops).work_share(graph.ops) * self._weight(graph)
+        return work >= LEAST_SHARE or any(ON_MAIN_PATH in graph.figures_of(op) for op in ops)
 
     @staticmethod
     def _is_cut(method: MethodResult) -> bool:
@@ -8869,6 +8770,7 @@ class ModelVerdict:
         self.graphs = model.graphs
         self.placed = [graph for graph in self.graphs if graph.is_placed]
         self.unplaced = [graph for graph in self.graphs if not graph.is_placed]
+        self.lacks_plan = any(graph.was_asked for graph in self.unplaced)
         self.unchecked = Coverage(model).unchecked
         self.stays_on_cpu = any(forecasts[graph].stays_on_cpu for graph in self.graphs if graph in forecasts)
 
@@ -8881,7 +8783,7 @@ class ModelVerdict:
     @property
     def text(self) -> str:
         model = self.model
-        kinds = dict.fromkeys(graph.facts.kind for graph in self.graphs)
+        kinds = dict.fromkeys(graph.kind for graph in self.graphs)
         if not kinds:
             return f"{model.name} {CORE_AI if model.is_core_ai else NO_PARTITION}"
         if kinds.keys().isdisjoint(KINDS_WITH_OPS):
@@ -8911,9 +8813,9 @@ class ModelVerdict:
         every = Tally.of(self.placed).placed
         on_ane = every.on("ANE")
         share = f", which is {self.share(on_ane, every)}" if on_ane and (every.cost or every.flops) else ""
-        yield f"Core ML's plan puts {on_ane.count:,} of {Words.count(every.count, 'op')} on the ANE{share}."
+        yield f"Core ML's plan puts {len(on_ane):,} of {Words.count(len(every), 'op')} on the ANE{share}."
         if every.normal and every.without_normal:
-            size = Words.count(every.normal.count, "op")
+            size = Words.count(len(every.normal), "op")
             if every.normal.work_share(every) >= self.NOTABLE_SHARE:
                 size += f", {self.share(every.normal, every)}"
             yield f"Casts, token lookups and the like ({size}) stay off it, which is normal."
@@ -8931,9 +8833,9 @@ class ModelVerdict:
     def _static_result(self) -> str:
         if refused := [cause.work for cause in self.causes if cause.kind == "refused"]:
             return f"{'Most' if sum(refused) > 0.5 else 'Part'} of this model can't run on the ANE."
-        if not Tally.of(graph for graph in self.graphs if not graph.facts.check_failed).judged:
+        if not Tally.of(graph for graph in self.graphs if not graph.check_failed).judged:
             return "We could not check whether this model can run on the ANE."
-        if self.attention or self._reservation() or any(graph.plan for graph in self.graphs):
+        if self.attention or self._reservation() or self.lacks_plan:
             return "No op that matters breaks a known limit of the ANE."
         return "We found nothing that keeps this model's work off the ANE."
 
@@ -8951,12 +8853,12 @@ class ModelVerdict:
         """Whose word the answer is, where it has not said so itself."""
         recorded = [graph for graph in self.placed if graph.source == "recorded"]
         if recorded:
-            files = list(dict.fromkeys(filter(None, (graph.facts.recorded_from for graph in recorded))))
+            files = list(dict.fromkeys(filter(None, (graph.recorded_from for graph in recorded))))
             where = f"by Xcode from {Words.first_few(files)}" if files else "elsewhere"
             yield f"The plan was recorded {Words.join(' on ', where, self.model.machine.device)}."
         unplanned = [graph.short_label for graph in self.unplaced if graph.ops]
         if not self.placed:
-            why = ", since Core ML gave no plan" if any(graph.plan for graph in self.graphs) else ""
+            why = ", since Core ML gave no plan" if self.lacks_plan else ""
             yield f"This is a static check of the file{why}."
         elif unplanned:
             yield f"For {Words.first_few(unplanned, separator='; ')}, there is only our static check."
@@ -9084,8 +8986,8 @@ class Findings:
 
     def incomplete_files(self) -> list[str]:
         """Where a plan failed for that reason, its failure says so."""
-        incomplete = (graph for graph in self.report.graphs if graph.facts.defect and not graph.failure)
-        defects = {graph.model.name: graph.facts.defect for graph in incomplete}
+        incomplete = (graph for graph in self.report.graphs if graph.defect and not graph.no_plan)
+        defects = {graph.model.name: graph.defect for graph in incomplete}
         return [f"Incomplete file: in {model}, {defect}" for model, defect in defects.items()]
 
     def recommendation(self) -> Iterator[str]:
@@ -9110,18 +9012,18 @@ class Findings:
         elif self.fallbacks:
             yield "Look for `ANECCompile() FAILED` in the app's log, and record `--trace` to see what runs instead."
         graphs = [graph for graph in self.report.graphs if graph.ops]
-        failed = [graph for graph in graphs if graph.failure and not graph.facts.defect]
-        if any(graph.asked_units in ("all", "cpu_and_ne") for graph in failed):
+        failed = [graph for graph in graphs if graph.no_plan and not graph.defect]
+        if any(graph.compute_units in ("all", "cpu_and_ne") for graph in failed):
             yield "Try `--compute_units cpu_only`. If that gives a plan, suspect the ANE's or the GPU's compiler."
         elif graphs and not self.report.errors:  # An error has its own remedy.
             yield from self._further_runs(graphs)
 
     def _further_runs(self, graphs: list[Graph]) -> Iterator[str]:
         plans = [graph for graph in graphs if graph.source == "plan"]
-        sparse = [graph for graph in plans if 2 * Tally(graph.ops).placed.count < len(graph.ops)]
-        if any(graph.plan is None for graph in graphs):
+        sparse = [graph for graph in plans if 2 * len(graph.ops.placed) < len(graph.ops)]
+        if not all(graph.was_asked for graph in graphs):
             yield f"Run this on a Mac{' without --static' if self.report.machine.macos else ''} to get Core ML's plan."
-        if any(graph.planned_units == "all" for graph in sparse):
+        if any(graph.compute_units == "all" for graph in sparse):
             yield "A plan under `all` is often empty. Try `--compute_units cpu_and_ne`."
         elif sparse:
             yield "The plan says too little. Add `--benchmark` to measure the model instead."
@@ -9133,7 +9035,7 @@ class Findings:
             is_recorded = any(graph.source == "recorded" for graph in graphs)
             how = "run this on a Mac, on the model itself, with" if is_recorded else "add"
             yield f"If the model is slow or its outputs are wrong, {how} `--benchmark`."
-            if any(graph.facts.app_compute_units == "all" and graph.planned_units != "all" for graph in plans):
+            if any(graph.app_compute_units == "all" and graph.compute_units != "all" for graph in plans):
                 yield "To plan it as the app runs it, add `--compute_units all`."
 
 
@@ -9146,10 +9048,10 @@ class AneShare:
     @staticmethod
     def ops(graph: Graph) -> Tally:
         if graph.app_excludes_ane or StaticCheck.is_too_heavy(graph):
-            return Tally([])
+            return Tally()
         if graph.is_planned:
-            return Tally(graph.ops).on("ANE")
-        return Tally(graph.ops).supported
+            return graph.ops.on("ANE")
+        return graph.ops.supported
 
     @classmethod
     def of(cls, graphs: list[Graph], leave_out: Callable[[Op], bool] = lambda op: op.is_normal) -> float | None:
@@ -9157,7 +9059,7 @@ class AneShare:
         on_ane = total = 0.0
         for graph in graphs:
             work = Tally(itertools.filterfalse(leave_out, graph.ops))
-            able = set(cls.ops(graph).ops).difference(graph.marked(IN_REFUSED_LOOP).ops)
+            able = set(cls.ops(graph)).difference(graph.marked(IN_REFUSED_LOOP))
             share = cls._of_work(work, work.where(able.__contains__))
             if share is not None:
                 on_ane += share * (work.flops or 1)
@@ -9185,8 +9087,8 @@ class SnapshotTaker:
         causes = group_by(findings.causes_of(self.graphs), counts)
         self.causes = [cause for cause in causes.get(True, []) if cause.kind != "normal"]
         self.notes = list(filter(counts, findings.notes_of(self.graphs)))
-        self.left_out = {op for cause in causes.get(False, []) for op in cause.ops.ops}
-        self.all = self._counted(self.graphs)
+        self.left_out = {op for cause in causes.get(False, []) for op in cause.ops}
+        self.ops = self._counted(self.graphs)
 
     def _counted(self, graphs: list[Graph]) -> Tally:
         return Tally.of(graphs).without_normal.where(lambda op: op not in self.left_out)
@@ -9211,13 +9113,13 @@ class SnapshotTaker:
             bases=list(dict.fromkeys(map(ResultKind.of, self.graphs))),
             chips=list(dict.fromkeys(model.machine.name for model in models)),
             warnings=self._warnings(),
-            refused_ops=self.all.refused.count,
+            refused_ops=len(self.ops.refused),
             switches=self._switches(),
             size_bytes=sum(filter(None, sizes)) if all(sizes) else None,
             times_ms=dict(self._times()),
             at_largest=[note.subject for note in self.notes if note.advice is LARGEST_SHAPE],
             refusal_switches=sum(map(self._refusal_switches, self.graphs)),
-            ane_ops=self.all.on("ANE").count,
+            ane_ops=len(self.ops.on("ANE")),
             flops=Tally.of(self.graphs).flops,
             compile_failure=any(graph.compile_failure for graph in self.graphs),
             methods=[method.name for method in self.methods],
@@ -9240,7 +9142,7 @@ class SnapshotTaker:
         snapshot.present = sorted({*snapshot.causes, *self._broken_rules(), *snapshot.warnings, *snapshot.at_largest})
 
     def _broken_rules(self) -> Iterator[str]:
-        for op in self.all.refused.ops:
+        for op in self.ops.refused:
             yield from filter(None, (op.rule, *op.further_rules))
             if op.origin == FROM_SHAPE:  # Both, so that trading one for the other is no fix.
                 yield from (RANGE_SHAPE.name, FLEXIBLE_SHAPE.name)
@@ -9259,15 +9161,15 @@ class SnapshotTaker:
     @staticmethod
     def _is_judged(graph: Graph) -> bool:
         """Whether we would see a refusal in it. A plan without the ANE, or an empty one, would not show any."""
-        ops = Tally(graph.ops)
-        if graph.facts.check_failed or (graph.facts.unreadable and not graph.is_placed):
+        ops = graph.ops
+        if graph.check_failed or (graph.unreadable and not graph.is_placed):
             return False
         return not ops or bool(ops.placed.judged if graph.is_planned else ops.judged)
 
     def _warnings(self) -> list[str]:
         """A rare suspect that is listed only for --show_ops is minor, so that a flag for display changes nothing."""
         names = [note.name for note in self.notes if note.advice in WARNINGS and note.importance > Importance.MINOR]
-        chips = {op.needs_chip for op in self.all.ops}
+        chips = {op.needs_chip for op in self.ops}
         return list(dict.fromkeys(names + [chip.advice.name for chip in CHIPS if chip.name in chips]))
 
     @staticmethod
@@ -9276,20 +9178,20 @@ class SnapshotTaker:
         return has_test or cause.origin == FROM_SHAPE or cause.advice in (HEAVY_WEIGHTS, *APP_EXCLUSIONS.values())
 
     def _switches(self) -> int | None:
-        tallies = [Tally(graph.ops) for graph in self.graphs]
+        tallies = [graph.ops for graph in self.graphs]
         if tallies and all(tally.stretches for tally in tallies):
             return sum(tally.switches for tally in tallies)
         return None
 
     def _refusal_switches(self, graph: Graph) -> int:
-        ops = self._counted([graph]).ops
+        ops = self._counted([graph])
         return sum(first.is_refused != second.is_refused for first, second in itertools.pairwise(ops))
 
     def _times(self) -> Iterator[tuple[str, float]]:
         compared = {comparison.method: comparison.timings for comparison in self.findings.comparisons}
         for method in self.methods:
             recorded = [timing for measurement in method.measurements for timing in measurement.timings]
-            inputs = [shape for measurement in method.measurements[:1] for shape in measurement.inputs.values()]
+            inputs = [shape for measurement in method.measurements[:1] for shape in measurement.timed_inputs.values()]
             shapes = "".join(map(Words.dims, inputs))  # In the name, so that times at other shapes are not compared.
             for timing in compared.get(method, recorded):
                 if timing.ms:
@@ -9562,21 +9464,21 @@ class BlindSpots:
         self.is_older = self.version < Words.version(__version__)[:2]
         self.names = {cause.name for cause in earlier.causes_of(before)}
         ops = Tally.of(before)
-        self.off_ane = {(op.type, op.output) for op in ops.off_ane.ops}
+        self.off_ane = {(op.type, op.output) for op in ops.off_ane}
         flexible = [graph for graph in before if graph.flexible_inputs]
-        inferred = [graph for graph in after if graph.facts.size_inference == "done"]
-        were_missed = any(graph.unsized_count or graph.facts.largest_refusals is None for graph in flexible)
+        inferred = [graph for graph in after if graph.size_inference == "done"]
+        were_missed = any(graph.unsized_count or graph.largest_refusals is None for graph in flexible)
         # 0.3.0 took the integers in a weight file for zeros.
-        were_wrong = self.version < (0, 4) and any(graph.facts.internal.has_stored_integers for graph in inferred)
+        were_wrong = self.version < (0, 4) and any(graph.internal.has_stored_integers for graph in inferred)
         self.sizes = self.is_older and flexible and inferred and (were_missed or were_wrong)
         self.flops = self.sizes or ops.where(lambda op: self.version < self.FLOPS_SINCE.get(op.type, ()))
 
     def hide(self, finding: Finding) -> bool:
         if isinstance(finding, Note):
             return finding.advice is LARGEST_SHAPE and bool(self.sizes)
-        ops = finding.ops.ops
+        ops = finding.ops
         is_renamed = finding.name not in self.names and all((op.type, op.output) in self.off_ane for op in ops)
-        is_new_rule = any(self.version < Words.version(finding.graph.figures(op).get("since")) for op in ops)
+        is_new_rule = any(self.version < Words.version(finding.graph.figures_of(op).get("since")) for op in ops)
         # The file itself shows an axis that is too long whatever the input.
         needs_inference = any(max(filter(None, op.shape or ()), default=0) <= MAX_AXIS for op in ops)
         is_inferred = finding.advice in SIZE_RULES and needs_inference
@@ -9648,7 +9550,7 @@ class RegressionCheck:
 
         def counted_before(finding: Finding) -> bool:
             """What is left out now is left out there too. A minor cause that has moved onto the main path is new."""
-            was_minor = finding.importance is Importance.MINOR and finding.graphs[0].facts.internal.is_traced
+            was_minor = finding.importance is Importance.MINOR and finding.graphs[0].internal.is_traced
             return finding.name not in ignored and not (was_minor and finding.name in cutting)
 
         before = SnapshotTaker(self.earlier, old, counted_before).take()
@@ -9720,7 +9622,7 @@ class Gates:
         model = verdict.model
         if gap := next((gap for gap in verdict.unchecked if gap.effect is GateEffect.NO_RESULT), None):
             return gap.text
-        if not self.options.static and any(graph.facts.kind in KINDS_WITH_OPS for graph in model.unplanned):
+        if not self.options.static and any(graph.kind in KINDS_WITH_OPS for graph in model.unplanned):
             return "There is no plan from Core ML for all of it. To gate on the static check, add --static."
         if model.planned and model.machine.lacks_ane:
             return "This Mac has no ANE. Use Apple silicon, or add --static."
@@ -9735,8 +9637,8 @@ class Gates:
         every = Tally.of(model.graphs)
         if not every:
             return None
-        on_ane = sum(AneShare.ops(graph).count for graph in model.graphs)
-        total = every.count + len(model.outside)
+        on_ane = sum(len(AneShare.ops(graph)) for graph in model.graphs)
+        total = len(every) + len(model.outside)
         text = f"{on_ane:,} of {Words.count(total, 'op')} ({Words.percent(on_ane / total)}) {cls._on_ane(model)}."
         if every.normal or model.outside:
             text += " This gate also counts normal CPU ops, and steps outside Core ML."
@@ -9764,11 +9666,11 @@ class Gates:
         """What a gate that is met should not hide."""
         if any(graph.has_range for graph in model.unplanned):
             yield "Its range shape may still keep it all off the ANE."
-        if any(graph.facts.largest_refusals for graph in model.graphs):
+        if any(graph.largest_refusals for graph in model.graphs):
             yield "At its largest shape, more ops can't run on the ANE."
         if any(graph.prediction_failed for graph in model.graphs):
             yield f"But Core ML failed at a load or a prediction of {model.name}."
-        if any(graph.facts.defect for graph in model.graphs):
+        if any(graph.defect for graph in model.graphs):
             yield f"But {model.name} is incomplete, so Core ML may not load it."
 
     def _no_regression(self, changes: ReportDiff | None, earlier: Findings | None) -> GateResult:
@@ -9776,7 +9678,7 @@ class Gates:
         if changes is None or earlier is None:
             return GateResult(flag, "can't judge", "The baseline could not be read.", True)
         for graph in self.findings.report.graphs + earlier.report.graphs:
-            if (fault := graph.facts.internal.inference_fault) and not graph.is_placed:
+            if (fault := graph.internal.inference_fault) and not graph.is_placed:
                 return GateResult(
                     flag, "can't judge", f"The process that infers the sizes of {graph.label} {fault}.", True
                 )
@@ -9891,17 +9793,17 @@ class OpsView:
 
     @staticmethod
     def _device_lines(graph: Graph, show_non_ane: bool) -> Iterator[str]:
-        every = Tally(graph.ops)
+        every = graph.ops
         placed = every.placed
         for device in DEVICES:
-            if count := placed.on(device).count:
-                yield f"{device}: {count:5d} / {placed.count} ({100.0 * count / placed.count:5.1f}%)"
+            if count := len(placed.on(device)):
+                yield f"{device}: {count:5d} / {len(placed)} ({100.0 * count / len(placed):5.1f}%)"
         if graph.is_planned and not placed:
             yield "(no dispatched operations found)"
         off_ane = placed.off_ane if graph.is_planned else every.refused
         if show_non_ane and off_ane:
             yield from ["", "Non-ANE op types:"] if graph.is_planned else ["Refused op types:"]
-            for name, count in Counter(op.operator or op.type for op in off_ane.ops).most_common():
+            for name, count in Counter(op.operator or op.type for op in off_ane).most_common():
                 yield f"  {count:5d}  {name}"
 
     @staticmethod
@@ -9940,7 +9842,7 @@ class ModelView:
     def details(self) -> Iterator[str]:
         model = self.model
         yield from (gap.text for gap in self.verdict.unchecked)
-        for reason, graphs in group_by(model.graphs, lambda graph: graph.failure and graph.failure.reason).items():
+        for reason, graphs in group_by(model.graphs, lambda graph: graph.no_plan).items():
             where = Words.first_few([graph.short_label for graph in graphs], separator="; ")
             if reason:
                 yield f"No plan for {where}: {reason}" if len(model.graphs) > 1 else f"No plan: {reason}"
@@ -9964,13 +9866,13 @@ class ModelView:
             return self._switches(graphs)
         if all(graph in self.forecasts for graph in graphs):
             every = Tally.of(graphs)
-            on_ane = f"{every.forecast_on('ANE').count:,} of {Words.count(every.count, 'op')}"
+            on_ane = f"{len(every.forecast_on('ANE')):,} of {Words.count(len(every), 'op')}"
             return Words.join(" ", f"Our forecast for an M4 Mac puts {on_ane} on the ANE.", self._switches(graphs))
         obstacle = next(filter(None, map(Forecast.obstacle, graphs)), None)
         return f"We make no forecast of where the ops run, since {obstacle}." if obstacle and self.show_ops else ""
 
     def _switches(self, graphs: list[Graph]) -> str:
-        count = sum(Tally(graph.ops).switches for graph in graphs)
+        count = sum(graph.ops.switches for graph in graphs)
         if not count:
             return ""
         text = f"That makes {Words.count(count, 'switch')} between devices"
@@ -9995,9 +9897,9 @@ class ModelView:
             share = ops.cost_share(every) if has_costs else ops.flops_share(every)
             is_heavy = (share or 0) >= verdict.NOTABLE_SHARE
             is_off = bool(ops.without_normal.off_ane)
-            row = {"Op type": name} | {title: f"{part.count:,}" for title, part in self._counts(ops, every).items()}
+            row = {"Op type": name} | {title: f"{len(part):,}" for title, part in self._counts(ops, every).items()}
             row["Estimated cost" if has_costs else "FLOPs"] = "" if share is None else Words.percent(share)
-            ranked.append(((is_heavy, is_heavy or is_off, share or 0, ops.count), row))
+            ranked.append(((is_heavy, is_heavy or is_off, share or 0, len(ops)), row))
         ranked.sort(key=lambda item: item[0], reverse=True)
         return Table([row for _, row in ranked], None if self.show_ops else TOP_ROWS)
 
@@ -10021,9 +9923,9 @@ class ModelView:
         return {
             "Model": self.model.name,
             "Result from": " + ".join(sorted({sources[graph.source] for graph in verdict.graphs})),
-            "Ops": f"{every.count:,}",
-            "On ANE": f"{ops.on('ANE').count:,}" if is_placed else "",
-            "Can't run on ANE": f"{ops.refused.count:,}" if ops.judged else "",
+            "Ops": f"{len(every):,}",
+            "On ANE": f"{len(ops.on('ANE')):,}" if is_placed else "",
+            "Can't run on ANE": f"{len(ops.refused):,}" if ops.judged else "",
             "Needs attention": Words.first_few([finding.name for finding in verdict.attention], 2),
             "Not checked": ", ".join(gap.name for gap in verdict.unchecked),
         }
@@ -10045,7 +9947,7 @@ class FindingsView:
         possible = (finding.brief for finding in findings.at(Importance.POSSIBLE))
         texts = [findings.placement_verdict, *lines_above, *possible]
         # What Core ML itself said is worth a longer paste than our check alone is.
-        room = 2 * TOP_WORDS if any(graph.plan for graph in self.report.graphs) else TOP_WORDS
+        room = 2 * TOP_WORDS if any(graph.was_asked for graph in self.report.graphs) else TOP_WORDS
         count = 0
         for title, details in self.entries[: len(findings.at(Importance.NEEDS_ATTENTION))]:
             texts += [title, *details.values()]
@@ -10098,14 +10000,14 @@ class FindingsView:
         return finding.headline, details
 
     def _where(self, cause: Cause) -> str:
-        own = cause.ops.where(lambda op: op.output not in cause.graph.facts.leaders) or cause.ops
-        first, *others = [op for op in cause.costliest if op in own.ops] or cause.costliest
+        own = cause.ops.where(lambda op: op.output not in cause.graph.leaders) or cause.ops
+        first, *others = [op for op in cause.costliest if op in own] or cause.costliest
         text = cause.graph.place(first)
-        if 1 < own.count == Tally(cause.graph.ops).without_normal.count:
+        if 1 < len(own) == len(cause.graph.ops.without_normal):
             text = f"every op, such as {text}" if first.rule == cause.name else "every op"
         elif others:
             numbers = [str(number) for number in sorted(map(cause.graph.number, others))]
-            if more := own.count - 1 - len(others):
+            if more := len(own) - 1 - len(others):
                 numbers.append(f"{more:,} more")
             text += f"; also {Words.agree(len(numbers), 'op', 'ops')} {Words.listed(numbers)}"
         if graph := self.report.where([cause.graph]):
@@ -10178,7 +10080,7 @@ class MeasurementsView:
 
     @staticmethod
     def _inputs(measurement: Measurement) -> str:
-        inputs = [name + Words.dims(shape) if shape else name for name, shape in measurement.inputs.items()]
+        inputs = [name + Words.dims(shape) if shape else name for name, shape in measurement.timed_inputs.items()]
         return Words.first_few(inputs, 8) or "no inputs"
 
     def _power(self) -> Iterator[Block]:
@@ -10306,7 +10208,7 @@ class AboutView:
             hardware.append(machine.system)
         flags = {"virtual machine": machine.virtual, "Rosetta": machine.rosetta, "no ANE": machine.lacks_ane}
         hardware += [flag for flag, holds in flags.items() if holds]
-        units = next(filter(None, (graph.asked_units for graph in model.graphs)), None)
+        units = next(filter(None, (graph.compute_units for graph in model.graphs)), None)
         return Words.join(
             "; ",
             Words.join(", ", *hardware) or "not recorded",
@@ -10325,14 +10227,13 @@ class AboutView:
     def _facts(model: ModelResult) -> Iterator[str | None]:
         if model.size_bytes is not None:
             yield Words.size(model.size_bytes)
-        every = [graph.facts for graph in model.graphs]
-        if weights := list(dict.fromkeys(storage for facts in every for storage in facts.weights)):
+        if weights := list(dict.fromkeys(storage for graph in model.graphs for storage in graph.weights)):
             yield f"weights {Words.first_few(weights, separator=' + ')}"
-        for facts in every:
-            yield facts.opset and f"opset {facts.opset}"
-            if converter := Words.join(", ", *facts.converter, facts.export_route):
+        for graph in model.graphs:
+            yield graph.opset and f"opset {graph.opset}"
+            if converter := Words.join(", ", *graph.converter, graph.export_route):
                 yield f"converted with {converter}"
-            yield facts.app_compute_units and f"compute_units={facts.app_compute_units}"
+            yield graph.app_compute_units and f"compute_units={graph.app_compute_units}"
 
     @staticmethod
     def interface_lines(report: Report) -> Iterator[str]:
@@ -10341,9 +10242,9 @@ class AboutView:
         for method in methods:
             whose = f" of {method.label}" if len(methods) > 1 else ""
             groups = {
-                "Inputs": [feature.signature for feature in method.graphs[0].facts.inputs if not feature.is_state],
+                "Inputs": [feature.signature for feature in method.graphs[0].inputs if not feature.is_state],
                 "States": [feature.signature for graph in method.graphs for feature in graph.states],
-                "Outputs": method.graphs[-1].facts.outputs,
+                "Outputs": method.graphs[-1].outputs,
             }
             for title, texts in groups.items():
                 if texts:
@@ -10638,7 +10539,7 @@ class JsonWriter:
 
     @staticmethod
     def _cause(cause: Cause) -> dict[str, object]:
-        total_cost = Tally(cause.graph.ops).cost  # On macOS 14.5, a plan's costs add up to less than 1.
+        total_cost = cause.graph.ops.cost  # On macOS 14.5, a plan's costs add up to less than 1.
         return {
             "kind": cause.kind,
             "name": cause.name,
