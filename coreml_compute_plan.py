@@ -26,9 +26,7 @@ from __future__ import annotations
 import argparse
 import errno
 import filecmp
-import functools
 import html
-import importlib
 import importlib.util
 import io
 import itertools
@@ -61,6 +59,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, redirect_stderr, suppress
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from enum import Enum, IntEnum, auto
+from functools import cache, cached_property, partial
+from importlib import import_module
 from pathlib import Path
 from statistics import median
 from typing import IO, Any, ClassVar, Literal, NamedTuple, TypeVar
@@ -112,6 +112,23 @@ def group_by(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
     return dict(groups)
 
 
+def unique(items: Iterable[T]) -> list[T]:
+    """Each item once, in order."""
+    return list(dict.fromkeys(items))
+
+
+def first_of(items: Iterable[T]) -> T | None:
+    return next(iter(items), None)
+
+
+def names_of(items: Iterable[Any]) -> list[str]:
+    return [item.name for item in items]
+
+
+def flatten(groups: Iterable[Iterable[T]]) -> list[T]:
+    return [item for group in groups for item in group]
+
+
 class Words:
     """Numbers, lists and names, as a report writes them."""
 
@@ -156,8 +173,9 @@ class Words:
         return "[" + ",".join(map(str, shape)).replace("None", "?") + "]"
 
     @staticmethod
-    def first_few(names: Sequence[str], limit: int = 3, separator: str = ", ") -> str:
+    def first_few(names: Iterable[str], limit: int = 3, separator: str = ", ") -> str:
         """A list that ends in "and 2 more" if it is long."""
+        names = list(names)
         shown = separator.join(names[:limit])
         if len(names) > limit:
             return f"{shown} and {len(names) - limit} more"
@@ -206,13 +224,8 @@ class Words:
         """Spell out control characters, so that a name can't drive the terminal or start a line."""
         if text.isprintable():
             return text
-        return "".join(map(Words._printable_character, text))
-
-    @staticmethod
-    def _printable_character(character: str) -> str:
-        if character.isprintable() or character in "\xa0\u202f\u3000":  # Spaces that macOS puts in file names.
-            return character
-        return ascii(character)[1:-1]
+        spaces = "\xa0\u202f\u3000"  # macOS puts these in file names.
+        return "".join(char if char.isprintable() or char in spaces else ascii(char)[1:-1] for char in text)
 
     @staticmethod
     def version(text: str | None) -> tuple[int, ...]:
@@ -237,10 +250,6 @@ class FileName:
         return os.fsdecode(name.encode("utf-8", "replace"))
 
     @staticmethod
-    def of(path: str | Path) -> str:
-        return FileName.to_text(os.path.basename(os.path.abspath(path)))
-
-    @staticmethod
     def safe(name: str) -> str:
         """A name from a model, made fit to name a file of ours."""
         return re.sub(r"[^A-Za-z0-9_-]+", "_", name).strip("_-")[:80] or "model"
@@ -260,12 +269,8 @@ class Privacy:
         absolute = os.path.abspath(path)
         if absolute == os.path.abspath(os.path.expanduser("~")) or Privacy.HOME.fullmatch(absolute):
             return "~"
-        return Privacy.without_device_name(FileName.of(path))
-
-    @staticmethod
-    def without_device_name(path: str) -> str:
-        """Xcode's report may be named after its owner's device."""
-        return re.sub(r"[^/]*\.mlperf\b", Privacy.XCODE_REPORT, path)
+        name = FileName.to_text(os.path.basename(absolute))
+        return re.sub(r"[^/]*\.mlperf\b", Privacy.XCODE_REPORT, name)  # That may be named after its owner's device.
 
     @classmethod
     def message(cls, message: str, given_paths: Iterable[str] = ()) -> str:
@@ -293,6 +298,7 @@ class Privacy:
 
 Device = Literal["ANE", "GPU", "CPU", "unknown"]
 Source = Literal["plan", "recorded", "static"]
+Shapes = dict[str, list[int | None]]  # By the tensor's name. None is an axis of unknown size.
 DEVICES: tuple[Device, ...] = typing.get_args(Device)
 UNITS = ("all", "cpu_and_gpu", "cpu_and_ne", "cpu_only")  # In upper case, the members of ct.ComputeUnit.
 UNITS_WITHOUT_ANE = ("cpu_and_gpu", "cpu_only")
@@ -470,14 +476,9 @@ class Feature:
     def choices(self) -> str:
         """All the shapes of a flexible input."""
         if self.is_range:
-            return f"range [{','.join(itertools.starmap(self._range_text, self.ranges))}]"
+            axes = (str(low) if low == high else f"{low}..{high or ''}" for low, high in self.ranges)
+            return f"range [{','.join(axes)}]"
         return " ".join(sorted(set(map(Words.dims, self.enumerated))))
-
-    @staticmethod
-    def _range_text(low: int | None, high: int | None) -> str:
-        if low == high:
-            return str(low)
-        return f"{low}..{high or ''}"
 
     def takes(self, shape: list[int]) -> bool:
         if self.kind not in ("multiArray", "image"):
@@ -678,7 +679,7 @@ class Graph:
     largest_refusals: list[Sighting] | None = None  # What is refused only at the largest allowed shape.
     # By op output: the numbers that fixes quote, and marks, which have no value.
     figures: dict[str, dict[str, str]] = field(default_factory=dict)
-    leaders: dict[str, str] = field(default_factory=dict)  # For an int32 op, the refused op that it only serves.
+    leaders: dict[str, str] = field(default_factory=dict)  # By output name: the refused op that an op goes away with.
     internal: Internal = field(default_factory=Internal)
 
     @property
@@ -723,7 +724,7 @@ class Graph:
 
     @property
     def default_shapes(self) -> str:
-        return Words.first_few([feature.name + Words.dims(feature.shape) for feature in self.flexible_inputs])
+        return Words.first_few(feature.name + Words.dims(feature.shape) for feature in self.flexible_inputs)
 
     @property
     def unsized_count(self) -> int:
@@ -752,7 +753,7 @@ class Graph:
     def is_uncompressed(self) -> bool:
         return self.weights[:1] in (["fp16"], ["fp32"])
 
-    @functools.cached_property
+    @cached_property
     def computes_in_fp16(self) -> bool:
         """Even an fp32 model can have fp16 inputs and states, so ops that only move values don't count."""
         movers = ("cast", "read_state", "slice_", "reshape", "identity")
@@ -817,15 +818,11 @@ class MethodResult:
 
     model: ModelResult
     name: str
-    is_named: bool = False  # A model's only function goes by the model's name.
-    is_pte: bool = False
+    shown_name: str  # Empty for a model's only function, which goes by the model's name.
+    is_pte: bool
     steps: list[Step] = field(default_factory=list)
     graphs: list[Graph] = field(default_factory=list)
     measurements: list[Measurement] = field(default_factory=list)
-
-    @property
-    def shown_name(self) -> str:
-        return self.name if self.is_named else ""
 
     @property
     def label(self) -> str:
@@ -843,7 +840,7 @@ class MethodResult:
     @property
     def has_wrong_outputs(self) -> bool | None:
         """None if the outputs were not compared."""
-        timings = (timing for measurement in self.measurements for timing in measurement.timings)
+        timings = flatten(measurement.timings for measurement in self.measurements)
         return max((timing.has_bad_outputs for timing in timings if timing.outputs), default=None)
 
 
@@ -858,16 +855,12 @@ class ModelResult:
     methods: list[MethodResult] = field(default_factory=list)
 
     def add_method(self, name: str, is_named: bool, is_pte: bool = False) -> MethodResult:
-        self.methods.append(MethodResult(self, name, is_named, is_pte))
+        self.methods.append(MethodResult(self, name, name if is_named else "", is_pte))
         return self.methods[-1]
 
     @property
     def graphs(self) -> list[Graph]:
-        return [graph for method in self.methods for graph in method.graphs]
-
-    @property
-    def planned(self) -> list[Graph]:
-        return [graph for graph in self.graphs if graph.is_planned]
+        return flatten(method.graphs for method in self.methods)
 
     @property
     def unplanned(self) -> list[Graph]:
@@ -875,7 +868,7 @@ class ModelResult:
 
     @property
     def outside(self) -> list[Step]:
-        return [step for method in self.methods for step in method.outside]
+        return flatten(method.outside for method in self.methods)
 
     @property
     def is_core_ai(self) -> bool:
@@ -883,7 +876,7 @@ class ModelResult:
 
     @property
     def measurements(self) -> list[Measurement]:
-        return [measurement for method in self.methods for measurement in method.measurements]
+        return flatten(method.measurements for method in self.methods)
 
 
 @dataclass(frozen=True)
@@ -981,19 +974,19 @@ class Report:
 
     @property
     def methods(self) -> list[MethodResult]:
-        return [method for model in self.models for method in model.methods]
+        return flatten(model.methods for model in self.models)
 
     @property
     def graphs(self) -> list[Graph]:
-        return [graph for model in self.models for graph in model.graphs]
+        return flatten(model.graphs for model in self.models)
 
     @property
     def measurements(self) -> list[Measurement]:
-        return [measurement for model in self.models for measurement in model.measurements]
+        return flatten(model.measurements for model in self.models)
 
     @property
     def title(self) -> str:
-        return Words.first_few([model.name for model in self.models]) or "trace"
+        return Words.first_few(names_of(self.models)) or "trace"
 
     def where(self, graphs: Iterable[Graph]) -> str:
         """Name some graphs, as briefly as this report allows. Its only graph needs no name."""
@@ -1033,7 +1026,7 @@ class Tally(list[Op]):
 
     @classmethod
     def of(cls, graphs: Iterable[Graph]) -> Tally:
-        return cls(op for graph in graphs for op in graph.ops)
+        return cls(flatten(graph.ops for graph in graphs))
 
     def where(self, test: Callable[[Op], object]) -> Tally:
         return Tally(filter(test, self))
@@ -1123,12 +1116,12 @@ class Codec:
         return typing.cast(T, Codec._decoder(typing.cast(Any, kind))(value))
 
     @staticmethod
-    @functools.cache
+    @cache
     def _decoder(hint: Any) -> Callable[[Any], Any]:
         origin = typing.get_origin(hint)
         args = typing.get_args(hint)
         if isinstance(hint, type) and is_dataclass(hint):
-            return functools.partial(Codec._record, hint, typing.get_type_hints(hint))
+            return partial(Codec._record, hint, typing.get_type_hints(hint))
         if origin in (types.UnionType, typing.Union):
             present = Codec._decoder(args[0])
             return lambda value: None if value is None else present(value)
@@ -1145,8 +1138,8 @@ class Codec:
         if hint in (Origin, Path):
             return lambda value: hint(Codec._exactly(str, value))
         if hint in (int, float):
-            return functools.partial(Codec._number, hint)
-        return functools.partial(Codec._exactly, hint)
+            return partial(Codec._number, hint)
+        return partial(Codec._exactly, hint)
 
     @staticmethod
     def _record(kind: type, hints: dict[str, Any], value: Any) -> Any:
@@ -1178,7 +1171,7 @@ class Schema1:
     NUMBER = 1  # Raised only when an older release could not read a report; a new field does not raise it.
 
     @classmethod
-    def flatten(cls, report: Report) -> dict[str, object]:
+    def write(cls, report: Report) -> dict[str, object]:
         places: dict[Graph | None, int] = {graph: place for place, graph in enumerate(report.graphs)}
         methods = []
         for method in report.methods:
@@ -1191,7 +1184,7 @@ class Schema1:
             **cls._fields(report, without="saved_gates"),
             "models": [cls._fields(model, without="methods") for model in report.models],
             "methods": methods,
-            "graphs": [cls._flatten_graph(graph, measured.get(graph, Measurement([]))) for graph in report.graphs],
+            "graphs": [cls._write_graph(graph, measured.get(graph, Measurement([]))) for graph in report.graphs],
         }
 
     @staticmethod
@@ -1199,7 +1192,7 @@ class Schema1:
         return {one.name: getattr(record, one.name) for one in fields(record) if one.name != without}
 
     @classmethod
-    def _flatten_graph(cls, graph: Graph, measurement: Measurement) -> dict[str, object]:
+    def _write_graph(cls, graph: Graph, measurement: Measurement) -> dict[str, object]:
         return {
             "model": graph.model.name,
             "label": graph.label,
@@ -1342,8 +1335,7 @@ class Span:
 
     def text(self, limit: Limit = MAX_TEXT) -> str:
         limit.check(self.size)
-        if self.is_lfs_pointer:
-            raise ComputePlanError(LFS_ADVICE)
+        require(not self.is_lfs_pointer, LFS_ADVICE)
         return self.decode(self.head(self.size))
 
     def copy_to(self, target: Path) -> None:
@@ -1514,24 +1506,20 @@ class Analysis(NamedTuple):
     message: str | None
 
 
+@dataclass(eq=False)
 class Node:
     """An op. The members of a tuple argument are named `values`, `values.1`, `values.2` and so on."""
 
-    def __init__(
-        self,
-        op_type: str,
-        args: dict[str, Tensor],
-        outputs: list[Tensor],
-        depth: int = 0,
-        analysis: Analysis | None = None,
-    ) -> None:
-        self.type = op_type
-        self.args = args
-        self.outputs = outputs
-        self.depth = depth  # How many loops and branches it lies in.
-        self.analysis = analysis
-        self.result = outputs[0] if outputs else NO_TENSOR
-        self.operands = [tensor for tensor in args.values() if not tensor.const]
+    type: str
+    args: dict[str, Tensor]
+    outputs: list[Tensor]
+    depth: int = 0  # How many loops and branches it lies in.
+    analysis: Analysis | None = None
+
+    def __post_init__(self) -> None:
+        self.result = self.outputs[0] if self.outputs else NO_TENSOR
+        self.name = self.result.name
+        self.operands = [tensor for tensor in self.args.values() if not tensor.const]
 
     @staticmethod
     def is_constant(op_type: str) -> bool:
@@ -1566,8 +1554,8 @@ class Function:
     unreadable: str | None = None
     constexpr_counts: Counter[str] = field(default_factory=Counter)  # The ops that unpack compressed weights.
     # For a flexible input: each tensor's shape as coremltools infers it, at the default and at the largest input.
-    default_shapes: dict[str, list[int | None]] | None = None
-    largest_shapes: dict[str, list[int | None]] | None = None
+    default_shapes: Shapes | None = None
+    largest_shapes: Shapes | None = None
 
     @staticmethod
     def substage(stage: str, index: int) -> str:
@@ -1593,7 +1581,7 @@ class Function:
         tensors = {tensor.name: tensor for node in self.nodes for tensor in node.outputs}
         return [Words.join(" ", name, tensors.get(name, NO_TENSOR).text) for name in self.outputs]
 
-    def with_shapes(self, shapes: Mapping[str, list[int | None]]) -> Function:
+    def with_shapes(self, shapes: Shapes) -> Function:
         """A copy whose flexible tensors have the given shapes."""
 
         def sized(tensor: Tensor) -> Tensor:
@@ -1647,7 +1635,7 @@ class Compression:
 
     @classmethod
     def weight(cls, node: Node, tensor: Tensor) -> Tensor:
-        parts = tuple(name for arg in node.args.values() for name in (arg.name, *arg.parts[:4]))
+        parts = tuple(flatten((arg.name, *arg.parts[:4]) for arg in node.args.values()))
         if "lut" in node.args:
             storage, per_block = cls._palette(node.args["lut"].shape, tensor.shape)
         elif "scale" in node.args:
@@ -1719,7 +1707,7 @@ class Coremltools:
     """The parts of coremltools that can be had without importing it, which takes seconds."""
 
     @staticmethod
-    @functools.cache
+    @cache
     def folder() -> Path | None:
         spec = importlib.util.find_spec("coremltools")
         if spec and spec.origin:
@@ -1734,7 +1722,7 @@ class Coremltools:
         return None
 
     @staticmethod
-    @functools.cache
+    @cache
     def proto(name: str) -> Any:
         folder = Coremltools.folder()
         if folder is None:
@@ -1742,24 +1730,23 @@ class Coremltools:
         package = sys.modules.setdefault("_coremltools_proto", types.ModuleType("_coremltools_proto"))
         package.__path__ = [str(folder / "proto")]
         try:
-            return importlib.import_module(f"_coremltools_proto.{name}_pb2")
+            return import_module(f"_coremltools_proto.{name}_pb2")
         except (ImportError, TypeError) as error:  # TypeError is how protobuf rejects code for another version.
             raise ComputePlanError(f"can't be read ({error}). Run `pip install -U coremltools protobuf`.") from error
 
 
+@dataclass
 class Protobuf:
     """Reads a message of Model.proto, seeking past its large leaves: an .mlmodel has its weights inline."""
 
     VARINT, FIXED64, BYTES, FIXED32 = 0, 1, 2, 5  # The wire types.
     LARGE_FIELD = 1 << 16  # A longer field that is not a message holds weights or labels.
 
-    def __init__(self, file: IO[bytes]) -> None:
-        self.file = file
+    file: IO[bytes]
 
     @classmethod
     def read(cls, span: Span, message_name: str) -> Any:
-        if span.is_lfs_pointer:
-            raise ComputePlanError(LFS_ADVICE)
+        require(not span.is_lfs_pointer, LFS_ADVICE)
         message = getattr(Coremltools.proto("Model"), message_name)()
         with span.path.open("rb") as file:
             file.seek(span.offset)
@@ -1978,7 +1965,7 @@ class ProgramReader:
     def _number(scalar: Any) -> float | None:
         if len(scalar.bytes.values) == 2:  # That is how an fp16 value is stored.
             return float(struct.unpack("<e", scalar.bytes.values)[0])
-        return next(iter(scalar.floats.values), None)
+        return first_of(scalar.floats.values)
 
     @classmethod
     def _type(cls, value_type: Any) -> tuple[str, Shape]:
@@ -2027,7 +2014,7 @@ class SpecReader:
         package.spec = files[root]
         Description.fill(package, spec.description)
         folder = posixpath.dirname(root)
-        package.defect = files.defect([path for one in package.functions for path in one.locate_blobs(folder)])
+        package.defect = files.defect(flatten(one.locate_blobs(folder) for one in package.functions))
         return package
 
     @classmethod
@@ -2044,7 +2031,7 @@ class SpecReader:
             for name in sorted(body.functions):
                 yield ProgramReader(Function(name, stage=stage, inputs=inputs)).read(body.functions[name])
         elif kind in cls.NETWORKS:
-            outputs = [described.name for described in spec.description.output]
+            outputs = names_of(spec.description.output)
             yield Function(
                 kind=NEURAL_NETWORK, stage=stage, nodes=list(cls._layers(body)), inputs=inputs, outputs=outputs
             )
@@ -2058,7 +2045,7 @@ class SpecReader:
         MAX_OPS.check(len(network.layers))
         for layer in network.layers:
             kind = layer.WhichOneof("layer") or "unknown"
-            sizes = [size for tensor in layer.outputTensor[:1] for size in tensor.dimValue]
+            sizes = flatten(tensor.dimValue for tensor in layer.outputTensor[:1])
             shape = tuple(size if size >= 0 else None for size in sizes)
             yield Node(kind, {}, [Tensor(name, "", shape) for name in layer.output[:1]])
             for name in nested.get(kind, ()):
@@ -2294,14 +2281,14 @@ class CompiledReader:
         package = Package(".mlmodelc", self.files, functions, functions[0].inputs)
         package.defect = self.files.defect(self.needed)
         package.aborts_core_ml = bool(self.files.defect(["coremldata.bin"]))
-        if [function.name for function in unstaged] not in ([], ["main"]):
+        if names_of(unstaged) not in ([], ["main"]):
             package.default = self._default_function() or unstaged[0].name
-        with suppress(ComputePlanError), reading("coremldata.bin"):  # Without it, the MIL's own inputs stand.
+        with suppress(Exception):  # Without it, the MIL's own inputs stand.
             Description.fill(package, self._description(self.files["coremldata.bin"]))
         return package
 
     def _default_function(self) -> str | None:
-        with suppress(ComputePlanError), reading("metadata.json"):
+        with suppress(Exception):
             return str(json.loads(self.files["metadata.json"].text(MAX_INDEX))[0]["defaultFunctionName"])
         return None
 
@@ -2365,10 +2352,8 @@ class Partition:
         return [function for function in self.package.functions if wanted in (None, function.name)]
 
 
-class Pte(NamedTuple):
+class Pte(dict[str, list[Step | Partition]]):
     """An ExecuTorch program: what each method calls, in order."""
-
-    methods: dict[str, list[Step | Partition]]
 
 
 class FlatBuffer:
@@ -2518,18 +2503,16 @@ class PteReader(FlatBuffer):
         self.inline = [self.data(table, self.InlineData.DATA) for table in inline]
         named = self.tables(self.root, self.Program.NAMED_DATA)
         self.named = {self.text(table, self.Pair.KEY): self.number(table, self.Pair.VALUE, "I") for table in named}
-        self.package = functools.cache(PayloadReader.read)  # Methods that share weights share a payload.
+        self.package = cache(PayloadReader.read)  # Methods that share weights share a payload.
 
     @classmethod
-    def read(cls, path: Path) -> Pte:
-        with path.open("rb") as file:
-            return cls(file, Span.of_file(path))._program()
-
-    @classmethod
-    def read_bundled(cls, path: Path) -> Pte:
-        with path.open("rb") as file:
-            bundle = FlatBuffer(file, Span.of_file(path))
-            return cls(file, bundle.data(bundle.root, cls.BundledProgram.PROGRAM))._program()
+    def read(cls, files: Files) -> Pte:
+        program = files[""]
+        with program.path.open("rb") as file:
+            if program.head(8)[4:] == b"BP08":
+                bundle = FlatBuffer(file, program)
+                program = bundle.data(bundle.root, cls.BundledProgram.PROGRAM)
+            return cls(file, program)._program()
 
     def _program(self) -> Pte:
         plans = self.tables(self.root, self.Program.PLANS)
@@ -2590,7 +2573,7 @@ class Traits:
     def add_inputs(self, inputs: list[Feature]) -> None:
         inputs = [feature for feature in inputs if not feature.is_state]
         if inputs:
-            self.values["the list of inputs"] = ", ".join(sorted(feature.name for feature in inputs))
+            self.values["the list of inputs"] = ", ".join(sorted(names_of(inputs)))
         for feature in inputs:
             if feature.shape:
                 kind = "flexible" if feature.enumerated or feature.ranges else "fixed"
@@ -2606,7 +2589,7 @@ class Traits:
     def add_settings(self, node: Node) -> None:
         """Add an op's constants: a kernel size by its value, and a weight by its shape and its compression."""
         for name, tensor in node.args.items():
-            subject = f"the {name} of {node.result.name}"
+            subject = f"the {name} of {node.name}"
             if tensor.ints and tensor.size <= 6:  # The readers keep only the start of a longer one.
                 self.values[subject] = Words.dims(tensor.ints)
             elif tensor.const and tensor.is_float and tensor.shape:
@@ -2696,7 +2679,7 @@ class XcodeReader:
     def _traits(cls, raw_metadata: str, function: str) -> Traits:
         """Read the text of the compiled model's metadata.json. The plan is worth having without it."""
         traits = Traits()
-        with suppress(ComputePlanError), reading("rawMetadata"):
+        with suppress(Exception):
             (model,) = json.loads(raw_metadata)
             described = next((one for one in model.get("functions", []) if one["name"] == function), model)
             traits.storage = Codec.decode(str, model.get("storagePrecision", ""))
@@ -2739,7 +2722,7 @@ class XcodeReader:
         for operation in block["operations"]:
             values = {
                 "operator": operation["operatorName"],
-                "output": next((output["name"] for output in operation["outputs"]), None),
+                "output": first_of(output["name"] for output in operation["outputs"]),
                 "cost": (operation.get("cost") or {}).get("weight"),
             }
             op = Codec.decode(PlannedOp, values)
@@ -2759,7 +2742,7 @@ class XcodeReader:
         if not runs_ms:
             return None
         loads_ms = ms("load")
-        timing = Timing.of_runs(units, runs_ms, next(iter(loads_ms), None), "xcode")
+        timing = Timing.of_runs(units, runs_ms, first_of(loads_ms), "xcode")
         timing.loads_ms = loads_ms
         return timing
 
@@ -2770,9 +2753,9 @@ class XcodeReader:
 Content = Package | Pte | XcodeReport | Report
 
 
-def read_json(path: Path) -> XcodeReport | Report:
+def read_json(files: Files) -> XcodeReport | Report:
     """The order of Xcode's keys varies, so its report is told from ours only once it is parsed."""
-    data = json.loads(Span.of_file(path).text())
+    data = json.loads(files[""].text())
     return XcodeReader.read(data) if "deviceResults" in data else Schema1().read(data)
 
 
@@ -2806,27 +2789,23 @@ class FileHeader:
         folders = (self.path, self.path / "model0") if self.is_folder else ()
         return any(os.path.exists(folder / mark) for folder in folders for mark in CompiledReader.MARKS)
 
-    @staticmethod
-    def starting(pattern: bytes) -> Callable[[FileHeader], object]:
-        return lambda header: not header.is_folder and re.match(pattern, header.head, re.DOTALL)
-
-    @staticmethod
-    def saying(pattern: str) -> Callable[[FileHeader], object]:
-        return lambda header: re.match(pattern, header.text)
+    def matches(self, test: Callable[[FileHeader], bool] | bytes | str) -> object:
+        """A test may also be a pattern for the first bytes, or for the first text."""
+        if isinstance(test, bytes):
+            return not self.is_folder and re.match(test, self.head, re.DOTALL)
+        if isinstance(test, str):
+            return re.match(test, self.text)
+        return test(self)
 
 
 class Format(NamedTuple):
     """A kind of input: how to tell it, and how to read it or why it is refused."""
 
-    name: str
-    matches: Callable[[FileHeader], object]
-    read: Callable[[Path], Content] | None = None
-    refusal: str = ""
+    test: Callable[[FileHeader], bool] | bytes | str
+    name: str = ""
+    read: Callable[[Files], Content] | None = None
     suffix: str = ""  # Only a model has one. A folder's other inputs are read only if it holds no model.
-
-    @classmethod
-    def refused(cls, matches: Callable[[FileHeader], object], refusal: str) -> Format:
-        return cls("refused", matches, refusal=refusal)
+    refusal: str = ""
 
     @staticmethod
     def is_suggested_by(name: str) -> bool:
@@ -2839,12 +2818,11 @@ class Format(NamedTuple):
     def of(path: Path) -> Format:
         """Tell a format from the content, or raise with what the file is instead."""
         header = FileHeader(path)
-        found = next((format for format in FORMATS if format.matches(header)), None)
+        found = first_of(format for format in FORMATS if header.matches(format.test))
         if found is None:
             wanted = f"{', '.join(MODEL_SUFFIXES)}, analytics.mil or saved report"
             raise ComputePlanError(f"is not a Core ML model, or is damaged. Give a {wanted}.")
-        if found.refusal:
-            raise ComputePlanError(found.refusal)
+        require(not found.refusal, found.refusal)
         return found
 
 
@@ -2859,43 +2837,34 @@ CORE_AI_SUFFIXES = (".aimodel", ".aimodelc")
 
 # To add an input format, add a row. The first that matches decides.
 FORMATS = (
-    Format.refused(lambda header: header.suffix in CORE_AI_SUFFIXES, CORE_AI),
+    Format(lambda header: header.suffix in CORE_AI_SUFFIXES, refusal=CORE_AI),
+    Format(FileHeader.is_package, "mlpackage", SpecReader.read_package, ".mlpackage"),
+    Format(FileHeader.is_compiled, "mlmodelc", CompiledReader.read, ".mlmodelc"),
+    FOLDER := Format(lambda header: header.is_folder, "folder"),
+    Format(rb"\Z", refusal="is empty. Download or export it again."),
+    Format(rb"....ET\d\d", "pte", PteReader.read, ".pte"),
+    Format(rb"....BP08", "pte", PteReader.read, ".bpte"),
+    ZIP := Format(rb"PK(\x03\x04|\x05\x06)", "zip"),
+    Format(LFS_POINTER, refusal=LFS_ADVICE),
+    Format(rb"....FT01", refusal="is a .ptd, which holds only tensors. Give the .pte beside it."),
     Format(
-        "mlpackage", FileHeader.is_package, lambda path: SpecReader.read_package(Files.of(path)), suffix=".mlpackage"
+        rb".{257}ustar|\x1f\x8b|BZh|\xfd7zXZ|\x28\xb5\x2f\xfd",
+        refusal="is a tar archive or a compressed file. Unpack it, as with `tar xf`, and give what it holds.",
     ),
-    Format("mlmodelc", FileHeader.is_compiled, lambda path: CompiledReader.read(Files.of(path)), suffix=".mlmodelc"),
-    FOLDER := Format("folder", lambda header: header.is_folder),
-    Format.refused(FileHeader.starting(rb"\Z"), "is empty. Download or export it again."),
-    Format("pte", FileHeader.starting(rb"....ET\d\d"), PteReader.read, suffix=".pte"),
-    Format("pte", FileHeader.starting(rb"....BP08"), PteReader.read_bundled, suffix=".bpte"),
-    ZIP := Format("zip", FileHeader.starting(rb"PK(\x03\x04|\x05\x06)")),
-    Format.refused(FileHeader.starting(re.escape(LFS_POINTER)), LFS_ADVICE),
-    Format.refused(FileHeader.starting(rb"....FT01"), "is a .ptd, which holds only tensors. Give the .pte beside it."),
-    Format.refused(
-        FileHeader.starting(rb".{257}ustar|\x1f\x8b|BZh|\xfd7zXZ|\x28\xb5\x2f\xfd"),
-        "is a tar archive or a compressed file. Unpack it, as with `tar xf`, and give what it holds.",
+    Format(rb"GGUF", refusal=FOREIGN.format("a GGUF")),
+    Format(rb"\x80[\x02-\x05]", refusal=FOREIGN.format("a PyTorch or pickle")),
+    Format(rb'....\0\0\0\0\{"', refusal=FOREIGN.format("a safetensors")),
+    Format(rb"....TFL3", refusal=FOREIGN.format("a TensorFlow Lite")),
+    Format(rb"\x08.(\x12(\0|.[A-Za-z][\w .+-]{2,}))?[\x1a\x22\x28\x32\x3a]", refusal=FOREIGN.format("an ONNX")),
+    MLMODEL := Format(rb"\x08[\x01-\x7f][\x12\x50\x80-\xff]", "mlmodel", SpecReader.read_model, ".mlmodel"),
+    Format(r"program\s*\(", "mil", MilReader.read_text),
+    SAVED_REPORT := Format(r"\{", "report", read_json),
+    Format(
+        r"## CoreML Profile|=== .* ===\r?\n",
+        refusal="is this tool's Markdown or text, which is for reading. Give the model, or a report kept with --save.",
     ),
-    Format.refused(FileHeader.starting(rb"GGUF"), FOREIGN.format("a GGUF")),
-    Format.refused(FileHeader.starting(rb"\x80[\x02-\x05]"), FOREIGN.format("a PyTorch or pickle")),
-    Format.refused(FileHeader.starting(rb'....\0\0\0\0\{"'), FOREIGN.format("a safetensors")),
-    Format.refused(FileHeader.starting(rb"....TFL3"), FOREIGN.format("a TensorFlow Lite")),
-    Format.refused(
-        FileHeader.starting(rb"\x08.(\x12(\0|.[A-Za-z][\w .+-]{2,}))?[\x1a\x22\x28\x32\x3a]"), FOREIGN.format("an ONNX")
-    ),
-    MLMODEL := Format(
-        "mlmodel",
-        FileHeader.starting(rb"\x08[\x01-\x7f][\x12\x50\x80-\xff]"),
-        lambda path: SpecReader.read_model(Files.of(path)),
-        suffix=".mlmodel",
-    ),
-    Format("mil", FileHeader.saying(r"program\s*\("), lambda path: MilReader.read_text(Files.of(path))),
-    SAVED_REPORT := Format("report", FileHeader.saying(r"\{"), read_json),
-    Format.refused(
-        FileHeader.saying(r"## CoreML Profile|=== .* ===\r?\n"),
-        "is this tool's Markdown or text, which is for reading. Give the model, or a report kept with --save.",
-    ),
-    Format.refused(FileHeader.saying("```"), "starts with a Markdown fence. Save only what stands between the fences."),
-    Format.refused(FileHeader.saying(r"(?i)<!doctype|<html"), "is a web page. Download the raw file instead."),
+    Format("```", refusal="starts with a Markdown fence. Save only what stands between the fences."),
+    Format(r"(?i)<!doctype|<html", refusal="is a web page. Download the raw file instead."),
 )
 MODEL_SUFFIXES = [format.suffix for format in FORMATS if format.suffix]
 
@@ -2999,19 +2968,15 @@ class FolderSearch:
         if path.suffix.lower() in MODEL_SUFFIXES:  # Even a broken one, so that the user hears what is wrong with it.
             return True
         if found is MLMODEL:  # Its few opening bytes could as well be those of a raw tensor.
-            return self._reads(path)
+            with suppress(Exception):
+                return bool(SpecReader.read_model(Files.of(path)))
+            return False
         return bool(found and found.suffix)
-
-    @staticmethod
-    def _reads(path: Path) -> bool:
-        with suppress(ComputePlanError), reading(path.name):
-            return bool(SpecReader.read_model(Files.of(path)))
-        return False
 
     def _is_zipped_model(self, path: Path) -> bool:
         if path.suffix.lower() != ".zip":
             return False
-        with suppress(ComputePlanError), reading(path.name):
+        with suppress(Exception):
             if self.formats[path] is ZIP:
                 with Zip(path) as archive:
                     return archive.names_a_model()
@@ -4231,7 +4196,7 @@ class Dataflow:
         self.type_counts = Counter(node.type for node in function.nodes)
         self._names_by_mask: dict[int, list[str]] = {}
 
-    @functools.cached_property
+    @cached_property
     def readers(self) -> dict[str, list[Node]]:
         readers = defaultdict(list)
         for node in self.function.nodes:
@@ -4239,7 +4204,7 @@ class Dataflow:
                 readers[tensor.name].append(node)
         return readers
 
-    @functools.cached_property
+    @cached_property
     def bodies(self) -> dict[Node, list[Node]]:
         """The ops inside each loop and each branch. They follow it in the function's list."""
         bodies = defaultdict(list)
@@ -4255,13 +4220,13 @@ class Dataflow:
         test, *body = self.bodies[loop]
         start = loop.arg("loop_vars").ints
         limit = test.arg("y").ints
-        is_only_test = test.type == "less" and not self.readers[test.result.name]
+        is_only_test = test.type == "less" and not self.readers[test.name]
         has_step = any(node.type == "add" and node.arg("y").ints == (1,) for node in body)
         if is_only_test and has_step and start and limit:
             return max(limit[0] - start[0], 1)
         return None
 
-    @functools.cached_property
+    @cached_property
     def lineages(self) -> dict[str, Lineage]:
         # A nested block's own inputs have no maker. They, and a loop's results, may depend on anything.
         loop = Lineage(sum(self.bits.values()) | self.RANDOM_BIT, index_origin="while_loop")
@@ -4305,56 +4270,60 @@ class Dataflow:
             self._names_by_mask[mask] = sorted(name for name, bit in self.bits.items() if bit & mask)
         return self._names_by_mask[mask]
 
-    @functools.cached_property
+    @cached_property
     def state_values(self) -> set[str]:
         """The tensors that are written to a state, at once or after further updates."""
         written = set()
         for node in reversed(self.function.nodes):
             if node.type == "write_state":
                 written.add(node.arg("data").name)
-            elif node.type in ("slice_update", "cast") and node.result.name in written:
+            elif node.type in ("slice_update", "cast") and node.name in written:
                 written.add(node.arg("x").name)
         return written
 
     def data_operands(self, node: Node) -> list[Tensor]:
         """An op's operands, without the indices that may be int32: those of an inner slice, or of a state write."""
         is_inner_slice = node.type in ("slice_by_index", "slice_by_size") and len(self.function.nodes) > 1
-        if is_inner_slice or (node.type == "slice_update" and node.result.name in self.state_values):
+        if is_inner_slice or (node.type == "slice_update" and node.name in self.state_values):
             return [arg for name, arg in node.args.items() if name not in self.SLICE_INDICES and not arg.const]
         return node.operands
 
-    @functools.cached_property
+    @cached_property
     def slice_indices(self) -> set[str]:
         """The tensors that serve only to make the indices that data_operands leaves out."""
         used_as_data = set(self.function.outputs)
         indices = set()
         for node in reversed(self.function.nodes):
-            name = node.result.name
+            name = node.name
             is_only_index = self.readers[name] and name not in used_as_data
             if is_only_index and not node.result.is_float and node.type not in INDEX_MAKERS:
                 indices.add(name)
             else:
-                used_as_data.update(tensor.name for tensor in self.data_operands(node))
+                used_as_data.update(names_of(self.data_operands(node)))
         return indices
 
-    @functools.cached_property
+    @cached_property
     def only_reduced(self) -> set[str]:
         """The oversized tensors that end in a reduction, and in nothing else."""
         names: set[str] = set()
         for node in reversed(self.function.nodes):
-            name = node.result.name
+            name = node.name
             if node.result.longest_axis <= MAX_AXIS or name in self.function.outputs:
                 continue
-            if all(reader.type.startswith("reduce_") or reader.result.name in names for reader in self.readers[name]):
+            if all(reader.type.startswith("reduce_") or reader.name in names for reader in self.readers[name]):
                 names.add(name)
         return names
 
-    @functools.cached_property
+    @cached_property
     def conv1d_tensors(self) -> set[str]:
         convs = (node for node in self.function.nodes if node.type in ("conv", "conv_transpose"))
         return {tensor.name for node in convs for tensor in node.activations if len(tensor.shape) == 3}
 
-    def source(self, tensor: Tensor) -> Node:
+    def source(self, reader: Node, parameter: str = "x") -> Node:
+        """The op that made the values of another op's argument."""
+        return self.maker(reader.arg(parameter))
+
+    def maker(self, tensor: Tensor) -> Node:
         """The op that made a tensor's values, looking through a few ops that only cut or relabel them.
 
         For an input or a constant, that is an op with no type.
@@ -4382,9 +4351,9 @@ class Modules:
         lookups = {module for node, module in weighted if node.type == "gather"}
         for node, module in weighted:
             if module or any(tensor.const and tensor.is_float and tensor.size > 1 for tensor in node.args.values()):
-                self.places[node.result.name] = module
+                self.places[node.name] = module
             if module and (node.type == "gather" or module not in lookups):  # A tied head only borrows its weight.
-                self.owners.add(node.result.name)
+                self.owners.add(node.name)
         for node in nodes:
             if node.type in ("reduce_mean", "reduce_sum", "reduce_sum_square"):
                 self._place_norm(node, flow)
@@ -4394,12 +4363,12 @@ class Modules:
         """A norm that is written out ends in a `mul` by its weight. Its input may be nearer, but is another module."""
         node = reduction
         for _ in range(6):
-            readers = flow.readers[node.result.name]
-            if len(readers) != 1 or node.result.name in self.places:
+            readers = flow.readers[node.name]
+            if len(readers) != 1 or node.name in self.places:
                 break
             node = readers[0]
-        if node.type == "mul" and node.result.name in self.owners:
-            self.places.setdefault(reduction.result.name, self.places[node.result.name])
+        if node.type == "mul" and node.name in self.owners:
+            self.places.setdefault(reduction.name, self.places[node.name])
 
     def _own_module(self, node: Node) -> str | None:
         for tensor in node.args.values():
@@ -4417,11 +4386,11 @@ class Modules:
             name = pending.popleft()
             node = flow.makers[name]
             makers = [flow.makers[tensor.name] for tensor in node.operands if tensor.name in flow.makers]
-            readers = [reader for tensor in node.outputs for reader in flow.readers[tensor.name]]
+            readers = flatten(flow.readers[tensor.name] for tensor in node.outputs)
             for neighbour in makers + readers:
-                if neighbour.result.name and neighbour.result.name not in self.places:
-                    self.places[neighbour.result.name] = self.places[name]
-                    pending.append(neighbour.result.name)
+                if neighbour.name and neighbour.name not in self.places:
+                    self.places[neighbour.name] = self.places[name]
+                    pending.append(neighbour.name)
 
 
 class Edges:
@@ -4431,56 +4400,55 @@ class Edges:
     INDEX_OPS = ("cast", "greater_equal", "less", "add", "select", "reshape", "squeeze", "expand_dims", "identity")
 
     def __init__(self, flow: Dataflow) -> None:
+        self.flow = flow
         self.function = flow.function
-        self.positions: set[int] = set()
+        self.nodes: set[Node] = set()
         self.table_rows: dict[str, int] = {}  # For each input that feeds a lookup, the rows of its table.
         self._find_lookups()
         self._find_boundary_ops()
-        self._find_slice_indices(flow)
+        self._find_slice_indices()
 
     def _find_lookups(self) -> None:
-        makers: dict[str, int | None] = {feature.name: None for feature in self.function.inputs}
-        for position, node in enumerate(self.function.nodes):
-            if node.type != "gather" and node.type not in self.INDEX_OPS:
-                continue
-            names = [tensor.name for tensor in node.operands]
-            if not names or not all(name in makers for name in names):
+        indices = set(names_of(self.function.inputs))
+        for node in self.function.nodes:
+            if not node.operands or any(tensor.name not in indices for tensor in node.operands):
                 continue
             table = node.arg("x")
-            if node.type != "gather":
-                makers[node.result.name] = position
-            elif table.const and len(table.shape) == 2 and table.is_float:
-                self.positions.add(position)
-                self._walk_to_inputs(names, makers, table.shape[0] or 1)
+            if node.type in self.INDEX_OPS:
+                indices.add(node.name)
+            elif node.type == "gather" and table.const and len(table.shape) == 2 and table.is_float:
+                self._walk_to_inputs(node, table.shape[0] or 1)
 
-    def _walk_to_inputs(self, pending: list[str], makers: dict[str, int | None], rows: int) -> None:
+    def _walk_to_inputs(self, lookup: Node, rows: int) -> None:
+        self.nodes.add(lookup)
+        pending = list(lookup.operands)
         while pending:
-            name = pending.pop()
-            maker = makers[name]
+            name = pending.pop().name
+            maker = self.flow.makers.get(name)
             if maker is None:
-                self.table_rows[name] = min(rows, self.table_rows.get(name, 1 << 31))
-            elif maker not in self.positions:
-                self.positions.add(maker)
-                pending += [tensor.name for tensor in self.function.nodes[maker].operands]
+                self.table_rows[name] = min(rows, self.table_rows.get(name, rows))
+            elif maker not in self.nodes:
+                self.nodes.add(maker)
+                pending += maker.operands
 
     def _find_boundary_ops(self) -> None:
         function = self.function
-        boundary = {feature.name for feature in function.inputs}.union(function.outputs)
+        boundary = set(names_of(function.inputs)).union(function.outputs)
         boundary.update(node.arg("probabilities").name for node in function.nodes if node.type == "classify")
         pixels = {feature.name for feature in function.inputs if feature.is_image}
-        for position, node in enumerate(function.nodes):
+        for node in function.nodes:
             if node.type in ("mul", "add") and node.arg("x").name in pixels and node.arg("y").const:
-                pixels.add(node.result.name)
-                boundary.add(node.result.name)
-                self.positions.add(position)
+                pixels.add(node.name)
+                boundary.add(node.name)
+                self.nodes.add(node)
             elif node.type in ("cast", "classify") and any(tensor.name in boundary for tensor in node.activations):
-                self.positions.add(position)
+                self.nodes.add(node)
 
-    def _find_slice_indices(self, flow: Dataflow) -> None:
+    def _find_slice_indices(self) -> None:
         """Indices that come from a flexible shape are not normal: a fixed shape would remove them."""
-        for position, node in enumerate(self.function.nodes):
-            if node.result.name in flow.slice_indices and flow.lineage(node.outputs).origin != FROM_SHAPE:
-                self.positions.add(position)
+        for node in self.function.nodes:
+            if node.name in self.flow.slice_indices and self.flow.lineage(node.outputs).origin != FROM_SHAPE:
+                self.nodes.add(node)
 
 
 class MainPath:
@@ -4491,7 +4459,7 @@ class MainPath:
         makers: dict[str, list[Op]] = defaultdict(list)
         sources = {}
         for node, op in ops.items():
-            sources[op] = [maker for tensor in node.operands for maker in makers[tensor.name]]
+            sources[op] = flatten(makers[tensor.name] for tensor in node.operands)
             if node.type != "shape":  # A shape carries none of its tensor's values.
                 for tensor in node.outputs:
                     makers[tensor.name] = [op, *map(ops.__getitem__, flow.bodies.get(node, ()))]
@@ -4546,6 +4514,7 @@ class OpInContext:
         self.node = node
         self.flow = flow
         self.type = node.type
+        self.arg = node.arg
         self.tensors = flow.data_operands(node) + node.outputs
 
     def of_dtype(self, dtype: str) -> list[Tensor]:
@@ -4558,7 +4527,7 @@ class OpInContext:
 
     @property
     def stride(self) -> int:
-        return max(self.node.arg("strides").ints, default=1)
+        return max(self.arg("strides").ints, default=1)
 
     def role(self, tensor: Tensor) -> str:
         return "Its output" if tensor in self.node.outputs else "Its input"
@@ -4575,45 +4544,46 @@ class Offence(NamedTuple):
     extent: int | None = None
 
 
-class RefusalTests:
+class RefusalTests(OpInContext):
     """The static check's test of each rule. A test returns the offence, or None."""
 
-    @staticmethod
-    def op_type(op: OpInContext) -> Offence:
-        tensors = [tensor for tensor in op.tensors if "int" in tensor.dtype] or op.tensors
-        shape = op.node.arg("x").shape
-        axis = next(iter(op.node.arg("axis").ints), 0)
+    def offences(self) -> dict[Advice, Offence]:
+        if self.type in OP_RULES:
+            return {OP_RULES[self.type]: self.op_type()}
+        return {rule: offence for rule, test in REFUSAL_TESTS.items() if (offence := test(self))}
+
+    def op_type(self) -> Offence:
+        tensors = [tensor for tensor in self.tensors if "int" in tensor.dtype] or self.tensors
+        shape = self.arg("x").shape
+        axis = next(iter(self.arg("axis").ints), 0)
         extent = shape[axis] if -len(shape) <= axis < len(shape) else None
         figures = {"length": str(extent)} if extent else {}
-        if mode := op.node.arg("mode").word:
+        if mode := self.arg("mode").word:
             figures[mode] = ""
-        origin = op.flow.lineage(tensors).origin
+        origin = self.flow.lineage(tensors).origin
         if origin == FROM_CONSTANTS:  # Constant indices don't make its result a constant.
-            origin = op.flow.lineage(op.tensors).origin
-        return Offence(OP_RULES[op.type].why, tensors, origin, figures, extent)
+            origin = self.flow.lineage(self.tensors).origin
+        return Offence(OP_RULES[self.type].why, tensors, origin, figures, extent)
 
-    @classmethod
-    def fp32(cls, op: OpInContext) -> Offence | None:
-        tensors = op.of_dtype("fp32")
-        if not tensors or op.type in FP32_PASSING_OPS:
+    def fp32(self) -> Offence | None:
+        tensors = self.of_dtype("fp32")
+        if not tensors or self.type in FP32_PASSING_OPS:
             return None
-        detail = f"{op.role(tensors[0])} is {tensors[0].text}. {FP32.why}"
-        for name, tensor in op.node.args.items():
-            if cls._may_overflow_fp16(tensor, op.type):
+        detail = f"{self.role(tensors[0])} is {tensors[0].text}. {FP32.why}"
+        for name, tensor in self.node.args.items():
+            if self._may_overflow_fp16(tensor):
                 return Offence(detail, tensors, figures={"large_constant": name})
         return Offence(detail, tensors)
 
-    @staticmethod
-    def _may_overflow_fp16(tensor: Tensor, op_type: str) -> bool:
+    def _may_overflow_fp16(self, tensor: Tensor) -> bool:
         """We read only scalars. Of the larger constants, one that is added or selected may be a mask."""
         if tensor.number is not None:
             return FP16_MAX < abs(tensor.number) < FP16_INFINITY_FROM
         is_table = tensor.const and tensor.is_float and sum(axis != 1 for axis in tensor.shape) > 1
-        return is_table and op_type in ("add", "sub", "select", "scaled_dot_product_attention")
+        return is_table and self.type in ("add", "sub", "select", "scaled_dot_product_attention")
 
-    @staticmethod
-    def per_block(op: OpInContext) -> Offence | None:
-        for tensor in op.node.args.values():
+    def per_block(self) -> Offence | None:
+        for tensor in self.node.args.values():
             if tensor.per_block:
                 marks = {"since": "0.2.0" if "palette" in tensor.storage else ""}
                 if tensor.channel_scaled:
@@ -4621,77 +4591,70 @@ class RefusalTests:
                 return Offence(f"Its weight is stored as {tensor.storage}. {PER_BLOCK.why}", [tensor], figures=marks)
         return None
 
-    @staticmethod
-    def int32(op: OpInContext) -> Offence | None:
-        tensors = op.of_dtype("int32")
+    def int32(self) -> Offence | None:
+        tensors = self.of_dtype("int32")
         if not tensors:
             return None
-        tensors = [tensor for tensor in tensors if tensor in op.node.outputs] or tensors
-        fact = f"{op.role(tensors[0])} is {tensors[0].text}."
-        if op.node.result.name in op.flow.slice_indices:
+        tensors = [tensor for tensor in tensors if tensor in self.node.outputs] or tensors
+        fact = f"{self.role(tensors[0])} is {tensors[0].text}."
+        if self.node.name in self.flow.slice_indices:
             fact = "It computes the int32 indices of a slice or a cache write."
-        return Offence(f"{fact} {INT32.why}", tensors, op.flow.lineage(tensors).origin)
+        return Offence(f"{fact} {INT32.why}", tensors, self.flow.lineage(tensors).origin)
 
-    @staticmethod
-    def gather_indices(op: OpInContext) -> Offence | None:
-        indices = op.node.arg("indices")
-        if op.type != "gather" or indices.dtype != "int16":
+    def gather_indices(self) -> Offence | None:
+        indices = self.arg("indices")
+        if self.type != "gather" or indices.dtype != "int16":
             return None
-        return Offence(GATHER_INDICES.why, [indices], op.flow.lineage([indices]).origin)
+        return Offence(GATHER_INDICES.why, [indices], self.flow.lineage([indices]).origin)
 
     @staticmethod
     def _length_figures(length: int) -> dict[str, str]:
         return {"length": f"{length:,}", "pieces": f"{math.ceil(length / MAX_SIDE_BEFORE_M4):,}"}
 
-    @classmethod
-    def long_axis(cls, op: OpInContext) -> Offence | None:
-        tensors = op.longer_than(MAX_AXIS)
+    def long_axis(self) -> Offence | None:
+        tensors = self.longer_than(MAX_AXIS)
         if not tensors:
             return None
         length = tensors[0].longest_axis
-        origin = op.flow.lineage(tensors).axis_origin
-        figures = cls._length_figures(length)
-        if origin in RELABELLING_OPS and all(tensor.name in op.flow.only_reduced for tensor in tensors):
+        origin = self.flow.lineage(tensors).axis_origin
+        figures = self._length_figures(length)
+        if origin in RELABELLING_OPS and all(tensor.name in self.flow.only_reduced for tensor in tensors):
             figures["flattened"] = ""
-        if HEAVY_OP.search(op.type) and tensors[0] in op.node.operands:
+        if HEAVY_OP.search(self.type) and tensors[0] in self.node.operands:
             figures["long input"] = ""
-        detail = f"{op.role(tensors[0])} has an axis of {length:,}. The ANE allows {MAX_AXIS:,}."
+        detail = f"{self.role(tensors[0])} has an axis of {length:,}. The ANE allows {MAX_AXIS:,}."
         return Offence(detail, tensors, origin, figures)
 
-    @classmethod
-    def long_side(cls, op: OpInContext) -> Offence | None:
+    def long_side(self) -> Offence | None:
         """What needs an M4. The last two axes are the height and the width, but a 1-D conv has its channels there."""
-        for tensor in op.longer_than(MAX_SIDE_BEFORE_M4):
-            if op.type == "linear" and tensor is op.node.result:  # Its outputs are channels.
+        for tensor in self.longer_than(MAX_SIDE_BEFORE_M4):
+            if self.type == "linear" and tensor is self.node.result:  # Its outputs are channels.
                 continue
-            sides = tensor.shape[-1:] if tensor.name in op.flow.conv1d_tensors else tensor.shape[-2:]
+            sides = tensor.shape[-1:] if tensor.name in self.flow.conv1d_tensors else tensor.shape[-2:]
             length = max(side or 1 for side in sides)
-            if length > MAX_SIDE_BEFORE_M4 and not op.longer_than(MAX_AXIS):
-                detail = f"{op.role(tensor)} is {tensor.text}."
-                figures = {"side": detail, **cls._length_figures(length)}
-                if op.type == "linear" and length == sides[-1]:
+            if length > MAX_SIDE_BEFORE_M4 and not self.longer_than(MAX_AXIS):
+                detail = f"{self.role(tensor)} is {tensor.text}."
+                figures = {"side": detail, **self._length_figures(length)}
+                if self.type == "linear" and length == sides[-1]:
                     figures["long input"] = ""
                 return Offence(detail, [tensor], figures=figures)
         return None
 
-    @staticmethod
-    def long_matmul(op: OpInContext) -> Offence | None:
-        if op.type != "matmul" or (length := FlopCount.inner_axis(op.node)) < REFUSED_INNER_AXIS:
+    def long_matmul(self) -> Offence | None:
+        if self.type != "matmul" or (length := FlopCount.inner_axis(self.node)) < REFUSED_INNER_AXIS:
             return None
         figures = {"inner_axis": f"{length:,}", "matmuls": f"{math.ceil(length / MAX_SIDE_BEFORE_M4):,}"}
         detail = f"Its inner axis is {length:,} long. The ANE allows {MAX_INNER_AXIS:,}."
-        return Offence(detail, op.node.operands, figures=figures)
+        return Offence(detail, self.node.operands, figures=figures)
 
-    @classmethod
-    def large_kernel(cls, op: OpInContext) -> Offence | None:
-        return cls.kernel_past_limit(op) if op.stride == 1 else None
+    def large_kernel(self) -> Offence | None:
+        return self.kernel_past_limit() if self.stride == 1 else None
 
-    @staticmethod
-    def kernel_past_limit(op: OpInContext) -> Offence | None:
+    def kernel_past_limit(self) -> Offence | None:
         """At any stride, though the limit is known only for a stride of 1."""
-        if op.type != "conv":
+        if self.type != "conv":
             return None
-        weight = op.node.arg("weight")
+        weight = self.arg("weight")
         kernel = [size or 1 for size in weight.shape[2:]]
         height, width = [1, 1, *kernel][-2:]
         if width > MAX_KERNEL_WIDTH and (height, width) not in OTHER_KERNELS:
@@ -4703,20 +4666,19 @@ class RefusalTests:
         convs = math.prod(math.ceil(size / MAX_KERNEL_WIDTH) for size in kernel)
         return Offence(detail, [weight], figures={"kernel": "x".join(map(str, kernel)), "convs": str(convs)})
 
-    @classmethod
-    def wide_pool(cls, op: OpInContext) -> Offence | None:
-        if op.type != "max_pool":
+    def wide_pool(self) -> Offence | None:
+        if self.type != "max_pool":
             return None
-        kernel = op.node.arg("kernel_sizes")
+        kernel = self.arg("kernel_sizes")
         width = (1, *kernel.ints)[-1]
-        x = op.node.arg("x")
-        is_global = x.shape[-1:] == (width,) and op.node.result.shape[-1:] == (1,)
+        x = self.arg("x")
+        is_global = x.shape[-1:] == (width,) and self.node.result.shape[-1:] == (1,)
         if width <= MAX_POOL_WIDTH or width in OTHER_POOL_WIDTHS or is_global:
             return None
         figures = {"since": "0.3.0" if x.shape[-1:] == (width,) else ""}  # Any such pool was taken for a global one.
-        keeps_size = x.shape == op.node.result.shape and all(size % 2 for size in kernel.ints)
+        keeps_size = x.shape == self.node.result.shape and all(size % 2 for size in kernel.ints)
         if keeps_size and width < MAX_AXIS:
-            figures |= {"kernel": "x".join(map(str, kernel.ints)), "pools": cls._pool_chain(kernel.ints)}
+            figures |= {"kernel": "x".join(map(str, kernel.ints)), "pools": self._pool_chain(kernel.ints)}
         return Offence(f"Its kernel is {width} wide. The ANE allows {MAX_POOL_WIDTH}.", [kernel], figures=figures)
 
     @staticmethod
@@ -4734,7 +4696,7 @@ class RefusalTests:
 
 
 # An op is judged by its type first, and then by these in turn.
-REFUSAL_TESTS: dict[Advice, Callable[[OpInContext], Offence | None]] = {
+REFUSAL_TESTS: dict[Advice, Callable[[RefusalTests], Offence | None]] = {
     FP32: RefusalTests.fp32,
     PER_BLOCK: RefusalTests.per_block,
     INT32: RefusalTests.int32,
@@ -4746,129 +4708,102 @@ REFUSAL_TESTS: dict[Advice, Callable[[OpInContext], Offence | None]] = {
 }
 
 
-class PatternTests:
+class PatternTests(OpInContext):
     """The tests of the suspects and precision risks that lie in one op. A test returns what it saw, or None."""
 
-    @staticmethod
-    def concat_state(op: OpInContext) -> str | None:
-        state = op.node.arg("input").name
-        concat = op.flow.source(op.node.arg("data"))
-        for member in map(op.flow.source, concat.operands if concat.type == "concat" else ()):
+    def concat_state(self) -> str | None:
+        state = self.arg("input").name
+        concat = self.flow.source(self.node, "data")
+        for member in map(self.flow.maker, concat.operands if concat.type == "concat" else ()):
             if member.type == "read_state" and member.arg("input").name == state:
                 return f'The state "{state}" is written by `concat`.'
         return None
 
-    @staticmethod
-    def long_stride(op: OpInContext) -> str | None:
-        return f"It has a stride of {op.stride}." if op.stride > MAX_TRANSPOSE_STRIDE else None
+    def long_stride(self) -> str | None:
+        return f"It has a stride of {self.stride}." if self.stride > MAX_TRANSPOSE_STRIDE else None
 
-    @staticmethod
-    def grouped_dilated(op: OpInContext) -> str | None:
-        groups = max(op.node.arg("groups").ints, default=1)
-        dilation = max(op.node.arg("dilations").ints, default=1)
-        is_depthwise = op.node.arg("weight").shape[1:2] == (1,)
+    def grouped_dilated(self) -> str | None:
+        groups = max(self.arg("groups").ints, default=1)
+        dilation = max(self.arg("dilations").ints, default=1)
+        is_depthwise = self.arg("weight").shape[1:2] == (1,)
         if groups > 1 and dilation > 1 and not is_depthwise:
             return f"It has {groups} groups and a dilation of {dilation}."
         return None
 
-    @staticmethod
-    def long_attention(op: OpInContext) -> str | None:
-        keys = (0, 0, *op.node.arg("key").shape)[-2] or 0
-        count = op.flow.type_counts[op.type]
+    def long_attention(self) -> str | None:
+        keys = (0, 0, *self.arg("key").shape)[-2] or 0
+        count = self.flow.type_counts[self.type]
         if keys >= LONG_KEYS and count > 1:
             return f"It has {keys:,} keys, and is one of {count} fused attention ops."
         return None
 
-    @classmethod
-    def sum_of_squares(cls, op: OpInContext) -> str | None:
-        square = op.node if op.type == "reduce_sum_square" else op.flow.source(op.node.arg("x"))
+    def sum_of_squares(self) -> str | None:
+        square = self.node if self.type == "reduce_sum_square" else self.flow.source(self.node)
         if square.type in ("add", "mul", "real_div") and len(square.operands) == 1:  # An epsilon, or a scale.
-            square = op.flow.source(square.operands[0])
-        x = square.arg("x")
-        y = square.arg("y")
+            square = self.flow.maker(square.operands[0])
         is_square = (
             square.type in ("square", "reduce_sum_square")
-            or (square.type == "pow" and y.number == 2)
-            or (square.type == "mul" and x == y)
+            or (square.type == "pow" and square.arg("y").number == 2)
+            or (square.type == "mul" and square.arg("x") == square.arg("y"))
         )
-        is_small = cls._is_bounded(x, op.flow) or cls._is_divided_by_its_peak(x, op.flow)
-        return "It adds up squares." if is_square and not is_small else None
+        maker = self.flow.source(square)
+        if not is_square or self._divides_by_its_peak(maker):
+            return None
+        if self._subtracts_its_own(maker, "reduce_mean"):  # A norm does that, and it keeps small values small.
+            maker = self.flow.source(maker)
+        return None if maker.type in BOUNDED_OPS else "It adds up squares."
 
-    @staticmethod
-    def _is_bounded(tensor: Tensor, flow: Dataflow) -> bool:
-        """Whether it is small by the op that made it. Subtracting its own mean, as a norm does, keeps it small."""
-        maker = flow.source(tensor)
-        mean = flow.source(maker.arg("y"))
-        if maker.type == "sub" and mean.type == "reduce_mean" and mean.arg("x") == maker.arg("x"):
-            maker = flow.source(maker.arg("x"))
-        return maker.type in BOUNDED_OPS
+    def _subtracts_its_own(self, node: Node, reduction_type: str) -> bool:
+        """Whether an op is `x - reduction(x)`."""
+        reduction = self.flow.source(node, "y")
+        return node.type == "sub" and reduction.type == reduction_type and reduction.arg("x") == node.arg("x")
 
-    @classmethod
-    def log_sum_exp(cls, op: OpInContext) -> str | None:
-        x = op.node.arg("x")
-        count = max(x.size / op.node.result.size, 1)
+    def log_sum_exp(self) -> str | None:
+        count = max(self.arg("x").size / self.node.result.size, 1)
         if count > FP16_MAX:
             return f"Over {count:,.0f} values, its sum can overflow fp16 even if none is above 0."
-        if cls._has_its_maximum_subtracted(x, op.flow):
+        if self._subtracts_its_own(self.flow.source(self.node), "reduce_max"):
             return None
         return f"Over {count:,.0f} values, its sum overflows fp16 once they pass {math.log(FP16_MAX / count):.1f}."
 
-    @staticmethod
-    def _has_its_maximum_subtracted(tensor: Tensor, flow: Dataflow) -> bool:
-        guard = flow.source(tensor)
-        peak = flow.source(guard.arg("y"))
-        return guard.type == "sub" and peak.type == "reduce_max" and peak.arg("x") == guard.arg("x")
-
-    @staticmethod
-    def _is_divided_by_its_peak(tensor: Tensor, flow: Dataflow) -> bool:
-        """Whether it is `x / max(abs(x))`, whose values lie between -1 and 1."""
-        guard = flow.source(tensor)
-        peak = flow.source(guard.arg("y"))
+    def _divides_by_its_peak(self, node: Node) -> bool:
+        """Whether an op is `x / max(abs(x))`, whose values lie between -1 and 1."""
+        peak = self.flow.source(node, "y")
         if peak.type in ("maximum", "clip", "add"):  # These keep a divisor away from zero.
-            peak = flow.source(peak.arg("x"))
-        magnitude = flow.source(peak.arg("x"))
-        has_that_form = (guard.type, peak.type, magnitude.type) == ("real_div", "reduce_max", "abs")
-        return has_that_form and magnitude.arg("x") == guard.arg("x")
+            peak = self.flow.source(peak)
+        magnitude = self.flow.source(peak)
+        has_that_form = (node.type, peak.type, magnitude.type) == ("real_div", "reduce_max", "abs")
+        return has_that_form and magnitude.arg("x") == node.arg("x")
 
-    @staticmethod
-    def infinite_mask(op: OpInContext) -> str | None:
-        for tensor in op.node.args.values():
+    def infinite_mask(self) -> str | None:
+        for tensor in self.node.args.values():
             if abs(tensor.number or 0) >= FP16_INFINITY_FROM:
                 return f"It multiplies by {tensor.number:.2g}."
         return None
 
-    @staticmethod
-    def masked_attention(op: OpInContext) -> str | None:
-        return "It has a mask." if "attn_mask" in op.node.args else None
+    def masked_attention(self) -> str | None:
+        return "It has a mask." if "attn_mask" in self.node.args else None
 
-    @classmethod
-    def softplus(cls, op: OpInContext) -> str | None:
-        is_safe = cls._upper_bound(op.node.arg("x"), op.flow) <= MAX_SOFTPLUS_INPUT
-        return None if is_safe else f"Nothing keeps its input under {MAX_SOFTPLUS_INPUT:.3f}."
-
-    @staticmethod
-    def _upper_bound(tensor: Tensor, flow: Dataflow) -> float:
-        maker = flow.source(tensor)
+    def softplus(self) -> str | None:
+        maker = self.flow.source(self.node)
         floor = maker.arg("y").number if maker.type == "maximum" else None
         if maker.type == "relu" or (floor is not None and floor <= MAX_SOFTPLUS_INPUT):
-            maker = flow.source(maker.arg("x"))  # That was the lower half of a clamp.
-        bounds = [maker.arg("beta")] if maker.type == "clip" else []
-        if maker.type == "minimum":
-            bounds = list(maker.args.values())
-        numbers = [bound.number for bound in bounds if bound.number is not None]
-        return min(numbers, default=BOUNDED_OPS.get(maker.type, math.inf))
+            maker = self.flow.source(maker)  # That was the lower half of a clamp.
+        bounds = {"clip": [maker.arg("beta")], "minimum": maker.args.values()}.get(maker.type, ())
+        numbers = (bound.number for bound in bounds if bound.number is not None)
+        if min(numbers, default=BOUNDED_OPS.get(maker.type, math.inf)) <= MAX_SOFTPLUS_INPUT:
+            return None
+        return f"Nothing keeps its input under {MAX_SOFTPLUS_INPUT:.3f}."
 
-    @staticmethod
-    def channel_scale(op: OpInContext) -> str | None:
-        is_scaled = any(tensor.channel_scaled for tensor in op.node.args.values())
+    def channel_scale(self) -> str | None:
+        is_scaled = any(tensor.channel_scaled for tensor in self.node.args.values())
         return "Its weight was made with `enable_per_channel_scale=True`." if is_scaled else None
 
-    @staticmethod
-    def slow_stream(op: OpInContext) -> str | None:
-        weight = op.node.arg("y" if op.type == "matmul" else "weight")
+    def slow_stream(self) -> str | None:
+        weight = self.arg("y" if self.type == "matmul" else "weight")
         if not weight.const or weight.storage or weight.dtype != "fp16":
             return None
-        outputs = count_values(op.node.result.shape[-1:] if op.type == "matmul" else weight.shape[:1])
+        outputs = count_values(self.node.result.shape[-1:] if self.type == "matmul" else weight.shape[:1])
         core_bytes = math.ceil(outputs / ANE_CORES) * 2 * weight.size / outputs
         multiple = round(core_bytes / SLOW_STREAM_BYTES)
         if multiple and abs(core_bytes - multiple * SLOW_STREAM_BYTES) <= SLOW_STREAM_MARGIN:
@@ -4877,7 +4812,7 @@ class PatternTests:
 
 
 # For each suspect, precision risk or note that lies in one op: the op types that can have it, and its test.
-PATTERN_TESTS: dict[Advice, tuple[Sequence[str], Callable[[OpInContext], str | None]]] = {
+PATTERN_TESTS: dict[Advice, tuple[Sequence[str], Callable[[PatternTests], str | None]]] = {
     CONCAT_STATE: (["write_state"], PatternTests.concat_state),
     LONG_STRIDE: (["conv_transpose"], PatternTests.long_stride),
     CHANNEL_SCALE: ([*LAYERS, "conv_transpose", "gather"], PatternTests.channel_scale),
@@ -4914,19 +4849,19 @@ class StaticCheck:
         return graph.weight_bytes > MAX_WEIGHT_BYTES and not graph.is_placed
 
     def run(self) -> None:
-        edges = Edges(self.flow).positions
-        for position, (op, node) in enumerate(self.nodes.items()):
-            op.edge = position in edges
+        edges = Edges(self.flow).nodes
+        for op, node in self.nodes.items():
+            op.edge = node in edges
             op.flops = FlopCount.of(node)
-            context = OpInContext(node, self.flow)
+            context = RefusalTests(node, self.flow)
             self._note_chip(op, context)
             self._judge(op, context)
-            if context.stride != 1 and RefusalTests.kernel_past_limit(context):
+            if context.stride != 1 and context.kernel_past_limit():
                 self.graph.strided_large_kernels += 1
             if op.is_off_ane or op.needs_chip:
                 self._locate(op)
         self.graph.unsized_ops = sum(map(self._is_unsized, self.nodes.values()))
-        self.graph.leaders = self._leaders()
+        self._find_leaders()
         self._find_patterns()
         if self.function.largest_shapes:
             self._check_largest(Dataflow(self.function.with_shapes(self.function.largest_shapes)))
@@ -4949,9 +4884,9 @@ class StaticCheck:
     def _is_unsized(node: Node) -> bool:
         return any(None in tensor.shape for tensor in node.activations)
 
-    def _note_chip(self, op: Op, context: OpInContext) -> None:
-        long_side = RefusalTests.long_side(context)
-        chip = M4.name if long_side else next((chip.name for chip in CHIPS if op.type in chip.op_types), None)
+    def _note_chip(self, op: Op, context: RefusalTests) -> None:
+        long_side = context.long_side()
+        chip = M4.name if long_side else first_of(chip.name for chip in CHIPS if op.type in chip.op_types)
         if op.ane_supported and self.graph.model.machine.is_older_than(chip):
             return  # Core ML says that an older chip runs it after all.
         op.needs_chip = chip
@@ -4962,14 +4897,8 @@ class StaticCheck:
         for name, value in offence.figures.items():
             self.graph.mark(op, name, value)
 
-    @staticmethod
-    def _offences(context: OpInContext) -> dict[Advice, Offence]:
-        if context.type in OP_RULES:
-            return {OP_RULES[context.type]: RefusalTests.op_type(context)}
-        return {rule: offence for rule, test in REFUSAL_TESTS.items() if (offence := test(context))}
-
-    def _judge(self, op: Op, context: OpInContext) -> None:
-        offences = self._offences(context)
+    def _judge(self, op: Op, context: RefusalTests) -> None:
+        offences = context.offences()
         if not self.graph.is_planned:
             op.ane_supported = not offences
         elif offences and not self.is_placed:  # An empty plan says nothing, so our refusals stand.
@@ -5002,14 +4931,14 @@ class StaticCheck:
         if not message:
             is_too_old = self.is_placed and self.graph.model.machine.is_older_than(op.needs_chip)
             return next(iter(guesses), NEWER_CHIP if is_too_old else None)
-        rule = next((rule for rule in RULES if rule.message and re.search(rule.message, message)), None)
+        rule = first_of(rule for rule in RULES if rule.message and re.search(rule.message, message))
         if op.type in OP_RULES and rule in (INT32, UNSUPPORTED_OP):  # An argmax is int32 by nature.
             return OP_RULES[op.type]
         if rule is UNRESOLVED_INPUT and guesses[:1] == [INT32]:
             return INT32
         return rule
 
-    @functools.cached_property
+    @cached_property
     def _modules(self) -> Modules:
         return Modules(self.flow)
 
@@ -5018,28 +4947,21 @@ class StaticCheck:
             op.module = self._modules.places.get(op.output)
             op.in_module = op.output in self._modules.owners
 
-    def _leaders(self) -> dict[str, str]:
-        """Map each int32 op that only serves a refused op, such as a scatter, to that op: its leader.
-
-        Fixing the leader removes such an op too, so the two are one cause. Both are given by their output names.
-        """
-        refused = [op for op in self.nodes if op.is_refused]
-        first_ops = {self.nodes[op]: op for op in refused if op.type in OP_RULES}
-        in_loop = next((op for op in first_ops.values() if op.origin == "while_loop"), None)
-        leaders = dict(first_ops)
-        integer_ops = [op for op in refused if op.rule in (INT32.name, GATHER_INDICES.name)]
-        for op in integer_ops:
-            node = self.nodes[op]
-            makers = (self.flow.makers.get(tensor.name) for tensor in node.operands if not tensor.is_float)
-            if leader := next((leaders[maker] for maker in makers if maker in leaders), None):
-                leaders[node] = leader
-            elif in_loop and op.origin == "while_loop":  # We can't follow a tensor from one step to the next.
-                leaders[node] = in_loop
-        for op in reversed(integer_ops):
-            readers = self.flow.readers[op.output or ""]
-            if readers and all(reader in leaders for reader in readers):
-                leaders.setdefault(self.nodes[op], leaders[readers[0]])
-        return {node.result.name: op.output or "" for node, op in leaders.items() if node not in first_ops}
+    def _find_leaders(self) -> None:
+        """An int32 op that uses a refused op's integers, or only makes its indices, is of that op's cause."""
+        leaders = self.graph.leaders
+        by_origin: dict[str | None, str] = {}
+        for op, node in self.nodes.items():
+            if op.is_refused and op.type in OP_RULES:
+                leaders[node.name] = node.name
+                if op.origin in (op.type, "while_loop"):
+                    by_origin[op.origin] = node.name
+        for op, node in reversed(self.nodes.items()):
+            if op.rule in (INT32.name, GATHER_INDICES.name):
+                served = [leaders.get(reader.name) for reader in self.flow.readers[node.name]]
+                leader = first_of(served) if all(served) else None
+                if leader := by_origin.get(op.origin, leader):
+                    leaders[node.name] = leader
 
     def _sighting(self, advice: Advice, details: dict[Op, str]) -> Sighting:
         first = next(iter(details))
@@ -5051,7 +4973,7 @@ class StaticCheck:
         for advice, (op_types, test) in PATTERN_TESTS.items():
             by_dtype: dict[str | None, dict[Op, str]] = defaultdict(dict)
             for op, node in self.nodes.items():
-                if node.type in op_types and (detail := test(OpInContext(node, self.flow))):
+                if node.type in op_types and (detail := test(PatternTests(node, self.flow))):
                     by_dtype[op.dtype][op] = detail
             sightings = [self._sighting(advice, details) for details in by_dtype.values()]
             if advice in RISKS:
@@ -5066,8 +4988,8 @@ class StaticCheck:
         for (op, default), largest in zip(self.nodes.items(), flow.function.nodes, strict=True):
             if self._is_unsized(largest) and not self._is_unsized(default):
                 return  # The largest shape stays unchecked.
-            for rule, offence in self._offences(OpInContext(largest, flow)).items():
-                if not op.edge and rule not in self._offences(OpInContext(default, self.flow)):
+            for rule, offence in RefusalTests(largest, flow).offences().items():
+                if not op.edge and rule not in RefusalTests(default, self.flow).offences():
                     found[rule][op] = offence.detail
                     self.graph.mark(op, rule.name)
         is_allowed = all(one.largest_shape in one.enumerated for one in self.function.inputs if len(one.enumerated) > 1)
@@ -5086,7 +5008,7 @@ class Route:
 
     def __init__(self, costs: Iterable[Mapping[str, float]], switch_ms: Mapping[str, float]) -> None:
         self.switch_ms = switch_ms
-        move_ms = functools.cache(self._move_ms)
+        move_ms = cache(self._move_ms)
         prices = {"": 0.0}  # Of the cheapest way so far, by the backend that it ends on.
         self.came_from: list[dict[str, str]] = []  # For each op and backend, the backend of the op before it.
         for cost in costs:
@@ -5221,15 +5143,15 @@ class Forecast:
         pairs = zip(self.ops, route.uses_ane(), strict=True)
         return Tally(op for op, is_on_ane in pairs if is_on_ane != (op.forecast == "ANE"))
 
-    @functools.cached_property
+    @cached_property
     def price(self) -> float:
         return self.route().price
 
-    @functools.cached_property
+    @cached_property
     def _all_fixed(self) -> Route:
         return self.route(self.ops.without_normal)
 
-    @functools.cached_property
+    @cached_property
     def is_close_call(self) -> bool:
         routes = (self.route(scale=scale) for scale in (self.RATE_ERROR, 1 / self.RATE_ERROR))
         return any(2 * self.moved(route).flops > self.ops.flops for route in routes)
@@ -5297,8 +5219,8 @@ class Sizing:
     stage: str
     function: str
     inputs: list[Feature]
-    default_shapes: dict[str, list[int | None]] | None = None
-    largest_shapes: dict[str, list[int | None]] | None = None
+    default_shapes: Shapes | None = None
+    largest_shapes: Shapes | None = None
     has_stored_integers: bool = False
 
 
@@ -5334,7 +5256,7 @@ class Reply:
 
     @property
     def ops(self) -> list[PlannedOp]:
-        return [op for function in self.functions for op in function.ops]
+        return flatten(function.ops for function in self.functions)
 
 
 class Mailbox:
@@ -5344,8 +5266,6 @@ class Mailbox:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.request = folder / "request.json"
-        self.reply = folder / "reply.json"
         self.log = folder / "log"
 
     @property
@@ -5357,15 +5277,22 @@ class Mailbox:
         # -u unbuffers C's stdout too, where Core ML's messages would otherwise be lost in a crash.
         return [sys.executable, "-u", str(script), WORKER_FLAG, str(self.folder)]
 
-    def post(self, path: Path, message: Request | Reply) -> None:
+    def _path(self, kind: type) -> Path:
+        return self.folder / f"{kind.__name__.lower()}.json"
+
+    def has(self, kind: type[Request | Reply]) -> bool:
+        return self._path(kind).exists()
+
+    def post(self, message: Request | Reply) -> None:
         """The file appears whole or not at all."""
-        draft = path.with_suffix(".draft")
+        draft = self.folder / "draft"
         draft.write_text(
             json.dumps(message, default=lambda value: str(value) if isinstance(value, Path) else vars(value))
         )
-        draft.replace(path)
+        draft.replace(self._path(type(message)))
 
-    def take(self, path: Path, kind: type[T]) -> T:
+    def take(self, kind: type[T]) -> T:
+        path = self._path(kind)
         message = Codec.decode(kind, json.loads(path.read_bytes()))
         path.unlink()
         return message
@@ -5390,7 +5317,7 @@ def import_coremltools() -> Any:
     frameworks = "torch torchvision torchaudio torchao executorch tensorflow transformers sklearn scipy xgboost"
     for name in frameworks.split():
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]
-    return importlib.import_module("coremltools")
+    return import_module("coremltools")
 
 
 class ShapeInference:
@@ -5405,15 +5332,15 @@ class ShapeInference:
 
     def __init__(self) -> None:
         self.ct = import_coremltools()
-        self.np = importlib.import_module("numpy")
-        loader: Any = importlib.import_module("coremltools.converters.mil.frontend.milproto.load")
-        self.loader = loader
-        self.load_inline_constant = loader._load_const_op
+        self.np = import_module("numpy")
+        self.loader: Any = import_module("coremltools.converters.mil.frontend.milproto.load")
+        self.types = self.loader.types
+        self.load_inline_constant = self.loader._load_const_op
         operation = self.ct.converters.mil.mil.Operation
         compute_values = operation._auto_val
 
         def compute_small_values(op: Any, output_types: Any) -> Any:
-            shapes = [kind.get_shape() for kind in output_types if self.loader.types.is_tensor(kind)]
+            shapes = [kind.get_shape() for kind in output_types if self.types.is_tensor(kind)]
             if op.op_type != "const" and any(map(self._is_large, shapes)):
                 return [None] * len(output_types)
             return compute_values(op, output_types)
@@ -5435,8 +5362,8 @@ class ShapeInference:
             if value.HasField("immediateValue") and not self._is_large(shape):
                 self.load_inline_constant(context, op)
                 return
-            builtin = self.loader.types.PROTO_TO_BUILTIN_TYPE[output.type.tensorType.dataType]
-            zeros = self.np.broadcast_to(self.np.zeros((), self.loader.types.nptype_from_builtin(builtin)), shape)
+            builtin = self.types.PROTO_TO_BUILTIN_TYPE[output.type.tensorType.dataType]
+            zeros = self.np.broadcast_to(self.np.zeros((), self.types.nptype_from_builtin(builtin)), shape)
             values = zeros
             if op.type == "const" and zeros.dtype.kind in "iu":
                 sizing.has_stored_integers = True
@@ -5459,7 +5386,7 @@ class ShapeInference:
 
     def fill(self, sizing: Sizing) -> None:
         """Each shape that can't be inferred stays None."""
-        self.loader._load_const_op = functools.partial(self._load_constant, sizing)
+        self.loader._load_const_op = partial(self._load_constant, sizing)
         try:
             spec = Protobuf.read(sizing.spec, "Model")
             for number in filter(None, sizing.stage.split(".")):
@@ -5473,7 +5400,7 @@ class ShapeInference:
         except Exception:
             return
 
-    def _shapes(self, spec: Any, name: str, inputs: Mapping[str, Sequence[int | None]]) -> dict[str, list[int | None]]:
+    def _shapes(self, spec: Any, name: str, inputs: Mapping[str, Sequence[int | None]]) -> Shapes:
         program = self.ct.proto.MIL_pb2.Program(version=1)
         function = program.functions[name]
         function.ParseFromString(spec.mlProgram.functions[name].SerializeToString())
@@ -5485,10 +5412,7 @@ class ShapeInference:
                     axis.constant.size = max(size, 1)
         loaded = self.loader.load_mil_proto(program, spec.specificationVersion).functions[name]
         tensors = [*loaded.inputs.values(), *self._outputs(loaded)]
-        return {tensor.name: self._known(tensor.shape) for tensor in tensors if self._is_tensor(tensor)}
-
-    def _is_tensor(self, variable: Any) -> bool:
-        return bool(self.loader.types.is_tensor(variable.sym_type))
+        return {tensor.name: self._known(tensor.shape) for tensor in tensors if self.types.is_tensor(tensor.sym_type)}
 
     def _outputs(self, block: Any) -> Iterator[Any]:
         for op in block.operations:
@@ -5504,7 +5428,7 @@ class NativeCoreML:
         self.ct = import_coremltools()
         if Words.version(self.ct.__version__) < (8, 2):
             raise ImportError(f"coremltools {self.ct.__version__} is older than 8.2")
-        importlib.import_module("coremltools.libcoremlpython")
+        import_module("coremltools.libcoremlpython")
 
     def compile(self, model: Compilation) -> str:
         if os.path.exists(model.compiled):
@@ -5539,12 +5463,12 @@ class NativeCoreML:
 
     def has_ane(self) -> bool | None:
         with suppress(Exception):
-            devices = importlib.import_module("coremltools.models.compute_device").MLComputeDevice
+            devices = import_module("coremltools.models.compute_device").MLComputeDevice
             return "ANE" in map(_device_name, devices.get_all_compute_devices())
         return None
 
     def load_plan(self, path: str, units: str) -> Any:
-        plans = importlib.import_module("coremltools.models.compute_plan").MLComputePlan
+        plans = import_module("coremltools.models.compute_plan").MLComputePlan
         return plans.load_from_path(path, compute_units=self.ct.ComputeUnit[units.upper()])
 
     def load_model(self, path: str, units: str, function: str | None) -> Any:
@@ -5572,7 +5496,7 @@ class PlanWalker:
         for operation in block.operations:
             usage = self.plan.get_compute_device_usage_for_mlprogram_operation(operation)
             cost = self.plan.get_estimated_cost_for_mlprogram_operation(operation)
-            op = self._placed(operation.operator_name, [output.name for output in operation.outputs], usage)
+            op = self._placed(operation.operator_name, names_of(operation.outputs), usage)
             if cost is not None and 0 <= cost.weight < 1e30:
                 op.cost = float(cost.weight)
             yield op
@@ -5585,7 +5509,7 @@ class PlanWalker:
 
     @staticmethod
     def _placed(operator: str, outputs: list[str], usage: Any) -> PlannedOp:
-        op = PlannedOp(operator, next(iter(outputs), None))
+        op = PlannedOp(operator, first_of(outputs))
         if usage is not None:
             preferred = _device_name(usage.preferred_compute_device)
             op.device = next((device for device in DEVICES if device == preferred), "unknown")
@@ -5601,7 +5525,7 @@ class InputMaker:
     """Makes the dict of inputs for predict, whose arrays have to be writable, and float32, float64 or int32."""
 
     def __init__(self, prediction: Prediction) -> None:
-        self.np = importlib.import_module("numpy")
+        self.np = import_module("numpy")
         self.random = self.np.random.default_rng(0)
         self.prediction = prediction
 
@@ -5639,7 +5563,7 @@ class InputMaker:
             return self.np.array(array, dtype="int32" if feature.is_integer else floats, order="C")
         if feature.is_image:
             pixels = self.np.array(array, dtype="float32" if feature.dtype == "GRAYSCALE_FLOAT16" else "uint8")
-            return importlib.import_module("PIL.Image").fromarray(pixels)  # The mode follows from dtype and shape.
+            return import_module("PIL.Image").fromarray(pixels)  # The mode follows from dtype and shape.
         if feature.kind == "dictionary":
             return {1 if feature.dtype == "int64" else "a": 1.0}
         scalars = {"int64": int, "double": float, "string": str}
@@ -5680,7 +5604,7 @@ class Predictor:
         if request.outputs_file and self.first_outputs:
             with suppress(Exception):  # The times are worth having without the outputs.
                 arrays = {name: self._as_array(value) for name, value in self.first_outputs.items()}
-                importlib.import_module("numpy").savez(request.outputs_file, *arrays.values())
+                import_module("numpy").savez(request.outputs_file, *arrays.values())
                 reply.output_sizes = {name: array.size for name, array in arrays.items()}
         return reply
 
@@ -5690,7 +5614,7 @@ class Predictor:
             value = [value[label] for label in sorted(value)]
         elif getattr(value, "mode", None) == "RGBA":  # Core ML adds an opaque alpha to a colour image.
             value = value.convert("RGB")
-        return importlib.import_module("numpy").asarray([] if value is None else value)
+        return import_module("numpy").asarray([] if value is None else value)
 
     def _elapsed_ms(self, start: float, getter: str) -> float:
         """Use Core ML's own clock if we can, since it leaves out the time that Python takes to copy arrays."""
@@ -5727,22 +5651,22 @@ class Worker:
                     request = self._next_request()
                 self._predict(library, request)
         except ComputePlanError as error:
-            self.mailbox.post(self.mailbox.reply, Reply(error=str(error), no_inputs=True))
+            self.mailbox.post(Reply(error=str(error), no_inputs=True))
         except Exception as error:
-            self.mailbox.post(self.mailbox.reply, Reply(error=self._words(error), no_library=library is None))
+            self.mailbox.post(Reply(error=self._words(error), no_library=library is None))
         os._exit(0)  # Core ML can crash while Python frees its objects, so we skip that.
 
     def _next_request(self) -> Request:
-        while not self.mailbox.request.exists():
+        while not self.mailbox.has(Request):
             time.sleep(Mailbox.POLL_SECONDS)
-        return self.mailbox.take(self.mailbox.request, Request)
+        return self.mailbox.take(Request)
 
     def _infer_shapes(self, request: Request) -> None:
         inference = ShapeInference()
         while True:
             for sizing in request.sizings:
                 inference.fill(sizing)
-            self.mailbox.post(self.mailbox.reply, Reply(sizings=request.sizings))
+            self.mailbox.post(Reply(sizings=request.sizings))
             request = self._next_request()
 
     def _plan(self, library: NativeCoreML, model: Compilation, units: str) -> None:
@@ -5753,7 +5677,7 @@ class Worker:
         reply.load_ms = (time.perf_counter() - start) * 1e3
         self.kept.append(plan)
         reply.functions = list(PlanWalker(plan).functions(plan.model_structure))
-        self.mailbox.post(self.mailbox.reply, reply)
+        self.mailbox.post(reply)
 
     def _predict(self, library: NativeCoreML, request: Request) -> None:
         for prediction in request.predictions:
@@ -5765,7 +5689,7 @@ class Worker:
             except ImportError:  # The native library imports Pillow itself, to return an image.
                 require(importlib.util.find_spec("PIL"), NO_PILLOW)
                 raise
-        self.mailbox.post(self.mailbox.reply, reply)
+        self.mailbox.post(reply)
         while request.sustain:
             predictor.predict()
 
@@ -5895,13 +5819,13 @@ class WorkerProcess:
     def post(self, request: Request) -> None:
         self.mailbox.log.touch()
         self.log_offset = self.mailbox.log.stat().st_size
-        self.mailbox.post(self.mailbox.request, request)
+        self.mailbox.post(request)
 
     def ask(self, request: Request, timeout: float) -> Outcome:
         self.post(request)
         self.child = self.child or self._start()
         deadline = time.monotonic() + timeout
-        while not (self.mailbox.reply.exists() or self.has_ended) and time.monotonic() < deadline:
+        while not (self.mailbox.has(Reply) or self.has_ended) and time.monotonic() < deadline:
             time.sleep(Mailbox.POLL_SECONDS)
         return self.outcome(timeout)
 
@@ -5910,9 +5834,9 @@ class WorkerProcess:
         status = self.child.poll() if self.child else None
         log = WorkerLog(self.mailbox.log, self.log_offset)
         reply = Reply()
-        if not self.mailbox.reply.exists():
+        if not self.mailbox.has(Reply):
             fault, error = self._death(status, timeout)
-        elif (reply := self.mailbox.take(self.mailbox.reply, Reply)).error:
+        elif (reply := self.mailbox.take(Reply)).error:
             fault = self._fault(reply)
             error = Words.shorten(Privacy.message(reply.error), 800)
         else:
@@ -5931,7 +5855,7 @@ class WorkerProcess:
         return Fault.NO_INPUTS if reply.no_inputs else Fault.CORE_ML
 
     def _death(self, status: int | None, timeout: float) -> tuple[Fault, str]:
-        if self.mailbox.request.exists():
+        if self.mailbox.has(Request):
             how = f"within {timeout:g} s. Raise --timeout" if status is None else f"(status {status})"
             return Fault.NO_START, f"The Python process that was to call Core ML did not start {how}."
         if status is None:
@@ -6000,7 +5924,7 @@ class Mac:
 
     @classmethod
     def _note_hardware(cls, machine: Machine) -> None:
-        sysctl = functools.partial(cls.probe, "sysctl", "-n")  # A key at a time, since any may be missing.
+        sysctl = partial(cls.probe, "sysctl", "-n")  # A key at a time, since any may be missing.
         chip = sysctl("machdep.cpu.brand_string")
         machine.chip = chip or None
         with suppress(ValueError):
@@ -6129,7 +6053,7 @@ class Xcode:
     @staticmethod
     def generate_swift(source: str, folder: Path, timeout: float) -> Path | None:
         Mac.run("xcrun", "coremlcompiler", "generate", source, str(folder), "--language", "Swift", timeout=timeout)
-        return next(folder.glob("*.swift"), None)
+        return first_of(folder.glob("*.swift"))
 
 
 # ---- 10. Collecting --------------------------------------------------------------------------------------------------
@@ -6181,32 +6105,24 @@ class Problems:
         )
 
 
-class Progress:
-    """On a terminal, one line that says what is running and for how long."""
+@contextmanager
+def progress(what: str, place: str = "1 of 1") -> Iterator[None]:
+    """On a terminal, show one line that says what is running and for how long."""
+    start = time.monotonic()
 
-    def __init__(self, what: str, number: int = 1, count: int = 1) -> None:
-        self.what = Words.printable(what)
-        self.place = f"{number} of {count}"
-        self.start = time.monotonic()
-        self.cleanup = ExitStack()
-
-    def __enter__(self) -> None:
-        if sys.stderr and sys.stderr.isatty():
-            self._tick()
-            self.cleanup.callback(self._show, "")
-            self.cleanup.enter_context(repeating(1, self._tick))
-
-    def __exit__(self, *_: object) -> None:
-        self.cleanup.close()
-
-    def _tick(self) -> None:
-        line = f"[{self.place}, {time.monotonic() - self.start:.0f} s] {self.what}"
-        self._show(line[: shutil.get_terminal_size().columns - 1])
-
-    @staticmethod
-    def _show(line: str) -> None:
+    def show(line: str) -> None:
         with suppress(OSError):
-            print(f"\r\033[K{line}", end="", file=sys.stderr, flush=True)
+            print(f"\r\033[K{line[: shutil.get_terminal_size().columns - 1]}", end="", file=sys.stderr, flush=True)
+
+    def tick() -> None:
+        show(f"[{place}, {time.monotonic() - start:.0f} s] {Words.printable(what)}")
+
+    with ExitStack() as cleanup:
+        if sys.stderr and sys.stderr.isatty():
+            tick()
+            cleanup.callback(show, "")
+            cleanup.enter_context(repeating(1, tick))
+        yield
 
 
 class UniqueNames:
@@ -6236,7 +6152,7 @@ class Job:
     functions: dict[Graph, Function] = field(default_factory=dict)
     copy: Path | None = None  # Ours, once Core ML needs one.
     private_home: bool = False  # Set once a plan has used the ANE with a private home, so predictions may too.
-    place: tuple[int, int] = (1, 1)  # Its number, and how many jobs there are.
+    place: str = ""  # Among all the jobs, as "2 of 5".
 
     @property
     def model(self) -> ModelResult:
@@ -6260,7 +6176,7 @@ class Workspace:
         self.problems = problems
         self.extract_folder: Path | None = None
 
-    @functools.cached_property
+    @cached_property
     def temp(self) -> Path:
         folder = tempfile.TemporaryDirectory(prefix=PROGRAM + "-", ignore_cleanup_errors=True)
         return Path(self.cleanup.enter_context(folder)).absolute()
@@ -6304,7 +6220,7 @@ class Workspace:
         self.extract_folder = folder
         for job in jobs:
             if job.embedded:
-                with Progress(f"Extracting {job.name}", *job.place):
+                with progress(f"Extracting {job.name}", job.place):
                     self.keep(job.package.files, job.name + job.package.suffix, job.functions)
 
     @staticmethod
@@ -6422,7 +6338,7 @@ class ModelBuilder:
             self.jobs[package] = job
 
     def add_pte(self, pte: Pte) -> None:
-        for name, calls in pte.methods.items():
+        for name, calls in pte.items():
             method = self.model.add_method(name, is_named=True, is_pte=True)
             steps: dict[Partition, Step] = {}  # A method may call a partition more than once.
             for call in calls:
@@ -6547,9 +6463,9 @@ class Loader:
         for number, typed in enumerate(paths, 1):
             place = InputPath.given(typed)
             file_count = len(self.files)
-            with Progress(f"Reading {place.name}", number, len(paths)):
+            with progress(f"Reading {place.name}", f"{number} of {len(paths)}"):
                 self._load(place, must_hold_a_model=True)
-            models = [model for file in self.files[file_count:] for model in file.report.models]
+            models = flatten(file.report.models for file in self.files[file_count:])
             if any(model.format == XcodeReader.FORMAT for model in models):  # Also under another suffix.
                 self.aliases[typed] = Privacy.XCODE_REPORT
 
@@ -6574,7 +6490,7 @@ class Loader:
                     return self._search(place, must_hold_a_model)
                 if place.zips and found.suffix and self._is_also_unzipped(place):
                     return []
-                content = found.read(place.path)
+                content = found.read(Files.of(place.path))
         except ComputePlanError as error:
             raise ComputePlanError(Words.join(" ", str(error), place.hint)) from None
         model = ModelResult(place.name, found.name, place.path.stat().st_size, self.machine)
@@ -6641,7 +6557,7 @@ class Loader:
         names = UniqueNames("{}_{}")
         for number, job in enumerate(self.jobs, 1):
             job.name = names.take(job.name)
-            job.place = (number, len(self.jobs))
+            job.place = f"{number} of {len(self.jobs)}"
 
     @property
     def fresh_models(self) -> list[ModelResult]:
@@ -6650,7 +6566,7 @@ class Loader:
     def _name_models(self) -> None:
         """Where a saved model and a fresh one share a name, the fresh one keeps it."""
         everywhere = Counter(model.name for file in self.files for model in file.report.models)
-        fresh = Counter(model.name for model in self.fresh_models)
+        fresh = Counter(names_of(self.fresh_models))
         names = UniqueNames("{} ({})")
         for file in self.files:
             namesakes = everywhere if file.is_saved else fresh
@@ -6698,7 +6614,7 @@ class Sizer:
         if self.worker is None:
             self.worker = WorkerProcess(self.workspace.new_folder(), home=None)
             self.workspace.cleanup.callback(self.stop)
-        with Progress("Inferring tensor sizes"):
+        with progress("Inferring tensor sizes"):
             outcome = self.worker.ask(Request(sizings=sizings), self.timeout)
         if not outcome.fault:
             return outcome.reply.sizings, None
@@ -6843,7 +6759,7 @@ class Planner:
         for only_function, graphs in self._groups(job):
             self._require_able()
             try:
-                with Progress(f"Planning {graphs[0].label}", *job.place):
+                with progress(f"Planning {graphs[0].label}", job.place):
                     self._plan(job, only_function, graphs)
             except OSError as error:
                 self._fail(graphs, f"Could not hand it to Core ML: {Words.os_error(error)}")
@@ -6953,7 +6869,7 @@ class Planner:
         """The functions of some analytics.mil files. A file that we can't read costs only its reasons."""
         recordings: dict[Function, Path] = {}
         for path in files:
-            with suppress(ComputePlanError), reading(path.name):
+            with suppress(Exception):
                 recordings |= dict.fromkeys(MilReader(Span.of_file(path)).read(), path)
         return recordings
 
@@ -7040,7 +6956,7 @@ class PlanJoiner:
         function = self.jobs[graph].functions[graph]
         traits = Traits.of(graph, function)
         traits.add_counts(Counter(node.type for node in function.nodes) + function.constexpr_counts)
-        return next(traits.differences(recorded), None)
+        return first_of(traits.differences(recorded))
 
     def _best(self, plan: Graph, graphs: list[Graph]) -> Graph:
         """Twins are told apart by the name of the recorded file, and then by that of the function."""
@@ -7058,7 +6974,7 @@ class PlanJoiner:
 
     def join(self) -> None:
         for model, graphs in group_by(self.matches, lambda graph: graph.model).items():
-            plans = [plan for graph in graphs for plan in self.matches[graph]]
+            plans = flatten(self.matches[graph] for graph in graphs)
             machines = {(plan.model.machine.name, plan.model.machine.os) for plan in plans}
             if len(plans) > len(graphs):
                 label = next(graph.label for graph in graphs if len(self.matches[graph]) > 1)
@@ -7122,7 +7038,7 @@ class InputChoice:
             raise ComputePlanError(f"--inputs {path} is not an .npz of arrays. Write it with `numpy.savez`.") from error
 
     def targets(self, jobs: list[Job]) -> list[Target]:
-        targets = [target for job in jobs for target in self._targets_of(job)]
+        targets = flatten(self._targets_of(job) for job in jobs)
         self._require_all_used()
         for target in targets:
             target.measurement.graphs[0].method.measurements.append(target.measurement)
@@ -7192,7 +7108,7 @@ class InputChoice:
         given = {name: f"--inputs array {name} {a.dtype}{Words.dims(a.shape)}" for name, a in self.arrays.items()}
         given |= {name: f"--shape {name}={Words.dims(shape)[1:-1]}" for name, shape in self.shapes.items()}
         if unused := [text for name, text in given.items() if name not in self.used]:
-            takes = "; ".join(dict.fromkeys(feature.signature for feature in self.offered if not feature.is_state))
+            takes = "; ".join(unique(feature.signature for feature in self.offered if not feature.is_state))
             raise ComputePlanError(f"{'; '.join(unused)} fits no input. The model takes: {takes or 'none'}.")
 
 
@@ -7207,7 +7123,7 @@ class OutputComparison:
     ROUNDING_BESIDE_LARGE_VALUES = 0.05
 
     def __init__(self, folder: Path) -> None:
-        self.np = importlib.import_module("numpy")
+        self.np = import_module("numpy")
         self.folder = folder
         self.sizes: dict[str, dict[str, int]] = {}  # By compute units: the outputs that a worker saved.
         self.not_finite: set[str] = set()
@@ -7253,7 +7169,7 @@ class OutputComparison:
                     unsteady.add(tensor.name)
         flow = Dataflow(function)
         for name in outputs:
-            source = flow.source(Tensor(name))
+            source = flow.maker(Tensor(name))
             if source.result.dtype == "bool" or "int" in source.result.dtype:  # Integers that were cast to floats.
                 unsteady.add(name)
         return unsteady
@@ -7319,7 +7235,7 @@ class Meter:
         if self.options.benchmark:
             self._benchmark(target)
         if self.options.power and self._idle_mw is not None:
-            with Progress(f"Sampling power: {measurement.label}", *target.job.place):
+            with progress(f"Sampling power: {measurement.label}", target.job.place):
                 measurement.power = self._power(target, self._idle_mw)
         Mac.note_conditions(self.core_ml.machine)
 
@@ -7328,7 +7244,7 @@ class Meter:
         with tempfile.TemporaryDirectory(dir=self.core_ml.workspace.temp) as folder:
             outputs = OutputComparison(Path(folder))
             for units in UNITS:
-                with Progress(f"Timing {units.upper()}: {measurement.label}", *target.job.place):
+                with progress(f"Timing {units.upper()}: {measurement.label}", target.job.place):
                     measurement.timings.append(self._timing(target, units, outputs))
             with self.problems.attempt("compare the outputs"):
                 outputs.judge(measurement, [target.job.functions[graph] for graph in measurement.graphs])
@@ -7346,9 +7262,9 @@ class Meter:
         outputs.sizes[units] = reply.output_sizes
         return Timing.of_runs(units, reply.runs_ms, reply.load_ms, reply.clock)
 
-    @functools.cached_property
+    @cached_property
     def _idle_mw(self) -> dict[str, float] | None:
-        with self.problems.attempt("sample power"), Progress("Sampling idle power"):
+        with self.problems.attempt("sample power"), progress("Sampling idle power"):
             return PowerMeter.sample()
         return None
 
@@ -7422,7 +7338,7 @@ class Tracer:
     def _trace_predictions(self, targets: list[Target]) -> None:
         request = self.meter.request(targets, self.options.compute_units)
         with self.meter.core_ml.predictor(all(target.job.private_home for target in targets)) as worker:
-            with Progress("Loading for the trace"):  # A first run keeps the ANE compile out of the trace.
+            with progress("Loading for the trace"):  # A first run keeps the ANE compile out of the trace.
                 outcome = worker.ask(request, self.options.timeout * len(targets))
             if outcome.fault:
                 raise ComputePlanError(f"No trace, since the predictions failed: {outcome.error}")
@@ -7438,7 +7354,7 @@ class Tracer:
     def _record(self, command: list[str], env: dict[str, str]) -> None:
         trace = Trace(Privacy.path(self.path), ", ".join(self.template[1::2]))
         try:
-            with Progress("Recording the trace"):
+            with progress("Recording the trace"):
                 is_ours = not self.options.trace_command
                 Xcode.record(self.template, self.path, command, env, self.options.timeout, is_ours)
         except KeyboardInterrupt:  # The natural way to end the trace of an app.
@@ -7589,7 +7505,7 @@ class Collector:
 
     def _select(self, name: str) -> None:
         """Keep only that function or method in each model that has one. Other models stay whole."""
-        offered = sorted({method.name for method in self.report.methods})
+        offered = sorted(set(names_of(self.report.methods)))
         require(name in offered, f"No function or method is named {name}. There are: {', '.join(offered)}.")
         for model in self.report.models:
             if chosen := [method for method in model.methods if method.name == name]:
@@ -7649,7 +7565,7 @@ class Unchecked(NamedTuple):
     @staticmethod
     def names(gaps: Iterable[Unchecked]) -> str:
         """The short form, for where the details stand elsewhere."""
-        names = list(dict.fromkeys(gap.name for gap in gaps))
+        names = unique(names_of(gaps))
         return f"Not checked: {Words.first_few(names, 8, '; ')}." if names else ""
 
 
@@ -7667,7 +7583,7 @@ class Coverage:
 
     def __init__(self, model: ModelResult) -> None:
         self.model = model
-        gaps = [gap for graph in model.graphs if graph.kind in KINDS_WITH_OPS for gap in self._of_graph(graph)]
+        gaps = flatten(self._of_graph(graph) for graph in model.graphs if graph.kind in KINDS_WITH_OPS)
         self.unchecked = [*self._outside(), *map(self._merge, group_by(gaps, lambda gap: gap.name).values())]
         self.unchecked += self._outputs()
 
@@ -7677,11 +7593,11 @@ class Coverage:
         if len(self.model.graphs) == 1:
             return whole
         labels = [gap.label.removeprefix(f"{self.model.name}: ") for gap in [whole, *alike]]
-        where = Words.first_few(list(dict.fromkeys(labels)), separator="; ")
+        where = Words.first_few(unique(labels), separator="; ")
         return whole._replace(
             detail=f"{whole.detail} (In {where}.)",
-            hides=[advice for gap in alike for advice in gap.hides],
-            hides_types=[op_type for gap in alike for op_type in gap.hides_types],
+            hides=flatten(gap.hides for gap in alike),
+            hides_types=flatten(gap.hides_types for gap in alike),
         )
 
     def _of_graph(self, graph: Graph) -> Iterator[Unchecked]:
@@ -7728,7 +7644,7 @@ class Coverage:
             return "the layers", f"{detail} {Remedy.of(OLD_FORMAT, graph).text()}"
         return None
 
-    @functools.cached_property
+    @cached_property
     def _has_recording(self) -> bool:
         return any(graph.source == "recorded" for graph in self.model.graphs)
 
@@ -7740,9 +7656,7 @@ class Coverage:
         heavy = unplaced.where(lambda op: HEAVY_OP.search(op.type))
         types = Counter(op.type for op in heavy + unplaced)
         if unplaced:
-            detail = (
-                f"Core ML's plan gives {Words.count(len(unplaced), 'op')} no device: {Words.first_few(list(types))}."
-            )
+            detail = f"Core ML's plan gives {Words.count(len(unplaced), 'op')} no device: {Words.first_few(types)}."
             cannot_weigh = heavy and (graph.unsized_count or not heavy.flops)
             effect = GateEffect.DOUBT if cannot_weigh else GateEffect.NAMED
             yield Unchecked("ops with no device", graph.label, detail, effect, hides_types=list(types))
@@ -7780,7 +7694,7 @@ class Coverage:
         if not timed:
             return
         label = timed[0].label
-        if skipped := [name for one in timed for name in one.uncompared_outputs]:
+        if skipped := flatten(one.uncompared_outputs for one in timed):
             detail = (
                 f"We did not compare {Words.first_few(skipped)}. We leave out infinities, and also integers and random"
                 " values, which can differ between two correct runs."
@@ -7788,7 +7702,7 @@ class Coverage:
             yield Unchecked("some outputs", label, detail)
         elif any(timing.ms and not timing.outputs for one in timed for timing in one.timings):
             yield Unchecked("the outputs", label, "They could not be compared between the compute units.")
-        if made_up := list(dict.fromkeys(name for one in timed for name in one.made_up_inputs)):
+        if made_up := unique(flatten(one.made_up_inputs for one in timed)):
             detail = (
                 f"We made up the inputs ({Words.first_few(made_up)}). Outputs that agree on those prove little, and a"
                 " difference needs confirming too. Give real ones with `--inputs`."
@@ -7817,7 +7731,7 @@ class Remedy(NamedTuple):
     @classmethod
     def of(cls, advice: Advice, graph: Graph, op: Op | None = None) -> Remedy:
         op = op or Op("")
-        return cls(advice, next((fix for fix in advice.fixes if fix.suits(graph, op)), None), graph.method.is_pte)
+        return cls(advice, first_of(fix for fix in advice.fixes if fix.suits(graph, op)), graph.method.is_pte)
 
     def text(self, figures: Iterable[Mapping[str, str]] = ()) -> str:
         """The fix in whole sentences, worked out for the figures of some ops."""
@@ -7830,7 +7744,7 @@ class Remedy(NamedTuple):
                 worked.append(string.Template(fix.worked).substitute(values))
         text = fix.pte_text if self.is_pte and fix.pte_text else fix.text
         code = fix.code and f'Sample code: "{fix.code}" in this tool\'s docs/causes.md.'
-        return Words.join(" ", text, *dict.fromkeys(worked), fix.outputs, code)
+        return Words.join(" ", text, *unique(worked), fix.outputs, code)
 
 
 class Pricer:
@@ -7912,7 +7826,7 @@ class Cause:
     def graph(self) -> Graph:
         return self.graphs[0]
 
-    @functools.cached_property
+    @cached_property
     def costliest(self) -> list[Op]:
         """Up to five ops. Those that break the rule itself come before those that only go with them."""
         if self.kind == "excluded":
@@ -7941,7 +7855,7 @@ class Cause:
     def risks(self) -> list[Note]:
         """The precision risks that its fix would bring: some graphs escape them only because their ops are fp32."""
         graphs = self.graphs if self.advice is FP32 else []
-        return Note.merged(note for graph in graphs for note in NoteFinder.risks(graph, "fp32"))
+        return Note.merged(flatten(NoteFinder.risks(graph, "fp32") for graph in graphs))
 
     @property
     def whole_fix(self) -> str:
@@ -8008,7 +7922,7 @@ class Ranking:
         return cause.tier, -(loss or 0), -(gain or 0), -cause.weight, -(cause.flops_share or 0), -cause.op_count
 
     def _merge(self, alike: list[Cause]) -> Cause:
-        whole = replace(alike[0], graphs=list(dict.fromkeys(cause.graph for cause in alike)))
+        whole = replace(alike[0], graphs=unique(cause.graph for cause in alike))
         whole.op_count = sum(cause.op_count for cause in alike)
         whole.helper_count = sum(cause.helper_count for cause in alike)
         whole.weight = sum(cause.weight for cause in alike)
@@ -8032,7 +7946,7 @@ class Explainer:
         self.forecast = forecast
         self.ops = graph.ops
         self.by_output = {op.output: op for op in self.ops.refused}
-        self.named = functools.cache(self._named)  # So that ops with one message share one piece of advice.
+        self.named = cache(self._named)  # So that ops with one message share one piece of advice.
 
     def of_refused(self, op: Op) -> tuple[Remedy, Origin | None]:
         """Ops with the same remedy and origin are one cause."""
@@ -8055,11 +7969,11 @@ class Explainer:
     def _named(advice: Advice, name: str, title: str) -> Advice:
         return Advice(name, title, advice.why, *advice.fixes)
 
-    @functools.cached_property
+    @cached_property
     def _flexible_shape(self) -> Remedy:
         return Remedy.of(RANGE_SHAPE if self.graph.has_range else FLEXIBLE_SHAPE, self.graph)
 
-    @functools.cached_property
+    @cached_property
     def _unexplained(self) -> Remedy:
         return Remedy.of(self._likeliest_refusal(), self.graph)
 
@@ -8104,7 +8018,7 @@ class Explainer:
         is_whole = all(op.device or op.type == "identity" for op in self.ops)
         return is_whole and not self.graph.unsized_count and 0 < ops.flops < SMALL_FLOPS
 
-    @functools.cached_property
+    @cached_property
     def _is_best_left(self) -> bool:
         """Unrolling only adds ops to a model that is too small for the ANE. Any other refusal keeps its fix."""
         refused = self.ops.without_normal.refused
@@ -8177,7 +8091,8 @@ class CauseFinder:
         cause = self._cause("refused", remedy.advice, ops, self.guess)
         cause.remedy = remedy
         cause.origin = origin
-        cause.helper_count = len(ops.where(lambda op: op.output in self.graph.leaders))
+        if remedy.advice in OP_RULES.values():
+            cause.helper_count = sum(op.rule != cause.name for op in ops)
         if cause.messages:
             cause.source = "coreml"
         if remedy.advice is RANGE_SHAPE:  # Every op on a flexible axis is at stake, not just those that compute it.
@@ -8244,7 +8159,7 @@ class Note:
         merged = []
         for alike in group_by(notes, lambda note: note.remedy).values():
             alike.sort(key=lambda note: -note.importance)
-            merged.append(replace(alike[0], graphs=[graph for note in alike for graph in note.graphs]))
+            merged.append(replace(alike[0], graphs=flatten(note.graphs for note in alike)))
         return merged
 
 
@@ -8266,16 +8181,16 @@ class Suspects:
     @staticmethod
     def _details(graph: Graph) -> Iterator[tuple[Advice, str]]:
         states = graph.states
-        if odd := next((state for state in states if state.shape and state.shape[-1] % STATE_WIDTH_STEP), None):
+        if odd := first_of(state for state in states if state.shape and state.shape[-1] % STATE_WIDTH_STEP):
             yield STATE_WIDTH, f'The state "{odd.name}" is {odd.shape[-1]:,} wide.'
         if len(states) >= MANY_STATES_COUNT:
-            yield MANY_STATES, f"Its {len(states)} states are {Words.first_few([state.name for state in states])}."
+            yield MANY_STATES, f"Its {len(states)} states are {Words.first_few(names_of(states))}."
         if states and graph.multifunction:
             yield SHARED_STATES, f"The function {graph.function} has {Words.count(len(states), 'state')}."
         if graph.flexible_inputs:
-            inputs = Words.first_few([feature.signature for feature in graph.flexible_inputs])
+            inputs = Words.first_few(feature.signature for feature in graph.flexible_inputs)
             yield RANGE_SHAPE if graph.has_range else ENUMERATED_SHAPES, f"The model takes {inputs}."
-        if op := next((op for op in graph.ops if len(op.shape or ()) == 5), None):
+        if op := first_of(op for op in graph.ops if len(op.shape or ()) == 5):
             yield RANK_5, f"{graph.place(op)}."
 
 
@@ -8304,9 +8219,9 @@ class NoteFinder:
 
     def notes(self) -> Iterator[Note]:
         graph = self.graph
-        note = functools.partial(Note, graphs=[graph])
+        note = partial(Note, graphs=[graph])
         if graph is graph.model.graphs[0] and (outside := graph.model.outside):
-            names = Words.counted([step.name for step in outside])
+            names = Words.counted(names_of(outside))
             yield note(
                 OUTSIDE,
                 detail=f"{graph.model.name} runs {names} outside Core ML.",
@@ -8317,12 +8232,12 @@ class NoteFinder:
         if graph.is_placed and graph.flexible_inputs and not self.suspects:
             yield note(DEFAULT_SHAPE, detail=f"The plan is for the default shape, {graph.default_shapes}.")
         if graph.states and not graph.is_planned and self.suspects.isdisjoint(STATE_SUSPECTS):
-            states = Words.first_few([state.name for state in graph.states])
+            states = Words.first_few(names_of(graph.states))
             yield note(STATEFUL, detail=f"The model keeps state in {states}.")
         if (size := graph.size_bytes or 0) > MAX_PHONE_BYTES:
             yield note(LARGE_MODEL, detail=f"The Core ML model takes {Words.size(size)}.")
         for sighting in graph.largest_refusals or ():
-            shapes = Words.first_few([one.name + Words.dims(one.largest_shape) for one in graph.flexible_inputs])
+            shapes = Words.first_few(one.name + Words.dims(one.largest_shape) for one in graph.flexible_inputs)
             detail = f"With {shapes}, the ANE can't run {self._sighting_text(sighting)}"
             yield note(LARGEST_SHAPE, detail=detail, subject=sighting.name, ops=graph.marked(sighting.name))
         if SLOW_STREAM.name in graph.patterns:
@@ -8357,7 +8272,7 @@ class NoteFinder:
             if ops := by_chip.get(chip.name):
                 ranked = sorted(ops, key=lambda op: (ON_MAIN_PATH not in graph.figures_of(op), -op.flops))
                 size = f"{Words.count(len(ops), 'op')}, {Words.percent(ops.flops_share(self.ops) or 0)} of the FLOPs"
-                subject = f"{Words.first_few(list(dict.fromkeys(op.type for op in ranked)), 2)} ({size})"
+                subject = f"{Words.first_few(unique(op.type for op in ranked), 2)} ({size})"
                 sentences = [
                     f"On {chip.older}, the ANE can't run {Words.count(len(ops), 'op')}"
                     f"{Words.agree(len(ops), ':', ', such as')} {graph.place(ranked[0])}.",
@@ -8369,7 +8284,7 @@ class NoteFinder:
 
     def _slow_load(self) -> Iterator[Note]:
         graph = self.graph
-        timings = [timing for one in graph.method.measurements if one.graphs[0] is graph for timing in one.timings]
+        timings = flatten(one.timings for one in graph.method.measurements if one.graphs[0] is graph)
         loads_ms = [timing.load_ms for timing in timings if graph.model.machine.allows_ane(timing.compute_units)]
         slowest = max(filter(None, [graph.plan_ms, *loads_ms]), default=0)
         if graph.timed_out:
@@ -8471,7 +8386,7 @@ class TimingComparison:
         self.timings = [self._summed(units) for units in UNITS] if self.is_sum else parts[0].timings
         self.ran = {timing.compute_units: timing for timing in self.timings if timing.ms}
         self.fastest = min(self.ran, key=lambda units: self.ran[units].ms, default=None)
-        self.planned = Tally.of(graph for part in parts for graph in part.graphs).placed
+        self.planned = Tally.of(flatten(part.graphs for part in parts)).placed
         self.observations = list(self._observations(self.fastest)) if self.fastest else []
 
     @classmethod
@@ -8655,7 +8570,7 @@ class Conditions:
     def warnings(cls, report: Report) -> list[str]:
         measured = [measurement for measurement in report.measurements if measurement.timings or measurement.power]
         machines = [measurement.graphs[0].model.machine for measurement in measured]
-        warnings = list(dict.fromkeys(text for machine in machines for text in cls._of_machine(machine)))
+        warnings = unique(flatten(cls._of_machine(machine) for machine in machines))
         timings = [timing for measurement in measured for timing in measurement.timings if not timing.is_xcodes]
         if noisy := sorted({timing.compute_units.upper() for timing in timings if cls._is_uneven(timing)}):
             remedy = "Close other programs, or raise --warmup and --iterations."
@@ -8783,10 +8698,10 @@ class ModelVerdict:
     @property
     def text(self) -> str:
         model = self.model
-        kinds = dict.fromkeys(graph.kind for graph in self.graphs)
+        kinds = unique(graph.kind for graph in self.graphs)
         if not kinds:
             return f"{model.name} {CORE_AI if model.is_core_ai else NO_PARTITION}"
-        if kinds.keys().isdisjoint(KINDS_WITH_OPS):
+        if set(kinds).isdisjoint(KINDS_WITH_OPS):
             return f"This model is made of {Words.listed(kinds)}, so it has no ops to place on a device."
         text = Words.join(" ", *self._answer(), self._reservation(), *self._source())
         return re.sub(r"(?<=[Tt]he )ANE\b", "Neural Engine (ANE)", text, count=1)
@@ -8801,7 +8716,7 @@ class ModelVerdict:
             yield "Core ML failed on this model."
         yield from (finding.brief for finding in leading)
         yield from self._plan() if self.placed else [self._static_result()]
-        last_cut = next((one for one in reversed(named) if isinstance(one, Cause) and one.interrupts), None)
+        last_cut = first_of(one for one in reversed(named) if isinstance(one, Cause) and one.interrupts)
         for finding in (one for one in named if one not in leading):
             yield finding.brief
             if finding is last_cut:
@@ -8853,7 +8768,7 @@ class ModelVerdict:
         """Whose word the answer is, where it has not said so itself."""
         recorded = [graph for graph in self.placed if graph.source == "recorded"]
         if recorded:
-            files = list(dict.fromkeys(filter(None, (graph.recorded_from for graph in recorded))))
+            files = unique(filter(None, (graph.recorded_from for graph in recorded)))
             where = f"by Xcode from {Words.first_few(files)}" if files else "elsewhere"
             yield f"The plan was recorded {Words.join(' on ', where, self.model.machine.device)}."
         unplanned = [graph.short_label for graph in self.unplaced if graph.ops]
@@ -8892,7 +8807,7 @@ class Findings:
 
     def _judge_measurements(self, method: MethodResult) -> None:
         """The times are believed first, and the power reading second."""
-        timed = next((comparison.evidence for comparison in self.comparisons if comparison.method is method), None)
+        timed = first_of(comparison.evidence for comparison in self.comparisons if comparison.method is method)
         evidence = {timed}
         for measurement in method.measurements:
             if measurement.power:
@@ -8917,10 +8832,10 @@ class Findings:
         triage.weigh_causes(self.causes_of(method.graphs))
 
     def causes_of(self, graphs: list[Graph]) -> list[Cause]:
-        return [cause for graph in graphs for cause in self.causes_by_graph[graph]]
+        return flatten(self.causes_by_graph[graph] for graph in graphs)
 
     def notes_of(self, graphs: list[Graph]) -> list[Note]:
-        return [note for graph in graphs for note in self.notes_by_graph[graph]]
+        return flatten(self.notes_by_graph[graph] for graph in graphs)
 
     def _listed(self, graphs: list[Graph]) -> list[Finding]:
         """The findings that a reader is told of, those that matter most first."""
@@ -8930,7 +8845,7 @@ class Findings:
             is_told = any(cause.advice is note.advice and cause.importance >= note.importance for cause in causes)
             if not is_told and (note.advice is not PADDING or self.options.show_ops):
                 listed.append(note)
-        listed += Note.merged(risk for cause in causes for risk in cause.risks)
+        listed += Note.merged(flatten(cause.risks for cause in causes))
         return sorted(listed, key=lambda finding: (-finding.importance, finding.advice is not COMPILE_FAILED))
 
     def at(self, importance: Importance) -> list[Finding]:
@@ -8944,14 +8859,14 @@ class Findings:
             "wrong outputs": any(method.has_wrong_outputs for method in self.report.methods),
             "silent fallback": AneEvidence.FALLBACK in self.fallbacks.values(),
         }
-        names = [finding.name for finding in self.at(Importance.NEEDS_ATTENTION)]
-        return list(dict.fromkeys(names + [name for name, has_shown in failures.items() if has_shown]))
+        names = names_of(self.at(Importance.NEEDS_ATTENTION))
+        return unique(names + [name for name, has_shown in failures.items() if has_shown])
 
     def _of_comparisons(self, tell: Callable[[TimingComparison], str | None]) -> Iterator[str]:
         """Say once what several methods share, and name them unless it is all of them."""
         for text, alike in group_by(self.comparisons, tell).items():
             if text:
-                labels = Words.first_few([one.method.label for one in alike])
+                labels = Words.first_few(one.method.label for one in alike)
                 yield text if len(alike) == len(self.comparisons) else f"{labels}: {text}"
 
     def measured(self) -> Iterator[str]:
@@ -8964,7 +8879,7 @@ class Findings:
             AneEvidence.POWER_DOUBT: "The power reading hints that {} fell back from the ANE, but does not prove it.",
         }
         for evidence, methods in group_by(self.fallbacks, self.fallbacks.__getitem__).items():
-            labels = Words.first_few([method.label for method in methods])
+            labels = Words.first_few(method.label for method in methods)
             yield wording[evidence].format(labels if len(self.report.methods) > 1 else "the model")
 
     @property
@@ -8982,7 +8897,7 @@ class Findings:
 
     @property
     def unchecked(self) -> list[Unchecked]:
-        return [gap for verdict in self.models.values() for gap in verdict.unchecked] + self.skipped
+        return flatten(verdict.unchecked for verdict in self.models.values()) + self.skipped
 
     def incomplete_files(self) -> list[str]:
         """Where a plan failed for that reason, its failure says so."""
@@ -9082,7 +8997,7 @@ class SnapshotTaker:
     ) -> None:
         self.findings = findings
         self.methods = methods
-        self.models = list(dict.fromkeys(method.model for method in methods))
+        self.models = unique(method.model for method in methods)
         self.graphs = [graph for method in methods for graph in method.graphs if graph.ops]
         causes = group_by(findings.causes_of(self.graphs), counts)
         self.causes = [cause for cause in causes.get(True, []) if cause.kind != "normal"]
@@ -9108,10 +9023,10 @@ class SnapshotTaker:
         sizes = [model.size_bytes for model in models]
         compared = [method.has_wrong_outputs for method in self.methods if method.has_wrong_outputs is not None]
         snapshot = Snapshot(
-            Words.first_few([model.name for model in models]),
+            Words.first_few(names_of(models)),
             self.findings.report.version,
-            bases=list(dict.fromkeys(map(ResultKind.of, self.graphs))),
-            chips=list(dict.fromkeys(model.machine.name for model in models)),
+            bases=unique(map(ResultKind.of, self.graphs)),
+            chips=unique(model.machine.name for model in models),
             warnings=self._warnings(),
             refused_ops=len(self.ops.refused),
             switches=self._switches(),
@@ -9122,7 +9037,7 @@ class SnapshotTaker:
             ane_ops=len(self.ops.on("ANE")),
             flops=Tally.of(self.graphs).flops,
             compile_failure=any(graph.compile_failure for graph in self.graphs),
-            methods=[method.name for method in self.methods],
+            methods=names_of(self.methods),
             has_wrong_outputs=max(compared, default=None),
         )
         if self.graphs and all(self._is_judged(graph) for method in self.methods for graph in method.graphs):
@@ -9148,14 +9063,14 @@ class SnapshotTaker:
                 yield from (RANGE_SHAPE.name, FLEXIBLE_SHAPE.name)
 
     def _add_unchecked(self, snapshot: Snapshot) -> None:
-        outside = [step for method in self.methods for step in method.outside]
-        unchecked = [gap for model in self.models for gap in self.findings.models[model].unchecked]
+        outside = flatten(method.outside for method in self.methods)
+        unchecked = flatten(self.findings.models[model].unchecked for model in self.models)
         snapshot.outside_steps = len(outside)
-        snapshot.outside = Counter(step.name for step in outside)
+        snapshot.outside = Counter(names_of(outside))
         snapshot.could_hide_any_cause = any(step.kind == "delegate" for step in outside)
-        snapshot.unchecked = list(dict.fromkeys(gap.name for gap in unchecked))
+        snapshot.unchecked = unique(names_of(unchecked))
         for gap in unchecked:
-            snapshot.hidden_causes += [advice.name for advice in gap.hides]
+            snapshot.hidden_causes += names_of(gap.hides)
             snapshot.hidden_types += gap.hides_types
 
     @staticmethod
@@ -9170,7 +9085,7 @@ class SnapshotTaker:
         """A rare suspect that is listed only for --show_ops is minor, so that a flag for display changes nothing."""
         names = [note.name for note in self.notes if note.advice in WARNINGS and note.importance > Importance.MINOR]
         chips = {op.needs_chip for op in self.ops}
-        return list(dict.fromkeys(names + [chip.advice.name for chip in CHIPS if chip.name in chips]))
+        return unique(names + [chip.advice.name for chip in CHIPS if chip.name in chips])
 
     @staticmethod
     def _is_seen_statically(cause: Cause) -> bool:
@@ -9190,8 +9105,8 @@ class SnapshotTaker:
     def _times(self) -> Iterator[tuple[str, float]]:
         compared = {comparison.method: comparison.timings for comparison in self.findings.comparisons}
         for method in self.methods:
-            recorded = [timing for measurement in method.measurements for timing in measurement.timings]
-            inputs = [shape for measurement in method.measurements[:1] for shape in measurement.timed_inputs.values()]
+            recorded = flatten(measurement.timings for measurement in method.measurements)
+            inputs = flatten(measurement.timed_inputs.values() for measurement in method.measurements[:1])
             shapes = "".join(map(Words.dims, inputs))  # In the name, so that times at other shapes are not compared.
             for timing in compared.get(method, recorded):
                 if timing.ms:
@@ -9426,7 +9341,7 @@ class ReportDiff:
         return [f"{pair.after.name}: {text}" for pair in self.pairs for text in tell(pair)]
 
     def caveats(self) -> list[str]:
-        caveats = list(dict.fromkeys(text for pair in self.pairs for text in pair.caveats()))
+        caveats = unique(flatten(pair.caveats() for pair in self.pairs))
         if self.came:
             caveats.append(f"The baseline does not have {Words.first_few(self.came, 8)}.")
         if self.went:
@@ -9462,7 +9377,7 @@ class BlindSpots:
     def __init__(self, earlier: Findings, before: list[Graph], after: list[Graph]) -> None:
         self.version = Words.version(earlier.report.version)
         self.is_older = self.version < Words.version(__version__)[:2]
-        self.names = {cause.name for cause in earlier.causes_of(before)}
+        self.names = set(names_of(earlier.causes_of(before)))
         ops = Tally.of(before)
         self.off_ane = {(op.type, op.output) for op in ops.off_ane}
         flexible = [graph for graph in before if graph.flexible_inputs]
@@ -9542,10 +9457,10 @@ class RegressionCheck:
         self._tell(new, ModelDiff(SnapshotTaker(self.earlier, old, is_precedent).take(), taker.take()).new_faults())
 
     def _judge(self, old: list[MethodResult], new: list[MethodResult]) -> None:
-        graphs = [graph for method in new for graph in method.graphs]
-        blind = BlindSpots(self.earlier, [graph for method in old for graph in method.graphs], graphs)
+        graphs = flatten(method.graphs for method in new)
+        blind = BlindSpots(self.earlier, flatten(method.graphs for method in old), graphs)
         taker = SnapshotTaker(self.findings, new, lambda one: one.importance > Importance.MINOR and not blind.hide(one))
-        ignored = {cause.name for cause in self.findings.causes_of(graphs)} - {cause.name for cause in taker.causes}
+        ignored = set(names_of(self.findings.causes_of(graphs))) - set(names_of(taker.causes))
         cutting = {cause.name for cause in taker.causes if cause.cuts}
 
         def counted_before(finding: Finding) -> bool:
@@ -9560,7 +9475,7 @@ class RegressionCheck:
 
     def _tell(self, methods: list[MethodResult], texts: Iterable[str]) -> None:
         is_everything = methods == self.findings.report.methods
-        where = "" if is_everything else Words.first_few([method.label for method in methods])
+        where = "" if is_everything else Words.first_few(method.label for method in methods)
         self.regressions += [Words.join(": ", where, text) for text in texts]
 
     @property
@@ -9620,11 +9535,11 @@ class Gates:
 
     def _obstacle(self, verdict: ModelVerdict) -> str | None:
         model = verdict.model
-        if gap := next((gap for gap in verdict.unchecked if gap.effect is GateEffect.NO_RESULT), None):
+        if gap := first_of(gap for gap in verdict.unchecked if gap.effect is GateEffect.NO_RESULT):
             return gap.text
         if not self.options.static and any(graph.kind in KINDS_WITH_OPS for graph in model.unplanned):
             return "There is no plan from Core ML for all of it. To gate on the static check, add --static."
-        if model.planned and model.machine.lacks_ane:
+        if verdict.placed and model.machine.lacks_ane:
             return "This Mac has no ANE. Use Apple silicon, or add --static."
         return None
 
@@ -9696,14 +9611,14 @@ class Gates:
         if doubts := list(check.doubts()):
             return GateResult(flag, "can't judge", Words.join(" ", *doubts, *context))
         found = f"nothing worse than in {changes.baseline.name}."
-        if news := dict.fromkeys(name for change in check.models for name in change.new + change.new_warnings):
+        if news := unique(flatten(change.new + change.new_warnings for change in check.models)):
             found = (
                 f"{Words.quoted(news)}, which {changes.baseline.name} does not show. But this gate counts no minor"
                 " cause, no warning, and nothing that the baseline's version could not see."
             )
         detail = f"By {changes.whole.after.kind_text}, we found {found}"
-        reservations = (text for model in self.findings.models for text in self._reservations(model))
-        return GateResult(flag, "met", Words.join(" ", detail, *dict.fromkeys(reservations), *context))
+        reservations = flatten(self._reservations(model) for model in self.findings.models)
+        return GateResult(flag, "met", Words.join(" ", detail, *unique(reservations), *context))
 
 
 class Conclusions(NamedTuple):
@@ -9850,7 +9765,7 @@ class ModelView:
             yield from self._per_method(self._route)
         if self.show_ops or not model.graphs:
             yield from self._per_method(self._steps)
-        if names := list(dict.fromkeys(name for graph in model.graphs for name in graph.extracted)):
+        if names := unique(flatten(graph.extracted for graph in model.graphs)):
             yield f"--extract kept {Words.first_few(names, 4)}."
 
     def _per_method(self, tell: Callable[[MethodResult], str]) -> Iterator[str]:
@@ -9858,7 +9773,7 @@ class ModelView:
         methods = [method for method in self.model.methods if method.graphs or method.steps]
         groups = {text: alike for text, alike in group_by(methods, tell).items() if text}
         for text, alike in list(groups.items())[: None if self.show_ops else TOP_METHODS]:
-            yield text if len(methods) == 1 else f"In {Words.first_few([method.name for method in alike])}: {text}"
+            yield text if len(methods) == 1 else f"In {Words.first_few(names_of(alike))}: {text}"
 
     def _route(self, method: MethodResult) -> str:
         graphs = [graph for graph in method.graphs if graph.ops]
@@ -9868,7 +9783,7 @@ class ModelView:
             every = Tally.of(graphs)
             on_ane = f"{len(every.forecast_on('ANE')):,} of {Words.count(len(every), 'op')}"
             return Words.join(" ", f"Our forecast for an M4 Mac puts {on_ane} on the ANE.", self._switches(graphs))
-        obstacle = next(filter(None, map(Forecast.obstacle, graphs)), None)
+        obstacle = first_of(filter(None, map(Forecast.obstacle, graphs)))
         return f"We make no forecast of where the ops run, since {obstacle}." if obstacle and self.show_ops else ""
 
     def _switches(self, graphs: list[Graph]) -> str:
@@ -9926,8 +9841,8 @@ class ModelView:
             "Ops": f"{len(every):,}",
             "On ANE": f"{len(ops.on('ANE')):,}" if is_placed else "",
             "Can't run on ANE": f"{len(ops.refused):,}" if ops.judged else "",
-            "Needs attention": Words.first_few([finding.name for finding in verdict.attention], 2),
-            "Not checked": ", ".join(gap.name for gap in verdict.unchecked),
+            "Needs attention": Words.first_few(names_of(verdict.attention), 2),
+            "Not checked": ", ".join(names_of(verdict.unchecked)),
         }
 
 
@@ -10000,8 +9915,8 @@ class FindingsView:
         return finding.headline, details
 
     def _where(self, cause: Cause) -> str:
-        own = cause.ops.where(lambda op: op.output not in cause.graph.leaders) or cause.ops
-        first, *others = [op for op in cause.costliest if op in own] or cause.costliest
+        own = cause.ops.where(lambda op: op.rule == cause.name or not cause.helper_count)
+        first, *others = [op for op in cause.costliest if op in own]
         text = cause.graph.place(first)
         if 1 < len(own) == len(cause.graph.ops.without_normal):
             text = f"every op, such as {text}" if first.rule == cause.name else "every op"
@@ -10064,7 +9979,7 @@ class MeasurementsView:
     def __init__(self, findings: Findings) -> None:
         self.findings = findings
         self.report = findings.report
-        self.summed = [part for one in findings.comparisons if one.is_sum for part in dict.fromkeys(one.parts)]
+        self.summed = flatten(unique(one.parts) for one in findings.comparisons if one.is_sum)
 
     def sections(self) -> Iterator[Section]:
         title = "Compute Unit Comparison" if self.findings.comparisons else "Xcode's times"
@@ -10193,7 +10108,7 @@ class AboutView:
     def machine_lines(cls, report: Report) -> Iterator[str]:
         users = group_by(report.models or [ModelResult("", machine=report.machine)], cls._machine)
         for text, models in users.items():
-            whose = f" of {Words.first_few([model.name for model in models])}" if len(users) > 1 else ""
+            whose = f" of {Words.first_few(names_of(models))}" if len(users) > 1 else ""
             yield f"Machine{whose}: {text}; {PROGRAM} {report.version}"
 
     @staticmethod
@@ -10208,7 +10123,7 @@ class AboutView:
             hardware.append(machine.system)
         flags = {"virtual machine": machine.virtual, "Rosetta": machine.rosetta, "no ANE": machine.lacks_ane}
         hardware += [flag for flag, holds in flags.items() if holds]
-        units = next(filter(None, (graph.compute_units for graph in model.graphs)), None)
+        units = first_of(filter(None, (graph.compute_units for graph in model.graphs)))
         return Words.join(
             "; ",
             Words.join(", ", *hardware) or "not recorded",
@@ -10219,7 +10134,7 @@ class AboutView:
     @classmethod
     def model_lines(cls, report: Report) -> Iterator[str]:
         for model in report.models:
-            if facts := list(dict.fromkeys(filter(None, cls._facts(model)))):
+            if facts := unique(filter(None, cls._facts(model))):
                 title = "Model" if len(report.models) == 1 else model.name
                 yield f"{title}: {Words.first_few(facts, 10, '; ')}"
 
@@ -10227,7 +10142,7 @@ class AboutView:
     def _facts(model: ModelResult) -> Iterator[str | None]:
         if model.size_bytes is not None:
             yield Words.size(model.size_bytes)
-        if weights := list(dict.fromkeys(storage for graph in model.graphs for storage in graph.weights)):
+        if weights := unique(flatten(graph.weights for graph in model.graphs)):
             yield f"weights {Words.first_few(weights, separator=' + ')}"
         for graph in model.graphs:
             yield graph.opset and f"opset {graph.opset}"
@@ -10272,7 +10187,7 @@ class Page:
         self.caveats = [gap.text for gap in self.findings.skipped]
         if len(self.models) == 1:
             self.caveats += self.models[0].details()
-        elif gaps := [gap for view in self.models for gap in view.verdict.unchecked]:
+        elif gaps := flatten(view.verdict.unchecked for view in self.models):
             self.caveats.append(Unchecked.names(gaps))
         self.found = FindingsView(self.findings, self.caveats)
 
@@ -10308,7 +10223,7 @@ class Page:
     def _answer(self) -> list[Block]:
         findings = self.findings
         wording = {"not met": "The gate {} is not met.", "can't judge": "The gate {} can't judge."}
-        gates = dict.fromkeys(wording[gate.outcome].format(gate.flag) for gate in self.gates if gate.outcome != "met")
+        gates = unique(wording[gate.outcome].format(gate.flag) for gate in self.gates if gate.outcome != "met")
         paragraphs = list(filter(None, [" ".join([*gates, *findings.measured()]), findings.placement_verdict]))
         blocks: list[Block] = [Lines([text if place else f"Verdict: {text}"]) for place, text in enumerate(paragraphs)]
         return [*blocks, Lines([*self.caveats, *self.found.briefs(), *findings.incomplete_files()])]
@@ -10343,7 +10258,7 @@ class TextWriter:
 
     @classmethod
     def write(cls, sections: Iterable[Section]) -> str:
-        text = "\n".join(paragraph for section in sections for paragraph in cls._paragraphs(section))
+        text = "\n".join(flatten(cls._paragraphs(section) for section in sections))
         if text.startswith("==="):  # ExecuTorch's script puts an empty line before each heading.
             return "\n" + text
         return text
@@ -10445,7 +10360,7 @@ class MarkdownWriter:
         lines = [f"## CoreML Profile: {Markup.inline(title)}"]
         room = cls.GITHUB_LIMIT - len(lines[0].encode())
         closing = ""
-        for line, closing_after in (pair for section in sections if section.content for pair in cls._section(section)):
+        for line, closing_after in flatten(cls._section(section) for section in sections if section.content):
             room -= len(line.encode()) + 1
             if room < len(closing_after):
                 lines.append(f"{closing}\n\n{cls.CUT}")
@@ -10505,7 +10420,7 @@ class JsonWriter:
     @classmethod
     def write(cls, report: Report, findings: dict[str, object] | None) -> str:
         text = io.StringIO()  # dumps would hold every piece of the text at once, at several times its size.
-        json.dump(Schema1.flatten(report) | {"findings": findings}, text, default=vars, indent=1)
+        json.dump(Schema1.write(report) | {"findings": findings}, text, default=vars, indent=1)
         text.write("\n")
         return text.getvalue()
 
@@ -10776,7 +10691,7 @@ class Arguments:
         for plan in options.plan:
             words += ["--plan", names[plan]]
         paths = {"--baseline": options.baseline, "--inputs": options.inputs}
-        paths |= {"--trace": options.trace, "--": next(iter(options.trace_command), None)}
+        paths |= {"--trace": options.trace, "--": first_of(options.trace_command)}
         for flag, path in paths.items():
             if path:
                 words += [flag, names[path]]
@@ -10982,7 +10897,7 @@ def __getattr__(name: str) -> Any:
     """Build ExecuTorch's _COMPUTE_UNIT_CHOICES on first use, so that importing this file stays quick."""
     if name != "_COMPUTE_UNIT_CHOICES":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    members = importlib.import_module("coremltools").ComputeUnit
+    members = import_module("coremltools").ComputeUnit
     return globals().setdefault(name, {units: members[units.upper()] for units in UNITS})
 
 
