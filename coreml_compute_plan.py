@@ -679,7 +679,7 @@ class Graph:
     largest_refusals: list[Sighting] | None = None  # What is refused only at the largest allowed shape.
     # By op output: the numbers that fixes quote, and marks, which have no value.
     figures: dict[str, dict[str, str]] = field(default_factory=dict)
-    leaders: dict[str, str] = field(default_factory=dict)  # By output name: the refused op that an op goes away with.
+    leaders: dict[str, str] = field(default_factory=dict)  # For an int32 op, the refused op that it only serves.
     internal: Internal = field(default_factory=Internal)
 
     @property
@@ -763,8 +763,9 @@ class Graph:
     def figures_of(self, op: Op) -> dict[str, str]:
         return self.figures.get(op.output or "", {})
 
-    def mark(self, op: Op, name: str, value: str = "") -> None:
-        self.figures.setdefault(op.output or "", {})[name] = value
+    def mark(self, op: Op, *marks: str, **figures: str) -> None:
+        for name, value in (dict.fromkeys(marks, "") | figures).items():
+            self.figures.setdefault(op.output or "", {})[name] = value
 
     def marked(self, name: str) -> Tally:
         return Tally(op for op in self.ops if name in self.figures_of(op))
@@ -1111,55 +1112,37 @@ class Tally(list[Op]):
 class Codec:
     """Builds records from JSON, and checks each value against the field's type hint."""
 
-    @staticmethod
-    def decode(kind: type[T], value: Any) -> T:
-        return typing.cast(T, Codec._decoder(typing.cast(Any, kind))(value))
+    hints = staticmethod(cache(typing.get_type_hints))
 
-    @staticmethod
-    @cache
-    def _decoder(hint: Any) -> Callable[[Any], Any]:
+    @classmethod
+    def decode(cls, kind: type[T], value: Any) -> T:
+        return typing.cast(T, cls._decode(kind, value))
+
+    @classmethod
+    def _decode(cls, hint: Any, value: Any) -> Any:
+        if hint in (int, float):
+            require(type(value) in (int, float) and 0 <= value < 1e40, DAMAGED)
+            require(hint is float or value % 1 == 0, DAMAGED)  # Some JSON tools write 1 as 1.0.
+            return int(value) if hint is int else value
+        if type(value) is hint:  # A string, a bool, or a link that the caller has put in.
+            return value
         origin = typing.get_origin(hint)
         args = typing.get_args(hint)
-        if isinstance(hint, type) and is_dataclass(hint):
-            return partial(Codec._record, hint, typing.get_type_hints(hint))
         if origin in (types.UnionType, typing.Union):
-            present = Codec._decoder(args[0])
-            return lambda value: None if value is None else present(value)
-        if origin is list:
-            member = Codec._decoder(args[0])
-            return lambda value: list(map(member, Codec._exactly(list, value)))
-        if origin is dict:
-            member = Codec._decoder(args[1])
-            return lambda value: {key: member(item) for key, item in value.items()}
+            return None if value is None else cls._decode(args[0], value)
         if origin is Literal:
-            return lambda value: args[args.index(value)]
+            return args[args.index(value)]
+        if origin is list and type(value) is list:
+            return [cls._decode(args[0], item) for item in value]
+        if origin is dict:
+            return {key: cls._decode(args[1], item) for key, item in value.items()}
         if hint is Tally:
-            return lambda value: Tally(Codec.decode(list[Op], value))
+            return Tally(cls._decode(list[Op], value))
         if hint in (Origin, Path):
-            return lambda value: hint(Codec._exactly(str, value))
-        if hint in (int, float):
-            return partial(Codec._number, hint)
-        return partial(Codec._exactly, hint)
-
-    @staticmethod
-    def _record(kind: type, hints: dict[str, Any], value: Any) -> Any:
-        """A field that we don't know is passed over, since a later release may have added it."""
-        if isinstance(value, kind):  # The caller has put in a link to another record.
-            return value
-        return kind(**{name: Codec._decoder(hints[name])(item) for name, item in value.items() if name in hints})
-
-    @staticmethod
-    def _exactly(kind: type, value: Any) -> Any:
-        require(type(value) is kind, DAMAGED)
-        return value
-
-    @staticmethod
-    def _number(kind: type, value: Any) -> Any:
-        require(type(value) in (int, float) and 0 <= value < 1e40, DAMAGED)
-        if kind is float:
-            return value
-        require(value % 1 == 0, DAMAGED)  # Some JSON tools write 1 as 1.0.
-        return int(value)
+            return hint(cls._decode(str, value))
+        require(is_dataclass(hint), DAMAGED)
+        hints = cls.hints(hint)  # A field that is not among them is passed over: a later release may have added it.
+        return hint(**{name: cls._decode(hints[name], item) for name, item in value.items() if name in hints})
 
 
 class Schema1:
@@ -1348,33 +1331,28 @@ class Span:
                 copy.write(chunk)
 
 
-class Walk:
+def walk(root: Path, descend: Callable[[Path], bool] = lambda _: True) -> list[Path]:
     """The files and folders below a root, in natural order. It follows symlinks, and skips Finder's own files."""
+    found: list[Path] = []
 
-    def __init__(self, root: Path, descend: Callable[[Path], bool] = lambda _: True) -> None:
-        self.root = root
-        self.descend = descend
-        self.counter = itertools.count(1)
+    def natural_order(path: Path) -> str:
+        return re.sub(r"\d+", lambda number: number[0].zfill(20), path.name)
 
-    def __iter__(self) -> Iterator[Path]:
-        return self._visit(self.root, (self.root.resolve(),))
-
-    def _visit(self, folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+    def visit(folder: Path, *above: Path) -> None:
         MAX_DEPTH.check(len(above))
-        for path in sorted(folder.iterdir(), key=self._natural_order):
-            MAX_FILES.check(next(self.counter))
+        for path in sorted(folder.iterdir(), key=natural_order):
             if path.name.startswith("._") or path.name in (".DS_Store", "__MACOSX"):
                 continue
             if os.path.isfile(path) or not os.path.exists(path):  # The second is a symlink to nothing.
-                yield path
+                found.append(path)
             elif os.path.isdir(path) and path.resolve() not in above:  # A symlink may lead back up.
-                yield path
-                if self.descend(path):
-                    yield from self._visit(path, (*above, path.resolve()))
+                found.append(path)
+                if descend(path):
+                    visit(path, *above, path.resolve())
+            MAX_FILES.check(len(found))
 
-    @staticmethod
-    def _natural_order(path: Path) -> str:
-        return re.sub(r"\d+", lambda number: number[0].zfill(20), path.name)
+    visit(root, root.resolve())
+    return found
 
 
 class Files(dict[str, Span]):
@@ -1385,7 +1363,7 @@ class Files(dict[str, Span]):
         if not root.is_dir():
             return cls({"": Span.of_file(root)})
         files = cls()
-        for path in Walk(root):
+        for path in walk(root):
             name = FileName.to_text(path.relative_to(root).as_posix())
             if path.is_dir():
                 files[name + "/"] = Span(path, 0, 0)
@@ -1419,6 +1397,11 @@ class Files(dict[str, Span]):
             if self[name].is_lfs_pointer:
                 return f"{name} {LFS_ADVICE}"
         return None
+
+    def usable(self, name: str) -> Span:
+        if defect := self.defect([name]):
+            raise ComputePlanError(f"is incomplete: {defect}")
+        return self[name]
 
     def are_same_as(self, other: Files) -> bool:
         """Compare the contents of two models, each of which lies on the disk by itself."""
@@ -1536,6 +1519,10 @@ class Node:
     def activations(self) -> list[Tensor]:
         """Its inputs and outputs, without the constants."""
         return self.operands + self.outputs
+
+    @property
+    def is_unsized(self) -> bool:
+        return any(None in tensor.shape for tensor in self.activations)
 
 
 @dataclass(eq=False)
@@ -1938,34 +1925,27 @@ class ProgramReader:
         args = {}
         for parameter in sorted(inputs):  # A protobuf map has another order in each process.
             for place, binding in enumerate(inputs[parameter].arguments):
-                args[Node.arg_name(parameter, place)] = self._bound(binding)
+                tensor = self.scope.get(binding.name, NO_TENSOR) if binding.name else self._constant(binding.value)
+                args[Node.arg_name(parameter, place)] = tensor
         return args
-
-    def _bound(self, binding: Any) -> Tensor:
-        if name := binding.name:
-            return self.scope.get(name, NO_TENSOR)
-        return self._constant(binding.value)
 
     def _tensor(self, named: Any) -> Tensor:
         return Tensor(named.name, *self._type(named.type))
 
     def _constant(self, value: Any, name: str = "") -> Tensor:
-        dtype, shape = self._type(value.type)
+        constant = Tensor(name, *self._type(value.type), const=True)
+        stored = value.immediateValue.tensor
         if value.HasField("blobFileValue"):
             self.function.blobs.add(value.blobFileValue.fileName)
-        if dtype == "int32":
-            return Tensor(name, dtype, shape, True, tuple(value.immediateValue.tensor.ints.values[:8]))
-        if dtype == "string":
-            return Tensor(name, dtype, shape, True, word="".join(value.immediateValue.tensor.strings.values[:1]))
-        if dtype in ("fp16", "fp32") and not shape:
-            return Tensor(name, dtype, shape, True, number=self._number(value.immediateValue.tensor))
-        return Tensor(name, dtype, shape, True)
-
-    @staticmethod
-    def _number(scalar: Any) -> float | None:
-        if len(scalar.bytes.values) == 2:  # That is how an fp16 value is stored.
-            return float(struct.unpack("<e", scalar.bytes.values)[0])
-        return first_of(scalar.floats.values)
+        if constant.dtype == "int32":
+            return constant._replace(ints=tuple(stored.ints.values[:8]))
+        if constant.dtype == "string":
+            return constant._replace(word="".join(stored.strings.values[:1]))
+        if constant.dtype not in ("fp16", "fp32") or constant.shape:
+            return constant
+        if len(stored.bytes.values) == 2:  # That is how an fp16 value is stored.
+            return constant._replace(number=struct.unpack("<e", stored.bytes.values)[0])
+        return constant._replace(number=first_of(stored.floats.values))
 
     @classmethod
     def _type(cls, value_type: Any) -> tuple[str, Shape]:
@@ -1994,24 +1974,15 @@ class SpecReader:
     @classmethod
     def read_package(cls, files: Files) -> Package:
         """Find the spec through the manifest by hand: coremltools' load_spec rewrites the user's manifest."""
-        cls._require_file(files, "Manifest.json")
-        manifest = json.loads(files["Manifest.json"].text(MAX_INDEX))
+        manifest = json.loads(files.usable("Manifest.json").text(MAX_INDEX))
         paths = {key: "Data/" + Files.checked_path(item["path"]) for key, item in manifest["itemInfoEntries"].items()}
-        root = paths[manifest["rootModelIdentifier"]]
-        cls._require_file(files, root)
-        return cls._read_spec(files, root, ".mlpackage")
-
-    @staticmethod
-    def _require_file(files: Files, name: str) -> None:
-        if defect := files.defect([name]):
-            raise ComputePlanError(f"is incomplete: {defect}")
+        return cls._read_spec(files, paths[manifest["rootModelIdentifier"]], ".mlpackage")
 
     @classmethod
     def _read_spec(cls, files: Files, root: str, suffix: str) -> Package:
-        spec = Protobuf.read(files[root], "Model")
-        package = Package(suffix, files, list(cls._functions(spec)))
+        spec = Protobuf.read(files.usable(root), "Model")
+        package = Package(suffix, files, list(cls._functions(spec)), spec=files[root])
         require(package.functions, DAMAGED)
-        package.spec = files[root]
         Description.fill(package, spec.description)
         folder = posixpath.dirname(root)
         package.defect = files.defect(flatten(one.locate_blobs(folder) for one in package.functions))
@@ -2282,15 +2253,13 @@ class CompiledReader:
         package.defect = self.files.defect(self.needed)
         package.aborts_core_ml = bool(self.files.defect(["coremldata.bin"]))
         if names_of(unstaged) not in ([], ["main"]):
-            package.default = self._default_function() or unstaged[0].name
+            package.default = unstaged[0].name
+            with suppress(Exception):
+                metadata = json.loads(self.files["metadata.json"].text(MAX_INDEX))[0]
+                package.default = str(metadata["defaultFunctionName"]) or package.default
         with suppress(Exception):  # Without it, the MIL's own inputs stand.
             Description.fill(package, self._description(self.files["coremldata.bin"]))
         return package
-
-    def _default_function(self) -> str | None:
-        with suppress(Exception):
-            return str(json.loads(self.files["metadata.json"].text(MAX_INDEX))[0]["defaultFunctionName"])
-        return None
 
     def _description(self, data: Span) -> Any:
         size_at = self.NAME_AT + data.number("Q", self.NAME_LENGTH_AT) + self.GAP
@@ -2449,45 +2418,23 @@ class PayloadReader:
 
 
 class PteReader(FlatBuffer):
-    """Reads a .pte. The inner classes give the slots of the tables in ExecuTorch's schema/program.fbs."""
+    """Reads a .pte."""
 
-    class BundledProgram:  # From another schema: a .pte with its test cases.
-        PROGRAM = 2
+    # The slots of the tables in ExecuTorch's schema/program.fbs.
+    PLANS, INLINE_DATA, SEGMENTS, NAMED_DATA = 1, 3, 4, 7  # Program
+    PLAN_NAME, CHAINS, OPERATORS, DELEGATES = 0, 5, 6, 7  # ExecutionPlan
+    INSTRUCTIONS = 2  # Chain
+    CALL_TYPE, CALL = 0, 1  # Instruction
+    CALLEE = 0  # KernelCall and DelegateCall
+    OPERATOR_NAME, OVERLOAD = 0, 1  # Operator
+    BACKEND, PROCESSED, SPECS = 0, 1, 2  # BackendDelegate
+    IN_SEGMENT, DATA_INDEX = 0, 1  # BackendDelegateDataReference
+    KEY, VALUE = 0, 1  # CompileSpec and NamedData
+    OFFSET, SIZE = 0, 1  # DataSegment
+    DATA = 0  # BackendDelegateInlineData
+    PROGRAM = 2  # BundledProgram, from another schema: a .pte with its test cases.
 
-    class Program:
-        PLANS, INLINE_DATA, SEGMENTS, NAMED_DATA = 1, 3, 4, 7
-
-    class ExecutionPlan:
-        NAME, CHAINS, OPERATORS, DELEGATES = 0, 5, 6, 7
-
-    class Chain:
-        INSTRUCTIONS = 2
-
-    class Instruction:
-        TYPE, CALL = 0, 1
-        KERNEL_CALL, DELEGATE_CALL = 1, 2  # Values of TYPE. The others only move and free values.
-
-    class Call:
-        INDEX = 0
-
-    class Operator:
-        NAME, OVERLOAD = 0, 1
-
-    class Delegate:
-        ID, PROCESSED, COMPILE_SPECS = 0, 1, 2
-
-    class Processed:
-        IN_SEGMENT, INDEX = 0, 1
-
-    class Pair:  # CompileSpec and NamedData.
-        KEY, VALUE = 0, 1
-
-    class Segment:
-        OFFSET, SIZE = 0, 1
-
-    class InlineData:
-        DATA = 0
-
+    KERNEL_CALL, DELEGATE_CALL = 1, 2  # Values of CALL_TYPE. The others only move and free values.
     PROGRAM_SIZE_AT, SEGMENTS_AT = 16, 24  # In the extended header.
 
     def __init__(self, file: IO[bytes], whole: Span) -> None:
@@ -2498,11 +2445,11 @@ class PteReader(FlatBuffer):
         if header[8:] == b"eh00":
             require(whole.number("Q", self.PROGRAM_SIZE_AT) <= whole.size, DAMAGED)
             self.base = whole.number("Q", self.SEGMENTS_AT)
-        self.segments = list(map(self._segment, self.tables(self.root, self.Program.SEGMENTS)))
-        inline = self.tables(self.root, self.Program.INLINE_DATA)
-        self.inline = [self.data(table, self.InlineData.DATA) for table in inline]
-        named = self.tables(self.root, self.Program.NAMED_DATA)
-        self.named = {self.text(table, self.Pair.KEY): self.number(table, self.Pair.VALUE, "I") for table in named}
+        self.segments = list(map(self._segment, self.tables(self.root, self.SEGMENTS)))
+        inline = self.tables(self.root, self.INLINE_DATA)
+        self.inline = [self.data(table, self.DATA) for table in inline]
+        named = self.tables(self.root, self.NAMED_DATA)
+        self.named = {self.text(table, self.KEY): self.number(table, self.VALUE, "I") for table in named}
         self.package = cache(PayloadReader.read)  # Methods that share weights share a payload.
 
     @classmethod
@@ -2511,51 +2458,51 @@ class PteReader(FlatBuffer):
         with program.path.open("rb") as file:
             if program.head(8)[4:] == b"BP08":
                 bundle = FlatBuffer(file, program)
-                program = bundle.data(bundle.root, cls.BundledProgram.PROGRAM)
+                program = bundle.data(bundle.root, cls.PROGRAM)
             return cls(file, program)._program()
 
     def _program(self) -> Pte:
-        plans = self.tables(self.root, self.Program.PLANS)
+        plans = self.tables(self.root, self.PLANS)
         require(plans, DAMAGED)
-        return Pte({self.text(plan, self.ExecutionPlan.NAME): list(self._calls(plan)) for plan in plans})
+        return Pte({self.text(plan, self.PLAN_NAME): list(self._calls(plan)) for plan in plans})
 
     def _segment(self, table: int) -> Span:
-        size = self.number(table, self.Segment.SIZE, "Q")
+        size = self.number(table, self.SIZE, "Q")
         if not size:  # An empty one may lie past the file's end.
             return self.whole.part(0, 0)
-        return self.whole.part(self.base + self.number(table, self.Segment.OFFSET, "Q"), size)
+        return self.whole.part(self.base + self.number(table, self.OFFSET, "Q"), size)
 
     def _calls(self, plan: int) -> Iterator[Step | Partition]:
         callees: dict[int, Sequence[Step | Partition]] = {
-            self.Instruction.KERNEL_CALL: list(map(self._kernel, self.tables(plan, self.ExecutionPlan.OPERATORS))),
-            self.Instruction.DELEGATE_CALL: list(map(self._delegate, self.tables(plan, self.ExecutionPlan.DELEGATES))),
+            self.KERNEL_CALL: list(map(self._kernel, self.tables(plan, self.OPERATORS))),
+            self.DELEGATE_CALL: list(map(self._delegate, self.tables(plan, self.DELEGATES))),
         }
-        for chain in self.tables(plan, self.ExecutionPlan.CHAINS):
-            for instruction in self.tables(chain, self.Chain.INSTRUCTIONS):
-                kind = self.number(instruction, self.Instruction.TYPE, "B")
+        for chain in self.tables(plan, self.CHAINS):
+            for instruction in self.tables(chain, self.INSTRUCTIONS):
+                kind = self.number(instruction, self.CALL_TYPE, "B")
                 if kind in callees:
-                    call = self.child(instruction, self.Instruction.CALL)
-                    yield callees[kind][self.number(call, self.Call.INDEX, "I")]
+                    call = self.child(instruction, self.CALL)
+                    yield callees[kind][self.number(call, self.CALLEE, "I")]
 
     def _kernel(self, table: int) -> Step:
-        name = Words.join(".", self.text(table, self.Operator.NAME), self.text(table, self.Operator.OVERLOAD))
+        name = Words.join(".", self.text(table, self.OPERATOR_NAME), self.text(table, self.OVERLOAD))
         return Step("kernel", name)
 
     def _delegate(self, table: int) -> Step | Partition:
-        backend = self.text(table, self.Delegate.ID)
+        backend = self.text(table, self.BACKEND)
         if backend != Partition.BACKEND:
             return Step("delegate", backend)
-        processed = self.child(table, self.Delegate.PROCESSED)
-        store = self.segments if self.number(processed, self.Processed.IN_SEGMENT, "B") else self.inline
-        payload = store[self.number(processed, self.Processed.INDEX, "I")]
+        processed = self.child(table, self.PROCESSED)
+        store = self.segments if self.number(processed, self.IN_SEGMENT, "B") else self.inline
+        payload = store[self.number(processed, self.DATA_INDEX, "I")]
         function = None
         if payload.head(4) == b"CMJR":  # A reference to one function of a payload that methods share.
             shared = json.loads(payload.head(MAX_INDEX.most)[4:])
             require(shared["key"] in self.named, "keeps a partition in a separate .ptd file. Export it as one file.")
             payload = self.segments[self.named[shared["key"]]]
             function = shared["functionName"]
-        pairs = self.tables(table, self.Delegate.COMPILE_SPECS)
-        specs = {self.text(pair, self.Pair.KEY): self.text(pair, self.Pair.VALUE) for pair in pairs}
+        pairs = self.tables(table, self.SPECS)
+        specs = {self.text(pair, self.KEY): self.text(pair, self.VALUE) for pair in pairs}
         return Partition(self.package(payload), function, specs)
 
 
@@ -2883,39 +2830,30 @@ class Zip(io.FileIO):
 
     def names_a_model(self) -> bool:
         """Judge by the names alone, so that a zipped data set is not unpacked."""
-        with self._open() as archive:
+        with zipfile.ZipFile(self) as archive:
             return any(map(Format.is_suggested_by, archive.namelist()))
 
     def unpack(self, target: Path) -> bool:
         """Write all but the symlinks, which could lead anywhere. Return whether there were any."""
-        with self._open() as archive:
-            members = archive.infolist()
-            self._check_contents(members)
-            self._check_room(members, target)
-            for member in members:
-                self._unpack_member(archive, member, target)
-        return any(map(self._is_symlink, members))
-
-    @contextmanager
-    def _open(self) -> Iterator[zipfile.ZipFile]:
         try:
             with zipfile.ZipFile(self) as archive:
-                yield archive
+                members = archive.infolist()
+                self._check(members, target)
+                for member in members:
+                    self._unpack_member(archive, member, target)
         except NotImplementedError:
             raise ComputePlanError("uses a compression that Python can't read. Unzip it first.") from None
+        return any(map(self._is_symlink, members))
 
     def _is_symlink(self, member: zipfile.ZipInfo) -> bool:
         return member.external_attr >> 28 == self.SYMLINK
 
-    def _check_contents(self, members: list[zipfile.ZipInfo]) -> None:
+    def _check(self, members: list[zipfile.ZipInfo], target: Path) -> None:
         parts = [member for member in members if Format.is_suggested_by(member.filename) and not member.is_dir()]
         if not parts and any(posixpath.basename(member.filename) == "data.pkl" for member in members):
             raise ComputePlanError(FOREIGN.format("a PyTorch"))
         if any(member.flag_bits & self.ENCRYPTED for member in members):
             raise ComputePlanError("is encrypted. Unzip it first.")
-
-    @staticmethod
-    def _check_room(members: list[zipfile.ZipInfo], target: Path) -> None:
         size = sum(member.file_size for member in members)
         MAX_UNPACKED.check(size)
         if size > shutil.disk_usage(target).free:
@@ -2941,8 +2879,7 @@ class FolderSearch:
     ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 
     def __init__(self, folder: Path) -> None:
-        paths = list(Walk(folder, self._is_searched))  # So that too many are refused before any is opened.
-        self.formats = {path: self._format(path) for path in paths}
+        self.formats = {path: self._format(path) for path in walk(folder, self._is_searched)}
 
     def find(self) -> list[Path]:
         models = self._once(list(filter(self._is_model, self.formats)))
@@ -4166,14 +4103,11 @@ class Lineage(NamedTuple):
             values |= lineage.values
             shapes |= lineage.shapes
             axis_origin = axis_origin or lineage.axis_origin
-            if lineage.index_origin:
-                index_origin = max(index_origin, lineage.index_origin, key=cls._precedence)
+            # What the app can't compute outranks what it can, whatever else goes into the indices.
+            if index_origin in ("", FROM_INPUT, FROM_FLOATS) and lineage.index_origin not in ("", FROM_INPUT):
+                index_origin = lineage.index_origin
+            index_origin = index_origin or lineage.index_origin
         return cls(values, shapes, index_origin, axis_origin)
-
-    @staticmethod
-    def _precedence(index_origin: str) -> int:
-        """What the app can't compute outranks what it can, whatever else goes into the indices."""
-        return {"": 0, FROM_INPUT: 1, FROM_FLOATS: 2}.get(index_origin, 3)
 
     @property
     def origin(self) -> str:
@@ -4194,7 +4128,8 @@ class Dataflow:
         self.bits = {feature.name: self.RANDOM_BIT << place for place, feature in enumerate(function.inputs, 1)}
         self.flexible_bits = sum(self.bits[feature.name] for feature in function.inputs if feature.is_flexible)
         self.type_counts = Counter(node.type for node in function.nodes)
-        self._names_by_mask: dict[int, list[str]] = {}
+        # Many ops depend on the same inputs, and share one list of their names.
+        self.input_names = cache(lambda mask: sorted(name for name, bit in self.bits.items() if bit & mask))
 
     @cached_property
     def readers(self) -> dict[str, list[Node]]:
@@ -4263,12 +4198,6 @@ class Dataflow:
 
     def lineage(self, tensors: Iterable[Tensor]) -> Lineage:
         return Lineage.merged(self.lineages[tensor.name] for tensor in tensors if not tensor.const)
-
-    def input_names(self, lineage: Lineage) -> list[str]:
-        mask = lineage.values | lineage.shapes
-        if mask not in self._names_by_mask:
-            self._names_by_mask[mask] = sorted(name for name, bit in self.bits.items() if bit & mask)
-        return self._names_by_mask[mask]
 
     @cached_property
     def state_values(self) -> set[str]:
@@ -4860,29 +4789,26 @@ class StaticCheck:
                 self.graph.strided_large_kernels += 1
             if op.is_off_ane or op.needs_chip:
                 self._locate(op)
-        self.graph.unsized_ops = sum(map(self._is_unsized, self.nodes.values()))
+        self.graph.unsized_ops = sum(node.is_unsized for node in self.nodes.values())
         self._find_leaders()
         self._find_patterns()
         if self.function.largest_shapes:
             self._check_largest(Dataflow(self.function.with_shapes(self.function.largest_shapes)))
         ops = {node: op for op, node in self.nodes.items()}
-        for node, body in self.flow.bodies.items():
-            if node.type == "while_loop":
-                self._note_loop(ops[node], [ops[inner] for inner in body])
+        self._note_loops(ops)
         MainPath.trace(self.graph, self.flow, ops)
 
-    def _note_loop(self, loop: Op, body: list[Op]) -> None:
-        runs = self.flow.runs(self.nodes[loop])
-        if runs or not any(HEAVY_OP.search(op.type) for op in body):
-            self.graph.mark(loop, RUNS_COUNTED)
-        for op in body:
-            op.flops *= runs or 1
-            if loop.is_refused and not op.device:
-                self.graph.mark(op, IN_REFUSED_LOOP)
-
-    @staticmethod
-    def _is_unsized(node: Node) -> bool:
-        return any(None in tensor.shape for tensor in node.activations)
+    def _note_loops(self, ops: dict[Node, Op]) -> None:
+        for loop, body in self.flow.bodies.items():
+            if loop.type != "while_loop":
+                continue
+            runs = self.flow.runs(loop)
+            if runs or not any(HEAVY_OP.search(node.type) for node in body):
+                self.graph.mark(ops[loop], RUNS_COUNTED)
+            for node in body:
+                ops[node].flops *= runs or 1
+                if ops[loop].is_refused and not ops[node].device:
+                    self.graph.mark(ops[node], IN_REFUSED_LOOP)
 
     def _note_chip(self, op: Op, context: RefusalTests) -> None:
         long_side = context.long_side()
@@ -4891,11 +4817,7 @@ class StaticCheck:
             return  # Core ML says that an older chip runs it after all.
         op.needs_chip = chip
         if long_side:
-            self._keep_figures(op, long_side)
-
-    def _keep_figures(self, op: Op, offence: Offence) -> None:
-        for name, value in offence.figures.items():
-            self.graph.mark(op, name, value)
+            self.graph.mark(op, **long_side.figures)
 
     def _judge(self, op: Op, context: RefusalTests) -> None:
         offences = context.offences()
@@ -4912,7 +4834,7 @@ class StaticCheck:
                 op.reason = rule.why
                 op.reason_source = "rules"
         for further in offences:
-            self._keep_figures(op, offences[further])
+            self.graph.mark(op, **offences[further].figures)
             if further is not rule:
                 op.further_rules.append(further.name)
                 op.further_origins[further.name] = Origin(offences[further].origin) or None
@@ -4923,7 +4845,8 @@ class StaticCheck:
         op.detail = offence.detail or None
         op.origin = Origin(offence.origin) or None
         op.extent = offence.extent
-        op.depends_on = self.flow.input_names(self.flow.lineage(offence.tensors))
+        lineage = self.flow.lineage(offence.tensors)
+        op.depends_on = self.flow.input_names(lineage.values | lineage.shapes)
 
     def _rule(self, op: Op, guesses: list[Advice]) -> Advice | None:
         """The rule behind a refusal. If Core ML gave a message that no rule knows, our guess does not replace it."""
@@ -4948,20 +4871,24 @@ class StaticCheck:
             op.in_module = op.output in self._modules.owners
 
     def _find_leaders(self) -> None:
-        """An int32 op that uses a refused op's integers, or only makes its indices, is of that op's cause."""
-        leaders = self.graph.leaders
-        by_origin: dict[str | None, str] = {}
-        for op, node in self.nodes.items():
-            if op.is_refused and op.type in OP_RULES:
-                leaders[node.name] = node.name
-                if op.origin in (op.type, "while_loop"):
-                    by_origin[op.origin] = node.name
-        for op, node in reversed(self.nodes.items()):
-            if op.rule in (INT32.name, GATHER_INDICES.name):
-                served = [leaders.get(reader.name) for reader in self.flow.readers[node.name]]
-                leader = first_of(served) if all(served) else None
-                if leader := by_origin.get(op.origin, leader):
-                    leaders[node.name] = leader
+        """Map each int32 op that only serves a refused op, such as a scatter, to that op: its leader.
+
+        Fixing the leader removes such an op too, so the two are one cause.
+        """
+        refused = {op: node for op, node in self.nodes.items() if op.is_refused}
+        leaders = {node.name: node.name for node in refused.values() if node.type in OP_RULES}
+        # We can't follow a tensor from one step of a loop to the next.
+        in_loop = first_of(op.output for op in refused if op.type in OP_RULES and op.origin == "while_loop")
+        helpers = [op for op in refused if op.rule in (INT32.name, GATHER_INDICES.name)]
+        for op in helpers:
+            used = [leaders.get(tensor.name) for tensor in refused[op].operands if not tensor.is_float]
+            if leader := first_of(filter(None, used)) or (op.origin == "while_loop" and in_loop):
+                leaders[refused[op].name] = leader
+        for node in map(refused.__getitem__, reversed(helpers)):
+            readers = names_of(self.flow.readers[node.name])
+            if readers and leaders.keys() >= set(readers):
+                leaders.setdefault(node.name, leaders[readers[0]])
+        self.graph.leaders = {name: leader for name, leader in leaders.items() if name != leader}
 
     def _sighting(self, advice: Advice, details: dict[Op, str]) -> Sighting:
         first = next(iter(details))
@@ -4986,7 +4913,7 @@ class StaticCheck:
         """Find what is refused at the largest allowed shape, and not at the default one."""
         found: dict[Advice, dict[Op, str]] = defaultdict(dict)
         for (op, default), largest in zip(self.nodes.items(), flow.function.nodes, strict=True):
-            if self._is_unsized(largest) and not self._is_unsized(default):
+            if largest.is_unsized and not default.is_unsized:
                 return  # The largest shape stays unchecked.
             for rule, offence in RefusalTests(largest, flow).offences().items():
                 if not op.edge and rule not in RefusalTests(default, self.flow).offences():
@@ -5188,6 +5115,9 @@ SCRIPT_CODE = sys._getframe().f_code  # A script that was piped into Python has 
 
 # -- The messages
 
+# Why a request failed. It is "Core ML" if that raised, crashed or was killed.
+Fault = Literal["Core ML", "timeout", "no library", "no inputs", "no start", "full disk"]
+
 
 @dataclass
 class Compilation:
@@ -5206,8 +5136,8 @@ class Prediction:
     function: str | None
     inputs: list[Feature]
     table_rows: dict[str, int]  # For an input of token ids, the rows of its table.
-    npz: str | None = None
-    given: list[str] = field(default_factory=list)  # The inputs that the .npz has.
+    npz: str | None
+    given: list[str]  # The inputs that the .npz has.
 
 
 @dataclass
@@ -5250,9 +5180,15 @@ class Reply:
     runs_ms: list[float] = field(default_factory=list)
     clock: str = "wall"
     output_sizes: dict[str, int] = field(default_factory=dict)  # Of those in the outputs file, in its order.
-    error: str | None = None
-    no_library: bool = False
-    no_inputs: bool = False  # We could not make them.
+    fault: Fault | None = None  # After one, the answers above are empty.
+    error: str = ""
+    # The parent adds these.
+    compile_failure: str | None = None
+    reused_cache: bool = False  # For a plan: Core ML wrote no new analytics.mil.
+
+    @property
+    def blames_core_ml(self) -> bool:
+        return self.fault in ("Core ML", "timeout")
 
     @property
     def ops(self) -> list[PlannedOp]:
@@ -5476,11 +5412,11 @@ class NativeCoreML:
         return self.ct.models.CompiledMLModel(path, compute_units=compute_units, function_name=function)
 
 
+@dataclass
 class PlanWalker:
     """Turns an MLComputePlan into plain records."""
 
-    def __init__(self, plan: Any) -> None:
-        self.plan = plan
+    plan: Any
 
     def functions(self, structure: Any, stage: str = "") -> Iterator[PlannedFunction]:
         if structure.program is not None:
@@ -5634,7 +5570,6 @@ class Worker:
         # Core ML frees a prediction's inputs later, on a thread of its own, and crashes if it held the last reference.
         # Plans are kept too, so that a crash in freeing one is not charged to the next.
         self.kept: list[object] = []
-        self.predictor: Predictor | None = None  # Kept, so that nothing native is torn down before the reply.
 
     def serve(self) -> typing.NoReturn:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's own handler can't run while Core ML holds the GIL.
@@ -5644,16 +5579,15 @@ class Worker:
             request = self._next_request()
             if request.sizings:
                 self._infer_shapes(request)
-            else:
-                library = NativeCoreML()
-                while request.plan:
-                    self._plan(library, request.plan, request.units)
-                    request = self._next_request()
-                self._predict(library, request)
+            library = NativeCoreML()
+            while request.plan:
+                self.mailbox.post(self._plan(library, request.plan, request.units))
+                request = self._next_request()
+            self._predict(library, request)
         except ComputePlanError as error:
-            self.mailbox.post(Reply(error=str(error), no_inputs=True))
+            self.mailbox.post(Reply(fault="no inputs", error=str(error)))
         except Exception as error:
-            self.mailbox.post(Reply(error=self._words(error), no_library=library is None))
+            self.mailbox.post(Reply(fault="Core ML" if library else "no library", error=self._words(error)))
         os._exit(0)  # Core ML can crash while Python frees its objects, so we skip that.
 
     def _next_request(self) -> Request:
@@ -5661,7 +5595,7 @@ class Worker:
             time.sleep(Mailbox.POLL_SECONDS)
         return self.mailbox.take(Request)
 
-    def _infer_shapes(self, request: Request) -> None:
+    def _infer_shapes(self, request: Request) -> typing.NoReturn:
         inference = ShapeInference()
         while True:
             for sizing in request.sizings:
@@ -5669,7 +5603,7 @@ class Worker:
             self.mailbox.post(Reply(sizings=request.sizings))
             request = self._next_request()
 
-    def _plan(self, library: NativeCoreML, model: Compilation, units: str) -> None:
+    def _plan(self, library: NativeCoreML, model: Compilation, units: str) -> Reply:
         reply = Reply(has_ane=library.has_ane())
         path = library.compile(model)
         start = time.perf_counter()
@@ -5677,21 +5611,22 @@ class Worker:
         reply.load_ms = (time.perf_counter() - start) * 1e3
         self.kept.append(plan)
         reply.functions = list(PlanWalker(plan).functions(plan.model_structure))
-        self.mailbox.post(reply)
+        return reply
 
     def _predict(self, library: NativeCoreML, request: Request) -> None:
         for prediction in request.predictions:
             try:
                 inputs = InputMaker(prediction).make()
                 self.kept.append(inputs)
-                self.predictor = predictor = Predictor(library, prediction, request.units, inputs)
-                reply = predictor.measure(request)
+                # It is kept too, so that nothing native is torn down before the reply.
+                self.predictor = Predictor(library, prediction, request.units, inputs)
+                reply = self.predictor.measure(request)
             except ImportError:  # The native library imports Pillow itself, to return an image.
                 require(importlib.util.find_spec("PIL"), NO_PILLOW)
                 raise
         self.mailbox.post(reply)
         while request.sustain:
-            predictor.predict()
+            self.predictor.predict()
 
     @staticmethod
     def _words(error: Exception) -> str:
@@ -5701,31 +5636,6 @@ class Worker:
 
 
 # -- In the parent
-
-
-class Fault(Enum):
-    """Whose fault a failed request is."""
-
-    CORE_ML = auto()  # It raised, crashed or was killed.
-    TIMEOUT = auto()
-    NO_LIBRARY = auto()
-    NO_INPUTS = auto()
-    NO_START = auto()
-    FULL_DISK = auto()
-
-
-class Outcome(NamedTuple):
-    """How a request ended. After a fault, the answers in the reply are empty."""
-
-    reply: Reply
-    fault: Fault | None = None
-    error: str = ""
-    compile_failure: str | None = None
-    reused_cache: bool = False  # For a plan: Core ML wrote no new analytics.mil.
-
-    @property
-    def blames_core_ml(self) -> bool:
-        return self.fault in (Fault.CORE_ML, Fault.TIMEOUT)
 
 
 @contextmanager
@@ -5821,51 +5731,45 @@ class WorkerProcess:
         self.log_offset = self.mailbox.log.stat().st_size
         self.mailbox.post(request)
 
-    def ask(self, request: Request, timeout: float) -> Outcome:
+    def ask(self, request: Request, timeout: float) -> Reply:
         self.post(request)
         self.child = self.child or self._start()
         deadline = time.monotonic() + timeout
         while not (self.mailbox.has(Reply) or self.has_ended) and time.monotonic() < deadline:
             time.sleep(Mailbox.POLL_SECONDS)
-        return self.outcome(timeout)
+        return self.read_reply(timeout)
 
-    def outcome(self, timeout: float) -> Outcome:
+    def read_reply(self, timeout: float) -> Reply:
         """Read what the worker has left. One that still runs without a reply is out of time."""
         status = self.child.poll() if self.child else None
         log = WorkerLog(self.mailbox.log, self.log_offset)
-        reply = Reply()
-        if not self.mailbox.has(Reply):
-            fault, error = self._death(status, timeout)
-        elif (reply := self.mailbox.take(Reply)).error:
-            fault = self._fault(reply)
-            error = Words.shorten(Privacy.message(reply.error), 800)
+        if self.mailbox.has(Reply):
+            reply = self.mailbox.take(Reply)
+            reply.error = Words.shorten(Privacy.message(reply.error), 800)
         else:
-            return Outcome(reply, compile_failure=log.ane_failure)
-        compile_failure = log.ane_failure or WorkerLog.find_ane_failure(error)
+            reply = Reply()
+            reply.fault, reply.error = self._death(status, timeout)
+        reply.compile_failure = log.ane_failure or WorkerLog.find_ane_failure(reply.error)
+        if not reply.fault:
+            return reply
         if log.last_words:
-            error += f" The last thing it printed was: {log.last_words}"
-        if re.search(self.NO_SPACE, error) or shutil.disk_usage(self.mailbox.folder).free < CHUNK:
-            return Outcome(reply, Fault.FULL_DISK, Words.sentence(FULL_DISK))
-        return Outcome(reply, fault, error, compile_failure)
-
-    @staticmethod
-    def _fault(reply: Reply) -> Fault:
-        if reply.no_library:
-            return Fault.NO_LIBRARY
-        return Fault.NO_INPUTS if reply.no_inputs else Fault.CORE_ML
+            reply.error += f" The last thing it printed was: {log.last_words}"
+        if re.search(self.NO_SPACE, reply.error) or shutil.disk_usage(self.mailbox.folder).free < CHUNK:
+            return Reply(fault="full disk", error=Words.sentence(FULL_DISK))
+        return reply
 
     def _death(self, status: int | None, timeout: float) -> tuple[Fault, str]:
         if self.mailbox.has(Request):
             how = f"within {timeout:g} s. Raise --timeout" if status is None else f"(status {status})"
-            return Fault.NO_START, f"The Python process that was to call Core ML did not start {how}."
+            return "no start", f"The Python process that was to call Core ML did not start {how}."
         if status is None:
-            return Fault.TIMEOUT, f"Core ML timed out after {timeout:g} s. If the model is large, raise --timeout."
+            return "timeout", f"Core ML timed out after {timeout:g} s. If the model is large, raise --timeout."
         name = {number.value: number.name for number in signal.Signals}.get(-status, -status)
         if name == "SIGKILL":
-            return Fault.CORE_ML, "Core ML was killed (SIGKILL), which often means that memory ran out."
+            return "Core ML", "Core ML was killed (SIGKILL), which often means that memory ran out."
         if status < 0:
-            return Fault.CORE_ML, f"Core ML crashed ({name})."
-        return Fault.CORE_ML, f"Core ML's process ended with status {status} and no answer."
+            return "Core ML", f"Core ML crashed ({name})."
+        return "Core ML", f"Core ML's process ended with status {status} and no answer."
 
 
 # ---- 9. The Mac ------------------------------------------------------------------------------------------------------
@@ -6059,14 +5963,14 @@ class Xcode:
 # ---- 10. Collecting --------------------------------------------------------------------------------------------------
 
 
+@dataclass
 class Problems:
     """What was asked for and could not be done. Each problem is told on stderr, and makes the exit status 1."""
 
-    def __init__(self, report: Report, typed_paths: list[str]) -> None:
-        self.report = report
-        self.typed_paths = typed_paths
-        self.texts: list[str] = []
-        self.bugs: list[str] = []  # Those of the texts that are about a bug in this script.
+    report: Report
+    typed_paths: list[str]
+    texts: list[str] = field(default_factory=list)
+    bugs: list[str] = field(default_factory=list)  # Those of the texts that are about a bug in this script.
 
     def add(self, text: str, is_in_report: bool = False) -> None:
         """The problem also goes under the report's `errors`, unless another of its fields shows it already."""
@@ -6168,13 +6072,13 @@ class Job:
         return Words.join(" ", self.package.defect, error)
 
 
+@dataclass
 class Workspace:
     """Where the tool writes: its temp folder, and the folder of --extract."""
 
-    def __init__(self, cleanup: ExitStack, problems: Problems) -> None:
-        self.cleanup = cleanup
-        self.problems = problems
-        self.extract_folder: Path | None = None
+    cleanup: ExitStack
+    problems: Problems
+    extract_folder: Path | None = None
 
     @cached_property
     def temp(self) -> Path:
@@ -6576,13 +6480,13 @@ class Loader:
                 model.name = names.take(model.name)
 
 
+@dataclass
 class Sizer:
     """Has one worker infer the tensor shapes of each function that has a flexible input, a model at a time."""
 
-    def __init__(self, workspace: Workspace, timeout: float) -> None:
-        self.workspace = workspace
-        self.timeout = timeout
-        self.worker: WorkerProcess | None = None
+    workspace: Workspace
+    timeout: float
+    worker: WorkerProcess | None = None
 
     def infer(self, jobs: list[Job]) -> None:
         """If this fails, the report says that the sizes were not checked."""
@@ -6615,10 +6519,10 @@ class Sizer:
             self.worker = WorkerProcess(self.workspace.new_folder(), home=None)
             self.workspace.cleanup.callback(self.stop)
         with progress("Inferring tensor sizes"):
-            outcome = self.worker.ask(Request(sizings=sizings), self.timeout)
-        if not outcome.fault:
-            return outcome.reply.sizings, None
-        has_died = outcome.reply.error or self.worker.has_ended
+            reply = self.worker.ask(Request(sizings=sizings), self.timeout)
+        if not reply.fault:
+            return reply.sizings, None
+        has_died = reply.fault not in ("timeout", "no start") or self.worker.has_ended
         self.stop()
         return [], "died" if has_died else f"ran out of time after {self.timeout:g} s, so raise --timeout"
 
@@ -6631,20 +6535,20 @@ class Sizer:
 # -- Plan
 
 
+@dataclass
 class CoreML:
     """Gives work to workers, and remembers what can't be asked of this Mac."""
 
+    machine: Machine
+    workspace: Workspace
+    timeout: float
+    unreachable: str | None = None  # Why no worker can reach Core ML.
+    planners: dict[bool, WorkerProcess] = field(default_factory=dict)  # By whether it has a private home.
+    planned_bytes: int = 0
+    hung: list[Job] = field(default_factory=list)  # Those that timed out with the ANE.
+
     # A worker is replaced once it has planned this many bytes of models, to free Core ML's memory and its cache.
     BYTES_PER_WORKER = 100_000_000
-
-    def __init__(self, machine: Machine, workspace: Workspace, timeout: float) -> None:
-        self.machine = machine
-        self.workspace = workspace
-        self.timeout = timeout
-        self.unreachable: str | None = None  # Why no worker can reach Core ML.
-        self.planners: dict[bool, WorkerProcess] = {}  # By whether it has a private home.
-        self.planned_bytes = 0
-        self.hung: list[Job] = []  # Those that timed out with the ANE.
 
     @property
     def prediction_home(self) -> Path:
@@ -6669,21 +6573,22 @@ class CoreML:
         if hung and not is_spared and units not in UNITS_WITHOUT_ANE:
             raise ComputePlanError("We did not try, since this model has already timed out with the ANE.")
 
-    def plan(self, job: Job, request: Request, private_home: bool) -> tuple[Outcome, list[Path]]:
-        """Return the outcome, and copies of the analytics.mil files that Core ML wrote meanwhile.
+    def plan(self, job: Job, request: Request, private_home: bool) -> tuple[Reply, list[Path]]:
+        """Return the reply, and copies of the analytics.mil files that Core ML wrote meanwhile.
 
         If it wrote none, it may have reused a twin model's cache entry, so the earlier files are returned instead.
         """
         worker = self._planner(private_home)
         before = {path: path.stat().st_mtime_ns for path in worker.mailbox.folder.rglob("analytics.mil")}
-        outcome = self._judged(worker.ask(request, self.timeout), job, request.units)
+        reply = self._judged(worker.ask(request, self.timeout), job, request.units)
         cached = sorted(worker.mailbox.folder.rglob("analytics.mil"))
         written = [path for path in cached if path.stat().st_mtime_ns != before.get(path)]
         files = [Path(shutil.copy(path, self.workspace.new_folder())) for path in written or cached]
         self.planned_bytes += job.package.files.size
-        if outcome.fault or outcome.compile_failure or self.planned_bytes > self.BYTES_PER_WORKER:
+        if reply.fault or reply.compile_failure or self.planned_bytes > self.BYTES_PER_WORKER:
             self.stop_planners()
-        return outcome._replace(reused_cache=not written), files
+        reply.reused_cache = not written
+        return reply, files
 
     def _planner(self, private_home: bool) -> WorkerProcess:
         self.require_reachable()
@@ -6704,35 +6609,36 @@ class CoreML:
         self.require_reachable()
         return closing(WorkerProcess(self.workspace.new_folder(), self.prediction_home if private_home else None))
 
-    def predict(self, job: Job, request: Request, meanwhile: Callable[[], None] | None) -> Outcome:
+    def predict(self, job: Job, request: Request, meanwhile: Callable[[], None] | None) -> Reply:
         """`meanwhile` is called while a sustained request goes on predicting."""
         with self.predictor(job.private_home) as worker:
-            outcome = worker.ask(request, self.timeout)
-            if meanwhile and not outcome.fault:
+            reply = worker.ask(request, self.timeout)
+            if meanwhile and not reply.fault:
                 meanwhile()
                 if worker.has_ended:
-                    outcome = worker.outcome(self.timeout)
-        if outcome.fault:  # A cache entry that is half written aborts every later load.
+                    reply = worker.read_reply(self.timeout)
+        if reply.fault:  # A cache entry that is half written aborts every later load.
             self.drop_cache()
-        return self._judged(outcome, job, request.units)
+        return self._judged(reply, job, request.units)
 
     def drop_cache(self) -> None:
         shutil.rmtree(self.prediction_home, ignore_errors=True)
 
-    def _judged(self, outcome: Outcome, job: Job, units: str) -> Outcome:
+    def _judged(self, reply: Reply, job: Job, units: str) -> Reply:
         """Learn from a fault what not to ask again."""
-        if outcome.fault is Fault.NO_LIBRARY:
+        if reply.fault == "no library":
             self.unreachable = (
-                f"coremltools can't reach Core ML: it is too old, or lacks its native library ({outcome.error})."
+                f"coremltools can't reach Core ML: it is too old, or lacks its native library ({reply.error})."
                 f" Run this script with `uv run`, or run `{self._pip_command()}`."
             )
             self.require_reachable()
-        if outcome.fault is Fault.TIMEOUT and units not in UNITS_WITHOUT_ANE:
+        if reply.fault == "timeout" and units not in UNITS_WITHOUT_ANE:
             self.hung.append(job)
             next(iter(job.functions)).timed_out = True
-            warning = "ANECompilerService may still be at work on it and can fill the disk, so check Activity Monitor."
-            return outcome._replace(error=f"{outcome.error} {warning}")
-        return outcome
+            reply.error += (
+                " ANECompilerService may still be at work on it and can fill the disk, so check Activity Monitor."
+            )
+        return reply
 
     def _pip_command(self) -> str:
         if Words.version(self.machine.python) >= (3, 14):  # There, only a pre-release has the native library.
@@ -6798,49 +6704,48 @@ class Planner:
         model = self.workspace.copy_for_core_ml(job)
         if only_function:
             model = Compilation(model.source, str(self.workspace.new_folder() / f"{name}.mlmodelc"), only_function)
-        outcome, files = self._take(job, Request(self.units, plan=model))
+        reply, files = self._take(job, Request(self.units, plan=model))
         if not job.package.is_compiled and os.path.exists(model.compiled):
             self.workspace.keep(Path(model.compiled), f"{name}.mlmodelc", graphs)
         if only_function:
             shutil.rmtree(model.compiled, ignore_errors=True)
         for graph in graphs:
-            graph.compile_failure = outcome.compile_failure
-        if outcome.fault:
-            self._fail(graphs, job.explain(outcome.error), outcome.blames_core_ml)
+            graph.compile_failure = reply.compile_failure
+        if reply.fault:
+            self._fail(graphs, job.explain(reply.error), reply.blames_core_ml)
             return
         recordings = self._recordings(files)
         for graph in graphs:
             function = job.functions[graph]
-            planned = self._planned_function(
-                function, outcome.reply, by_name=not (only_function or function.unreadable)
-            )
+            planned = self._planned_function(function, reply, by_name=not (only_function or function.unreadable))
             if planned.is_placed or only_function or job.package.is_default(function):
-                recording = self._recording_of(graph, function, recordings, outcome.reused_cache)
-                self._give(graph, planned, recording, outcome.reply)
+                recording = self._recording_of(graph, function, recordings, reply.reused_cache)
+                self._give(graph, planned, recording, reply)
                 stage = function.stage and f"stage{FileName.safe(function.stage)}"
                 if recording:
                     self.workspace.keep(recordings[recording], Words.join(".", name, stage, "analytics.mil"), [graph])
             else:
                 graph.no_plan = "coremltools plans only the default function of a compiled model. Give the .mlpackage."
 
-    def _take(self, job: Job, request: Request) -> tuple[Outcome, list[Path]]:
+    def _take(self, job: Job, request: Request) -> tuple[Reply, list[Path]]:
         """Plan with a private home, which yields analytics.mil. Where that answer is in doubt, ask again without."""
         first, files = self.core_ml.plan(job, request, private_home=True)
-        if first.reply.has_ane:  # A "no" may be the private home's doing.
-            self._learn(first.reply)
-        if first.fault in (Fault.TIMEOUT, Fault.FULL_DISK) or self._is_credible(first.reply):
-            job.private_home |= any(op.device == "ANE" for op in first.reply.ops)
+        if first.has_ane:  # A "no" may be the private home's doing.
+            self._learn(first)
+        if first.fault in ("timeout", "full disk") or self._is_credible(first):
+            job.private_home |= any(op.device == "ANE" for op in first.ops)
             return first, files
         second, _ = self.core_ml.plan(job, request, private_home=False)
-        self._learn(second.reply)
+        self._learn(second)
         if second.fault and not first.fault:
-            if second.fault is Fault.TIMEOUT:
+            if second.fault == "timeout":
                 self.problems.add(f"The plan of {job.model.name} could not be confirmed: {second.error}")
             return first, files
-        if self._placements(first.reply) != self._placements(second.reply):
+        if self._placements(first) != self._placements(second):
             return second, []
-        compile_failure = second.compile_failure or first.compile_failure
-        return second._replace(compile_failure=compile_failure, reused_cache=first.reused_cache), files
+        second.compile_failure = second.compile_failure or first.compile_failure
+        second.reused_cache = first.reused_cache
+        return second, files
 
     def _learn(self, reply: Reply) -> None:
         if self.machine.has_ane is None:
@@ -7218,16 +7123,16 @@ class OutputComparison:
         return gap / max(size, rounding * math.sqrt(gaps.size or 1) / MAX_OUTPUT_ERROR)
 
 
+@dataclass
 class Meter:
     """Runs predictions for --benchmark and --power."""
 
+    core_ml: CoreML
+    problems: Problems
+    options: Options
+
     WARMUP_RUNS = 3
     WARMUP_SECONDS = 1  # From idle, the ANE needs 0.3 s of work to reach its clock, and is up to 2.8 times slower.
-
-    def __init__(self, core_ml: CoreML, problems: Problems, options: Options) -> None:
-        self.core_ml = core_ml
-        self.problems = problems
-        self.options = options
 
     def measure(self, target: Target) -> None:
         self.core_ml.stop_planners()  # Nothing else of ours runs during a measurement.
@@ -7279,13 +7184,13 @@ class Meter:
         return power
 
     def _predict(self, target: Target, request: Request, meanwhile: Callable[[], None] | None = None) -> Reply:
-        outcome = self.core_ml.predict(target.job, request, meanwhile)
+        reply = self.core_ml.predict(target.job, request, meanwhile)
         graph = target.measurement.graphs[0]
-        graph.compile_failure = graph.compile_failure or outcome.compile_failure
-        graph.prediction_failed |= outcome.blames_core_ml
-        if outcome.fault:
-            raise ComputePlanError(target.job.explain(outcome.error))
-        return outcome.reply
+        graph.compile_failure = graph.compile_failure or reply.compile_failure
+        graph.prediction_failed |= reply.blames_core_ml
+        if reply.fault:
+            raise ComputePlanError(target.job.explain(reply.error))
+        return reply
 
     def request(self, targets: list[Target], units: str) -> Request:
         self.core_ml.require_safe(units)
@@ -7339,14 +7244,14 @@ class Tracer:
         request = self.meter.request(targets, self.options.compute_units)
         with self.meter.core_ml.predictor(all(target.job.private_home for target in targets)) as worker:
             with progress("Loading for the trace"):  # A first run keeps the ANE compile out of the trace.
-                outcome = worker.ask(request, self.options.timeout * len(targets))
-            if outcome.fault:
-                raise ComputePlanError(f"No trace, since the predictions failed: {outcome.error}")
+                reply = worker.ask(request, self.options.timeout * len(targets))
+            if reply.fault:
+                raise ComputePlanError(f"No trace, since the predictions failed: {reply.error}")
             worker.stop()
             worker.post(request)
             inherited = {name: value for name, value in os.environ.items() if name == "PYTHONPATH"}
             self._record(worker.mailbox.worker_command, inherited | worker.variables)
-            if worker.outcome(0).fault:  # xctrace does not say how its program fared.
+            if worker.read_reply(0).fault:  # xctrace does not say how its program fared.
                 raise ComputePlanError(
                     "The traced predictions did not finish, so the trace may be short. Try a longer --timeout."
                 )
@@ -9489,15 +9394,14 @@ class RegressionCheck:
             yield from (Words.join(": ", where, text) for text in change.doubts())
 
 
+@dataclass
 class Gates:
     """Judges --min_ane, --min_ane_compute and --no_regression. Suspects and precision risks count in none."""
 
-    def __init__(self, findings: Findings, options: Options) -> None:
-        self.findings = findings
-        self.options = options
+    findings: Findings
 
     def results(self, changes: ReportDiff | None, earlier: Findings | None) -> Iterator[GateResult]:
-        options = self.options
+        options = self.findings.options
         for verdict in self.findings.models.values():
             if options.min_ane is not None:
                 yield self._share_gate("--min_ane", options.min_ane, verdict, self._share_of_ops)
@@ -9537,7 +9441,7 @@ class Gates:
         model = verdict.model
         if gap := first_of(gap for gap in verdict.unchecked if gap.effect is GateEffect.NO_RESULT):
             return gap.text
-        if not self.options.static and any(graph.kind in KINDS_WITH_OPS for graph in model.unplanned):
+        if not self.findings.options.static and any(graph.kind in KINDS_WITH_OPS for graph in model.unplanned):
             return "There is no plan from Core ML for all of it. To gate on the static check, add --static."
         if verdict.placed and model.machine.lacks_ane:
             return "This Mac has no ANE. Use Apple silicon, or add --static."
@@ -9632,7 +9536,7 @@ class Conclusions(NamedTuple):
     def of(cls, report: Report, options: Options, earlier: Findings | None) -> Conclusions:
         findings = Findings(report, options)
         changes = ReportDiff(findings, report.baseline) if report.baseline else None
-        gates = Gates(findings, options).results(changes, earlier) if options.has_gates else report.saved_gates
+        gates = Gates(findings).results(changes, earlier) if options.has_gates else report.saved_gates
         return cls(findings, changes, list(gates))
 
 
@@ -10698,11 +10602,11 @@ class Arguments:
         return shlex.join(words)
 
 
+@dataclass
 class Outputs:
     """Where the report goes. Nothing of the user's is overwritten, and no model is written into."""
 
-    def __init__(self, options: Options) -> None:
-        self.options = options
+    options: Options
 
     def check(self) -> None:
         """Find out before the long work that an output can't be written, or would change an input."""
