@@ -29,7 +29,6 @@ import filecmp
 import html
 import importlib.util
 import io
-import itertools
 import json
 import logging
 import marshal
@@ -49,21 +48,35 @@ import sys
 import tempfile
 import textwrap
 import threading
-import time
 import traceback
 import types
-import typing
 import zipfile
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, redirect_stderr, suppress
 from dataclasses import dataclass, field, fields, is_dataclass, replace
-from enum import Enum, IntEnum, auto
+from enum import IntEnum, auto
 from functools import cache, cached_property, partial
 from importlib import import_module
+from itertools import chain, filterfalse, groupby, pairwise, product
+from os.path import abspath, dirname, exists, expanduser, isdir, isfile, lexists, realpath
 from pathlib import Path
 from statistics import median
-from typing import IO, Any, ClassVar, Literal, NamedTuple, TypeVar
+from time import monotonic, perf_counter, sleep
+from typing import (
+    IO,
+    Any,
+    ClassVar,
+    Literal,
+    NamedTuple,
+    NoReturn,
+    TypeVar,
+    Union,
+    cast,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 __version__ = "0.4.0.dev0"
 __all__ = ["ComputePlanError", "analyze_one", "main"]  # With ExecuTorch's _device_name and _COMPUTE_UNIT_CHOICES.
@@ -81,7 +94,7 @@ if sys.version_info < (3, 10):  # noqa: UP036 (the python3 that ships with macOS
 #  6. The static check                     The test of each rule.
 #  7. Routes, and our forecast of them
 #  8. The worker process                   Every call to Core ML.
-#  9. The Mac                              Every call to a system command.
+#  9. The Mac                              System commands: the hardware, power and traces.
 # 10. Collecting                           Reads, plans and measures.
 # 11. Findings                             The causes, how much each matters, the verdict and the gates.
 # 12. Rendering                            Text, Markdown and JSON.
@@ -182,6 +195,11 @@ class Words:
         return shown
 
     @staticmethod
+    def labels(labels: Iterable[str]) -> str:
+        """A graph's label can have a comma in it."""
+        return Words.first_few(labels, separator="; ")
+
+    @staticmethod
     def listed(names: Iterable[str]) -> str:
         """A whole list, as "a, b and c"."""
         *others, last = names
@@ -201,6 +219,10 @@ class Words:
     def join(separator: str, *parts: str | None) -> str:
         """Join the parts, leaving out those that are empty or None."""
         return separator.join(filter(None, parts))
+
+    @staticmethod
+    def spaced(*parts: str | None) -> str:
+        return Words.join(" ", *parts)
 
     @staticmethod
     def shorten(text: str, length: int) -> str:
@@ -266,8 +288,8 @@ class Privacy:
     @staticmethod
     def path(path: str | Path) -> str:
         """A path's last name, or "~" for a home folder, whose name is the user's."""
-        absolute = os.path.abspath(path)
-        if absolute == os.path.abspath(os.path.expanduser("~")) or Privacy.HOME.fullmatch(absolute):
+        absolute = abspath(path)
+        if absolute == abspath(expanduser("~")) or Privacy.HOME.fullmatch(absolute):
             return "~"
         name = FileName.to_text(os.path.basename(absolute))
         return re.sub(r"[^/]*\.mlperf\b", Privacy.XCODE_REPORT, name)  # That may be named after its owner's device.
@@ -276,7 +298,7 @@ class Privacy:
     def message(cls, message: str, given_paths: Iterable[str] = ()) -> str:
         """Another program's message, on one line and without folders. `given_paths` may hold any character."""
         message = cls.own_message(message, given_paths)
-        for folder, alias in ((os.environ.get("TMPDIR", ""), "/tmp"), (os.path.expanduser("~"), "~")):
+        for folder, alias in ((os.environ.get("TMPDIR", ""), "/tmp"), (expanduser("~"), "~")):
             if folder.strip("/"):
                 message = re.sub(rf"{cls.START}(/private)?{re.escape(folder.rstrip('/'))}(?![\w.-])", alias, message)
         message = cls.HOME.sub("~", " ".join(message.split()))
@@ -286,7 +308,7 @@ class Privacy:
     def own_message(cls, message: str, typed_paths: Iterable[str]) -> str:
         """Shorten each path that the user typed, wherever a message quotes it."""
         for path in sorted(typed_paths, key=len, reverse=True):
-            if os.path.dirname(path.rstrip("/")):
+            if dirname(path.rstrip("/")):
                 message = message.replace(path, cls.path(path))
         return message
 
@@ -299,7 +321,7 @@ class Privacy:
 Device = Literal["ANE", "GPU", "CPU", "unknown"]
 Source = Literal["plan", "recorded", "static"]
 Shapes = dict[str, list[int | None]]  # By the tensor's name. None is an axis of unknown size.
-DEVICES: tuple[Device, ...] = typing.get_args(Device)
+DEVICES: tuple[Device, ...] = get_args(Device)
 UNITS = ("all", "cpu_and_gpu", "cpu_and_ne", "cpu_only")  # In upper case, the members of ct.ComputeUnit.
 UNITS_WITHOUT_ANE = ("cpu_and_gpu", "cpu_only")
 ML_PROGRAM = "mlProgram"
@@ -548,6 +570,10 @@ class Timing:
             return (self.max_ms or 0) - (self.min_ms or 0)
         return self.spread_ms
 
+    @property
+    def is_noisy(self) -> bool:
+        return self.spread > 0.3 * self.ms > 0
+
 
 @dataclass
 class Power:
@@ -777,10 +803,10 @@ class Graph:
         """Where to find an op: by its module, or else in Netron by its output. A plan may have left it out."""
         position = f"(op {self.number(op):,} of {len(self.ops):,})" if op in self.ops else ""
         if op.module and op.in_module:
-            return Words.join(" ", f"{op.type} in {op.module}", position)
-        text = Words.join(" ", op.type, op.module and f"next to {op.module}", position)
+            return Words.spaced(f"{op.type} in {op.module}", position)
+        text = Words.spaced(op.type, op.module and f"next to {op.module}", position)
         if op.output:
-            text += Words.join(" ", f", whose output is {Words.shorten(op.output, 100)}", op.tensor)
+            text += Words.spaced(f", whose output is {Words.shorten(op.output, 100)}", op.tensor)
         return text
 
     @property
@@ -838,11 +864,11 @@ class MethodResult:
         """The steps that run outside Core ML."""
         return [step for step in self.steps if step.kind != "coreml"]
 
-    @property
-    def has_wrong_outputs(self) -> bool | None:
-        """None if the outputs were not compared."""
-        timings = flatten(measurement.timings for measurement in self.measurements)
-        return max((timing.has_bad_outputs for timing in timings if timing.outputs), default=None)
+
+def has_wrong_outputs(methods: list[MethodResult]) -> bool | None:
+    """None if the outputs were not compared."""
+    timings = flatten(measurement.timings for method in methods for measurement in method.measurements)
+    return max((timing.has_bad_outputs for timing in timings if timing.outputs), default=None)
 
 
 @dataclass(eq=False)
@@ -955,7 +981,7 @@ class GateResult:
 
     @property
     def text(self) -> str:
-        return Words.join(" ", f"{self.flag}: {self.outcome}.", self.detail)
+        return Words.spaced(f"{self.flag}: {self.outcome}.", self.detail)
 
 
 @dataclass
@@ -992,9 +1018,9 @@ class Report:
     def where(self, graphs: Iterable[Graph]) -> str:
         """Name some graphs, as briefly as this report allows. Its only graph needs no name."""
         if len(self.models) > 1:
-            return Words.first_few([graph.label for graph in graphs], separator="; ")
+            return Words.labels(graph.label for graph in graphs)
         if len(self.graphs) > 1:
-            return Words.first_few([graph.short_label for graph in graphs], separator="; ")
+            return Words.labels(graph.short_label for graph in graphs)
         return ""
 
 
@@ -1074,7 +1100,7 @@ class Tally(list[Op]):
     def stretches(self) -> list[tuple[str, int]]:
         """The device and the length of each run of ops on one device, planned or else forecast."""
         devices = filter(None, (op.device or op.forecast for op in self))
-        return [(device, len(list(run))) for device, run in itertools.groupby(devices)]
+        return [(device, len(list(run))) for device, run in groupby(devices)]
 
     @property
     def switches(self) -> int:
@@ -1112,11 +1138,11 @@ class Tally(list[Op]):
 class Codec:
     """Builds records from JSON, and checks each value against the field's type hint."""
 
-    hints = staticmethod(cache(typing.get_type_hints))
+    hints = staticmethod(cache(get_type_hints))
 
     @classmethod
     def decode(cls, kind: type[T], value: Any) -> T:
-        return typing.cast(T, cls._decode(kind, value))
+        return cast(T, cls._decode(kind, value))
 
     @classmethod
     def _decode(cls, hint: Any, value: Any) -> Any:
@@ -1126,9 +1152,9 @@ class Codec:
             return int(value) if hint is int else value
         if type(value) is hint:  # A string, a bool, or a link that the caller has put in.
             return value
-        origin = typing.get_origin(hint)
-        args = typing.get_args(hint)
-        if origin in (types.UnionType, typing.Union):
+        origin = get_origin(hint)
+        args = get_args(hint)
+        if origin in (types.UnionType, Union):
             return None if value is None else cls._decode(args[0], value)
         if origin is Literal:
             return args[args.index(value)]
@@ -1343,9 +1369,9 @@ def walk(root: Path, descend: Callable[[Path], bool] = lambda _: True) -> list[P
         for path in sorted(folder.iterdir(), key=natural_order):
             if path.name.startswith("._") or path.name in (".DS_Store", "__MACOSX"):
                 continue
-            if os.path.isfile(path) or not os.path.exists(path):  # The second is a symlink to nothing.
+            if isfile(path) or not exists(path):  # The second is a symlink to nothing.
                 found.append(path)
-            elif os.path.isdir(path) and path.resolve() not in above:  # A symlink may lead back up.
+            elif isdir(path) and path.resolve() not in above:  # A symlink may lead back up.
                 found.append(path)
                 if descend(path):
                     visit(path, *above, path.resolve())
@@ -1367,7 +1393,7 @@ class Files(dict[str, Span]):
             name = FileName.to_text(path.relative_to(root).as_posix())
             if path.is_dir():
                 files[name + "/"] = Span(path, 0, 0)
-            elif os.path.exists(path):
+            elif exists(path):
                 files[name] = Span.of_file(path)
         return files
 
@@ -1566,7 +1592,7 @@ class Function:
     @property
     def output_texts(self) -> list[str]:
         tensors = {tensor.name: tensor for node in self.nodes for tensor in node.outputs}
-        return [Words.join(" ", name, tensors.get(name, NO_TENSOR).text) for name in self.outputs]
+        return [Words.spaced(name, tensors.get(name, NO_TENSOR).text) for name in self.outputs]
 
     def with_shapes(self, shapes: Shapes) -> Function:
         """A copy whose flexible tensors have the given shapes."""
@@ -1631,13 +1657,10 @@ class Compression:
             inner = next((arg for arg in node.args.values() if arg.storage), NO_TENSOR)
             storage = Words.join(", ", inner.storage, "sparse" if "sparse" in node.type else "")
             per_block = inner.per_block
-        scaled = cls._is_channel_scale(node) or any(arg.channel_scaled for arg in node.args.values())
+        # Quantisation scales integers. This scales floats: a palette's values, before or after the lookup.
+        scales_a_palette = node.arg("data").is_float and sum(count != 1 for count in node.arg("scale").shape) == 1
+        scaled = scales_a_palette or any(arg.channel_scaled for arg in node.args.values())
         return tensor._replace(const=True, storage=storage, per_block=per_block, channel_scaled=scaled, parts=parts)
-
-    @staticmethod
-    def _is_channel_scale(node: Node) -> bool:
-        """Quantisation scales integers. This scales floats: a palette's values, before or after the lookup."""
-        return node.arg("data").is_float and sum(count != 1 for count in node.arg("scale").shape) == 1
 
     @staticmethod
     def _groups(counts: Shape, shape: Shape) -> list[int]:
@@ -1844,7 +1867,7 @@ class Description:
             cls._fill_image(feature, types_.imageType)
         elif kind == "dictionary":
             feature.dtype = (types_.dictionaryType.WhichOneof("KeyType") or "").removesuffix("KeyType")
-        require(min(itertools.chain(feature.shape, *feature.enumerated), default=0) >= 0, DAMAGED)
+        require(min(chain(feature.shape, *feature.enumerated), default=0) >= 0, DAMAGED)
         return feature
 
     @classmethod
@@ -1871,8 +1894,8 @@ class Description:
         return [axis.lowerBound, axis.upperBound]
 
 
-class ProgramReader:
-    """Reads one function of an ML program from its protobuf."""
+class ProgramReader(Scope):
+    """Reads one function of an ML program from its protobuf, and is the scope of its tensors meanwhile."""
 
     # What model.mil and Core ML's plan call the protobuf's opsets and data types.
     MIL_NAMES: ClassVar = {
@@ -1886,10 +1909,6 @@ class ProgramReader:
         "float64": "fp64",
     }
 
-    def __init__(self, function: Function) -> None:
-        self.function = function
-        self.scope = Scope(function)
-
     @staticmethod
     def count_ops(source: Any) -> int:
         """Count a function's ops without reading them, so that too large a model is refused quickly."""
@@ -1901,23 +1920,23 @@ class ProgramReader:
         block = source.block_specializations[source.opset]
         self.function.opset = self.MIL_NAMES.get(source.opset, source.opset)
         self.function.outputs = list(block.outputs)
-        self.scope.declare(map(self._tensor, source.inputs))
+        self.declare(map(self._tensor, source.inputs))
         self._read_block(block, 0)
         return self.function
 
     def _read_block(self, block: Any, depth: int) -> None:
         MAX_DEPTH.check(depth)
         MAX_STATEMENTS.check(len(block.operations))
-        self.scope.declare(map(self._tensor, block.inputs))
+        self.declare(map(self._tensor, block.inputs))
         for op in block.operations:
             if op.type == "const":
                 name = op.outputs[0].name
-                self.scope[name] = self._constant(op.attributes["val"], name)
+                self[name] = self._constant(op.attributes["val"], name)
                 continue
             args = self._args(op.inputs)
             if Node.is_constant(op.type):  # Before iOS 18, a compressed weight's parts are attributes.
                 args.update((key, self._constant(op.attributes[key])) for key in op.attributes)
-            self.scope.add(Node(op.type, args, list(map(self._tensor, op.outputs)), depth))
+            self.add(Node(op.type, args, list(map(self._tensor, op.outputs)), depth))
             for nested in op.blocks:
                 self._read_block(nested, depth + 1)
 
@@ -1925,7 +1944,7 @@ class ProgramReader:
         args = {}
         for parameter in sorted(inputs):  # A protobuf map has another order in each process.
             for place, binding in enumerate(inputs[parameter].arguments):
-                tensor = self.scope.get(binding.name, NO_TENSOR) if binding.name else self._constant(binding.value)
+                tensor = self.get(binding.name, NO_TENSOR) if binding.name else self._constant(binding.value)
                 args[Node.arg_name(parameter, place)] = tensor
         return args
 
@@ -2150,17 +2169,14 @@ class MilReader:
         require(outputs or not declaration, DAMAGED)
         arguments, _, attributes = text[match.end() :].partition(")[")
         if op_type == "const":
-            self._define_constant(outputs[0], attributes)
+            value = self._value(attributes.partition("val=")[2])
+            self.scope.declare([outputs[0]._replace(const=True, ints=value.ints, number=value.number, word=value.word)])
         elif Node.is_constant(op_type):  # Before iOS 18, a compressed weight's parts are attributes.
             self.scope.add(Node(op_type, self._args(arguments) | self._args("[" + attributes), outputs))
         elif op_type in self.TRANSFER_OPS:
             self.scope.setdefault(outputs[0].name, self._args(arguments).get("input", NO_TENSOR))
         else:
             self.scope.add(Node(op_type, self._args(arguments), outputs, self.depth, self._analysis(attributes)))
-
-    def _define_constant(self, declared: Tensor, attributes: str) -> None:
-        value = self._value(attributes.partition("val=")[2])
-        self.scope[declared.name] = declared._replace(const=True, ints=value.ints, number=value.number, word=value.word)
 
     def _declared(self, text: str) -> list[Tensor]:
         found = self.DECLARED.findall(text)
@@ -2477,8 +2493,8 @@ class PteReader(FlatBuffer):
             self.KERNEL_CALL: list(map(self._kernel, self.tables(plan, self.OPERATORS))),
             self.DELEGATE_CALL: list(map(self._delegate, self.tables(plan, self.DELEGATES))),
         }
-        for chain in self.tables(plan, self.CHAINS):
-            for instruction in self.tables(chain, self.INSTRUCTIONS):
+        for instructions in self.tables(plan, self.CHAINS):
+            for instruction in self.tables(instructions, self.INSTRUCTIONS):
                 kind = self.number(instruction, self.CALL_TYPE, "B")
                 if kind in callees:
                     call = self.child(instruction, self.CALL)
@@ -2728,13 +2744,13 @@ class FileHeader:
         if self.suffix == ".mlpackage" and self.names & {"Manifest.json", "Data"}:
             return True
         manifest = self.path / "Manifest.json"  # Other things have one too.
-        if not os.path.isfile(manifest):
+        if not isfile(manifest):
             return False
         return "itemInfoEntries" in Span.decode(Span.of_file(manifest).head(MAX_INDEX.most))
 
     def is_compiled(self) -> bool:
         folders = (self.path, self.path / "model0") if self.is_folder else ()
-        return any(os.path.exists(folder / mark) for folder in folders for mark in CompiledReader.MARKS)
+        return any(exists(folder / mark) for folder in folders for mark in CompiledReader.MARKS)
 
     def matches(self, test: Callable[[FileHeader], bool] | bytes | str) -> object:
         """A test may also be a pattern for the first bytes, or for the first text."""
@@ -2897,7 +2913,7 @@ class FolderSearch:
             return False
         if folder.suffix.lower() in MODEL_SUFFIXES:  # It is read as a model, so that an empty one gets its error.
             return False
-        is_environment = any(os.path.exists(folder / mark) for mark in self.ENVIRONMENT_MARKS)
+        is_environment = any(exists(folder / mark) for mark in self.ENVIRONMENT_MARKS)
         return self._format(folder) is FOLDER and not is_environment
 
     def _is_model(self, path: Path) -> bool:
@@ -4166,7 +4182,11 @@ class Dataflow:
         # A nested block's own inputs have no maker. They, and a loop's results, may depend on anything.
         loop = Lineage(sum(self.bits.values()) | self.RANDOM_BIT, index_origin="while_loop")
         unknown = loop if self.type_counts["while_loop"] else loop._replace(index_origin="")
-        lineages = {feature.name: self._of_input(feature) for feature in self.function.inputs}
+        lineages = {}
+        for feature in self.function.inputs:
+            index_origin = FROM_INPUT if feature.is_integer else ""
+            axis_origin = FROM_INPUT if max(feature.shape, default=0) > MAX_AXIS else ""
+            lineages[feature.name] = Lineage(self.bits[feature.name], 0, index_origin, axis_origin)
         for node in self.function.nodes:
             merged = Lineage.merged(lineages.setdefault(tensor.name, unknown) for tensor in node.operands)
             if node.type == "while_loop":
@@ -4174,11 +4194,6 @@ class Dataflow:
             for tensor in node.outputs:
                 lineages[tensor.name] = self._of_output(node, tensor, merged)
         return lineages
-
-    def _of_input(self, feature: Feature) -> Lineage:
-        index_origin = FROM_INPUT if feature.is_integer else ""
-        axis_origin = FROM_INPUT if max(feature.shape, default=0) > MAX_AXIS else ""
-        return Lineage(self.bits[feature.name], 0, index_origin, axis_origin)
 
     def _of_output(self, node: Node, tensor: Tensor, operands: Lineage) -> Lineage:
         values, shapes, index_origin, axis_origin = operands
@@ -4399,8 +4414,8 @@ class MainPath:
     def guess(cls, graph: Graph) -> None:
         """Where we can't follow the tensors, we take each op to read the one before it, unless it is a mask's."""
         sources: dict[Op, list[Op]] = {op: [] for op in graph.ops}
-        chain = [op for op in graph.ops if op.origin not in (FROM_CONSTANTS, FROM_SHAPE, FROM_INPUT, FROM_FLOATS)]
-        for earlier, op in itertools.pairwise(chain):
+        in_line = [op for op in graph.ops if op.origin not in (FROM_CONSTANTS, FROM_SHAPE, FROM_INPUT, FROM_FLOATS)]
+        for earlier, op in pairwise(in_line):
             sources[op] = [earlier]
         cls._mark(graph, sources)
 
@@ -5194,6 +5209,10 @@ class Reply:
     def ops(self) -> list[PlannedOp]:
         return flatten(function.ops for function in self.functions)
 
+    @property
+    def placements(self) -> Counter[object]:
+        return Counter((op.operator, op.output, op.device, op.ane_supported) for op in self.ops)
+
 
 class Mailbox:
     """The folder through which a worker and its parent talk. A message is removed by the side that reads it."""
@@ -5367,7 +5386,7 @@ class NativeCoreML:
         import_module("coremltools.libcoremlpython")
 
     def compile(self, model: Compilation) -> str:
-        if os.path.exists(model.compiled):
+        if exists(model.compiled):
             return model.compiled
         with self._scratch() as folder:
             stem = os.path.join(folder, Path(model.compiled).stem)
@@ -5423,7 +5442,10 @@ class PlanWalker:
             for name, function in structure.program.functions.items():
                 yield PlannedFunction(stage, name, list(self._operations(function.block)))
         elif structure.neuralnetwork is not None:
-            yield PlannedFunction(stage, "main", list(map(self._layer, structure.neuralnetwork.layers)))
+            usage_of = self.plan.get_compute_device_usage_for_neuralnetwork_layer
+            layers = structure.neuralnetwork.layers
+            ops = [self._placed(layer.type, layer.output_names, usage_of(layer)) for layer in layers]
+            yield PlannedFunction(stage, "main", ops)
         elif structure.pipeline is not None:
             for index, (_, inner) in enumerate(structure.pipeline.sub_models):
                 yield from self.functions(inner, Function.substage(stage, index))
@@ -5438,10 +5460,6 @@ class PlanWalker:
             yield op
             for nested in operation.blocks or ():
                 yield from self._operations(nested)
-
-    def _layer(self, layer: Any) -> PlannedOp:
-        usage = self.plan.get_compute_device_usage_for_neuralnetwork_layer(layer)
-        return self._placed(layer.type, layer.output_names, usage)
 
     @staticmethod
     def _placed(operator: str, outputs: list[str], usage: Any) -> PlannedOp:
@@ -5515,7 +5533,7 @@ class Predictor:
         self.first_outputs: dict[str, Any] | None = None  # Only these compare: later ones depend on the states.
         self.clock = "wall"
         path = library.compile(prediction.model)
-        start = time.perf_counter()
+        start = perf_counter()
         self.model = library.load_model(path, units, prediction.function)
         self.load_ms = self._elapsed_ms(start, "get_load_duration_in_nano_seconds")
         self.state = None
@@ -5523,17 +5541,17 @@ class Predictor:
             self.state = self.model.make_state()
 
     def predict(self) -> float:
-        start = time.perf_counter()
+        start = perf_counter()
         outputs = self.model.predict(self.inputs, state=self.state)
         if self.first_outputs is None:
             self.first_outputs = outputs
         return self._elapsed_ms(start, "get_last_predict_duration_in_nano_seconds")
 
     def measure(self, request: Request) -> Reply:
-        warm_at = time.monotonic() + request.warmup_seconds
+        warm_at = monotonic() + request.warmup_seconds
         for _ in range(request.warmup):
             self.predict()
-        while time.monotonic() < warm_at:
+        while monotonic() < warm_at:
             self.predict()
         runs_ms = [self.predict() for _ in range(request.iterations)]
         reply = Reply(load_ms=self.load_ms, runs_ms=runs_ms, clock=self.clock)
@@ -5554,7 +5572,7 @@ class Predictor:
 
     def _elapsed_ms(self, start: float, getter: str) -> float:
         """Use Core ML's own clock if we can, since it leaves out the time that Python takes to copy arrays."""
-        ms = (time.perf_counter() - start) * 1e3
+        ms = (perf_counter() - start) * 1e3
         self.clock = "wall"
         with suppress(Exception):  # CompiledMLModel has no public getter.
             ms = getattr(self.model._proxy, getter)() / 1e6
@@ -5571,7 +5589,7 @@ class Worker:
         # Plans are kept too, so that a crash in freeing one is not charged to the next.
         self.kept: list[object] = []
 
-    def serve(self) -> typing.NoReturn:
+    def serve(self) -> NoReturn:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's own handler can't run while Core ML holds the GIL.
         tempfile.tempdir = str(self.mailbox.folder)
         library = None
@@ -5592,10 +5610,10 @@ class Worker:
 
     def _next_request(self) -> Request:
         while not self.mailbox.has(Request):
-            time.sleep(Mailbox.POLL_SECONDS)
+            sleep(Mailbox.POLL_SECONDS)
         return self.mailbox.take(Request)
 
-    def _infer_shapes(self, request: Request) -> typing.NoReturn:
+    def _infer_shapes(self, request: Request) -> NoReturn:
         inference = ShapeInference()
         while True:
             for sizing in request.sizings:
@@ -5606,9 +5624,9 @@ class Worker:
     def _plan(self, library: NativeCoreML, model: Compilation, units: str) -> Reply:
         reply = Reply(has_ane=library.has_ane())
         path = library.compile(model)
-        start = time.perf_counter()
+        start = perf_counter()
         plan = library.load_plan(path, units)
-        reply.load_ms = (time.perf_counter() - start) * 1e3
+        reply.load_ms = (perf_counter() - start) * 1e3
         self.kept.append(plan)
         reply.functions = list(PlanWalker(plan).functions(plan.model_structure))
         return reply
@@ -5734,9 +5752,9 @@ class WorkerProcess:
     def ask(self, request: Request, timeout: float) -> Reply:
         self.post(request)
         self.child = self.child or self._start()
-        deadline = time.monotonic() + timeout
-        while not (self.mailbox.has(Reply) or self.has_ended) and time.monotonic() < deadline:
-            time.sleep(Mailbox.POLL_SECONDS)
+        deadline = monotonic() + timeout
+        while not (self.mailbox.has(Reply) or self.has_ended) and monotonic() < deadline:
+            sleep(Mailbox.POLL_SECONDS)
         return self.read_reply(timeout)
 
     def read_reply(self, timeout: float) -> Reply:
@@ -5942,7 +5960,7 @@ class Xcode:
     ) -> None:
         """Trace a command. The user's own command may need its secrets, so only ours runs without them."""
         inherited = {name: value for name, value in os.environ.items() if not (is_ours and cls.SECRET.search(name))}
-        arguments = [*template, "--output", os.path.abspath(path), "--time-limit", f"{math.ceil(seconds)}s"]
+        arguments = [*template, "--output", abspath(path), "--time-limit", f"{math.ceil(seconds)}s"]
         for name, value in env.items():
             arguments += ["--env", f"{name}={value}"]
         arguments += ["--no-prompt", "--launch", "--", *command]
@@ -5950,14 +5968,9 @@ class Xcode:
         status, output = Mac.run(
             "xcrun", "xctrace", "record", *arguments, timeout=seconds + 300, grace=60, env=inherited
         )
-        if status not in (0, cls.TIME_LIMIT_STATUS) or not os.path.exists(path):
-            words = Words.tail(Privacy.message(output, [os.path.abspath(path), command[0]]), 400)
+        if status not in (0, cls.TIME_LIMIT_STATUS) or not exists(path):
+            words = Words.tail(Privacy.message(output, [abspath(path), command[0]]), 400)
             raise ComputePlanError(f"xctrace failed (status {status}), so any trace it left may be empty: {words}")
-
-    @staticmethod
-    def generate_swift(source: str, folder: Path, timeout: float) -> Path | None:
-        Mac.run("xcrun", "coremlcompiler", "generate", source, str(folder), "--language", "Swift", timeout=timeout)
-        return first_of(folder.glob("*.swift"))
 
 
 # ---- 10. Collecting --------------------------------------------------------------------------------------------------
@@ -6012,14 +6025,14 @@ class Problems:
 @contextmanager
 def progress(what: str, place: str = "1 of 1") -> Iterator[None]:
     """On a terminal, show one line that says what is running and for how long."""
-    start = time.monotonic()
+    start = monotonic()
 
     def show(line: str) -> None:
         with suppress(OSError):
             print(f"\r\033[K{line[: shutil.get_terminal_size().columns - 1]}", end="", file=sys.stderr, flush=True)
 
     def tick() -> None:
-        show(f"[{place}, {time.monotonic() - start:.0f} s] {Words.printable(what)}")
+        show(f"[{place}, {monotonic() - start:.0f} s] {Words.printable(what)}")
 
     with ExitStack() as cleanup:
         if sys.stderr and sys.stderr.isatty():
@@ -6069,7 +6082,7 @@ class Job:
 
     def explain(self, error: str) -> str:
         """A defect of the file may be the cause of Core ML's error."""
-        return Words.join(" ", self.package.defect, error)
+        return Words.spaced(self.package.defect, error)
 
 
 @dataclass
@@ -6114,9 +6127,9 @@ class Workspace:
         """Unpack the embedded models. Later steps add to the folder, under names that are checked here too."""
         require(jobs, "There is nothing to extract: no input holds a Core ML model.")
         folder = Path(path)
-        require(folder.is_dir() or not os.path.lexists(folder), f"--extract needs a folder, and {path} is not one.")
+        require(folder.is_dir() or not lexists(folder), f"--extract needs a folder, and {path} is not one.")
         folder.mkdir(parents=True, exist_ok=True)
-        for existing, job in itertools.product(os.listdir(folder), jobs):
+        for existing, job in product(os.listdir(folder), jobs):
             if self._would_write(job, existing):
                 raise ComputePlanError(
                     f"{path} already holds {existing}, and --extract never overwrites. Use another folder."
@@ -6338,7 +6351,7 @@ class InputPath(NamedTuple):
         path = Path(typed)
         name = Privacy.path(typed)
         folder = Privacy.path(path.parent) if path.parent.name else ""
-        return cls(path, name, name if os.path.exists(path) else typed, folder)
+        return cls(path, name, name if exists(path) else typed, folder)
 
     def inner(self, path: Path) -> InputPath:
         steps = [self.path / step for step in reversed(path.relative_to(self.path).parents)][1:]
@@ -6352,10 +6365,10 @@ class Loader:
 
     SYMLINK_HINT = "The zip holds symlinks, which we leave out. Zip the files themselves, with `zip -r` and no `-y`."
 
-    def __init__(self, machine: Machine, workspace: Workspace, problems: Problems) -> None:
+    def __init__(self, machine: Machine, workspace: Workspace) -> None:
         self.machine = machine
         self.workspace = workspace
-        self.problems = problems
+        self.problems = workspace.problems
         self.files: list[LoadedFile] = []
         self.jobs: list[Job] = []
         self.sources: dict[Graph, GraphSource] = {}
@@ -6396,7 +6409,7 @@ class Loader:
                     return []
                 content = found.read(Files.of(place.path))
         except ComputePlanError as error:
-            raise ComputePlanError(Words.join(" ", str(error), place.hint)) from None
+            raise ComputePlanError(Words.spaced(str(error), place.hint)) from None
         model = ModelResult(place.name, found.name, place.path.stat().st_size, self.machine)
         try:  # This is outside `reading`, so that a bug of ours is not blamed on the file.
             self._add(content, ModelBuilder(model, is_zipped=place.zips > 0), place.folder)
@@ -6542,7 +6555,7 @@ class CoreML:
     machine: Machine
     workspace: Workspace
     timeout: float
-    unreachable: str | None = None  # Why no worker can reach Core ML.
+    unreachable: str = ""  # Why no worker can reach Core ML.
     planners: dict[bool, WorkerProcess] = field(default_factory=dict)  # By whether it has a private home.
     planned_bytes: int = 0
     hung: list[Job] = field(default_factory=list)  # Those that timed out with the ANE.
@@ -6556,8 +6569,7 @@ class CoreML:
         return self.workspace.temp / "home"
 
     def require_reachable(self) -> None:
-        if self.unreachable:
-            raise ComputePlanError(self.unreachable)
+        require(not self.unreachable, self.unreachable)
 
     def require_safe(self, units: str) -> None:
         if self.machine.virtual and units != "cpu_only":
@@ -6627,9 +6639,11 @@ class CoreML:
     def _judged(self, reply: Reply, job: Job, units: str) -> Reply:
         """Learn from a fault what not to ask again."""
         if reply.fault == "no library":
+            # From Python 3.14 on, only a pre-release has the native library.
+            flags = "--pre -U" if Words.version(self.machine.python) >= (3, 14) else "-U --only-binary coremltools"
             self.unreachable = (
                 f"coremltools can't reach Core ML: it is too old, or lacks its native library ({reply.error})."
-                f" Run this script with `uv run`, or run `{self._pip_command()}`."
+                f" Run this script with `uv run`, or run `pip install {flags} coremltools`."
             )
             self.require_reachable()
         if reply.fault == "timeout" and units not in UNITS_WITHOUT_ANE:
@@ -6640,20 +6654,15 @@ class CoreML:
             )
         return reply
 
-    def _pip_command(self) -> str:
-        if Words.version(self.machine.python) >= (3, 14):  # There, only a pre-release has the native library.
-            return "pip install --pre -U coremltools"
-        return "pip install -U --only-binary coremltools coremltools"
-
 
 class Planner:
     """Takes Core ML's plans, and gives them to the graphs."""
 
-    def __init__(self, core_ml: CoreML, problems: Problems, units: str) -> None:
+    def __init__(self, core_ml: CoreML, units: str) -> None:
         self.core_ml = core_ml
         self.machine = core_ml.machine
         self.workspace = core_ml.workspace
-        self.problems = problems
+        self.problems = self.workspace.problems
         self.units = units
 
     @property
@@ -6705,7 +6714,7 @@ class Planner:
         if only_function:
             model = Compilation(model.source, str(self.workspace.new_folder() / f"{name}.mlmodelc"), only_function)
         reply, files = self._take(job, Request(self.units, plan=model))
-        if not job.package.is_compiled and os.path.exists(model.compiled):
+        if not job.package.is_compiled and exists(model.compiled):
             self.workspace.keep(Path(model.compiled), f"{name}.mlmodelc", graphs)
         if only_function:
             shutil.rmtree(model.compiled, ignore_errors=True)
@@ -6730,37 +6739,27 @@ class Planner:
     def _take(self, job: Job, request: Request) -> tuple[Reply, list[Path]]:
         """Plan with a private home, which yields analytics.mil. Where that answer is in doubt, ask again without."""
         first, files = self.core_ml.plan(job, request, private_home=True)
-        if first.has_ane:  # A "no" may be the private home's doing.
-            self._learn(first)
+        if first.has_ane and self.machine.has_ane is None:  # A "no" may be the private home's doing.
+            self.machine.has_ane = True
         if first.fault in ("timeout", "full disk") or self._is_credible(first):
             job.private_home |= any(op.device == "ANE" for op in first.ops)
             return first, files
         second, _ = self.core_ml.plan(job, request, private_home=False)
-        self._learn(second)
+        if self.machine.has_ane is None:
+            self.machine.has_ane = second.has_ane
         if second.fault and not first.fault:
             if second.fault == "timeout":
                 self.problems.add(f"The plan of {job.model.name} could not be confirmed: {second.error}")
             return first, files
-        if self._placements(first) != self._placements(second):
+        if first.placements != second.placements:
             return second, []
         second.compile_failure = second.compile_failure or first.compile_failure
         second.reused_cache = first.reused_cache
         return second, files
 
-    def _learn(self, reply: Reply) -> None:
-        if self.machine.has_ane is None:
-            self.machine.has_ane = reply.has_ane
-
     def _is_credible(self, reply: Reply) -> bool:
         """An empty plan, or one that rules the ANE out for every op, may be the private home's doing."""
-        placed = [op for op in reply.ops if op.device]
-        if self.ane_allowed:
-            return any(op.ane_supported for op in placed)
-        return bool(placed)
-
-    @staticmethod
-    def _placements(reply: Reply) -> Counter[object]:
-        return Counter((op.operator, op.output, op.device, op.ane_supported) for op in reply.ops)
+        return any(op.ane_supported if self.ane_allowed else op.device for op in reply.ops)
 
     @staticmethod
     def _planned_function(function: Function, reply: Reply, by_name: bool) -> PlannedFunction:
@@ -6827,9 +6826,8 @@ class PlanJoiner:
         require(plans, f"--plan needs Xcode's performance report or an analytics.mil, and {name} has no plan.")
         is_used = False
         for recorded_model in group_by(plans, lambda plan: plan.model).values():
-            namesakes = [
-                (plan, graph) for plan in recorded_model for graph in self.jobs if self._has_its_ops(plan, graph)
-            ]
+            pairs = product(recorded_model, self.jobs)
+            namesakes = [pair for pair in pairs if self._likeness(*pair) >= self.LEAST_LIKENESS]
             differences = {(plan, graph): self._difference(graph, plans[plan]) for plan, graph in namesakes}
             if namesakes and all(differences.values()):
                 plan, graph = namesakes[0]
@@ -6838,8 +6836,8 @@ class PlanJoiner:
                     f" {differences[plan, graph]}. Record the plan again from this export."
                 )
             fitting = [pair for pair in namesakes if not differences[pair]]
-            for plan, pairs in group_by(fitting, lambda pair: pair[0]).items():
-                self.matches[self._best(plan, [graph for _, graph in pairs])].append(plan)
+            for plan in unique(plan for plan, _ in fitting):
+                self.matches[self._best(plan, [graph for one, graph in fitting if one is plan])].append(plan)
                 is_used = True
         origin = self._origin(next(iter(plans)))
         require(is_used, f"The plan in {name}{origin} is of another model, or another export: its ops are not these.")
@@ -6853,9 +6851,6 @@ class PlanJoiner:
         ours = {(op.type, op.output) for op in graph.ops}
         theirs = {(op.type, op.output) for op in plan.ops if not Node.is_constant(op.type)}
         return len(ours & theirs) / max(len(ours), len(theirs), 1)
-
-    def _has_its_ops(self, plan: Graph, graph: Graph) -> bool:
-        return self._likeness(plan, graph) >= self.LEAST_LIKENESS
 
     def _difference(self, graph: Graph, recorded: Traits) -> str | None:
         function = self.jobs[graph].functions[graph]
@@ -6872,7 +6867,7 @@ class PlanJoiner:
 
         ranked = group_by(graphs, rank)
         best = ranked[max(ranked)]
-        labels = Words.first_few([graph.label for graph in best], separator="; ")
+        labels = Words.labels(graph.label for graph in best)
         remedy = "Add --function, or record the package under the name that --extract gives it."
         require(len(best) == 1, f"The plan fits several graphs ({labels}). {remedy}")
         return best[0]
@@ -6925,8 +6920,8 @@ class InputChoice:
     def __init__(self, options: Options) -> None:
         self.shapes = dict(options.shape)
         self.arrays = self._load(options.inputs) if options.inputs else {}
-        if self.arrays.keys() & self.shapes.keys():
-            raise ComputePlanError("--shape and --inputs name the same input. Give it in one of them.")
+        clash = self.arrays.keys() & self.shapes
+        require(not clash, "--shape and --inputs name the same input. Give it in one of them.")
         self.used: set[str] = set()
         self.offered: list[Feature] = []
 
@@ -6943,25 +6938,23 @@ class InputChoice:
             raise ComputePlanError(f"--inputs {path} is not an .npz of arrays. Write it with `numpy.savez`.") from error
 
     def targets(self, jobs: list[Job]) -> list[Target]:
-        targets = flatten(self._targets_of(job) for job in jobs)
+        targets = []
+        for job in jobs:
+            if job.package.functions[0].stage:  # A pipeline runs as a whole.
+                targets.append(self._target(job, list(job.functions), job.package.inputs))
+            else:
+                targets += [self._target(job, [graph], graph.inputs) for graph in job.functions]
         self._require_all_used()
         for target in targets:
             target.measurement.graphs[0].method.measurements.append(target.measurement)
         return targets
 
-    def _targets_of(self, job: Job) -> Iterator[Target]:
-        for graph, function in job.functions.items():
-            if function.stage:
-                yield self._target(job, list(job.functions), job.package.inputs)
-                return
-            yield self._target(job, [graph], function.inputs)
-
     def _target(self, job: Job, graphs: list[Graph], inputs: list[Feature]) -> Target:
         self.offered += inputs
         chosen = {}
         for feature in inputs:
-            shape = self._chosen_shape(feature)
-            if shape is not None:
+            shape = self._array_shape(feature) if feature.name in self.arrays else self.shapes.get(feature.name)
+            if shape is not None and (feature.name in self.arrays or feature.takes(shape)):
                 chosen[feature.name] = shape
         self.used.update(chosen)
         leaders = [(feature, chosen[feature.name]) for feature in inputs if feature.name in chosen]
@@ -6971,16 +6964,9 @@ class InputChoice:
         given = [name for name in chosen if name in self.arrays]
         return Target(job, Measurement(graphs), shaped, given)
 
-    def _chosen_shape(self, feature: Feature) -> list[int] | None:
-        if feature.name in self.arrays:
-            return self._array_shape(feature, self.arrays[feature.name])
-        if feature.name in self.shapes and feature.takes(self.shapes[feature.name]):
-            return self.shapes[feature.name]
-        return None
-
-    @staticmethod
-    def _array_shape(feature: Feature, array: Any) -> list[int] | None:
-        """The shape that an array gives this input, or None if the input can't take the array."""
+    def _array_shape(self, feature: Feature) -> list[int] | None:
+        """The shape that its array gives this input, or None if the input can't take the array."""
+        array = self.arrays[feature.name]
         numpy_kinds = "U" if feature.kind == "string" else "biuf"
         if array.dtype.kind not in numpy_kinds:
             return None
@@ -7207,7 +7193,7 @@ class Meter:
         graph = measurement.graphs[0]
         function = graph.function if job.package.default and not graph.unreadable else None
         table_rows = Edges(Dataflow(job.functions[graph])).table_rows
-        npz = self.options.inputs and os.path.abspath(self.options.inputs)
+        npz = self.options.inputs and abspath(self.options.inputs)
         return Prediction(self.core_ml.workspace.copy_for_core_ml(job), function, inputs, table_rows, npz, given)
 
 
@@ -7228,17 +7214,14 @@ class Tracer:
             self._trace_predictions(targets)
 
     def _trace_command(self, program: str, *arguments: str) -> None:
-        found = shutil.which(self._app_executable(program) or program)
+        executable = program
+        with suppress(Exception):  # Then it is not an app. plistlib passes on whatever its XML parser raises.
+            info = plistlib.loads(Path(program, "Contents", "Info.plist").read_bytes())
+            executable = os.path.join(program, "Contents", "MacOS", info["CFBundleExecutable"])
+        found = shutil.which(executable)
         if not found:
             raise ComputePlanError(f"--trace can't run {program}: there is no such program.")
-        self._record([os.path.abspath(found), *arguments], {})
-
-    @staticmethod
-    def _app_executable(bundle: str) -> str | None:
-        with suppress(Exception):  # Then it is not an app. plistlib passes on whatever its XML parser raises.
-            info = plistlib.loads(Path(bundle, "Contents", "Info.plist").read_bytes())
-            return os.path.join(bundle, "Contents", "MacOS", info["CFBundleExecutable"])
-        return None
+        self._record([abspath(found), *arguments], {})
 
     def _trace_predictions(self, targets: list[Target]) -> None:
         request = self.meter.request(targets, self.options.compute_units)
@@ -7263,7 +7246,7 @@ class Tracer:
                 is_ours = not self.options.trace_command
                 Xcode.record(self.template, self.path, command, env, self.options.timeout, is_ours)
         except KeyboardInterrupt:  # The natural way to end the trace of an app.
-            if os.path.exists(self.path):
+            if exists(self.path):
                 self.report.trace = trace
             raise
         self.report.trace = trace
@@ -7277,7 +7260,7 @@ class MacWork:
         self.core_ml = core_ml
         self.workspace = core_ml.workspace
         self.problems = self.workspace.problems
-        self.planner = Planner(core_ml, self.problems, options.compute_units)
+        self.planner = Planner(core_ml, options.compute_units)
         self.meter = Meter(core_ml, self.problems, options)
         self.writes_swift = bool(self.workspace.extract_folder) and Xcode.is_installed()
 
@@ -7317,7 +7300,10 @@ class MacWork:
     def _write_swift(self, job: Job) -> None:
         """It is an extra of --extract, so a failure costs only the file."""
         source = self.workspace.copy_for_core_ml(job).source
-        if swift := Xcode.generate_swift(source, self.workspace.new_folder(), self.options.timeout):
+        folder = self.workspace.new_folder()
+        command = ("xcrun", "coremlcompiler", "generate", source, str(folder), "--language", "Swift")
+        Mac.run(*command, timeout=self.options.timeout)
+        if swift := first_of(folder.glob("*.swift")):
             self.workspace.keep(swift, f"{job.name}.swift", job.functions)
 
 
@@ -7335,7 +7321,7 @@ class Collector:
 
     def collect(self) -> None:
         self.report.machine = Mac.machine()
-        loader = Loader(self.report.machine, self.workspace, self.problems)
+        loader = Loader(self.report.machine, self.workspace)
         try:
             self._read(loader)
             self._ask_core_ml(self.report.machine)
@@ -7396,7 +7382,7 @@ class Collector:
     def _join_plans(self, machine: Machine) -> None:
         joiner = PlanJoiner(self.jobs, self.problems)
         for path in self.options.plan:
-            loader = Loader(machine, self.workspace, self.problems)
+            loader = Loader(machine, self.workspace)
             loader.load([path])
             self.aliases |= loader.aliases
             plans = {}
@@ -7445,7 +7431,7 @@ class Collector:
 # -- What the answer does not cover
 
 
-class GateEffect(Enum):
+class GateEffect(IntEnum):
     """What something unchecked does to a gate."""
 
     NAMED = auto()  # It is named beside the gate's result.
@@ -7488,17 +7474,18 @@ class Coverage:
 
     def __init__(self, model: ModelResult) -> None:
         self.model = model
+        self.has_recording = any(graph.source == "recorded" for graph in model.graphs)
         gaps = flatten(self._of_graph(graph) for graph in model.graphs if graph.kind in KINDS_WITH_OPS)
         self.unchecked = [*self._outside(), *map(self._merge, group_by(gaps, lambda gap: gap.name).values())]
         self.unchecked += self._outputs()
 
     def _merge(self, alike: list[Unchecked]) -> Unchecked:
         """Say each kind once, and name the graphs that it concerns."""
-        whole = max(alike, key=lambda gap: gap.effect.value)
+        whole = max(alike, key=lambda gap: gap.effect)
         if len(self.model.graphs) == 1:
             return whole
         labels = [gap.label.removeprefix(f"{self.model.name}: ") for gap in [whole, *alike]]
-        where = Words.first_few(unique(labels), separator="; ")
+        where = Words.labels(unique(labels))
         return whole._replace(
             detail=f"{whole.detail} (In {where}.)",
             hides=flatten(gap.hides for gap in alike),
@@ -7540,7 +7527,7 @@ class Coverage:
             return "our rules", "The static check did not finish, so it may have missed causes and risks."
         if graph.is_planned:
             return None
-        if self._has_recording:
+        if self.has_recording:
             return "parts without a plan", "The recorded plan does not cover them. Give a --plan for each."
         if graph.unreadable:
             return "the ops", f"They could not be read: {graph.defect}"
@@ -7548,10 +7535,6 @@ class Coverage:
             detail = "The model is a neural network, Core ML's older format, and our rules are for ML programs."
             return "the layers", f"{detail} {Remedy.of(OLD_FORMAT, graph).text()}"
         return None
-
-    @cached_property
-    def _has_recording(self) -> bool:
-        return any(graph.source == "recorded" for graph in self.model.graphs)
 
     @staticmethod
     def _unplaced(graph: Graph) -> Iterator[Unchecked]:
@@ -7649,7 +7632,7 @@ class Remedy(NamedTuple):
                 worked.append(string.Template(fix.worked).substitute(values))
         text = fix.pte_text if self.is_pte and fix.pte_text else fix.text
         code = fix.code and f'Sample code: "{fix.code}" in this tool\'s docs/causes.md.'
-        return Words.join(" ", text, *unique(worked), fix.outputs, code)
+        return Words.spaced(text, *unique(worked), fix.outputs, code)
 
 
 class Pricer:
@@ -7765,7 +7748,7 @@ class Cause:
     @property
     def whole_fix(self) -> str:
         risks = (f"{note.advice.title}. {note.detail} {note.advice.why} {note.fix}" for note in self.risks)
-        return Words.join(" ", self.fix, *risks)
+        return Words.spaced(self.fix, *risks)
 
     @property
     def headline(self) -> str:
@@ -7851,7 +7834,6 @@ class Explainer:
         self.forecast = forecast
         self.ops = graph.ops
         self.by_output = {op.output: op for op in self.ops.refused}
-        self.named = cache(self._named)  # So that ops with one message share one piece of advice.
 
     def of_refused(self, op: Op) -> tuple[Remedy, Origin | None]:
         """Ops with the same remedy and origin are one cause."""
@@ -7860,17 +7842,18 @@ class Explainer:
         if op.origin == FROM_SHAPE or rule is FLEXIBLE_SHAPE:
             return self._flexible_shape, FROM_SHAPE
         if rule is UNSUPPORTED_OP:
-            rule = self.named(rule, f"{op.type} op", f"The ANE can't run {op.type}")
+            rule = self._named(rule, f"{op.type} op", f"The ANE can't run {op.type}")
         if rule and self._is_best_left:
             return Remedy(rule, LEAVE_ON_CPU, is_pte=False), op.origin
         if rule:
             return Remedy.of(rule, self.graph, op), op.origin
         if op.reason:  # A message that no rule knows is a cause of its own, whatever the sizes in it.
             name = re.sub(r"\b\d+\b", "N", op.reason).rstrip(".")
-            return Remedy.of(self.named(UNEXPLAINED, name, f'Core ML says "{name}"'), self.graph), None
+            return Remedy.of(self._named(UNEXPLAINED, name, f'Core ML says "{name}"'), self.graph), None
         return self._unexplained, FROM_SHAPE if self._unexplained.advice is RANGE_SHAPE else None
 
     @staticmethod
+    @cache  # So that ops with one message share one piece of advice.
     def _named(advice: Advice, name: str, title: str) -> Advice:
         return Advice(name, title, advice.why, *advice.fixes)
 
@@ -8033,8 +8016,8 @@ class CauseFinder:
 class Note:
     """A precision risk, a suspect or a note: what was seen, and in which graphs."""
 
-    advice: Advice
     graphs: list[Graph]
+    advice: Advice
     detail: str  # Of the first graph.
     subject: str = ""  # What its one sentence says was seen, if that is not the detail.
     ops: Sequence[Op] = ()  # If it matters only as much as some ops do. The fix is worked out for the first.
@@ -8081,7 +8064,7 @@ class Suspects:
         shown = SUSPECTS + RARE_SUSPECTS if with_rare else SUSPECTS
         details = graph.patterns | {advice.name: detail for advice, detail in cls._details(graph)}
         candidates = ALL_SUSPECTS if graph.has_failed else shown
-        return [Note(advice, [graph], details[advice.name]) for advice in candidates if advice.name in details]
+        return [Note([graph], advice, details[advice.name]) for advice in candidates if advice.name in details]
 
     @staticmethod
     def _details(graph: Graph) -> Iterator[tuple[Advice, str]]:
@@ -8109,6 +8092,7 @@ class NoteFinder:
         self.ops = graph.ops
         self.suspects = {note.advice for note in suspects}
         self.forecast = forecast
+        self.note = partial(Note, [graph])
 
     @staticmethod
     def _sighting_text(sighting: Sighting) -> str:
@@ -8118,55 +8102,51 @@ class NoteFinder:
     @classmethod
     def risks(cls, graph: Graph, dtype: str = "fp16") -> Iterator[Note]:
         lead = "Once it is converted to fp16: " if dtype == "fp32" else ""
-        for risk, sighting in itertools.product(RISKS, graph.risks or ()):
+        for risk, sighting in product(RISKS, graph.risks or ()):
             if (sighting.name, sighting.dtype) == (risk.name, dtype):
-                yield Note(risk, [graph], lead + cls._sighting_text(sighting), Words.count(sighting.op_count, "op"))
+                yield Note([graph], risk, lead + cls._sighting_text(sighting), Words.count(sighting.op_count, "op"))
 
     def notes(self) -> Iterator[Note]:
         graph = self.graph
-        note = partial(Note, graphs=[graph])
         if graph is graph.model.graphs[0] and (outside := graph.model.outside):
             names = Words.counted(names_of(outside))
-            yield note(
-                OUTSIDE,
-                detail=f"{graph.model.name} runs {names} outside Core ML.",
-                subject=Words.count(len(outside), "step"),
+            yield self.note(
+                OUTSIDE, f"{graph.model.name} runs {names} outside Core ML.", Words.count(len(outside), "step")
             )
         if graph.compile_failure:
-            yield note(COMPILE_FAILED, detail=Words.sentence(f"Core ML printed: {graph.compile_failure}"))
+            yield self.note(COMPILE_FAILED, Words.sentence(f"Core ML printed: {graph.compile_failure}"))
         if graph.is_placed and graph.flexible_inputs and not self.suspects:
-            yield note(DEFAULT_SHAPE, detail=f"The plan is for the default shape, {graph.default_shapes}.")
+            yield self.note(DEFAULT_SHAPE, f"The plan is for the default shape, {graph.default_shapes}.")
         if graph.states and not graph.is_planned and self.suspects.isdisjoint(STATE_SUSPECTS):
             states = Words.first_few(names_of(graph.states))
-            yield note(STATEFUL, detail=f"The model keeps state in {states}.")
+            yield self.note(STATEFUL, f"The model keeps state in {states}.")
         if (size := graph.size_bytes or 0) > MAX_PHONE_BYTES:
-            yield note(LARGE_MODEL, detail=f"The Core ML model takes {Words.size(size)}.")
+            yield self.note(LARGE_MODEL, f"The Core ML model takes {Words.size(size)}.")
         for sighting in graph.largest_refusals or ():
             shapes = Words.first_few(one.name + Words.dims(one.largest_shape) for one in graph.flexible_inputs)
             detail = f"With {shapes}, the ANE can't run {self._sighting_text(sighting)}"
-            yield note(LARGEST_SHAPE, detail=detail, subject=sighting.name, ops=graph.marked(sighting.name))
+            yield self.note(LARGEST_SHAPE, detail, sighting.name, graph.marked(sighting.name))
         if SLOW_STREAM.name in graph.patterns:
-            yield note(SLOW_STREAM, detail=graph.patterns[SLOW_STREAM.name])
+            yield self.note(SLOW_STREAM, graph.patterns[SLOW_STREAM.name])
         yield from self._further_refusals()
         yield from self._chips()
         yield from self._slow_load()
         if self.forecast and self.forecast.is_too_small:
-            subject = graph.part if len(graph.method.graphs) > 1 else "it"
-            yield note(TOO_SMALL, detail="By our forecast, it will probably stay on the CPU.", subject=subject or "it")
+            subject = graph.part if graph.part and len(graph.method.graphs) > 1 else "it"
+            yield self.note(TOO_SMALL, "By our forecast, it will probably stay on the CPU.", subject)
         yield from self._padding()
 
     def _further_refusals(self) -> Iterator[Note]:
         """What the user would otherwise learn only after the first fix."""
         ops = self.ops.without_normal
         shown = {op.rule for op in ops}
-        further = group_by(((name, op) for op in ops for name in op.further_rules), lambda pair: pair[0])
-        for name, pairs in further.items():
+        for name in unique(flatten(op.further_rules for op in ops)):
             if name in RULES_BY_NAME and name not in shown:
-                first, *others = (op for _, op in pairs)
+                first, *others = (op for op in ops if name in op.further_rules)
                 rule = RULES_BY_NAME[name]
                 detail = f"Once its first cause is fixed, this will still hold back {self.graph.place(first)}."
                 held_back = [replace(first, origin=first.further_origins.get(name)), *others]
-                yield Note(rule, [self.graph], detail, f"{rule.title}, which another cause hides for now", held_back)
+                yield self.note(rule, detail, f"{rule.title}, which another cause hides for now", held_back)
 
     def _chips(self) -> Iterator[Note]:
         graph = self.graph
@@ -8185,7 +8165,7 @@ class NoteFinder:
                 ]
                 if graph.model.machine.device and len(ops.on("ANE")) == len(ops):
                     sentences.append(f"The {graph.model.machine.device} of this plan runs them on its ANE.")
-                yield Note(chip.advice, [graph], Words.join(" ", *sentences), subject, ranked)
+                yield self.note(chip.advice, Words.spaced(*sentences), subject, ranked)
 
     def _slow_load(self) -> Iterator[Note]:
         graph = self.graph
@@ -8193,9 +8173,9 @@ class NoteFinder:
         loads_ms = [timing.load_ms for timing in timings if graph.model.machine.allows_ane(timing.compute_units)]
         slowest = max(filter(None, [graph.plan_ms, *loads_ms]), default=0)
         if graph.timed_out:
-            yield Note(SLOW_LOAD, [graph], "Core ML was still preparing the model for the ANE when we stopped it.")
+            yield self.note(SLOW_LOAD, "Core ML was still preparing the model for the ANE when we stopped it.")
         elif slowest >= SLOW_LOAD_MS:
-            yield Note(SLOW_LOAD, [graph], f"Core ML took {slowest / 1e3:,.0f} s to prepare the model for the ANE.")
+            yield self.note(SLOW_LOAD, f"Core ML took {slowest / 1e3:,.0f} s to prepare the model for the ANE.")
 
     def _padding(self) -> Iterator[Note]:
         wasted_bytes = {}
@@ -8206,26 +8186,21 @@ class NoteFinder:
         worst = max(wasted_bytes, key=wasted_bytes.__getitem__, default=None)
         if worst and wasted_bytes[worst] >= self.LEAST_PADDING_BYTES:
             detail = f"{worst.output} {worst.tensor} takes {Words.size(wasted_bytes[worst])} more on the ANE."
-            yield Note(PADDING, [self.graph], detail)
+            yield self.note(PADDING, detail)
 
 
 # -- Measurements
 
 
-class AneEvidence(Enum):
-    """What a measurement says of the ANE."""
-
-    NOTHING = auto()
-    ANE_WORKS = auto()
-    POWER_DOUBT = auto()  # Some Macs read 0 mW from a busy ANE, so power alone proves no fallback.
-    FALLBACK = auto()
+# What a measurement says of the ANE. Some Macs read 0 mW from a busy ANE, so power alone gives only a doubt.
+AneEvidence = Literal["nothing", "works", "doubt", "fallback"]
 
 
 class Observation(NamedTuple):
     """A sentence about a measurement, and what it says of the ANE."""
 
     text: str
-    evidence: AneEvidence = AneEvidence.NOTHING
+    evidence: AneEvidence = "nothing"
 
 
 class PowerJudge:
@@ -8248,9 +8223,7 @@ class PowerJudge:
         if power.compute_units in UNITS_WITHOUT_ANE:
             return Observation(f"Nothing to judge: --compute_units {power.compute_units} does not allow the ANE.")
         if cls.ane_rose(power):
-            return Observation(
-                f"ANE active: it drew {busy - idle:,.0f} mW more while predicting.", AneEvidence.ANE_WORKS
-            )
+            return Observation(f"ANE active: it drew {busy - idle:,.0f} mW more while predicting.", "works")
         if not power.busy_mw.get("CPU") or power.busy_mw == power.idle_mw:
             return Observation("Unavailable: the power counters did not move, so a reading of 0 proves nothing.")
         if idle > cls.ACTIVE_MW:
@@ -8259,20 +8232,20 @@ class PowerJudge:
 
     @staticmethod
     def _of_idle_ane(planned: Tally, timed: AneEvidence | None) -> Observation:
-        if timed is AneEvidence.ANE_WORKS:
+        if timed == "works":
             return Observation(
                 "The ANE read as idle, but the times show it at work. Some Macs read 0 mW from a busy ANE."
             )
         if planned.judged and not planned.on("ANE"):
             return Observation("ANE idle: the model fell back to the CPU or the GPU, as the plan says.")
-        if timed is AneEvidence.FALLBACK:
+        if timed == "fallback":
             return Observation(
-                "Silent fallback: the ANE stayed idle while predicting, and the times agree.", AneEvidence.FALLBACK
+                "Silent fallback: the ANE stayed idle while predicting, and the times agree.", "fallback"
             )
         doubt = (
             "Suspect a silent fallback: the ANE read as idle while predicting. But some Macs read 0 mW from a busy ANE."
         )
-        return Observation(doubt if timed else f"{doubt} Check with --benchmark.", AneEvidence.POWER_DOUBT)
+        return Observation(doubt if timed else f"{doubt} Check with --benchmark.", "doubt")
 
 
 class TimingComparison:
@@ -8288,11 +8261,16 @@ class TimingComparison:
     def __init__(self, method: MethodResult, parts: list[Measurement]) -> None:
         self.method = method
         self.parts = parts
+        self.is_sum = len(parts) > 1
         self.timings = [self._summed(units) for units in UNITS] if self.is_sum else parts[0].timings
         self.ran = {timing.compute_units: timing for timing in self.timings if timing.ms}
         self.fastest = min(self.ran, key=lambda units: self.ran[units].ms, default=None)
         self.planned = Tally.of(flatten(part.graphs for part in parts)).placed
+        # The GPU and the ANE agree against the CPU. Both compute in fp16, so either side may be the wrong one.
+        self.is_disputed = "cpu_and_ne" in self.ran and self.ran["cpu_and_ne"].agrees_with_gpu
         self.observations = list(self._observations(self.fastest)) if self.fastest else []
+        telling = (one.evidence for one in self.observations if one.evidence != "nothing")
+        self.evidence: AneEvidence = next(telling, "nothing")
 
     @classmethod
     def of(cls, method: MethodResult) -> TimingComparison | None:
@@ -8303,15 +8281,6 @@ class TimingComparison:
         is_ours = any(not timing.is_xcodes for part in parts for timing in part.timings)  # Xcode times one setting.
         return cls(method, parts) if is_ours else None
 
-    @property
-    def is_sum(self) -> bool:
-        return len(self.parts) > 1
-
-    @property
-    def evidence(self) -> AneEvidence:
-        found = (one.evidence for one in self.observations if one.evidence is not AneEvidence.NOTHING)
-        return next(found, AneEvidence.NOTHING)
-
     def _summed(self, units: str) -> Timing:
         timings = [timing for part in self.parts for timing in part.timings if timing.compute_units == units]
         # The sum has the outputs of its worst part.
@@ -8321,7 +8290,7 @@ class TimingComparison:
         )
         errors = [timing.error for timing in timings if timing.error]
         if errors or len(timings) < len(self.parts):
-            return Timing(units, error=Words.join(" ", "Not every partition was timed.", *errors[:1]))
+            return Timing(units, error=Words.spaced("Not every partition was timed.", *errors[:1]))
         return replace(
             worst,
             median_ms=sum(timing.ms for timing in timings),
@@ -8331,10 +8300,6 @@ class TimingComparison:
             spread_ms=sum(timing.spread for timing in timings),
             runs_ms=[],
         )
-
-    @staticmethod
-    def is_noisy(timing: Timing) -> bool:
-        return timing.spread > 0.3 * timing.ms > 0
 
     def gain(self, quick_units: str, slow_units: str) -> float:
         """How many times faster the first is, or 0 unless the gap exceeds both runs' spread, and 5%."""
@@ -8346,7 +8311,7 @@ class TimingComparison:
 
     def are_alike(self, first: str, second: str) -> bool:
         """Neither is faster, in runs steady enough that a real difference would have shown."""
-        are_steady = all(units in self.ran and not self.is_noisy(self.ran[units]) for units in (first, second))
+        are_steady = all(units in self.ran and not self.ran[units].is_noisy for units in (first, second))
         return are_steady and not self.gain(first, second) and not self.gain(second, first)
 
     @property
@@ -8364,18 +8329,18 @@ class TimingComparison:
             yield Observation(f"{fastest.upper()}'s lead over ALL is too small to tell from noise.")
 
     def _on_the_ane(self) -> Iterator[Observation]:
+        bad = {units for units, timing in self.ran.items() if timing.has_bad_outputs}
+        is_wrong = "cpu_and_ne" in bad and "cpu_only" not in bad  # Otherwise the fault is not the ANE's.
         on_ane = self.planned.on("ANE")
         gain = self.gain("cpu_and_ne", "cpu_only")
         least_gain = 1 if on_ane else 1.5  # Unless the plan uses the ANE, only a wide gap shows it at work.
         if gain > least_gain and not self.method.model.machine.lacks_ane:
-            state = "is in use, though its outputs may be wrong" if self._ane_has_bad_outputs else "is working"
-            yield Observation(
-                f"The ANE {state}: CPU_AND_NE is {gain:.2f}x faster than CPU_ONLY.", AneEvidence.ANE_WORKS
-            )
-        if self._ane_has_bad_outputs:  # After a fallback to the CPU, they would be the CPU's.
+            state = "is in use, though its outputs may be wrong" if is_wrong else "is working"
+            yield Observation(f"The ANE {state}: CPU_AND_NE is {gain:.2f}x faster than CPU_ONLY.", "works")
+        if is_wrong:  # After a fallback to the CPU, they would be the CPU's.
             return
         # A few cheap ops on the ANE would not show in the time, so they are no ground for suspicion.
-        share = on_ane.cost_share(self.planned) or len(on_ane) / max(len(self.planned), 1)
+        share = on_ane.work_share(self.planned)
         if share < 0.3 or not self.are_alike("cpu_and_ne", "cpu_only"):
             return
         powers = [part.power for part in self.parts if part.power]
@@ -8383,13 +8348,7 @@ class TimingComparison:
             yield Observation("The ANE draws power, but is no faster than the CPU here.")
             return
         suspicion = "Suspect a silent fallback: the plan says ANE, but CPU_AND_NE runs like CPU_ONLY."
-        yield Observation(suspicion if powers else f"{suspicion} Check with --power.", AneEvidence.FALLBACK)
-
-    @property
-    def _ane_has_bad_outputs(self) -> bool:
-        """Where the CPU's outputs are bad too, the fault is not the ANE's."""
-        bad = {units for units, timing in self.ran.items() if timing.has_bad_outputs}
-        return "cpu_and_ne" in bad and "cpu_only" not in bad
+        yield Observation(suspicion if powers else f"{suspicion} Check with --power.", "fallback")
 
     def _on_all(self) -> Iterator[str]:
         if gain := self.gain("cpu_and_gpu", "all"):
@@ -8401,11 +8360,6 @@ class TimingComparison:
                 yield "ALL is no faster than CPU_ONLY, so Core ML chooses badly under ALL."
             else:
                 yield "ALL is no faster than CPU_ONLY: neither the GPU nor the ANE helps."
-
-    @property
-    def is_disputed(self) -> bool:
-        """The GPU and the ANE agree against the CPU. Both compute in fp16, so either side may be the wrong one."""
-        return "cpu_and_ne" in self.ran and self.ran["cpu_and_ne"].agrees_with_gpu
 
     @property
     def output_warning(self) -> str | None:
@@ -8468,26 +8422,10 @@ class TimingComparison:
         return f"{text}."
 
 
-class Conditions:
-    """Warns of what can skew a measurement."""
-
-    @classmethod
-    def warnings(cls, report: Report) -> list[str]:
-        measured = [measurement for measurement in report.measurements if measurement.timings or measurement.power]
-        machines = [measurement.graphs[0].model.machine for measurement in measured]
-        warnings = unique(flatten(cls._of_machine(machine) for machine in machines))
-        timings = [timing for measurement in measured for timing in measurement.timings if not timing.is_xcodes]
-        if noisy := sorted({timing.compute_units.upper() for timing in timings if cls._is_uneven(timing)}):
-            remedy = "Close other programs, or raise --warmup and --iterations."
-            warnings.append(f"The runs under {', '.join(noisy)} were noisy, which can hide a difference. {remedy}")
-        return warnings
-
-    @staticmethod
-    def _is_uneven(timing: Timing) -> bool:
-        return TimingComparison.is_noisy(timing) or (timing.max_ms or 0) > 3 * (timing.min_ms or 0)
-
-    @staticmethod
-    def _of_machine(machine: Machine) -> list[str]:
+def measurement_warnings(report: Report) -> Iterator[str]:
+    """What can have skewed the measurements."""
+    measured = [measurement for measurement in report.measurements if measurement.timings or measurement.power]
+    for machine in (measurement.graphs[0].model.machine for measurement in measured):
         conditions = {
             "The Mac was on battery, which can slow it. Plug it in.": machine.on_battery,
             "Low Power Mode was on, which slows the Mac. Turn it off.": machine.low_power,
@@ -8495,7 +8433,15 @@ class Conditions:
             "This is a virtual machine, with no usable ANE. Measure on a real Mac.": machine.virtual,
             "Python ran under Rosetta, which can skew the times. Use an arm64 Python.": machine.rosetta,
         }
-        return [text for text, holds in conditions.items() if holds]
+        yield from (text for text, holds in conditions.items() if holds)
+    noisy = set()
+    for timing in flatten(measurement.timings for measurement in measured):
+        has_outlier = (timing.max_ms or 0) > 3 * (timing.min_ms or 0)
+        if (timing.is_noisy or has_outlier) and not timing.is_xcodes:
+            noisy.add(timing.compute_units.upper())
+    if noisy:
+        remedy = "Close other programs, or raise --warmup and --iterations."
+        yield f"The runs under {', '.join(sorted(noisy))} were noisy, which can hide a difference. {remedy}"
 
 
 # -- How much each finding matters
@@ -8507,7 +8453,7 @@ class Triage:
     def __init__(self, method: MethodResult, evidence: AneEvidence | None) -> None:
         self.method = method
         self.flops = Tally.of(method.graphs).flops
-        self.has_fallback = evidence is AneEvidence.FALLBACK
+        self.has_fallback = evidence == "fallback"
 
     def _weight(self, graph: Graph) -> float:
         """A graph's share of the method's work, so that a tiny partition makes no large finding."""
@@ -8549,7 +8495,7 @@ class Triage:
         if advice in ALL_SUSPECTS and self.has_fallen(graph):
             return Importance.NEEDS_ATTENTION
         if advice is SUM_OF_SQUARES:  # Many working models have one.
-            return Importance.NEEDS_ATTENTION if self.method.has_wrong_outputs else Importance.POSSIBLE
+            return Importance.NEEDS_ATTENTION if has_wrong_outputs([self.method]) else Importance.POSSIBLE
         if advice in (*RISKS, COMPILE_FAILED, SLOW_LOAD):
             return Importance.NEEDS_ATTENTION
         if advice is OUTSIDE:
@@ -8593,12 +8539,9 @@ class ModelVerdict:
         self.lacks_plan = any(graph.was_asked for graph in self.unplaced)
         self.unchecked = Coverage(model).unchecked
         self.stays_on_cpu = any(forecasts[graph].stays_on_cpu for graph in self.graphs if graph in forecasts)
-
-    @property
-    def needs_route(self) -> bool:
-        """Whether the forecast, or the order of the switches, tells the reader something."""
-        is_told = any(finding.advice is TOO_SMALL for finding in self.possible)
-        return (self.stays_on_cpu and not is_told) or any(cause.interrupts for cause in self.causes)
+        is_unexplained = self.stays_on_cpu and TOO_SMALL.name not in names_of(self.possible)
+        # Whether the forecast, or the order of the switches, tells the reader something.
+        self.needs_route = is_unexplained or any(cause.interrupts for cause in self.causes)
 
     @property
     def text(self) -> str:
@@ -8608,7 +8551,7 @@ class ModelVerdict:
             return f"{model.name} {CORE_AI if model.is_core_ai else NO_PARTITION}"
         if set(kinds).isdisjoint(KINDS_WITH_OPS):
             return f"This model is made of {Words.listed(kinds)}, so it has no ops to place on a device."
-        text = Words.join(" ", *self._answer(), self._reservation(), *self._source())
+        text = Words.spaced(*self._answer(), self._reservation(), *self._source())
         return re.sub(r"(?<=[Tt]he )ANE\b", "Neural Engine (ANE)", text, count=1)
 
     def _answer(self) -> Iterator[str]:
@@ -8681,7 +8624,7 @@ class ModelVerdict:
             why = ", since Core ML gave no plan" if self.lacks_plan else ""
             yield f"This is a static check of the file{why}."
         elif unplanned:
-            yield f"For {Words.first_few(unplanned, separator='; ')}, there is only our static check."
+            yield f"For {Words.labels(unplanned)}, there is only our static check."
         if not self.model.measurements:
             yield "The model was not run."
 
@@ -8708,7 +8651,7 @@ class Findings:
             model: ModelVerdict(model, self._listed(model.graphs), self.forecasts) for model in report.models
         }
         self.skipped = [Unchecked(name, name, "It could not be read.") for name in report.skipped]
-        self.warnings = Conditions.warnings(report)
+        self.warnings = unique(measurement_warnings(report))
 
     def _judge_measurements(self, method: MethodResult) -> None:
         """The times are believed first, and the power reading second."""
@@ -8719,9 +8662,10 @@ class Findings:
                 planned = Tally.of(measurement.graphs).placed
                 self.power[measurement] = PowerJudge.observe(measurement.power, planned, timed)
                 evidence.add(self.power[measurement].evidence)
-        for doubt in (AneEvidence.FALLBACK, AneEvidence.POWER_DOUBT):
-            if doubt in evidence:
-                self.fallbacks.setdefault(method, doubt)
+        if "fallback" in evidence:
+            self.fallbacks[method] = "fallback"
+        elif "doubt" in evidence:
+            self.fallbacks[method] = "doubt"
 
     def _find(self, method: MethodResult) -> None:
         triage = Triage(method, self.fallbacks.get(method))
@@ -8761,8 +8705,8 @@ class Findings:
         """The names of the findings that do, and of what Core ML or a measurement showed to fail."""
         failures = {
             "Core ML failed": any(graph.has_failed and not graph.compile_failure for graph in self.report.graphs),
-            "wrong outputs": any(method.has_wrong_outputs for method in self.report.methods),
-            "silent fallback": AneEvidence.FALLBACK in self.fallbacks.values(),
+            "wrong outputs": has_wrong_outputs(self.report.methods),
+            "silent fallback": "fallback" in self.fallbacks.values(),
         }
         names = names_of(self.at(Importance.NEEDS_ATTENTION))
         return unique(names + [name for name, has_shown in failures.items() if has_shown])
@@ -8780,8 +8724,8 @@ class Findings:
         yield from self._of_comparisons(lambda one: one.result)
         yield from self._of_comparisons(lambda one: one.recommendation)
         wording = {
-            AneEvidence.FALLBACK: "The measurements suggest that {} silently fell back from the ANE.",
-            AneEvidence.POWER_DOUBT: "The power reading hints that {} fell back from the ANE, but does not prove it.",
+            "fallback": "The measurements suggest that {} silently fell back from the ANE.",
+            "doubt": "The power reading hints that {} fell back from the ANE, but does not prove it.",
         }
         for evidence, methods in group_by(self.fallbacks, self.fallbacks.__getitem__).items():
             labels = Words.first_few(method.label for method in methods)
@@ -8812,7 +8756,7 @@ class Findings:
 
     def recommendation(self) -> Iterator[str]:
         """What to do, in order: the measured setting, the first fixes, and what to run next."""
-        settings = list(self._of_comparisons(lambda one: Words.join(" ", one.output_warning, one.recommendation)))
+        settings = list(self._of_comparisons(lambda one: Words.spaced(one.output_warning, one.recommendation)))
         yield from settings
         fixable = [finding for finding in self.listed if finding.importance > Importance.MINOR and finding.fix]
         if settings:  # A measured setting replaces the advice on compute units.
@@ -8825,7 +8769,7 @@ class Findings:
 
     def next_steps(self) -> Iterator[str]:
         """What to run next, where this report is not the last word."""
-        if any(method.has_wrong_outputs for method in self.report.methods):
+        if has_wrong_outputs(self.report.methods):
             yield FIND_THE_OP
         if self.fallbacks and not self.comparisons:
             yield "Check the suspected fallback with `--benchmark`."
@@ -8878,20 +8822,15 @@ class AneShare:
         """The share of the work. Core ML's costs are per graph, so the graphs are weighed by their FLOPs."""
         on_ane = total = 0.0
         for graph in graphs:
-            work = Tally(itertools.filterfalse(leave_out, graph.ops))
+            work = Tally(filterfalse(leave_out, graph.ops))
             able = set(cls.ops(graph)).difference(graph.marked(IN_REFUSED_LOOP))
-            share = cls._of_work(work, work.where(able.__contains__))
-            if share is not None:
+            share = work.where(able.__contains__).work_share(work)
+            if work.cost:  # An op with no device has no cost, but is work too.
+                share *= work.placed.flops_share(work) or 1
+            if work.cost or work.flops:
                 on_ane += share * (work.flops or 1)
                 total += work.flops or 1
         return on_ane / total if total else None
-
-    @staticmethod
-    def _of_work(work: Tally, on_ane: Tally) -> float | None:
-        if not work.cost:
-            return on_ane.flops_share(work)
-        placed_share = work.placed.flops_share(work) or 1  # An op with no device has no cost, but is work too.
-        return placed_share * on_ane.cost / work.cost
 
 
 class SnapshotTaker:
@@ -8926,7 +8865,6 @@ class SnapshotTaker:
     def take(self) -> Snapshot:
         models = self.models
         sizes = [model.size_bytes for model in models]
-        compared = [method.has_wrong_outputs for method in self.methods if method.has_wrong_outputs is not None]
         snapshot = Snapshot(
             Words.first_few(names_of(models)),
             self.findings.report.version,
@@ -8934,7 +8872,6 @@ class SnapshotTaker:
             chips=unique(model.machine.name for model in models),
             warnings=self._warnings(),
             refused_ops=len(self.ops.refused),
-            switches=self._switches(),
             size_bytes=sum(filter(None, sizes)) if all(sizes) else None,
             times_ms=dict(self._times()),
             at_largest=[note.subject for note in self.notes if note.advice is LARGEST_SHAPE],
@@ -8943,29 +8880,31 @@ class SnapshotTaker:
             flops=Tally.of(self.graphs).flops,
             compile_failure=any(graph.compile_failure for graph in self.graphs),
             methods=names_of(self.methods),
-            has_wrong_outputs=max(compared, default=None),
+            has_wrong_outputs=has_wrong_outputs(self.methods),
         )
         if self.graphs and all(self._is_judged(graph) for method in self.methods for graph in method.graphs):
             snapshot.sees_causes = all(model.format != XcodeReader.FORMAT for model in models)
             # Without edge ops on any device, so that dropping an input cast from the ANE is no regression.
             snapshot.share = AneShare.of(self.graphs, lambda op: op.edge or op in self.left_out)
+        if self.graphs and all(graph.ops.stretches for graph in self.graphs):
+            snapshot.switches = sum(graph.ops.switches for graph in self.graphs)
         self._add_causes(snapshot)
         self._add_unchecked(snapshot)
         return snapshot
 
     def _add_causes(self, snapshot: Snapshot) -> None:
+        static = (*REFUSAL_TESTS, *OP_RULES.values(), HEAVY_WEIGHTS, *APP_EXCLUSIONS.values())
         for cause in Ranking(self.causes).causes:
             snapshot.causes.setdefault(cause.name, cause.costliest[0].type if cause.costliest else "")
             snapshot.cause_ops[cause.name] = snapshot.cause_ops.get(cause.name, 0) + cause.op_count
-            if self._is_seen_statically(cause):
+            if cause.advice in static or cause.origin == FROM_SHAPE:
                 snapshot.refusals.append(cause.name)
-        snapshot.present = sorted({*snapshot.causes, *self._broken_rules(), *snapshot.warnings, *snapshot.at_largest})
-
-    def _broken_rules(self) -> Iterator[str]:
+        present = {*snapshot.causes, *snapshot.warnings, *snapshot.at_largest}
         for op in self.ops.refused:
-            yield from filter(None, (op.rule, *op.further_rules))
+            present.update(filter(None, (op.rule, *op.further_rules)))
             if op.origin == FROM_SHAPE:  # Both, so that trading one for the other is no fix.
-                yield from (RANGE_SHAPE.name, FLEXIBLE_SHAPE.name)
+                present |= {RANGE_SHAPE.name, FLEXIBLE_SHAPE.name}
+        snapshot.present = sorted(present)
 
     def _add_unchecked(self, snapshot: Snapshot) -> None:
         outside = flatten(method.outside for method in self.methods)
@@ -8992,20 +8931,9 @@ class SnapshotTaker:
         chips = {op.needs_chip for op in self.ops}
         return unique(names + [chip.advice.name for chip in CHIPS if chip.name in chips])
 
-    @staticmethod
-    def _is_seen_statically(cause: Cause) -> bool:
-        has_test = cause.advice in REFUSAL_TESTS or cause.advice in OP_RULES.values()
-        return has_test or cause.origin == FROM_SHAPE or cause.advice in (HEAVY_WEIGHTS, *APP_EXCLUSIONS.values())
-
-    def _switches(self) -> int | None:
-        tallies = [graph.ops for graph in self.graphs]
-        if tallies and all(tally.stretches for tally in tallies):
-            return sum(tally.switches for tally in tallies)
-        return None
-
     def _refusal_switches(self, graph: Graph) -> int:
         ops = self._counted([graph])
-        return sum(first.is_refused != second.is_refused for first, second in itertools.pairwise(ops))
+        return sum(first.is_refused != second.is_refused for first, second in pairwise(ops))
 
     def _times(self) -> Iterator[tuple[str, float]]:
         compared = {comparison.method: comparison.timings for comparison in self.findings.comparisons}
@@ -9015,7 +8943,7 @@ class SnapshotTaker:
             shapes = "".join(map(Words.dims, inputs))  # In the name, so that times at other shapes are not compared.
             for timing in compared.get(method, recorded):
                 if timing.ms:
-                    yield Words.join(" ", method.shown_name, shapes, timing.compute_units.upper()), timing.ms
+                    yield Words.spaced(method.shown_name, shapes, timing.compute_units.upper()), timing.ms
 
 
 class ModelDiff:
@@ -9039,6 +8967,10 @@ class ModelDiff:
         self.fixed = sorted(filter(self._is_proven_fixed, gone.difference(self.out_of_sight)))
         self.new = sorted(new.difference(before.present))
         self.remaining = sorted(new.intersection(before.present))
+        self.new_warnings = self._warnings_only_in(after, before)
+        self.shares: tuple[str, str] | None = None  # On the ANE before and after, if they measure the same thing.
+        self.fall = ""
+        self._compare_shares()
 
     def _comparable_causes(self, snapshot: Snapshot) -> set[str]:
         if not self.compares_causes:
@@ -9056,38 +8988,19 @@ class ModelDiff:
     def _is_proven_fixed(self, name: str) -> bool:
         """A cause that we only inferred may give way to another guess, while its ops stay where they were."""
         is_inferred = name not in self.before.refusals and self.before.causes.get(name) != ""
-        return not is_inferred or self.after.ane_ops > self.before.ane_ops or not self.new_guesses
+        has_new_guess = self.after.causes.keys() - self.before.causes
+        return not is_inferred or self.after.ane_ops > self.before.ane_ops or not has_new_guess
 
-    @property
-    def new_guesses(self) -> set[str]:
-        return self.after.causes.keys() - self.before.causes.keys()
-
-    @property
-    def shares(self) -> tuple[float, float] | None:
-        """The share on the ANE before and after, where they measure the same thing."""
+    def _compare_shares(self) -> None:
         before = self.before
         after = self.after
+        if before.share is None or after.share is None:
+            return
         count_flops_alike = (Coverage.SIZES in before.unchecked) == (Coverage.SIZES in after.unchecked)
         if self.is_like_for_like and (count_flops_alike or after.is_plan):
-            return self._both_shares
-        return None
-
-    @property
-    def _both_shares(self) -> tuple[float, float] | None:
-        if self.before.share is None or self.after.share is None:
-            return None
-        return self.before.share, self.after.share
-
-    def _fall(self, shares: tuple[float, float] | None) -> str | None:
-        if shares and shares[1] < shares[0] - self.TOLERANCE:
-            return f"from {Words.percent(shares[0])} to {Words.percent(shares[1])}"
-        return None
-
-    @property
-    def switches(self) -> tuple[int, int]:
-        if self.before.switches is None or self.after.switches is None:
-            return self.before.refusal_switches, self.after.refusal_switches
-        return self.before.switches, self.after.switches
+            self.shares = (Words.percent(before.share), Words.percent(after.share))
+        if after.share < before.share - self.TOLERANCE:
+            self.fall = f"The ANE's share fell from {Words.percent(before.share)} to {Words.percent(after.share)}"
 
     def new_faults(self) -> Iterator[str]:
         """What fails a function or a model even if it is new."""
@@ -9105,9 +9018,11 @@ class ModelDiff:
         yield from self.new_faults()
         if after.outside_steps > before.outside_steps:
             yield f"The steps outside Core ML rose from {before.outside_steps:,} to {after.outside_steps:,}."
-        if fall := self._fall(self.shares):
-            yield f"The ANE's share fell {fall}."
-        old_switches, new_switches = self.switches
+        if self.shares and self.fall:
+            yield f"{self.fall}."
+        old_switches, new_switches = before.switches, after.switches
+        if old_switches is None or new_switches is None:
+            old_switches, new_switches = before.refusal_switches, after.refusal_switches
         if self.is_like_for_like and new_switches > old_switches:
             for name in self.remaining:
                 old, new = before.cause_ops.get(name, 0), after.cause_ops.get(name, 0)
@@ -9127,16 +9042,12 @@ class ModelDiff:
                 " checked. Make that part checkable, or save a new baseline."
             )
         are_other_plans = before.is_plan and after.is_plan and not self.is_like_for_like
-        if are_other_plans and (fall := self._fall(self._both_shares)):
-            yield f"The ANE's share fell {fall}, but the chip or the compute units differ too. Save a baseline here."
+        if are_other_plans and self.fall:
+            yield f"{self.fall}, but the chip or the compute units differ too. Save a baseline here."
         heavy_op_left = any(map(HEAVY_OP.search, self.moved_out))
         backend_grew = after.could_hide_any_cause and (self.moved_out or after.flops < before.flops)
         if Coverage.OUTSIDE in after.unchecked and (heavy_op_left or backend_grew):
             yield "Heavy ops may have left Core ML, where we can't see them. Bring them back, or save a new baseline."
-
-    @property
-    def can_compare(self) -> bool:
-        return self.compares_causes or bool(self.shares)
 
     def differences(self) -> Iterator[str]:
         groups = {
@@ -9150,10 +9061,6 @@ class ModelDiff:
             groups["Warnings gone"] = [name for name in gone if not self._is_out_of_sight(name)]
             groups["New warnings"] = self.new_warnings
         yield from (f"{title}: {'; '.join(names)}." for title, names in groups.items() if names)
-
-    @property
-    def new_warnings(self) -> list[str]:
-        return self._warnings_only_in(self.after, self.before)
 
     @staticmethod
     def _warnings_only_in(one: Snapshot, other: Snapshot) -> list[str]:
@@ -9177,9 +9084,9 @@ class ModelDiff:
         """The name of each figure that both have, and its two values."""
         before = self.before
         after = self.after
-        if shares := self.shares:
+        if self.shares:
             what = "Estimated cost on the ANE" if after.is_plan else "FLOPs that can run on the ANE"
-            yield f"{what}, without casts and lookups", Words.percent(shares[0]), Words.percent(shares[1])
+            yield f"{what}, without casts and lookups", *self.shares
         if self.is_like_for_like and self.compares_causes:
             yield "Ops that can't run on the ANE", f"{before.refused_ops:,}", f"{after.refused_ops:,}"
         if self.is_like_for_like and before.switches is not None and after.switches is not None:
@@ -9340,7 +9247,7 @@ class RegressionCheck:
         came = [one for one in now if all(one is not twin for _, twin in twins)]
         are_all_renamed = len(came) == len(went)
         flops = {one: Tally.of(one.graphs).flops for one in [*went.values(), *came]}
-        pairs = itertools.product(went.values(), came)
+        pairs = product(went.values(), came)
         for old, new in sorted(pairs, key=lambda pair: abs(flops[pair[0]] - flops[pair[1]])):
             is_renamed = are_all_renamed or math.isclose(flops[old], flops[new], rel_tol=0.1)
             if is_renamed and old.name in went and new in came:
@@ -9386,7 +9293,7 @@ class RegressionCheck:
     @property
     def can_compare(self) -> bool:
         with_ops = [change for change in self.models if change.before.bases or change.after.bases]
-        return bool(with_ops) and all(change.can_compare for change in with_ops)
+        return bool(with_ops) and all(change.compares_causes or change.shares for change in with_ops)
 
     def doubts(self) -> Iterator[str]:
         for change in self.models:
@@ -9415,27 +9322,27 @@ class Gates:
         flag: str,
         minimum: float,
         verdict: ModelVerdict,
-        measure: Callable[[ModelResult], tuple[float, str] | None],
+        measure: Callable[[ModelResult, str], tuple[float, str] | None],
     ) -> GateResult:
         model = verdict.model
         flag = f"{flag} {minimum:g}"
         obstacle = self._obstacle(verdict)
-        measured = None if obstacle else measure(model)
+        whose, runs = ("our static check", "can run") if model.unplanned else ("Core ML's plan", "will run")
+        measured = None if obstacle else measure(model, runs)
         if measured is None:
             return GateResult(flag, "can't judge", f"{model.name}: {obstacle or 'It has no work to count.'}", True)
         share, text = measured
-        whose = "our static check" if model.unplanned else "Core ML's plan"
         text = f"In {model.name}, by {whose}, {text}"
         unchecked = Unchecked.names(verdict.unchecked + self.findings.skipped)
         if 100 * share < minimum - 1e-9:
-            return GateResult(flag, "not met", Words.join(" ", text, unchecked))
+            return GateResult(flag, "not met", Words.spaced(text, unchecked))
         if any(graph.compile_failure for graph in model.graphs):
             detail = f"Core ML reported a failure of the ANE on {model.name}, so its plan can't be relied on."
-            return GateResult(flag, "not met", Words.join(" ", detail, unchecked))
+            return GateResult(flag, "not met", Words.spaced(detail, unchecked))
         if doubts := [gap.text for gap in verdict.unchecked if gap.effect is GateEffect.DOUBT]:
             remedy = f"Make that part of {model.name} checkable, or gate with --no_regression instead."
             return GateResult(flag, "can't judge", " ".join([*doubts, remedy]))
-        return GateResult(flag, "met", Words.join(" ", text, *self._reservations(model), unchecked))
+        return GateResult(flag, "met", Words.spaced(text, *self._reservations(model), unchecked))
 
     def _obstacle(self, verdict: ModelVerdict) -> str | None:
         model = verdict.model
@@ -9448,17 +9355,13 @@ class Gates:
         return None
 
     @staticmethod
-    def _on_ane(model: ModelResult) -> str:
-        return "can run on the ANE" if model.unplanned else "will run on the ANE"
-
-    @classmethod
-    def _share_of_ops(cls, model: ModelResult) -> tuple[float, str] | None:
+    def _share_of_ops(model: ModelResult, runs: str) -> tuple[float, str] | None:
         every = Tally.of(model.graphs)
         if not every:
             return None
         on_ane = sum(len(AneShare.ops(graph)) for graph in model.graphs)
         total = len(every) + len(model.outside)
-        text = f"{on_ane:,} of {Words.count(total, 'op')} ({Words.percent(on_ane / total)}) {cls._on_ane(model)}."
+        text = f"{on_ane:,} of {Words.count(total, 'op')} ({Words.percent(on_ane / total)}) {runs} on the ANE."
         if every.normal or model.outside:
             text += " This gate also counts normal CPU ops, and steps outside Core ML."
         compute = AneShare.of(model.graphs)
@@ -9466,8 +9369,8 @@ class Gates:
             text += f" They are only {Words.percent(compute)} of the work, which --min_ane_compute would judge."
         return on_ane / total, text
 
-    @classmethod
-    def _share_of_compute(cls, model: ModelResult) -> tuple[float, str] | None:
+    @staticmethod
+    def _share_of_compute(model: ModelResult, runs: str) -> tuple[float, str] | None:
         share = AneShare.of(model.graphs)
         if share is None:
             return None
@@ -9477,8 +9380,8 @@ class Gates:
             work = "estimated cost" if Tally.of(model.graphs).cost else "FLOPs (the plan has no costs)"
         if Tally.of(model.graphs).normal or model.outside:
             scope = "leaving out normal CPU ops and steps outside Core ML"
-            return share, f"{scope}, {amount} of the remaining {work} {cls._on_ane(model)}."
-        return share, f"{amount} of the {work} {cls._on_ane(model)}."
+            return share, f"{scope}, {amount} of the remaining {work} {runs} on the ANE."
+        return share, f"{amount} of the {work} {runs} on the ANE."
 
     @staticmethod
     def _reservations(model: ModelResult) -> Iterator[str]:
@@ -9509,11 +9412,11 @@ class Gates:
                 "One of the two results shows neither causes nor a share, so we can't compare them. Each needs a plan"
                 " that allows the ANE, or a static check of an ML program."
             )
-            return GateResult(flag, "can't judge", Words.join(" ", detail, unchecked), True)
+            return GateResult(flag, "can't judge", Words.spaced(detail, unchecked), True)
         if check.regressions:
-            return GateResult(flag, "not met", Words.join(" ", *check.regressions, *context))
+            return GateResult(flag, "not met", Words.spaced(*check.regressions, *context))
         if doubts := list(check.doubts()):
-            return GateResult(flag, "can't judge", Words.join(" ", *doubts, *context))
+            return GateResult(flag, "can't judge", Words.spaced(*doubts, *context))
         found = f"nothing worse than in {changes.baseline.name}."
         if news := unique(flatten(change.new + change.new_warnings for change in check.models)):
             found = (
@@ -9522,7 +9425,7 @@ class Gates:
             )
         detail = f"By {changes.whole.after.kind_text}, we found {found}"
         reservations = flatten(self._reservations(model) for model in self.findings.models)
-        return GateResult(flag, "met", Words.join(" ", detail, *unique(reservations), *context))
+        return GateResult(flag, "met", Words.spaced(detail, *unique(reservations), *context))
 
 
 class Conclusions(NamedTuple):
@@ -9559,15 +9462,15 @@ class Lines(NamedTuple):
 
 
 class Table(NamedTuple):
-    """Rows of cells, each cell under the title of its column."""
+    """Rows of cells, each cell under the title of its column. A cell may be None, or left out."""
 
-    rows: list[dict[str, str]]
+    rows: Sequence[Mapping[str, str | None]]
     top: int | None = None  # Text shows only so many rows.
 
     def columns(self, limit: int | None) -> Iterator[tuple[bool, list[str]]]:
         """Each column that is not empty: whether it has numbers, and its title and first cells."""
-        for title in self.rows[0]:
-            cells = [row[title] for row in self.rows]
+        for title in unique(flatten(self.rows)):
+            cells = [row.get(title) or "" for row in self.rows]
             if any(cells):
                 yield any(re.fullmatch(r"[<>]?[\d,.]+[%x]?", cell) for cell in cells), [title, *cells[:limit]]
 
@@ -9644,7 +9547,7 @@ class OpsView:
                 "Module": op.module,
                 "Why it can't run on the ANE": reason,
             }
-            rows.append({title: cell or "" for title, cell in cells.items()})
+            rows.append(cells)
         return Section(f"Every op of {graph.label}", [Table(rows)], folded=True)
 
 
@@ -9662,7 +9565,7 @@ class ModelView:
         model = self.model
         yield from (gap.text for gap in self.verdict.unchecked)
         for reason, graphs in group_by(model.graphs, lambda graph: graph.no_plan).items():
-            where = Words.first_few([graph.short_label for graph in graphs], separator="; ")
+            where = Words.labels(graph.short_label for graph in graphs)
             if reason:
                 yield f"No plan for {where}: {reason}" if len(model.graphs) > 1 else f"No plan: {reason}"
         if self.shows_route:
@@ -9686,7 +9589,7 @@ class ModelView:
         if all(graph in self.forecasts for graph in graphs):
             every = Tally.of(graphs)
             on_ane = f"{len(every.forecast_on('ANE')):,} of {Words.count(len(every), 'op')}"
-            return Words.join(" ", f"Our forecast for an M4 Mac puts {on_ane} on the ANE.", self._switches(graphs))
+            return Words.spaced(f"Our forecast for an M4 Mac puts {on_ane} on the ANE.", self._switches(graphs))
         obstacle = first_of(filter(None, map(Forecast.obstacle, graphs)))
         return f"We make no forecast of where the ops run, since {obstacle}." if obstacle and self.show_ops else ""
 
@@ -9784,7 +9687,7 @@ class FindingsView:
     def briefs(self) -> Iterator[str]:
         """A sentence for each possible finding, and one for all the others that are folded away."""
         for finding in self.findings.at(Importance.POSSIBLE):
-            yield Words.join(" ", finding.brief, self._in(finding) if len(self.report.models) > 1 else "")
+            yield Words.spaced(finding.brief, self._in(finding) if len(self.report.models) > 1 else "")
         sentences = []
         if further := self.findings.at(Importance.NEEDS_ATTENTION)[self.shown_count :]:
             sentences.append(
@@ -9807,7 +9710,7 @@ class FindingsView:
         first = self.fixes.setdefault(finding.fix, number)
         fix = finding.fix if first == number or not finding.fix else f"The same as for {first}."
         if isinstance(finding, Note):
-            where = Words.join(" ", finding.detail, self._in(finding))
+            where = Words.spaced(finding.detail, self._in(finding))
             return finding.advice.title, {"Where": where, "Why": finding.advice.why, "Fix": fix}
         if finding.kind == "excluded":
             return finding.headline, {"Where": self._in(finding), "Why": finding.advice.why, "Fix": fix}
@@ -9844,7 +9747,7 @@ class FindingsView:
         if cause.advice in SIZE_RULES and cause.graph.flexible_inputs:
             sentences.append(f"That is at the default shape, {cause.graph.default_shapes}.")
         guess = "Core ML itself gave no reason." if cause.is_guess else None
-        return Words.join(" ", *sentences, self._origin(cause), guess)
+        return Words.spaced(*sentences, self._origin(cause), guess)
 
     @staticmethod
     def _origin(cause: Cause) -> str | None:
@@ -9880,6 +9783,14 @@ class FindingsView:
 class MeasurementsView:
     """The sections of --benchmark, --power and --trace."""
 
+    TRACE_HINTS = (
+        "Look at the Neural Engine track: a gap inside a prediction is time spent off the ANE.",
+        "In an ML program's call stacks, E5RT::Ops::BnnsCpuInferenceOperation is the CPU, and"
+        " E5RT::Ops::MpsGraphInferenceOperation the GPU.",
+        "In a neural network's, Espresso::BNNSEngine is the CPU, Espresso::MPSEngine the GPU, and"
+        " H11ANEServicesThread the ANE.",
+    )
+
     def __init__(self, findings: Findings) -> None:
         self.findings = findings
         self.report = findings.report
@@ -9888,11 +9799,12 @@ class MeasurementsView:
     def sections(self) -> Iterator[Section]:
         title = "Compute Unit Comparison" if self.findings.comparisons else "Xcode's times"
         whole = [measurement for measurement in self.report.measurements if measurement not in self.summed]
-        yield Section(title, [*self._timings(whole), *self._sums(), Lines([*self._fastest(), *self._legend()])])
+        yield Section(title, [*self._timings(whole), *self._sums(), Lines(list(self._remarks()))])
         yield Section("Power Check", list(self._power()))
         yield Section(None, [Lines([f"Warning: {text}" for text in self.findings.warnings])])
-        if self.report.trace:
-            yield Section("Trace", [self._trace(self.report.trace)])
+        if trace := self.report.trace:
+            opening = f"It was recorded with {trace.template}. Open it in Instruments: `open {shlex.quote(trace.path)}`"
+            yield Section("Trace", [Lines([TRACE_WARNING, opening, *self.TRACE_HINTS])])
 
     def partitions(self) -> Section:
         return Section("The times of each partition", list(self._timings(self.summed)), folded=True)
@@ -9908,14 +9820,13 @@ class MeasurementsView:
                 yield Lines(
                     [f"{measurement.label}, under {power.compute_units.upper()} with {self._inputs(measurement)}"]
                 )
-                states = {"Idle": power.idle_mw, "Predicting": power.busy_mw}
-                yield Table([self._power_row(name, readings) for name, readings in states.items() if readings])
+                rows = []
+                for state, readings in {"Idle": power.idle_mw, "Predicting": power.busy_mw}.items():
+                    if readings:
+                        cells = {f"{device} mW": f"{readings[device]:,.0f}" for device in DEVICES if device in readings}
+                        rows.append({"Whole Mac": state, **cells})
+                yield Table(rows)
                 yield Lines([self.findings.power[measurement].text])
-
-    @staticmethod
-    def _power_row(state: str, readings: dict[str, float]) -> dict[str, str]:
-        cells = {f"{device} mW": f"{readings[device]:,.0f}" if device in readings else "" for device in DEVICES}
-        return {"Whole Mac": state, **cells}
 
     def _timings(self, measurements: list[Measurement]) -> Iterator[Block]:
         for measurement in measurements:
@@ -9958,7 +9869,7 @@ class MeasurementsView:
             row = {"Compute units": timing.compute_units.upper()}
             row |= {f"{name} ms": "" if ms is None else Words.digits(ms) for name, ms in times.items()}
             row["Relative"] = f"{timing.ms / best:.2f}x" if timing.ms else ""
-            rows.append(row | {"Output error": cls._outputs(timing), "Failed because": timing.error or ""})
+            rows.append(row | {"Output error": cls._outputs(timing), "Failed because": timing.error})
         return Table(rows)
 
     @staticmethod
@@ -9969,7 +9880,7 @@ class MeasurementsView:
             return "NaN or infinity" if timing.has_bad_outputs else ""
         return f"{timing.output_error:,.1%}"
 
-    def _fastest(self) -> Iterator[str]:
+    def _remarks(self) -> Iterator[str]:
         for comparison in self.findings.comparisons:
             if not comparison.fastest:
                 continue
@@ -9982,27 +9893,11 @@ class MeasurementsView:
                 line += ", but its outputs may be wrong"
             yield line
             yield from (observation.text for observation in comparison.observations)
-
-    def _legend(self) -> Iterator[str]:
         if any(timing.output_error for one in self.findings.comparisons for timing in one.timings):
             yield (
                 "The output error is the size (L2 norm) of the difference from the reference, relative to the"
                 f" reference, for the worst output. Over {MAX_OUTPUT_ERROR:.0%}, we don't recommend the setting."
             )
-
-    @staticmethod
-    def _trace(trace: Trace) -> Lines:
-        return Lines(
-            [
-                TRACE_WARNING,
-                f"It was recorded with {trace.template}. Open it in Instruments: `open {shlex.quote(trace.path)}`",
-                "Look at the Neural Engine track: a gap inside a prediction is time spent off the ANE.",
-                "In an ML program's call stacks, E5RT::Ops::BnnsCpuInferenceOperation is the CPU, and"
-                " E5RT::Ops::MpsGraphInferenceOperation the GPU.",
-                "In a neural network's, Espresso::BNNSEngine is the CPU, Espresso::MPSEngine the GPU, and"
-                " H11ANEServicesThread the ANE.",
-            ]
-        )
 
 
 class AboutView:
@@ -10022,7 +9917,7 @@ class AboutView:
         if machine.memory_bytes:
             hardware.append(f"{machine.memory_bytes / 2**30:.0f} GB")
         if machine.macos:
-            hardware.append(Words.join(" ", f"macOS {machine.macos}", machine.build and f"({machine.build})"))
+            hardware.append(Words.spaced(f"macOS {machine.macos}", machine.build and f"({machine.build})"))
         else:
             hardware.append(machine.system)
         flags = {"virtual machine": machine.virtual, "Rosetta": machine.rosetta, "no ANE": machine.lacks_ane}
@@ -10334,7 +10229,7 @@ class JsonWriter:
         unchecked = findings.unchecked
         notes = [cls._note_text(note, findings.report) for note in findings.notes if note.advice not in WARNINGS]
         return {
-            "verdict": Words.join(" ", *findings.measured(), findings.placement_verdict, Unchecked.names(unchecked)),
+            "verdict": Words.spaced(*findings.measured(), findings.placement_verdict, Unchecked.names(unchecked)),
             "needs_attention": findings.needs_attention,
             "causes": list(map(cls._cause, findings.causes)),
             "unchecked": [{"name": gap.name, "graph": gap.label, "detail": gap.detail} for gap in unchecked],
@@ -10354,7 +10249,7 @@ class JsonWriter:
     def _note_text(note: Note, report: Report) -> str:
         graphs = "" if note.advice is OUTSIDE else report.where(note.graphs)
         title = f"{note.advice.title} (in {graphs}):" if graphs else f"{note.advice.title}:"
-        return Words.join(" ", title, note.detail, note.advice.why, note.fix and f"Fix: {note.fix}")
+        return Words.spaced(title, note.detail, note.advice.why, note.fix and f"Fix: {note.fix}")
 
     @staticmethod
     def _cause(cause: Cause) -> dict[str, object]:
@@ -10618,18 +10513,18 @@ class Outputs:
             self._require_outside_models("--extract", self.options.extract)
 
     def _require_outside_models(self, flag: str, path: str) -> None:
-        inputs = list(map(os.path.realpath, filter(None, (*self.options.models, self.options.baseline))))
-        target = Path(os.path.realpath(path))
+        inputs = list(map(realpath, filter(None, (*self.options.models, self.options.baseline))))
+        target = Path(realpath(path))
         for folder in (target, *target.parents):
             if os.access(folder, os.R_OK) and folder.is_dir() and any(map(folder.is_relative_to, inputs)):
                 require(Format.of(folder) is FOLDER, f"{flag} would write inside {folder.name}. Choose another path.")
 
     def _require_new(self, flag: str, path: str) -> None:
-        if os.path.lexists(path):
+        if lexists(path):
             raise ComputePlanError(f"{path} already exists, and {flag} never overwrites. Use a new name.")
-        folder = os.path.dirname(os.path.realpath(path))
-        will_be_made = self.options.extract and folder == os.path.realpath(self.options.extract)
-        is_writable = os.path.isdir(folder) and os.access(folder, os.W_OK)
+        folder = dirname(realpath(path))
+        will_be_made = self.options.extract and folder == realpath(self.options.extract)
+        is_writable = isdir(folder) and os.access(folder, os.W_OK)
         require(is_writable or will_be_made, f"{flag} can't write {path}: its folder is missing or read-only.")
 
     @staticmethod
@@ -10772,9 +10667,9 @@ class Command:
         has_kept = any(graph.extracted for graph in report.graphs)
         if self.collector.workspace.extract_folder and not self.problems.texts and not has_kept:
             yield "--extract had nothing to keep, since no model was unpacked or compiled."
-        if options.trace and os.path.exists(options.trace):  # Even a failed recording can leave one.
+        if options.trace and exists(options.trace):  # Even a failed recording can leave one.
             yield TRACE_WARNING
-        if report.trace and options.trace and os.path.dirname(options.trace):  # The report leaves out its folder.
+        if report.trace and options.trace and dirname(options.trace):  # The report leaves out its folder.
             yield f"To see the trace, run: open {shlex.quote(options.trace)}"
         if options.format == "text" and report.graphs and sys.stderr.isatty():
             yield "To paste this into a GitHub issue, add --markdown."
