@@ -358,10 +358,11 @@ class Options:
     save: str | None = None
     given: frozenset[str] = frozenset()  # The fields that the user set, even to their default.
 
-    @property
-    def paths(self) -> list[str]:
+    @cached_property
+    def names(self) -> dict[str, str]:
+        """What a report calls each path that the user typed."""
         others = [*self.plan, self.baseline, self.extract, self.inputs, self.trace, self.save, *self.trace_command[:1]]
-        return self.models + list(filter(None, others))
+        return {path: Privacy.path(path) for path in self.models + others if path}
 
     @property
     def measurements(self) -> list[str]:
@@ -705,7 +706,7 @@ class Graph:
     largest_refusals: list[Sighting] | None = None  # What is refused only at the largest allowed shape.
     # By op output: the numbers that fixes quote, and marks, which have no value.
     figures: dict[str, dict[str, str]] = field(default_factory=dict)
-    leaders: dict[str, str] = field(default_factory=dict)  # For an int32 op, the refused op that it only serves.
+    leaders: dict[str, str] = field(default_factory=dict)  # Only 0.3.0 filled it.
     internal: Internal = field(default_factory=Internal)
 
     @property
@@ -4805,7 +4806,6 @@ class StaticCheck:
             if op.is_off_ane or op.needs_chip:
                 self._locate(op)
         self.graph.unsized_ops = sum(node.is_unsized for node in self.nodes.values())
-        self._find_leaders()
         self._find_patterns()
         if self.function.largest_shapes:
             self._check_largest(Dataflow(self.function.with_shapes(self.function.largest_shapes)))
@@ -4884,26 +4884,6 @@ class StaticCheck:
         if op.output:
             op.module = self._modules.places.get(op.output)
             op.in_module = op.output in self._modules.owners
-
-    def _find_leaders(self) -> None:
-        """Map each int32 op that only serves a refused op, such as a scatter, to that op: its leader.
-
-        Fixing the leader removes such an op too, so the two are one cause.
-        """
-        refused = {op: node for op, node in self.nodes.items() if op.is_refused}
-        leaders = {node.name: node.name for node in refused.values() if node.type in OP_RULES}
-        # We can't follow a tensor from one step of a loop to the next.
-        in_loop = first_of(op.output for op in refused if op.type in OP_RULES and op.origin == "while_loop")
-        helpers = [op for op in refused if op.rule in (INT32.name, GATHER_INDICES.name)]
-        for op in helpers:
-            used = [leaders.get(tensor.name) for tensor in refused[op].operands if not tensor.is_float]
-            if leader := first_of(filter(None, used)) or (op.origin == "while_loop" and in_loop):
-                leaders[refused[op].name] = leader
-        for node in map(refused.__getitem__, reversed(helpers)):
-            readers = names_of(self.flow.readers[node.name])
-            if readers and leaders.keys() >= set(readers):
-                leaders.setdefault(node.name, leaders[readers[0]])
-        self.graph.leaders = {name: leader for name, leader in leaders.items() if name != leader}
 
     def _sighting(self, advice: Advice, details: dict[Op, str]) -> Sighting:
         first = next(iter(details))
@@ -5043,20 +5023,11 @@ class Forecast:
         self.ops = graph.ops
         self.is_too_heavy = StaticCheck.is_too_heavy(graph)
 
-    @staticmethod
-    def obstacle(graph: Graph) -> str | None:
-        """Why a graph can have no forecast."""
-        if graph.app_excludes_ane:
-            return "the export settings rule out the ANE"
-        if any(op.type == "while_loop" for op in graph.ops):
-            return "a loop runs an unknown number of times"
-        if graph.flexible_inputs or graph.ops.flexible:
-            return "a shape is flexible"
-        return None
-
     @classmethod
     def make(cls, graph: Graph, function: Function) -> None:
-        if cls.obstacle(graph):
+        """There is none where the ANE is ruled out, a loop runs, or a shape is flexible."""
+        has_loop = any(op.type == "while_loop" for op in graph.ops)
+        if graph.app_excludes_ane or has_loop or graph.flexible_inputs or graph.ops.flexible:
             return
         for op, node in zip(graph.ops, function.nodes, strict=True):
             op.forecast_cost = Roofline.cost(node, op.flops)
@@ -5981,7 +5952,7 @@ class Problems:
     """What was asked for and could not be done. Each problem is told on stderr, and makes the exit status 1."""
 
     report: Report
-    typed_paths: list[str]
+    names: dict[str, str]  # Of the paths that the user typed.
     texts: list[str] = field(default_factory=list)
     bugs: list[str] = field(default_factory=list)  # Those of the texts that are about a bug in this script.
 
@@ -5991,7 +5962,7 @@ class Problems:
             return
         self.texts.append(text)
         if not is_in_report:
-            self.report.errors.append(Privacy.own_message(text, self.typed_paths))
+            self.report.errors.append(Privacy.own_message(text, self.names))
 
     @contextmanager
     def attempt(self, what: str) -> Iterator[None]:
@@ -6374,7 +6345,6 @@ class Loader:
         self.sources: dict[Graph, GraphSource] = {}
         self.traits: dict[Graph, Traits] = {}
         self.skipped: list[str] = []
-        self.aliases: dict[str, str] = {}  # What to call a path whose own name may be private.
 
     def load(self, paths: list[str]) -> None:
         for number, typed in enumerate(paths, 1):
@@ -6384,14 +6354,14 @@ class Loader:
                 self._load(place, must_hold_a_model=True)
             models = flatten(file.report.models for file in self.files[file_count:])
             if any(model.format == XcodeReader.FORMAT for model in models):  # Also under another suffix.
-                self.aliases[typed] = Privacy.XCODE_REPORT
+                self.problems.names[typed] = Privacy.XCODE_REPORT
 
     def _load(self, place: InputPath, must_hold_a_model: bool) -> None:
         inner_places = None
         with self.problems.attempt(f"read {place.shown}"):
             inner_places = self._read(place, must_hold_a_model)
         if inner_places is None:
-            self.skipped.append(Privacy.own_message(place.shown, self.problems.typed_paths))
+            self.skipped.append(Privacy.own_message(place.shown, self.problems.names))
         for inner in inner_places or ():
             self._load(inner, must_hold_a_model=inner.path.suffix.lower() in MODEL_SUFFIXES)
 
@@ -7313,11 +7283,10 @@ class Collector:
     def __init__(self, options: Options, cleanup: ExitStack) -> None:
         self.options = options
         self.report = Report()
-        self.problems = Problems(self.report, options.paths)
+        self.problems = Problems(self.report, options.names)
         self.workspace = Workspace(cleanup, self.problems)
         self.sizer = Sizer(self.workspace, options.timeout)
         self.jobs: list[Job] = []
-        self.aliases: dict[str, str] = {}
 
     def collect(self) -> None:
         self.report.machine = Mac.machine()
@@ -7339,7 +7308,6 @@ class Collector:
             loader.load(self.options.models)
         finally:
             loader.merge_into(self.report)
-            self.aliases |= loader.aliases
         self.jobs = loader.jobs
         for model in loader.fresh_models:
             if not model.graphs:
@@ -7384,14 +7352,13 @@ class Collector:
         for path in self.options.plan:
             loader = Loader(machine, self.workspace)
             loader.load([path])
-            self.aliases |= loader.aliases
             plans = {}
             for graph in (graph for file in loader.files for graph in file.report.graphs if graph.is_planned):
                 function = loader.sources[graph].function if graph in loader.sources else None
                 plans[graph] = loader.traits.get(graph) or Traits.of(graph, function)
             if loader.files:
                 with self.problems.attempt("use --plan"):
-                    joiner.offer(self.aliases.get(path) or Privacy.path(path), plans)
+                    joiner.offer(self.options.names[path], plans)
         joiner.join()
 
     def _select(self, name: str) -> None:
@@ -7607,6 +7574,9 @@ class Importance(IntEnum):
     MINOR = auto()
     POSSIBLE = auto()
     NEEDS_ATTENTION = auto()
+
+    def pick(self, findings: list[Finding]) -> list[Finding]:
+        return [finding for finding in findings if finding.importance is self]
 
 
 class Remedy(NamedTuple):
@@ -7833,11 +7803,14 @@ class Explainer:
         self.graph = graph
         self.forecast = forecast
         self.ops = graph.ops
-        self.by_output = {op.output: op for op in self.ops.refused}
+        # The integers that a refused op or loop makes go away with it, so the ops that use them are of its cause.
+        makers = (op for op in reversed(self.ops.refused) if op.type in OP_RULES)
+        self.makers: dict[str | None, Op] = {op.origin: op for op in makers if op.origin in (op.type, "while_loop")}
 
     def of_refused(self, op: Op) -> tuple[Remedy, Origin | None]:
         """Ops with the same remedy and origin are one cause."""
-        op = self.by_output.get(self.graph.leaders.get(op.output or "", ""), op)
+        if op.rule in (INT32.name, GATHER_INDICES.name):
+            op = self.makers.get(op.origin, op)
         rule = RULES_BY_NAME.get(op.rule or "")
         if op.origin == FROM_SHAPE or rule is FLEXIBLE_SHAPE:
             return self._flexible_shape, FROM_SHAPE
@@ -8530,8 +8503,8 @@ class ModelVerdict:
 
     def __init__(self, model: ModelResult, found: list[Finding], forecasts: dict[Graph, Forecast]) -> None:
         self.model = model
-        self.attention = [finding for finding in found if finding.importance is Importance.NEEDS_ATTENTION]
-        self.possible = [finding for finding in found if finding.importance is Importance.POSSIBLE]
+        self.attention = Importance.NEEDS_ATTENTION.pick(found)
+        self.possible = Importance.POSSIBLE.pick(found)
         self.causes = [finding for finding in self.attention if isinstance(finding, Cause)]
         self.graphs = model.graphs
         self.placed = [graph for graph in self.graphs if graph.is_placed]
@@ -8564,7 +8537,7 @@ class ModelVerdict:
             yield "Core ML failed on this model."
         yield from (finding.brief for finding in leading)
         yield from self._plan() if self.placed else [self._static_result()]
-        last_cut = first_of(one for one in reversed(named) if isinstance(one, Cause) and one.interrupts)
+        last_cut = first_of(cause for cause in reversed(self.causes) if cause.interrupts and cause in named)
         for finding in (one for one in named if one not in leading):
             yield finding.brief
             if finding is last_cut:
@@ -8647,6 +8620,8 @@ class Findings:
         self.causes = Ranking(self.causes_of(report.graphs)).causes
         self.notes = Note.merged(self.notes_of(report.graphs))
         self.listed = self._listed(report.graphs)
+        self.attention = Importance.NEEDS_ATTENTION.pick(self.listed)
+        self.possible = Importance.POSSIBLE.pick(self.listed)
         self.models = {
             model: ModelVerdict(model, self._listed(model.graphs), self.forecasts) for model in report.models
         }
@@ -8697,9 +8672,6 @@ class Findings:
         listed += Note.merged(flatten(cause.risks for cause in causes))
         return sorted(listed, key=lambda finding: (-finding.importance, finding.advice is not COMPILE_FAILED))
 
-    def at(self, importance: Importance) -> list[Finding]:
-        return [finding for finding in self.listed if finding.importance is importance]
-
     @property
     def needs_attention(self) -> list[str]:
         """The names of the findings that do, and of what Core ML or a measurement showed to fail."""
@@ -8708,7 +8680,7 @@ class Findings:
             "wrong outputs": has_wrong_outputs(self.report.methods),
             "silent fallback": "fallback" in self.fallbacks.values(),
         }
-        names = names_of(self.at(Importance.NEEDS_ATTENTION))
+        names = names_of(self.attention)
         return unique(names + [name for name, has_shown in failures.items() if has_shown])
 
     def _of_comparisons(self, tell: Callable[[TimingComparison], str | None]) -> Iterator[str]:
@@ -8758,7 +8730,7 @@ class Findings:
         """What to do, in order: the measured setting, the first fixes, and what to run next."""
         settings = list(self._of_comparisons(lambda one: Words.spaced(one.output_warning, one.recommendation)))
         yield from settings
-        fixable = [finding for finding in self.listed if finding.importance > Importance.MINOR and finding.fix]
+        fixable = [finding for finding in self.attention + self.possible if finding.fix]
         if settings:  # A measured setting replaces the advice on compute units.
             replaced = [*APP_EXCLUSIONS.values(), *PLAN_EXCLUSIONS.values()]
             fixable = [finding for finding in fixable if finding.advice not in replaced]
@@ -9590,8 +9562,8 @@ class ModelView:
             every = Tally.of(graphs)
             on_ane = f"{len(every.forecast_on('ANE')):,} of {Words.count(len(every), 'op')}"
             return Words.spaced(f"Our forecast for an M4 Mac puts {on_ane} on the ANE.", self._switches(graphs))
-        obstacle = first_of(filter(None, map(Forecast.obstacle, graphs)))
-        return f"We make no forecast of where the ops run, since {obstacle}." if obstacle and self.show_ops else ""
+        why_not = "We make no forecast where a shape is flexible, a loop runs, or the settings rule out the ANE."
+        return why_not if self.show_ops else ""
 
     def _switches(self, graphs: list[Graph]) -> str:
         count = sum(graph.ops.switches for graph in graphs)
@@ -9666,12 +9638,12 @@ class FindingsView:
     def _shown_count(self, lines_above: list[str]) -> int:
         """How many are printed in full: the first that needs attention, and the others as far as there is room."""
         findings = self.findings
-        possible = (finding.brief for finding in findings.at(Importance.POSSIBLE))
+        possible = (finding.brief for finding in findings.possible)
         texts = [findings.placement_verdict, *lines_above, *possible]
         # What Core ML itself said is worth a longer paste than our check alone is.
         room = 2 * TOP_WORDS if any(graph.was_asked for graph in self.report.graphs) else TOP_WORDS
         count = 0
-        for title, details in self.entries[: len(findings.at(Importance.NEEDS_ATTENTION))]:
+        for title, details in self.entries[: len(findings.attention)]:
             texts += [title, *details.values()]
             if count and len(" ".join(texts).split()) > room:
                 break
@@ -9686,14 +9658,14 @@ class FindingsView:
 
     def briefs(self) -> Iterator[str]:
         """A sentence for each possible finding, and one for all the others that are folded away."""
-        for finding in self.findings.at(Importance.POSSIBLE):
+        for finding in self.findings.possible:
             yield Words.spaced(finding.brief, self._in(finding) if len(self.report.models) > 1 else "")
         sentences = []
-        if further := self.findings.at(Importance.NEEDS_ATTENTION)[self.shown_count :]:
+        if further := self.findings.attention[self.shown_count :]:
             sentences.append(
                 f"For lack of room, we don't show the fix for {Words.quoted(one.name for one in further)}."
             )
-        if minor := len(self.findings.at(Importance.MINOR)):
+        if minor := len(Importance.MINOR.pick(self.findings.listed)):
             sentences.append(f"We also made {Words.count(minor, 'minor finding')}.")
         options = self.findings.options
         if self.entries[self.shown_count :] and options.format == "text" and not options.show_ops:
@@ -10473,9 +10445,9 @@ class Arguments:
         return match[1], list(map(int, re.findall(r"\d+", match[2])))
 
     @staticmethod
-    def quote(options: Options, aliases: dict[str, str]) -> str:
+    def quote(options: Options) -> str:
         """The command as a report quotes it: what shaped the result, with file names in place of paths."""
-        names = {path: aliases.get(path) or Privacy.path(path) for path in options.paths}
+        names = options.names
         words = [PROGRAM, *map(names.__getitem__, options.models)]
         defaults = vars(Options())
         planning = ("compute_units", "function", "static", "min_ane", "min_ane_compute", "no_regression", "timeout")
@@ -10575,7 +10547,7 @@ class Command:
     def run(self) -> int:
         Outputs(self.options).check()
         self._collect()
-        self.report.command = self.report.command or Arguments.quote(self.options, self.collector.aliases)
+        self.report.command = self.report.command or Arguments.quote(self.options)
         conclusions = None
         with self.problems.attempt("work out the findings"):
             conclusions = Conclusions.of(self.report, self.options, self.earlier)
@@ -10618,12 +10590,11 @@ class Command:
             earlier = Collector(options, self.cleanup)
             earlier.sizer = self.collector.sizer
             earlier.collect()
-            self.collector.aliases |= earlier.aliases
             for text in earlier.problems.texts:
                 self.problems.add(f"In --baseline: {text}")
             if earlier.report.models:
                 findings = self.earlier = Findings(earlier.report, options)
-                name = earlier.aliases.get(path) or Privacy.path(path)
+                name = self.options.names[path] = options.names[path]
                 self.report.baseline = replace(SnapshotTaker.whole(findings), name=name)
                 self.report.baseline_models = SnapshotTaker.each(findings)
 
