@@ -142,122 +142,124 @@ def flatten(groups: Iterable[Iterable[T]]) -> list[T]:
     return [item for group in groups for item in group]
 
 
-class Words:
-    """Numbers, lists and names, as a report writes them."""
+# -- Numbers, lists and names, as a report writes them
 
-    @staticmethod
-    def count(number: int, noun: str) -> str:
-        if number == 1:
-            return f"1 {noun}"
-        ending = "es" if noun.endswith("ch") else "s"
-        return f"{number:,} {noun}{ending}"
 
-    @staticmethod
-    def agree(number: int, singular: str, plural: str) -> str:
-        return singular if number == 1 else plural
+def plural(number: int, noun: str) -> str:
+    if number == 1:
+        return f"1 {noun}"
+    ending = "es" if noun.endswith("ch") else "s"
+    return f"{number:,} {noun}{ending}"
 
-    @staticmethod
-    def digits(value: float) -> str:
-        """Three significant digits, without an exponent."""
-        if value <= 0:
-            return "0"
-        decimals = 2 - math.floor(math.log10(value))
-        return f"{value:,.{min(6, max(0, decimals))}f}"
 
-    @staticmethod
-    def percent(share: float) -> str:
-        """One decimal, which never rounds a few ops away to none or all."""
-        if 0 < share < 0.0005:
-            return "<0.1%"
-        if 0.9995 <= share < 1 - 1e-9:
-            return ">99.9%"
-        return f"{share:.1%}"
+def agree(number: int, singular: str, several: str) -> str:
+    return singular if number == 1 else several
 
-    @staticmethod
-    def size(size: float) -> str:
-        if size < 1000:
-            return Words.count(round(size), "byte")
-        rounded = float(f"{size:.3g}")  # Rounded first, so that 999,900 bytes are 1.00 MB and not 1,000 kB.
-        power = min(int(math.log10(rounded)) // 3, 3)
-        return f"{Words.digits(rounded / 1000**power)} {('kB', 'MB', 'GB')[power - 1]}"
 
-    @staticmethod
-    def dims(shape: Iterable[int | None]) -> str:
-        return "[" + ",".join(map(str, shape)).replace("None", "?") + "]"
+def three_digits(value: float) -> str:
+    """Three significant digits, without an exponent."""
+    if value <= 0:
+        return "0"
+    decimals = 2 - math.floor(math.log10(value))
+    return f"{value:,.{min(6, max(0, decimals))}f}"
 
-    @staticmethod
-    def first_few(names: Iterable[str], limit: int = 3, separator: str = ", ") -> str:
-        """A list that ends in "and 2 more" if it is long."""
-        names = list(names)
-        shown = separator.join(names[:limit])
-        if len(names) > limit:
-            return f"{shown} and {len(names) - limit} more"
-        return shown
 
-    @staticmethod
-    def labels(labels: Iterable[str]) -> str:
-        """A graph's label can have a comma in it."""
-        return Words.first_few(labels, separator="; ")
+def percent(share: float) -> str:
+    """One decimal, which never rounds a few ops away to none or all."""
+    if 0 < share < 0.0005:
+        return "<0.1%"
+    if 0.9995 <= share < 1 - 1e-9:
+        return ">99.9%"
+    return f"{share:.1%}"
 
-    @staticmethod
-    def listed(names: Iterable[str]) -> str:
-        """A whole list, as "a, b and c"."""
-        *others, last = names
-        return Words.join(" and ", ", ".join(others), last)
 
-    @staticmethod
-    def quoted(names: Iterable[str]) -> str:
-        return Words.listed(f'"{name}"' for name in names)
+def size_text(size: float) -> str:
+    if size < 1000:
+        return plural(round(size), "byte")
+    rounded = float(f"{size:.3g}")  # Rounded first, so that 999,900 bytes are 1.00 MB and not 1,000 kB.
+    power = min(int(math.log10(rounded)) // 3, 3)
+    return f"{three_digits(rounded / 1000**power)} {('kB', 'MB', 'GB')[power - 1]}"
 
-    @staticmethod
-    def counted(names: Iterable[str]) -> str:
-        """Each name once, the commonest first, as "linear (2 times), relu"."""
-        counts = Counter(names).most_common()
-        return Words.first_few([f"{name} ({count:,} times)" if count > 1 else name for name, count in counts], 5)
 
-    @staticmethod
-    def join(separator: str, *parts: str | None) -> str:
-        """Join the parts, leaving out those that are empty or None."""
-        return separator.join(filter(None, parts))
+def shape_text(shape: Iterable[int | None]) -> str:
+    return "[" + ",".join(map(str, shape)).replace("None", "?") + "]"
 
-    @staticmethod
-    def spaced(*parts: str | None) -> str:
-        return Words.join(" ", *parts)
 
-    @staticmethod
-    def shorten(text: str, length: int) -> str:
-        """The start of a long text, in whole words."""
-        if len(text) <= length:
-            return text
-        return text[:length].rsplit(" ", 1)[0] + " ..."
+def first_few(names: Iterable[str], limit: int = 3, separator: str = ", ") -> str:
+    """A list that ends in "and 2 more" if it is long."""
+    names = list(names)
+    shown = separator.join(names[:limit])
+    if len(names) > limit:
+        return f"{shown} and {len(names) - limit} more"
+    return shown
 
-    @staticmethod
-    def tail(text: str, length: int) -> str:
-        """The end of a long text, in whole words."""
-        return Words.shorten(text[::-1], length)[::-1]
 
-    @staticmethod
-    def sentence(text: str) -> str:
-        """The text with a capital at its start and a full stop at its end."""
-        return text[:1].upper() + text[1:].removesuffix(".") + "."
+def first_labels(labels: Iterable[str]) -> str:
+    """A graph's label can have a comma in it."""
+    return first_few(labels, separator="; ")
 
-    @staticmethod
-    def printable(text: str) -> str:
-        """Spell out control characters, so that a name can't drive the terminal or start a line."""
-        if text.isprintable():
-            return text
-        spaces = "\xa0\u202f\u3000"  # macOS puts these in file names.
-        return "".join(char if char.isprintable() or char in spaces else ascii(char)[1:-1] for char in text)
 
-    @staticmethod
-    def version(text: str | None) -> tuple[int, ...]:
-        return tuple(map(int, re.findall(r"\d+", text or "")))
+def listing(names: Iterable[str]) -> str:
+    """A whole list, as "a, b and c"."""
+    *others, last = names
+    return join_given(" and ", ", ".join(others), last)
 
-    @staticmethod
-    def os_error(error: OSError) -> str:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            return FULL_DISK
-        return f"{error.strerror or error}."
+
+def quoted_listing(names: Iterable[str]) -> str:
+    return listing(f'"{name}"' for name in names)
+
+
+def counted_listing(names: Iterable[str]) -> str:
+    """Each name once, the commonest first, as "linear (2 times), relu"."""
+    counts = Counter(names).most_common()
+    return first_few([f"{name} ({count:,} times)" if count > 1 else name for name, count in counts], 5)
+
+
+def join_given(separator: str, *parts: str | None) -> str:
+    """Join the parts, leaving out those that are empty or None."""
+    return separator.join(filter(None, parts))
+
+
+def spaced(*parts: str | None) -> str:
+    return join_given(" ", *parts)
+
+
+def shorten(text: str, length: int) -> str:
+    """The start of a long text, in whole words."""
+    if len(text) <= length:
+        return text
+    return text[:length].rsplit(" ", 1)[0] + " ..."
+
+
+def shorten_start(text: str, length: int) -> str:
+    """The end of a long text, in whole words."""
+    return shorten(text[::-1], length)[::-1]
+
+
+def as_sentence(text: str) -> str:
+    """The text with a capital at its start and a full stop at its end."""
+    return text[:1].upper() + text[1:].removesuffix(".") + "."
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a name can't drive the terminal or start a line."""
+    if text.isprintable():
+        return text
+    spaces = "\xa0\u202f\u3000"  # macOS puts these in file names.
+    return "".join(char if char.isprintable() or char in spaces else ascii(char)[1:-1] for char in text)
+
+
+def version_numbers(text: str | None) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", text or "")))
+
+
+def os_error_text(error: OSError) -> str:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return FULL_DISK
+    return f"{error.strerror or error}."
+
+
+# -- Paths
 
 
 class FileName:
@@ -439,7 +441,7 @@ class Op:
     def tensor(self) -> str:
         if self.shape is None:
             return ""
-        return Words.join("", self.dtype, Words.dims(self.shape))
+        return join_given("", self.dtype, shape_text(self.shape))
 
 
 @dataclass
@@ -487,12 +489,12 @@ class Feature:
         if self.kind not in ("multiArray", "state", "image"):
             return f"{self.name} {self.kind}"
         dtype = f"{self.dtype} image" if self.is_image else self.dtype
-        text = f"{self.name} {dtype}{Words.dims(self.shape)}"
+        text = f"{self.name} {dtype}{shape_text(self.shape)}"
         if self.is_range:
             return f"{text} ({self.choices})"
-        others = [Words.dims(shape) for shape in self.enumerated if shape != self.shape]
+        others = [shape_text(shape) for shape in self.enumerated if shape != self.shape]
         if others:
-            return f"{text} (or {Words.first_few(others, 6, ' ')})"
+            return f"{text} (or {first_few(others, 6, ' ')})"
         return text
 
     @property
@@ -501,7 +503,7 @@ class Feature:
         if self.is_range:
             axes = (str(low) if low == high else f"{low}..{high or ''}" for low, high in self.ranges)
             return f"range [{','.join(axes)}]"
-        return " ".join(sorted(set(map(Words.dims, self.enumerated))))
+        return " ".join(sorted(set(map(shape_text, self.enumerated))))
 
     def takes(self, shape: list[int]) -> bool:
         if self.kind not in ("multiArray", "image"):
@@ -715,12 +717,12 @@ class Graph:
 
     @property
     def label(self) -> str:
-        return Words.join(": ", self.model.name, self.short_label)
+        return join_given(": ", self.model.name, self.short_label)
 
     @property
     def short_label(self) -> str:
         """Enough to tell it from the other graphs of its model."""
-        return Words.join(", ", self.method.shown_name, self.part)
+        return join_given(", ", self.method.shown_name, self.part)
 
     @property
     def is_planned(self) -> bool:
@@ -751,7 +753,7 @@ class Graph:
 
     @property
     def default_shapes(self) -> str:
-        return Words.first_few(feature.name + Words.dims(feature.shape) for feature in self.flexible_inputs)
+        return first_few(feature.name + shape_text(feature.shape) for feature in self.flexible_inputs)
 
     @property
     def unsized_count(self) -> int:
@@ -804,10 +806,10 @@ class Graph:
         """Where to find an op: by its module, or else in Netron by its output. A plan may have left it out."""
         position = f"(op {self.number(op):,} of {len(self.ops):,})" if op in self.ops else ""
         if op.module and op.in_module:
-            return Words.spaced(f"{op.type} in {op.module}", position)
-        text = Words.spaced(op.type, op.module and f"next to {op.module}", position)
+            return spaced(f"{op.type} in {op.module}", position)
+        text = spaced(op.type, op.module and f"next to {op.module}", position)
         if op.output:
-            text += Words.spaced(f", whose output is {Words.shorten(op.output, 100)}", op.tensor)
+            text += spaced(f", whose output is {shorten(op.output, 100)}", op.tensor)
         return text
 
     @property
@@ -854,7 +856,7 @@ class MethodResult:
 
     @property
     def label(self) -> str:
-        return Words.join(": ", self.model.name, self.shown_name)
+        return join_given(": ", self.model.name, self.shown_name)
 
     @property
     def is_pipeline(self) -> bool:
@@ -923,7 +925,7 @@ class ResultKind:
 
     def __str__(self) -> str:
         if self.is_plan:
-            return Words.join(" under ", f"a plan on {self.chip or 'an unnamed machine'}", self.compute_units)
+            return join_given(" under ", f"a plan on {self.chip or 'an unnamed machine'}", self.compute_units)
         return "a static check"
 
 
@@ -982,7 +984,7 @@ class GateResult:
 
     @property
     def text(self) -> str:
-        return Words.spaced(f"{self.flag}: {self.outcome}.", self.detail)
+        return spaced(f"{self.flag}: {self.outcome}.", self.detail)
 
 
 @dataclass
@@ -1014,14 +1016,14 @@ class Report:
 
     @property
     def title(self) -> str:
-        return Words.first_few(names_of(self.models)) or "trace"
+        return first_few(names_of(self.models)) or "trace"
 
     def where(self, graphs: Iterable[Graph]) -> str:
         """Name some graphs, as briefly as this report allows. Its only graph needs no name."""
         if len(self.models) > 1:
-            return Words.labels(graph.label for graph in graphs)
+            return first_labels(graph.label for graph in graphs)
         if len(self.graphs) > 1:
-            return Words.labels(graph.short_label for graph in graphs)
+            return first_labels(graph.short_label for graph in graphs)
         return ""
 
 
@@ -1241,7 +1243,7 @@ class Schema1:
 
     def _graph(self, saved: Any) -> Graph:
         if saved.get("method") is None:
-            is_named = saved["label"] != Words.join(": ", saved["model"], saved.get("part"))
+            is_named = saved["label"] != join_given(": ", saved["model"], saved.get("part"))
             method = self._method(saved["model"], saved["function"], is_named, is_pte=False)
         else:
             method = self._method(saved["model"], saved["method"])
@@ -1296,7 +1298,7 @@ def reading(name: str) -> Iterator[None]:
     except ComputePlanError as error:
         raise ComputePlanError(f"{name} {error}") from None
     except OSError as error:
-        raise ComputePlanError(f"{name} could not be read: {Words.os_error(error)}") from error
+        raise ComputePlanError(f"{name} could not be read: {os_error_text(error)}") from error
     except MemoryError:
         raise ComputePlanError(f"{name} needs more memory to read than there is.") from None
     except NameError:  # No data can cause one, so it is our bug.
@@ -1501,7 +1503,7 @@ class Tensor(NamedTuple):
 
     @property
     def text(self) -> str:
-        return self.dtype and self.dtype + Words.dims(self.shape)
+        return self.dtype and self.dtype + shape_text(self.shape)
 
 
 NO_TENSOR = Tensor()
@@ -1574,7 +1576,7 @@ class Function:
     @staticmethod
     def substage(stage: str, index: int) -> str:
         MAX_DEPTH.check(stage.count("."))
-        return Words.join(".", stage, str(index + 1))
+        return join_given(".", stage, str(index + 1))
 
     @property
     def is_recorded(self) -> bool:
@@ -1593,7 +1595,7 @@ class Function:
     @property
     def output_texts(self) -> list[str]:
         tensors = {tensor.name: tensor for node in self.nodes for tensor in node.outputs}
-        return [Words.spaced(name, tensors.get(name, NO_TENSOR).text) for name in self.outputs]
+        return [spaced(name, tensors.get(name, NO_TENSOR).text) for name in self.outputs]
 
     def with_shapes(self, shapes: Shapes) -> Function:
         """A copy whose flexible tensors have the given shapes."""
@@ -1656,7 +1658,7 @@ class Compression:
             storage, per_block = cls._scaled(node, tensor.shape)
         else:
             inner = next((arg for arg in node.args.values() if arg.storage), NO_TENSOR)
-            storage = Words.join(", ", inner.storage, "sparse" if "sparse" in node.type else "")
+            storage = join_given(", ", inner.storage, "sparse" if "sparse" in node.type else "")
             per_block = inner.per_block
         # Quantisation scales integers. This scales floats: a palette's values, before or after the lookup.
         scales_a_palette = node.arg("data").is_float and sum(count != 1 for count in node.arg("scale").shape) == 1
@@ -1677,7 +1679,7 @@ class Compression:
         if len(groups) > 1:
             return f"{name}, blocks of {max(groups)}", True
         if groups:
-            return f"{name}, groups of {Words.count(groups[0], 'channel')}", False
+            return f"{name}, groups of {plural(groups[0], 'channel')}", False
         return name, False
 
     @classmethod
@@ -2502,7 +2504,7 @@ class PteReader(FlatBuffer):
                     yield callees[kind][self.number(call, self.CALLEE, "I")]
 
     def _kernel(self, table: int) -> Step:
-        name = Words.join(".", self.text(table, self.OPERATOR_NAME), self.text(table, self.OVERLOAD))
+        name = join_given(".", self.text(table, self.OPERATOR_NAME), self.text(table, self.OVERLOAD))
         return Step("kernel", name)
 
     def _delegate(self, table: int) -> Step | Partition:
@@ -2542,22 +2544,22 @@ class Traits:
             if feature.shape:
                 kind = "flexible" if feature.enumerated or feature.ranges else "fixed"
                 dtype = "image" if feature.is_image else feature.dtype
-                self.values[f"the input {feature.name}"] = f"a {kind} {dtype}{Words.dims(feature.shape)}"
+                self.values[f"the input {feature.name}"] = f"a {kind} {dtype}{shape_text(feature.shape)}"
             if feature.is_flexible and not feature.is_image:  # We don't know how the metadata lists an image's sizes.
                 self.values[f"the choice of shapes for {feature.name}"] = feature.choices
 
     def add_tensor(self, name: str | None, dtype: str | None, shape: Sequence[int | None] | None) -> None:
         if name and dtype and shape:
-            self.values[f"the tensor {name}"] = dtype + Words.dims(shape)
+            self.values[f"the tensor {name}"] = dtype + shape_text(shape)
 
     def add_settings(self, node: Node) -> None:
         """Add an op's constants: a kernel size by its value, and a weight by its shape and its compression."""
         for name, tensor in node.args.items():
             subject = f"the {name} of {node.name}"
             if tensor.ints and tensor.size <= 6:  # The readers keep only the start of a longer one.
-                self.values[subject] = Words.dims(tensor.ints)
+                self.values[subject] = shape_text(tensor.ints)
             elif tensor.const and tensor.is_float and tensor.shape:
-                self.values[subject] = Words.dims(tensor.shape)
+                self.values[subject] = shape_text(tensor.shape)
             if tensor.storage:
                 self.values[f"the compression of {subject}"] = tensor.storage
 
@@ -4636,8 +4638,8 @@ class RefusalTests(OpInContext):
         for padding, times in paddings.items():
             size = "x".join(str(2 * side + 1) for side in padding)
             sides = padding[0] if len(set(padding)) == 1 else padding
-            pools.append(f"{Words.count(times, 'pool')} of {size} (stride 1, padding {sides})")
-        return Words.listed(pools)
+            pools.append(f"{plural(times, 'pool')} of {size} (stride 1, padding {sides})")
+        return listing(pools)
 
 
 # An op is judged by its type first, and then by these in turn.
@@ -5352,7 +5354,7 @@ class NativeCoreML:
 
     def __init__(self) -> None:
         self.ct = import_coremltools()
-        if Words.version(self.ct.__version__) < (8, 2):
+        if version_numbers(self.ct.__version__) < (8, 2):
             raise ImportError(f"coremltools {self.ct.__version__} is older than 8.2")
         import_module("coremltools.libcoremlpython")
 
@@ -5663,12 +5665,12 @@ class WorkerLog:
                 window = window[-self.OVERLAP :] + piece
                 self.ane_failure = self.find_ane_failure(window.decode("utf-8", "replace")) or self.ane_failure
         lines = window[-self.OVERLAP :].decode("utf-8", "replace").strip().splitlines()
-        self.last_words = Words.tail(Privacy.message(" ".join(lines[-3:])), 400)
+        self.last_words = shorten_start(Privacy.message(" ".join(lines[-3:])), 400)
 
     @staticmethod
     def find_ane_failure(text: str) -> str | None:
         if found := re.search(ANE_FAILURE, text):
-            return Words.shorten(Privacy.message(found[0]), 300)
+            return shorten(Privacy.message(found[0]), 300)
         return None
 
 
@@ -5734,7 +5736,7 @@ class WorkerProcess:
         log = WorkerLog(self.mailbox.log, self.log_offset)
         if self.mailbox.has(Reply):
             reply = self.mailbox.take(Reply)
-            reply.error = Words.shorten(Privacy.message(reply.error), 800)
+            reply.error = shorten(Privacy.message(reply.error), 800)
         else:
             reply = Reply()
             reply.fault, reply.error = self._death(status, timeout)
@@ -5744,7 +5746,7 @@ class WorkerProcess:
         if log.last_words:
             reply.error += f" The last thing it printed was: {log.last_words}"
         if re.search(self.NO_SPACE, reply.error) or shutil.disk_usage(self.mailbox.folder).free < CHUNK:
-            return Reply(fault="full disk", error=Words.sentence(FULL_DISK))
+            return Reply(fault="full disk", error=as_sentence(FULL_DISK))
         return reply
 
     def _death(self, status: int | None, timeout: float) -> tuple[Fault, str]:
@@ -5797,7 +5799,7 @@ class Mac:
         except subprocess.TimeoutExpired:
             return -1, f"{command[0]} did not end within {timeout:g} s."
         except OSError as error:
-            return -1, f"{command[0]}: {Words.os_error(error)}"
+            return -1, f"{command[0]}: {os_error_text(error)}"
 
     @classmethod
     def probe(cls, *command: str) -> str:
@@ -5866,7 +5868,7 @@ class PowerMeter:
             raise ComputePlanError(
                 "sudo did not let powermetrics run. Run this on a terminal, as an administrator, to give your password."
             )
-        raise ComputePlanError(f"powermetrics failed: {Words.tail(Privacy.message(output), 200).rstrip('.')}.")
+        raise ComputePlanError(f"powermetrics failed: {shorten_start(Privacy.message(output), 200).rstrip('.')}.")
 
     @staticmethod
     def _parse(text: str) -> dict[str, float]:
@@ -5914,7 +5916,7 @@ class Xcode:
         """The xctrace arguments that record Core ML. Not every Xcode has the Core ML template."""
         require(cls.is_installed(), cls.NEEDED)
         status, templates = Mac.run("xcrun", "xctrace", "list", "templates", timeout=120)
-        require(status == 0, f"xctrace did not run ({Words.tail(Privacy.message(templates), 200)}). {cls.NEEDED}")
+        require(status == 0, f"xctrace did not run ({shorten_start(Privacy.message(templates), 200)}). {cls.NEEDED}")
         if "Core ML" in map(str.strip, templates.splitlines()):
             return ["--template", "Core ML"]
         listed = [line.strip() for line in Mac.probe("xcrun", "xctrace", "list", "instruments").splitlines()]
@@ -5940,7 +5942,7 @@ class Xcode:
             "xcrun", "xctrace", "record", *arguments, timeout=seconds + 300, grace=60, env=inherited
         )
         if status not in (0, cls.TIME_LIMIT_STATUS) or not exists(path):
-            words = Words.tail(Privacy.message(output, [abspath(path), command[0]]), 400)
+            words = shorten_start(Privacy.message(output, [abspath(path), command[0]]), 400)
             raise ComputePlanError(f"xctrace failed (status {status}), so any trace it left may be empty: {words}")
 
 
@@ -5972,7 +5974,7 @@ class Problems:
         except ComputePlanError as error:
             self.add(str(error))
         except OSError as error:
-            self.add(f"Could not {what}: {Words.os_error(error)}")
+            self.add(f"Could not {what}: {os_error_text(error)}")
         except MemoryError:
             self.add(f"Could not {what}: there is not enough memory.")
         except Exception as error:
@@ -5985,7 +5987,7 @@ class Problems:
     def _bug_report(what: str, error: Exception) -> str:
         frames = traceback.extract_tb(error.__traceback__)
         ours = [f"{frame.name} (line {frame.lineno})" for frame in frames if frame.filename == frames[0].filename]
-        message = Words.shorten(Privacy.message(f"{type(error).__name__}: {error}"), 200)
+        message = shorten(Privacy.message(f"{type(error).__name__}: {error}"), 200)
         return (
             f"Could not {what}. This is a bug in this script, not in your model. Please report it to {PROGRAM} with"
             f" these details: version {__version__}, Python {platform.python_version()}, {message}, in"
@@ -6003,7 +6005,7 @@ def progress(what: str, place: str = "1 of 1") -> Iterator[None]:
             print(f"\r\033[K{line[: shutil.get_terminal_size().columns - 1]}", end="", file=sys.stderr, flush=True)
 
     def tick() -> None:
-        show(f"[{place}, {monotonic() - start:.0f} s] {Words.printable(what)}")
+        show(f"[{place}, {monotonic() - start:.0f} s] {printable(what)}")
 
     with ExitStack() as cleanup:
         if sys.stderr and sys.stderr.isatty():
@@ -6053,7 +6055,7 @@ class Job:
 
     def explain(self, error: str) -> str:
         """A defect of the file may be the cause of Core ML's error."""
-        return Words.spaced(self.package.defect, error)
+        return spaced(self.package.defect, error)
 
 
 @dataclass
@@ -6267,7 +6269,7 @@ class ModelBuilder:
         self.op_count += len(function.nodes)
         MAX_OPS.check(self.op_count)
         if function.stage:
-            part = Words.join(", ", part, f"stage {function.stage}")
+            part = join_given(", ", part, f"stage {function.stage}")
         package = job.package
         graph = Graph(
             method,
@@ -6379,7 +6381,7 @@ class Loader:
                     return []
                 content = found.read(Files.of(place.path))
         except ComputePlanError as error:
-            raise ComputePlanError(Words.spaced(str(error), place.hint)) from None
+            raise ComputePlanError(spaced(str(error), place.hint)) from None
         model = ModelResult(place.name, found.name, place.path.stat().st_size, self.machine)
         try:  # This is outside `reading`, so that a bug of ours is not blamed on the file.
             self._add(content, ModelBuilder(model, is_zipped=place.zips > 0), place.folder)
@@ -6610,7 +6612,7 @@ class CoreML:
         """Learn from a fault what not to ask again."""
         if reply.fault == "no library":
             # From Python 3.14 on, only a pre-release has the native library.
-            flags = "--pre -U" if Words.version(self.machine.python) >= (3, 14) else "-U --only-binary coremltools"
+            flags = "--pre -U" if version_numbers(self.machine.python) >= (3, 14) else "-U --only-binary coremltools"
             self.unreachable = (
                 f"coremltools can't reach Core ML: it is too old, or lacks its native library ({reply.error})."
                 f" Run this script with `uv run`, or run `pip install {flags} coremltools`."
@@ -6647,7 +6649,7 @@ class Planner:
                 with progress(f"Planning {graphs[0].label}", job.place):
                     self._plan(job, only_function, graphs)
             except OSError as error:
-                self._fail(graphs, f"Could not hand it to Core ML: {Words.os_error(error)}")
+                self._fail(graphs, f"Could not hand it to Core ML: {os_error_text(error)}")
             except ComputePlanError as error:
                 self.core_ml.require_reachable()
                 self._fail(graphs, str(error))
@@ -6665,7 +6667,7 @@ class Planner:
 
     def _require_able(self) -> None:
         macos = self.machine.macos
-        if Words.version(macos) < (14, 4):  # There, coremltools 8 would wait for ever.
+        if version_numbers(macos) < (14, 4):  # There, coremltools 8 would wait for ever.
             raise ComputePlanError(f"Core ML's plan needs macOS 14.4 or later, and this is {macos}. Update macOS.")
         self.core_ml.require_safe(self.units)
         self.core_ml.require_reachable()
@@ -6679,7 +6681,7 @@ class Planner:
 
     def _plan(self, job: Job, only_function: str | None, graphs: list[Graph]) -> None:
         self.core_ml.require_no_timeout(job, self.units, is_plan=True)
-        name = Words.join(".", job.name, only_function and FileName.safe(only_function))
+        name = join_given(".", job.name, only_function and FileName.safe(only_function))
         model = self.workspace.copy_for_core_ml(job)
         if only_function:
             model = Compilation(model.source, str(self.workspace.new_folder() / f"{name}.mlmodelc"), only_function)
@@ -6702,7 +6704,7 @@ class Planner:
                 self._give(graph, planned, recording, reply)
                 stage = function.stage and f"stage{FileName.safe(function.stage)}"
                 if recording:
-                    self.workspace.keep(recordings[recording], Words.join(".", name, stage, "analytics.mil"), [graph])
+                    self.workspace.keep(recordings[recording], join_given(".", name, stage, "analytics.mil"), [graph])
             else:
                 graph.no_plan = "coremltools plans only the default function of a compiled model. Give the .mlpackage."
 
@@ -6837,7 +6839,7 @@ class PlanJoiner:
 
         ranked = group_by(graphs, rank)
         best = ranked[max(ranked)]
-        labels = Words.labels(graph.label for graph in best)
+        labels = first_labels(graph.label for graph in best)
         remedy = "Add --function, or record the package under the name that --extract gives it."
         require(len(best) == 1, f"The plan fits several graphs ({labels}). {remedy}")
         return best[0]
@@ -6903,7 +6905,7 @@ class InputChoice:
             with np.load(path) as archive:
                 return {name: np.asarray(array) for name, array in archive.items()}
         except OSError as error:
-            raise ComputePlanError(f"--inputs {path} could not be read: {Words.os_error(error)}") from error
+            raise ComputePlanError(f"--inputs {path} could not be read: {os_error_text(error)}") from error
         except Exception as error:  # numpy passes on whatever zipfile, zlib or its own parser raises.
             raise ComputePlanError(f"--inputs {path} is not an .npz of arrays. Write it with `numpy.savez`.") from error
 
@@ -6966,8 +6968,8 @@ class InputChoice:
         return [size or 1 for size in shape or feature.shape]
 
     def _require_all_used(self) -> None:
-        given = {name: f"--inputs array {name} {a.dtype}{Words.dims(a.shape)}" for name, a in self.arrays.items()}
-        given |= {name: f"--shape {name}={Words.dims(shape)[1:-1]}" for name, shape in self.shapes.items()}
+        given = {name: f"--inputs array {name} {a.dtype}{shape_text(a.shape)}" for name, a in self.arrays.items()}
+        given |= {name: f"--shape {name}={shape_text(shape)[1:-1]}" for name, shape in self.shapes.items()}
         if unused := [text for name, text in given.items() if name not in self.used]:
             takes = "; ".join(unique(feature.signature for feature in self.offered if not feature.is_state))
             raise ComputePlanError(f"{'; '.join(unused)} fits no input. The model takes: {takes or 'none'}.")
@@ -7378,7 +7380,7 @@ class Collector:
         options = self.options
         flags = options.measurements
         if flags and not machine.macos:
-            verb = Words.agree(len(flags), "needs", "need")
+            verb = agree(len(flags), "needs", "need")
             self.problems.add(f"{' and '.join(flags)} {verb} macOS, and this is not a Mac.")
         if self.jobs:
             return
@@ -7424,7 +7426,7 @@ class Unchecked(NamedTuple):
     def names(gaps: Iterable[Unchecked]) -> str:
         """The short form, for where the details stand elsewhere."""
         names = unique(names_of(gaps))
-        return f"Not checked: {Words.first_few(names, 8, '; ')}." if names else ""
+        return f"Not checked: {first_few(names, 8, '; ')}." if names else ""
 
 
 class Coverage:
@@ -7452,7 +7454,7 @@ class Coverage:
         if len(self.model.graphs) == 1:
             return whole
         labels = [gap.label.removeprefix(f"{self.model.name}: ") for gap in [whole, *alike]]
-        where = Words.labels(unique(labels))
+        where = first_labels(unique(labels))
         return whole._replace(
             detail=f"{whole.detail} (In {where}.)",
             hides=flatten(gap.hides for gap in alike),
@@ -7472,7 +7474,7 @@ class Coverage:
             detail = "We count its body once, so the loop may hold far more of the work than we say."
             yield Unchecked("how often a loop runs", graph.label, detail, GateEffect.DOUBT)
         if graph.strided_large_kernels and not graph.is_placed:
-            convs = Words.count(graph.strided_large_kernels, "conv")
+            convs = plural(graph.strided_large_kernels, "conv")
             detail = (
                 f"The kernel of {convs} would be too large for the ANE at a stride of 1. We don't know other strides."
             )
@@ -7488,7 +7490,7 @@ class Coverage:
         if graph.is_planned and not graph.is_placed:
             detail = "Core ML's plan is empty. That is often not the model's fault: it has happened with under 12 GB"
             free = self.model.machine.free_bytes
-            ending = f", and this Mac has {Words.size(free)}" if free else ""
+            ending = f", and this Mac has {size_text(free)}" if free else ""
             return "where the ops run", f"{detail} of free disk space{ending}."
         if graph.check_failed:
             return "our rules", "The static check did not finish, so it may have missed causes and risks."
@@ -7511,7 +7513,7 @@ class Coverage:
         heavy = unplaced.where(lambda op: HEAVY_OP.search(op.type))
         types = Counter(op.type for op in heavy + unplaced)
         if unplaced:
-            detail = f"Core ML's plan gives {Words.count(len(unplaced), 'op')} no device: {Words.first_few(types)}."
+            detail = f"Core ML's plan gives {plural(len(unplaced), 'op')} no device: {first_few(types)}."
             cannot_weigh = heavy and (graph.unsized_count or not heavy.flops)
             effect = GateEffect.DOUBT if cannot_weigh else GateEffect.NAMED
             yield Unchecked("ops with no device", graph.label, detail, effect, hides_types=list(types))
@@ -7523,7 +7525,7 @@ class Coverage:
             yield Unchecked(self.SIZES, graph.label, f"The process that infers them {fault}.", effect, hides)
         elif graph.unsized_count:
             why = self.WHY_UNSIZED[graph.size_inference if graph.flexible_inputs else "done"]
-            detail = f"{Words.count(graph.unsized_count, 'op')} may be larger than we count, or too large. {why}"
+            detail = f"{plural(graph.unsized_count, 'op')} may be larger than we count, or too large. {why}"
             yield Unchecked(self.SIZES, graph.label, detail, hides=hides)
         elif graph.flexible_inputs and graph.size_inference == "done" and graph.largest_refusals is None:
             detail = "We checked the default shape, but a larger one may pass a size limit. Give it as a fixed shape."
@@ -7539,7 +7541,7 @@ class Coverage:
         steps = [step.name for method in methods for step in method.outside if self.is_heavy(step)]
         if steps and self.model.graphs:
             detail = (
-                f"We can't see how much work is done by {Words.counted(steps)}. It may be most of the model's, and"
+                f"We can't see how much work is done by {counted_listing(steps)}. It may be most of the model's, and"
                 " the shares here leave it out."
             )
             yield Unchecked(self.OUTSIDE, methods[0].label, detail, GateEffect.DOUBT)
@@ -7551,7 +7553,7 @@ class Coverage:
         label = timed[0].label
         if skipped := flatten(one.uncompared_outputs for one in timed):
             detail = (
-                f"We did not compare {Words.first_few(skipped)}. We leave out infinities, and also integers and random"
+                f"We did not compare {first_few(skipped)}. We leave out infinities, and also integers and random"
                 " values, which can differ between two correct runs."
             )
             yield Unchecked("some outputs", label, detail)
@@ -7559,7 +7561,7 @@ class Coverage:
             yield Unchecked("the outputs", label, "They could not be compared between the compute units.")
         if made_up := unique(flatten(one.made_up_inputs for one in timed)):
             detail = (
-                f"We made up the inputs ({Words.first_few(made_up)}). Outputs that agree on those prove little, and a"
+                f"We made up the inputs ({first_few(made_up)}). Outputs that agree on those prove little, and a"
                 " difference needs confirming too. Give real ones with `--inputs`."
             )
             yield Unchecked("the outputs on real data", label, detail)
@@ -7577,6 +7579,9 @@ class Importance(IntEnum):
 
     def pick(self, findings: list[Finding]) -> list[Finding]:
         return [finding for finding in findings if finding.importance is self]
+
+
+MINOR, POSSIBLE, NEEDS_ATTENTION = Importance
 
 
 class Remedy(NamedTuple):
@@ -7602,7 +7607,7 @@ class Remedy(NamedTuple):
                 worked.append(string.Template(fix.worked).substitute(values))
         text = fix.pte_text if self.is_pte and fix.pte_text else fix.text
         code = fix.code and f'Sample code: "{fix.code}" in this tool\'s docs/causes.md.'
-        return Words.spaced(text, *unique(worked), fix.outputs, code)
+        return spaced(text, *unique(worked), fix.outputs, code)
 
 
 class Pricer:
@@ -7633,7 +7638,7 @@ class Pricer:
         for op in choices.keys() & moved:
             choices[op] = op.estimates_ms | {"ane": self.own_ms[op]}
         fixed = Route(choices.values(), self.switch_ms).price
-        if fixed < self.to_beat and Words.digits(fixed) != Words.digits(self.chosen):
+        if fixed < self.to_beat and three_digits(fixed) != three_digits(self.chosen):
             return self.chosen, fixed
         return None
 
@@ -7665,7 +7670,7 @@ class Cause:
     work: float = 0.0  # The share of its function's or method's work that it holds, with any loop's body.
     is_costly: bool = False  # By Core ML's own estimates, with the switches that it brings.
     cuts: bool = False  # Some of its ops lie on the main path.
-    importance: Importance = Importance.MINOR
+    importance: Importance = MINOR
 
     @property
     def key(self) -> object:
@@ -7718,30 +7723,30 @@ class Cause:
     @property
     def whole_fix(self) -> str:
         risks = (f"{note.advice.title}. {note.detail} {note.advice.why} {note.fix}" for note in self.risks)
-        return Words.spaced(self.fix, *risks)
+        return spaced(self.fix, *risks)
 
     @property
     def headline(self) -> str:
         """The title, with the size."""
         if self.kind == "excluded":
             return self.advice.title
-        count = Words.count(self.op_count - self.helper_count, "op")
+        count = plural(self.op_count - self.helper_count, "op")
         if self.helper_count:
-            count += f" and {Words.count(self.helper_count, 'supporting op')}"
+            count += f" and {plural(self.helper_count, 'supporting op')}"
         every = self.graph.ops
         share = ""
         if every.cost or every.flops:
-            share = f"{Words.percent(self.work)} of the {'estimated cost' if every.cost else 'FLOPs'}"
+            share = f"{percent(self.work)} of the {'estimated cost' if every.cost else 'FLOPs'}"
         if self.ops.where(lambda op: op.type == "while_loop") and not self.graph.is_placed:
             share += " with the loops around them"
         position = "between heavy ops" if self.interrupts else ""
-        return f"{self.advice.title} ({Words.join(', ', count, share, position)})"
+        return f"{self.advice.title} ({join_given(', ', count, share, position)})"
 
     @property
     def brief(self) -> str:
         """The cause in a sentence or two, for the verdict."""
         if self.kind == "excluded" or (self.advice is COMPILE_FAILED and self.graph.compile_failure):
-            return self.advice.brief.format(Words.size(self.graph.weight_bytes)) or f"{self.headline}."
+            return self.advice.brief.format(size_text(self.graph.weight_bytes)) or f"{self.headline}."
         text = f"{self.headline}{', by our best guess' if self.is_guess else ''}."
         if self.advice is FP32 and self.graph.computes_in_fp16:
             return f"{text} The rest is fp16, so that may be deliberate."
@@ -7994,7 +7999,7 @@ class Note:
     detail: str  # Of the first graph.
     subject: str = ""  # What its one sentence says was seen, if that is not the detail.
     ops: Sequence[Op] = ()  # If it matters only as much as some ops do. The fix is worked out for the first.
-    importance: Importance = Importance.MINOR
+    importance: Importance = MINOR
 
     @property
     def name(self) -> str:
@@ -8012,7 +8017,7 @@ class Note:
     def brief(self) -> str:
         if self.advice.brief:
             return self.advice.brief.format(self.subject or self.detail.removesuffix("."))
-        return Words.sentence(self.subject or self.advice.title)
+        return as_sentence(self.subject or self.advice.title)
 
     @staticmethod
     def merged(notes: Iterable[Note]) -> list[Note]:
@@ -8045,11 +8050,11 @@ class Suspects:
         if odd := first_of(state for state in states if state.shape and state.shape[-1] % STATE_WIDTH_STEP):
             yield STATE_WIDTH, f'The state "{odd.name}" is {odd.shape[-1]:,} wide.'
         if len(states) >= MANY_STATES_COUNT:
-            yield MANY_STATES, f"Its {len(states)} states are {Words.first_few(names_of(states))}."
+            yield MANY_STATES, f"Its {len(states)} states are {first_few(names_of(states))}."
         if states and graph.multifunction:
-            yield SHARED_STATES, f"The function {graph.function} has {Words.count(len(states), 'state')}."
+            yield SHARED_STATES, f"The function {graph.function} has {plural(len(states), 'state')}."
         if graph.flexible_inputs:
-            inputs = Words.first_few(feature.signature for feature in graph.flexible_inputs)
+            inputs = first_few(feature.signature for feature in graph.flexible_inputs)
             yield RANGE_SHAPE if graph.has_range else ENUMERATED_SHAPES, f"The model takes {inputs}."
         if op := first_of(op for op in graph.ops if len(op.shape or ()) == 5):
             yield RANK_5, f"{graph.place(op)}."
@@ -8077,26 +8082,24 @@ class NoteFinder:
         lead = "Once it is converted to fp16: " if dtype == "fp32" else ""
         for risk, sighting in product(RISKS, graph.risks or ()):
             if (sighting.name, sighting.dtype) == (risk.name, dtype):
-                yield Note([graph], risk, lead + cls._sighting_text(sighting), Words.count(sighting.op_count, "op"))
+                yield Note([graph], risk, lead + cls._sighting_text(sighting), plural(sighting.op_count, "op"))
 
     def notes(self) -> Iterator[Note]:
         graph = self.graph
         if graph is graph.model.graphs[0] and (outside := graph.model.outside):
-            names = Words.counted(names_of(outside))
-            yield self.note(
-                OUTSIDE, f"{graph.model.name} runs {names} outside Core ML.", Words.count(len(outside), "step")
-            )
+            names = counted_listing(names_of(outside))
+            yield self.note(OUTSIDE, f"{graph.model.name} runs {names} outside Core ML.", plural(len(outside), "step"))
         if graph.compile_failure:
-            yield self.note(COMPILE_FAILED, Words.sentence(f"Core ML printed: {graph.compile_failure}"))
+            yield self.note(COMPILE_FAILED, as_sentence(f"Core ML printed: {graph.compile_failure}"))
         if graph.is_placed and graph.flexible_inputs and not self.suspects:
             yield self.note(DEFAULT_SHAPE, f"The plan is for the default shape, {graph.default_shapes}.")
         if graph.states and not graph.is_planned and self.suspects.isdisjoint(STATE_SUSPECTS):
-            states = Words.first_few(names_of(graph.states))
+            states = first_few(names_of(graph.states))
             yield self.note(STATEFUL, f"The model keeps state in {states}.")
         if (size := graph.size_bytes or 0) > MAX_PHONE_BYTES:
-            yield self.note(LARGE_MODEL, f"The Core ML model takes {Words.size(size)}.")
+            yield self.note(LARGE_MODEL, f"The Core ML model takes {size_text(size)}.")
         for sighting in graph.largest_refusals or ():
-            shapes = Words.first_few(one.name + Words.dims(one.largest_shape) for one in graph.flexible_inputs)
+            shapes = first_few(one.name + shape_text(one.largest_shape) for one in graph.flexible_inputs)
             detail = f"With {shapes}, the ANE can't run {self._sighting_text(sighting)}"
             yield self.note(LARGEST_SHAPE, detail, sighting.name, graph.marked(sighting.name))
         if SLOW_STREAM.name in graph.patterns:
@@ -8129,16 +8132,16 @@ class NoteFinder:
         for chip in CHIPS:
             if ops := by_chip.get(chip.name):
                 ranked = sorted(ops, key=lambda op: (ON_MAIN_PATH not in graph.figures_of(op), -op.flops))
-                size = f"{Words.count(len(ops), 'op')}, {Words.percent(ops.flops_share(self.ops) or 0)} of the FLOPs"
-                subject = f"{Words.first_few(unique(op.type for op in ranked), 2)} ({size})"
+                size = f"{plural(len(ops), 'op')}, {percent(ops.flops_share(self.ops) or 0)} of the FLOPs"
+                subject = f"{first_few(unique(op.type for op in ranked), 2)} ({size})"
                 sentences = [
-                    f"On {chip.older}, the ANE can't run {Words.count(len(ops), 'op')}"
-                    f"{Words.agree(len(ops), ':', ', such as')} {graph.place(ranked[0])}.",
+                    f"On {chip.older}, the ANE can't run {plural(len(ops), 'op')}"
+                    f"{agree(len(ops), ':', ', such as')} {graph.place(ranked[0])}.",
                     graph.figures_of(ranked[0]).get("side"),
                 ]
                 if graph.model.machine.device and len(ops.on("ANE")) == len(ops):
                     sentences.append(f"The {graph.model.machine.device} of this plan runs them on its ANE.")
-                yield self.note(chip.advice, Words.spaced(*sentences), subject, ranked)
+                yield self.note(chip.advice, spaced(*sentences), subject, ranked)
 
     def _slow_load(self) -> Iterator[Note]:
         graph = self.graph
@@ -8158,7 +8161,7 @@ class NoteFinder:
                 wasted_bytes[op] = 2 * count_values(op.shape or ()) * (PADDED_VALUES / width - 1)
         worst = max(wasted_bytes, key=wasted_bytes.__getitem__, default=None)
         if worst and wasted_bytes[worst] >= self.LEAST_PADDING_BYTES:
-            detail = f"{worst.output} {worst.tensor} takes {Words.size(wasted_bytes[worst])} more on the ANE."
+            detail = f"{worst.output} {worst.tensor} takes {size_text(wasted_bytes[worst])} more on the ANE."
             yield self.note(PADDING, detail)
 
 
@@ -8263,7 +8266,7 @@ class TimingComparison:
         )
         errors = [timing.error for timing in timings if timing.error]
         if errors or len(timings) < len(self.parts):
-            return Timing(units, error=Words.spaced("Not every partition was timed.", *errors[:1]))
+            return Timing(units, error=spaced("Not every partition was timed.", *errors[:1]))
         return replace(
             worst,
             median_ms=sum(timing.ms for timing in timings),
@@ -8337,7 +8340,7 @@ class TimingComparison:
     @property
     def output_warning(self) -> str | None:
         bad = group_by((timing for timing in self.timings if timing.has_bad_outputs), lambda timing: timing.outputs)
-        names = {fault: Words.listed(timing.compute_units.upper() for timing in bad[fault]) for fault in bad}
+        names = {fault: listing(timing.compute_units.upper() for timing in bad[fault]) for fault in bad}
         sentences = []
         if "not finite" in bad:
             sentences.append(f"The outputs are wrong under {names['not finite']}: they hold NaN or infinity.")
@@ -8384,12 +8387,12 @@ class TimingComparison:
         if not self.fastest:
             return "No prediction could be timed."
         in_order = sorted(self.ran.values(), key=lambda timing: timing.ms)
-        fastest, *others = (f"{Words.digits(one.ms)} ms under {one.compute_units.upper()}" for one in in_order)
+        fastest, *others = (f"{three_digits(one.ms)} ms under {one.compute_units.upper()}" for one in in_order)
         text = f"A prediction takes {fastest}"
         if others:
-            text += f", against {Words.listed(others)}"
+            text += f", against {listing(others)}"
         if failed := [timing.compute_units.upper() for timing in self.timings if timing.error]:
-            text = f"No prediction could be timed under {Words.listed(failed)}. {text}"
+            text = f"No prediction could be timed under {listing(failed)}. {text}"
         if self.recommended == "all" and self.fastest != "all" and not in_order[0].has_bad_outputs:
             return f"{text}. No setting is clearly faster than ALL."
         return f"{text}."
@@ -8440,22 +8443,22 @@ class Triage:
                 cause.importance = self._of_cause(cause)
         # Where much of the work follows refused ops off the ANE, the costliest of those is what has to be fixed.
         for follower in causes:
-            if follower.advice is NEIGHBOUR and follower.importance is Importance.NEEDS_ATTENTION:
+            if follower.advice is NEIGHBOUR and follower.importance is NEEDS_ATTENTION:
                 refusals = [cause for cause in causes if cause.kind == "refused" and cause.graph is follower.graph]
-                max(refusals, key=lambda cause: cause.importance).importance = Importance.NEEDS_ATTENTION
+                max(refusals, key=lambda cause: cause.importance).importance = NEEDS_ATTENTION
 
     @staticmethod
     def _of_cause(cause: Cause) -> Importance:
         if cause.kind == "normal":
-            return Importance.MINOR
+            return MINOR
         if cause.kind == "excluded" or cause.work >= LEAST_SHARE or cause.is_costly:
-            return Importance.NEEDS_ATTENTION
+            return NEEDS_ATTENTION
         if not cause.cuts:
-            return Importance.MINOR
+            return MINOR
         # Detectors that pick their boxes with topk, and models that compute their own shapes, have both run well.
         if cause.origin in ("topk", FROM_SHAPE) and not cause.graph.is_placed:
-            return Importance.POSSIBLE
-        return Importance.NEEDS_ATTENTION
+            return POSSIBLE
+        return NEEDS_ATTENTION
 
     def has_fallen(self, graph: Graph) -> bool:
         """Whether Core ML or a measurement shows what a suspect does: a failure, or most of the work off the ANE."""
@@ -8466,20 +8469,20 @@ class Triage:
         advice = note.advice
         graph = note.graphs[0]
         if advice in ALL_SUSPECTS and self.has_fallen(graph):
-            return Importance.NEEDS_ATTENTION
+            return NEEDS_ATTENTION
         if advice is SUM_OF_SQUARES:  # Many working models have one.
-            return Importance.NEEDS_ATTENTION if has_wrong_outputs([self.method]) else Importance.POSSIBLE
+            return NEEDS_ATTENTION if has_wrong_outputs([self.method]) else POSSIBLE
         if advice in (*RISKS, COMPILE_FAILED, SLOW_LOAD):
-            return Importance.NEEDS_ATTENTION
+            return NEEDS_ATTENTION
         if advice is OUTSIDE:
-            return Importance.NEEDS_ATTENTION if any(map(self._is_cut, graph.model.methods)) else Importance.MINOR
+            return NEEDS_ATTENTION if any(map(self._is_cut, graph.model.methods)) else MINOR
         if advice in (*RARE_SUSPECTS, PADDING) or (advice is LARGE_MODEL and StaticCheck.is_too_heavy(graph)):
-            return Importance.MINOR
+            return MINOR
         if advice is TOO_SMALL and self._weight(graph) < LEAST_SHARE:
-            return Importance.MINOR
+            return MINOR
         if note.ops and not self._ops_matter(graph, note.ops):
-            return Importance.MINOR
-        return Importance.POSSIBLE
+            return MINOR
+        return POSSIBLE
 
     def _ops_matter(self, graph: Graph, ops: Sequence[Op]) -> bool:
         work = Tally(ops).work_share(graph.ops) * self._weight(graph)
@@ -8503,8 +8506,8 @@ class ModelVerdict:
 
     def __init__(self, model: ModelResult, found: list[Finding], forecasts: dict[Graph, Forecast]) -> None:
         self.model = model
-        self.attention = Importance.NEEDS_ATTENTION.pick(found)
-        self.possible = Importance.POSSIBLE.pick(found)
+        self.attention = NEEDS_ATTENTION.pick(found)
+        self.possible = POSSIBLE.pick(found)
         self.causes = [finding for finding in self.attention if isinstance(finding, Cause)]
         self.graphs = model.graphs
         self.placed = [graph for graph in self.graphs if graph.is_placed]
@@ -8523,8 +8526,8 @@ class ModelVerdict:
         if not kinds:
             return f"{model.name} {CORE_AI if model.is_core_ai else NO_PARTITION}"
         if set(kinds).isdisjoint(KINDS_WITH_OPS):
-            return f"This model is made of {Words.listed(kinds)}, so it has no ops to place on a device."
-        text = Words.spaced(*self._answer(), self._reservation(), *self._source())
+            return f"This model is made of {listing(kinds)}, so it has no ops to place on a device."
+        text = spaced(*self._answer(), self._reservation(), *self._source())
         return re.sub(r"(?<=[Tt]he )ANE\b", "Neural Engine (ANE)", text, count=1)
 
     def _answer(self) -> Iterator[str]:
@@ -8543,15 +8546,15 @@ class ModelVerdict:
             if finding is last_cut:
                 yield "Leaving the ANE and coming back can cost far more than such a share."
         if more := len(self.attention) - len(named):
-            yield f"The report has {Words.count(more, 'more finding')} to attend to."
+            yield f"The report has {plural(more, 'more finding')} to attend to."
 
     def _plan(self) -> Iterator[str]:
         every = Tally.of(self.placed).placed
         on_ane = every.on("ANE")
         share = f", which is {self.share(on_ane, every)}" if on_ane and (every.cost or every.flops) else ""
-        yield f"Core ML's plan puts {len(on_ane):,} of {Words.count(len(every), 'op')} on the ANE{share}."
+        yield f"Core ML's plan puts {len(on_ane):,} of {plural(len(every), 'op')} on the ANE{share}."
         if every.normal and every.without_normal:
-            size = Words.count(len(every.normal), "op")
+            size = plural(len(every.normal), "op")
             if every.normal.work_share(every) >= self.NOTABLE_SHARE:
                 size += f", {self.share(every.normal, every)}"
             yield f"Casts, token lookups and the like ({size}) stay off it, which is normal."
@@ -8563,8 +8566,8 @@ class ModelVerdict:
     def share(self, ops: Tally, every: Tally) -> str:
         """In the measure that the table of op types uses."""
         if self.has_costs(every):
-            return f"{Words.percent(ops.work_share(every))} of its estimated cost"
-        return f"{Words.percent(ops.flops_share(every) or 0)} of the FLOPs"
+            return f"{percent(ops.work_share(every))} of its estimated cost"
+        return f"{percent(ops.flops_share(every) or 0)} of the FLOPs"
 
     def _static_result(self) -> str:
         if refused := [cause.work for cause in self.causes if cause.kind == "refused"]:
@@ -8580,7 +8583,7 @@ class ModelVerdict:
         if self.attention:
             return None
         if self.possible:
-            return f"But only a run can rule out {Words.count(len(self.possible), 'possible problem')}."
+            return f"But only a run can rule out {plural(len(self.possible), 'possible problem')}."
         if self.stays_on_cpu:
             return "But by our forecast, most of the work stays on the CPU."
         return "Not everything could be checked." if self.unchecked else None
@@ -8590,14 +8593,14 @@ class ModelVerdict:
         recorded = [graph for graph in self.placed if graph.source == "recorded"]
         if recorded:
             files = unique(filter(None, (graph.recorded_from for graph in recorded)))
-            where = f"by Xcode from {Words.first_few(files)}" if files else "elsewhere"
-            yield f"The plan was recorded {Words.join(' on ', where, self.model.machine.device)}."
+            where = f"by Xcode from {first_few(files)}" if files else "elsewhere"
+            yield f"The plan was recorded {join_given(' on ', where, self.model.machine.device)}."
         unplanned = [graph.short_label for graph in self.unplaced if graph.ops]
         if not self.placed:
             why = ", since Core ML gave no plan" if self.lacks_plan else ""
             yield f"This is a static check of the file{why}."
         elif unplanned:
-            yield f"For {Words.labels(unplanned)}, there is only our static check."
+            yield f"For {first_labels(unplanned)}, there is only our static check."
         if not self.model.measurements:
             yield "The model was not run."
 
@@ -8620,8 +8623,8 @@ class Findings:
         self.causes = Ranking(self.causes_of(report.graphs)).causes
         self.notes = Note.merged(self.notes_of(report.graphs))
         self.listed = self._listed(report.graphs)
-        self.attention = Importance.NEEDS_ATTENTION.pick(self.listed)
-        self.possible = Importance.POSSIBLE.pick(self.listed)
+        self.attention = NEEDS_ATTENTION.pick(self.listed)
+        self.possible = POSSIBLE.pick(self.listed)
         self.models = {
             model: ModelVerdict(model, self._listed(model.graphs), self.forecasts) for model in report.models
         }
@@ -8687,7 +8690,7 @@ class Findings:
         """Say once what several methods share, and name them unless it is all of them."""
         for text, alike in group_by(self.comparisons, tell).items():
             if text:
-                labels = Words.first_few(one.method.label for one in alike)
+                labels = first_few(one.method.label for one in alike)
                 yield text if len(alike) == len(self.comparisons) else f"{labels}: {text}"
 
     def measured(self) -> Iterator[str]:
@@ -8700,7 +8703,7 @@ class Findings:
             "doubt": "The power reading hints that {} fell back from the ANE, but does not prove it.",
         }
         for evidence, methods in group_by(self.fallbacks, self.fallbacks.__getitem__).items():
-            labels = Words.first_few(method.label for method in methods)
+            labels = first_few(method.label for method in methods)
             yield wording[evidence].format(labels if len(self.report.methods) > 1 else "the model")
 
     @property
@@ -8709,7 +8712,7 @@ class Findings:
         sentences = []
         if len(verdicts) > 2:  # One paragraph can't hold them all.
             count = sum(bool(verdict.attention) for verdict in verdicts)
-            needs = Words.agree(count, "needs", "need")
+            needs = agree(count, "needs", "need")
             sentences.append(f"{count} of {len(verdicts)} models {needs} attention. This is the first to look at.")
             verdicts = [max(verdicts, key=lambda one: (len(one.attention), len(one.unchecked), len(one.possible)))]
         for verdict in verdicts:
@@ -8728,7 +8731,7 @@ class Findings:
 
     def recommendation(self) -> Iterator[str]:
         """What to do, in order: the measured setting, the first fixes, and what to run next."""
-        settings = list(self._of_comparisons(lambda one: Words.spaced(one.output_warning, one.recommendation)))
+        settings = list(self._of_comparisons(lambda one: spaced(one.output_warning, one.recommendation)))
         yield from settings
         fixable = [finding for finding in self.attention + self.possible if finding.fix]
         if settings:  # A measured setting replaces the advice on compute units.
@@ -8838,7 +8841,7 @@ class SnapshotTaker:
         models = self.models
         sizes = [model.size_bytes for model in models]
         snapshot = Snapshot(
-            Words.first_few(names_of(models)),
+            first_few(names_of(models)),
             self.findings.report.version,
             bases=unique(map(ResultKind.of, self.graphs)),
             chips=unique(model.machine.name for model in models),
@@ -8899,7 +8902,7 @@ class SnapshotTaker:
 
     def _warnings(self) -> list[str]:
         """A rare suspect that is listed only for --show_ops is minor, so that a flag for display changes nothing."""
-        names = [note.name for note in self.notes if note.advice in WARNINGS and note.importance > Importance.MINOR]
+        names = [note.name for note in self.notes if note.advice in WARNINGS and note.importance > MINOR]
         chips = {op.needs_chip for op in self.ops}
         return unique(names + [chip.advice.name for chip in CHIPS if chip.name in chips])
 
@@ -8912,10 +8915,10 @@ class SnapshotTaker:
         for method in self.methods:
             recorded = flatten(measurement.timings for measurement in method.measurements)
             inputs = flatten(measurement.timed_inputs.values() for measurement in method.measurements[:1])
-            shapes = "".join(map(Words.dims, inputs))  # In the name, so that times at other shapes are not compared.
+            shapes = "".join(map(shape_text, inputs))  # In the name, so that times at other shapes are not compared.
             for timing in compared.get(method, recorded):
                 if timing.ms:
-                    yield Words.spaced(method.shown_name, shapes, timing.compute_units.upper()), timing.ms
+                    yield spaced(method.shown_name, shapes, timing.compute_units.upper()), timing.ms
 
 
 class ModelDiff:
@@ -8970,9 +8973,9 @@ class ModelDiff:
             return
         count_flops_alike = (Coverage.SIZES in before.unchecked) == (Coverage.SIZES in after.unchecked)
         if self.is_like_for_like and (count_flops_alike or after.is_plan):
-            self.shares = (Words.percent(before.share), Words.percent(after.share))
+            self.shares = (percent(before.share), percent(after.share))
         if after.share < before.share - self.TOLERANCE:
-            self.fall = f"The ANE's share fell from {Words.percent(before.share)} to {Words.percent(after.share)}"
+            self.fall = f"The ANE's share fell from {percent(before.share)} to {percent(after.share)}"
 
     def new_faults(self) -> Iterator[str]:
         """What fails a function or a model even if it is new."""
@@ -8981,7 +8984,7 @@ class ModelDiff:
         if self.after.has_wrong_outputs and self.before.has_wrong_outputs is False:
             yield "The outputs now have a fault under some compute units."
         if self.new:
-            yield f"There is a new cause: {Words.quoted(self.new)}."
+            yield f"There is a new cause: {quoted_listing(self.new)}."
 
     def regressions(self) -> Iterator[str]:
         """What is known to be worse."""
@@ -9010,7 +9013,7 @@ class ModelDiff:
         after = self.after
         if self.out_of_sight:
             yield (
-                f"The baseline has the cause {Words.quoted(self.out_of_sight)}, which may now lie in what was not"
+                f"The baseline has the cause {quoted_listing(self.out_of_sight)}, which may now lie in what was not"
                 " checked. Make that part checkable, or save a new baseline."
             )
         are_other_plans = before.is_plan and after.is_plan and not self.is_like_for_like
@@ -9049,7 +9052,7 @@ class ModelDiff:
         old_count = self.before.cause_ops.get(name)
         new_count = self.after.cause_ops[name]
         if old_count and old_count != new_count:
-            return f"{name}, now in {Words.count(new_count, 'op')} (it was {old_count:,})"
+            return f"{name}, now in {plural(new_count, 'op')} (it was {old_count:,})"
         return name
 
     def figures(self) -> Iterator[tuple[str, str, str]]:
@@ -9067,10 +9070,10 @@ class ModelDiff:
         if before.outside_steps != after.outside_steps:
             yield "Steps outside Core ML", f"{before.outside_steps:,}", f"{after.outside_steps:,}"
         if before.size_bytes and after.size_bytes:
-            yield "Size", Words.size(before.size_bytes), Words.size(after.size_bytes)
+            yield "Size", size_text(before.size_bytes), size_text(after.size_bytes)
         for name, ms in after.times_ms.items():
             if name in before.times_ms and before.chips == after.chips and all(after.chips):
-                yield f"Time of {name}", f"{Words.digits(before.times_ms[name])} ms", f"{Words.digits(ms)} ms"
+                yield f"Time of {name}", f"{three_digits(before.times_ms[name])} ms", f"{three_digits(ms)} ms"
 
     def caveats(self) -> Iterator[str]:
         if not self.is_like_for_like:
@@ -9081,9 +9084,9 @@ class ModelDiff:
         if not self.compares_causes:
             yield "We did not compare the causes, since one of the two results can't show them."
         if self.dropped:
-            yield f"This report does not have the baseline's function {Words.listed(sorted(self.dropped))}."
+            yield f"This report does not have the baseline's function {listing(sorted(self.dropped))}."
         if len(self.after.methods) > len(self.before.methods) and self.added:
-            yield f"The baseline does not have the function {Words.listed(sorted(self.added))}."
+            yield f"The baseline does not have the function {listing(sorted(self.added))}."
         if self.before.version != self.after.version:
             yield f"Version {self.before.version} saved the baseline, and its rules differ. Save the baseline again."
 
@@ -9127,9 +9130,9 @@ class ReportDiff:
     def caveats(self) -> list[str]:
         caveats = unique(flatten(pair.caveats() for pair in self.pairs))
         if self.came:
-            caveats.append(f"The baseline does not have {Words.first_few(self.came, 8)}.")
+            caveats.append(f"The baseline does not have {first_few(self.came, 8)}.")
         if self.went:
-            caveats.append(f"This report does not have the baseline's {Words.first_few(self.went, 8)}.")
+            caveats.append(f"This report does not have the baseline's {first_few(self.went, 8)}.")
         return caveats
 
     def lines(self) -> list[str]:
@@ -9159,8 +9162,8 @@ class BlindSpots:
     FLOPS_SINCE: ClassVar = {"einsum": (0, 3), "while_loop": (0, 4)}
 
     def __init__(self, earlier: Findings, before: list[Graph], after: list[Graph]) -> None:
-        self.version = Words.version(earlier.report.version)
-        self.is_older = self.version < Words.version(__version__)[:2]
+        self.version = version_numbers(earlier.report.version)
+        self.is_older = self.version < version_numbers(__version__)[:2]
         self.names = set(names_of(earlier.causes_of(before)))
         ops = Tally.of(before)
         self.off_ane = {(op.type, op.output) for op in ops.off_ane}
@@ -9177,7 +9180,7 @@ class BlindSpots:
             return finding.advice is LARGEST_SHAPE and bool(self.sizes)
         ops = finding.ops
         is_renamed = finding.name not in self.names and all((op.type, op.output) in self.off_ane for op in ops)
-        is_new_rule = any(self.version < Words.version(finding.graph.figures_of(op).get("since")) for op in ops)
+        is_new_rule = any(self.version < version_numbers(finding.graph.figures_of(op).get("since")) for op in ops)
         # The file itself shows an axis that is too long whatever the input.
         needs_inference = any(max(filter(None, op.shape or ()), default=0) <= MAX_AXIS for op in ops)
         is_inferred = finding.advice in SIZE_RULES and needs_inference
@@ -9232,7 +9235,7 @@ class RegressionCheck:
 
     def _judge_new(self, old: list[MethodResult], new: list[MethodResult], is_model: bool) -> None:
         """A few light ops in another model are no precedent for a cause that holds a new model's work."""
-        taker = SnapshotTaker(self.findings, new, lambda finding: finding.importance > Importance.MINOR)
+        taker = SnapshotTaker(self.findings, new, lambda finding: finding.importance > MINOR)
         heavy = {cause.name for cause in taker.causes if is_model and cause.work >= LEAST_SHARE}
 
         def is_precedent(finding: Finding) -> bool:
@@ -9243,13 +9246,13 @@ class RegressionCheck:
     def _judge(self, old: list[MethodResult], new: list[MethodResult]) -> None:
         graphs = flatten(method.graphs for method in new)
         blind = BlindSpots(self.earlier, flatten(method.graphs for method in old), graphs)
-        taker = SnapshotTaker(self.findings, new, lambda one: one.importance > Importance.MINOR and not blind.hide(one))
+        taker = SnapshotTaker(self.findings, new, lambda one: one.importance > MINOR and not blind.hide(one))
         ignored = set(names_of(self.findings.causes_of(graphs))) - set(names_of(taker.causes))
         cutting = {cause.name for cause in taker.causes if cause.cuts}
 
         def counted_before(finding: Finding) -> bool:
             """What is left out now is left out there too. A minor cause that has moved onto the main path is new."""
-            was_minor = finding.importance is Importance.MINOR and finding.graphs[0].internal.is_traced
+            was_minor = finding.importance is MINOR and finding.graphs[0].internal.is_traced
             return finding.name not in ignored and not (was_minor and finding.name in cutting)
 
         before = SnapshotTaker(self.earlier, old, counted_before).take()
@@ -9259,8 +9262,8 @@ class RegressionCheck:
 
     def _tell(self, methods: list[MethodResult], texts: Iterable[str]) -> None:
         is_everything = methods == self.findings.report.methods
-        where = "" if is_everything else Words.first_few(method.label for method in methods)
-        self.regressions += [Words.join(": ", where, text) for text in texts]
+        where = "" if is_everything else first_few(method.label for method in methods)
+        self.regressions += [join_given(": ", where, text) for text in texts]
 
     @property
     def can_compare(self) -> bool:
@@ -9270,7 +9273,7 @@ class RegressionCheck:
     def doubts(self) -> Iterator[str]:
         for change in self.models:
             where = change.after.name if len(self.models) > 1 else ""
-            yield from (Words.join(": ", where, text) for text in change.doubts())
+            yield from (join_given(": ", where, text) for text in change.doubts())
 
 
 @dataclass
@@ -9307,14 +9310,14 @@ class Gates:
         text = f"In {model.name}, by {whose}, {text}"
         unchecked = Unchecked.names(verdict.unchecked + self.findings.skipped)
         if 100 * share < minimum - 1e-9:
-            return GateResult(flag, "not met", Words.spaced(text, unchecked))
+            return GateResult(flag, "not met", spaced(text, unchecked))
         if any(graph.compile_failure for graph in model.graphs):
             detail = f"Core ML reported a failure of the ANE on {model.name}, so its plan can't be relied on."
-            return GateResult(flag, "not met", Words.spaced(detail, unchecked))
+            return GateResult(flag, "not met", spaced(detail, unchecked))
         if doubts := [gap.text for gap in verdict.unchecked if gap.effect is GateEffect.DOUBT]:
             remedy = f"Make that part of {model.name} checkable, or gate with --no_regression instead."
             return GateResult(flag, "can't judge", " ".join([*doubts, remedy]))
-        return GateResult(flag, "met", Words.spaced(text, *self._reservations(model), unchecked))
+        return GateResult(flag, "met", spaced(text, *self._reservations(model), unchecked))
 
     def _obstacle(self, verdict: ModelVerdict) -> str | None:
         model = verdict.model
@@ -9333,12 +9336,12 @@ class Gates:
             return None
         on_ane = sum(len(AneShare.ops(graph)) for graph in model.graphs)
         total = len(every) + len(model.outside)
-        text = f"{on_ane:,} of {Words.count(total, 'op')} ({Words.percent(on_ane / total)}) {runs} on the ANE."
+        text = f"{on_ane:,} of {plural(total, 'op')} ({percent(on_ane / total)}) {runs} on the ANE."
         if every.normal or model.outside:
             text += " This gate also counts normal CPU ops, and steps outside Core ML."
         compute = AneShare.of(model.graphs)
         if compute is not None and compute < 0.5 <= on_ane / total:
-            text += f" They are only {Words.percent(compute)} of the work, which --min_ane_compute would judge."
+            text += f" They are only {percent(compute)} of the work, which --min_ane_compute would judge."
         return on_ane / total, text
 
     @staticmethod
@@ -9346,7 +9349,7 @@ class Gates:
         share = AneShare.of(model.graphs)
         if share is None:
             return None
-        amount = Words.percent(share) if share else "none"
+        amount = percent(share) if share else "none"
         work = "FLOPs"
         if not model.unplanned:
             work = "estimated cost" if Tally.of(model.graphs).cost else "FLOPs (the plan has no costs)"
@@ -9384,20 +9387,20 @@ class Gates:
                 "One of the two results shows neither causes nor a share, so we can't compare them. Each needs a plan"
                 " that allows the ANE, or a static check of an ML program."
             )
-            return GateResult(flag, "can't judge", Words.spaced(detail, unchecked), True)
+            return GateResult(flag, "can't judge", spaced(detail, unchecked), True)
         if check.regressions:
-            return GateResult(flag, "not met", Words.spaced(*check.regressions, *context))
+            return GateResult(flag, "not met", spaced(*check.regressions, *context))
         if doubts := list(check.doubts()):
-            return GateResult(flag, "can't judge", Words.spaced(*doubts, *context))
+            return GateResult(flag, "can't judge", spaced(*doubts, *context))
         found = f"nothing worse than in {changes.baseline.name}."
         if news := unique(flatten(change.new + change.new_warnings for change in check.models)):
             found = (
-                f"{Words.quoted(news)}, which {changes.baseline.name} does not show. But this gate counts no minor"
+                f"{quoted_listing(news)}, which {changes.baseline.name} does not show. But this gate counts no minor"
                 " cause, no warning, and nothing that the baseline's version could not see."
             )
         detail = f"By {changes.whole.after.kind_text}, we found {found}"
         reservations = flatten(self._reservations(model) for model in self.findings.models)
-        return GateResult(flag, "met", Words.spaced(detail, *unique(reservations), *context))
+        return GateResult(flag, "met", spaced(detail, *unique(reservations), *context))
 
 
 class Conclusions(NamedTuple):
@@ -9426,18 +9429,22 @@ TOP_WORDS = 240  # Of the answer and the findings together, so that a static pas
 # -- What a page is made of
 
 
-class Lines(NamedTuple):
-    """Sentences, one to a line. In Markdown, verbatim ones are a code block and the others a list or a paragraph."""
-
-    rows: list[str]
-    verbatim: bool = False
+Lines = list[str]  # Sentences, one to a line. In Markdown, one is a paragraph and several are a list.
 
 
-class Table(NamedTuple):
+class Verbatim(Lines):
+    """Lines that are shown as they are, in a code block."""
+
+
+@dataclass
+class Table:
     """Rows of cells, each cell under the title of its column. A cell may be None, or left out."""
 
     rows: Sequence[Mapping[str, str | None]]
     top: int | None = None  # Text shows only so many rows.
+
+    def __bool__(self) -> bool:
+        return bool(self.rows)
 
     def columns(self, limit: int | None) -> Iterator[tuple[bool, list[str]]]:
         """Each column that is not empty: whether it has numbers, and its title and first cells."""
@@ -9447,11 +9454,7 @@ class Table(NamedTuple):
                 yield any(re.fullmatch(r"[<>]?[\d,.]+[%x]?", cell) for cell in cells), [title, *cells[:limit]]
 
 
-class Entries(NamedTuple):
-    """Numbered findings. Each has a title, and lines such as "Why" and "Fix" by their labels."""
-
-    rows: list[tuple[str, dict[str, str]]]
-    first_number: int = 1
+Entries = dict[int, tuple[str, dict[str, str]]]  # Findings by number: a title, and lines such as "Why" by their labels.
 
 
 Block = Lines | Table | Entries
@@ -9464,10 +9467,6 @@ class Section(NamedTuple):
     blocks: Sequence[Block]
     folded: bool = False  # In Markdown.
     flush: bool = False  # In text, it has no heading and no indent.
-
-    @property
-    def content(self) -> list[Block]:
-        return [block for block in self.blocks if block.rows]
 
 
 # -- From the findings to sections
@@ -9483,7 +9482,7 @@ class OpsView:
         for graph in graphs:
             if rows := [row and f"  {row}" for row in cls._device_lines(graph, show_non_ane)]:
                 lines += ["", f"=== {graph.label} ===", *rows]
-        return Section("Devices", [Lines(lines[1:], verbatim=True)], folded=len(graphs) > 1, flush=True)
+        return Section("Devices", [Verbatim(lines[1:])], folded=len(graphs) > 1, flush=True)
 
     @staticmethod
     def _device_lines(graph: Graph, show_non_ane: bool) -> Iterator[str]:
@@ -9514,7 +9513,7 @@ class OpsView:
                 "Tensor": op.tensor,
                 "Device": op.device or ("-" if graph.is_planned else None),
                 "Forecast": op.forecast,
-                "Cost": None if op.cost is None else Words.percent(op.cost),
+                "Cost": None if op.cost is None else percent(op.cost),
                 "Needs chip": op.needs_chip,
                 "Module": op.module,
                 "Why it can't run on the ANE": reason,
@@ -9537,7 +9536,7 @@ class ModelView:
         model = self.model
         yield from (gap.text for gap in self.verdict.unchecked)
         for reason, graphs in group_by(model.graphs, lambda graph: graph.no_plan).items():
-            where = Words.labels(graph.short_label for graph in graphs)
+            where = first_labels(graph.short_label for graph in graphs)
             if reason:
                 yield f"No plan for {where}: {reason}" if len(model.graphs) > 1 else f"No plan: {reason}"
         if self.shows_route:
@@ -9545,14 +9544,14 @@ class ModelView:
         if self.show_ops or not model.graphs:
             yield from self._per_method(self._steps)
         if names := unique(flatten(graph.extracted for graph in model.graphs)):
-            yield f"--extract kept {Words.first_few(names, 4)}."
+            yield f"--extract kept {first_few(names, 4)}."
 
     def _per_method(self, tell: Callable[[MethodResult], str]) -> Iterator[str]:
         """Say once what several methods share, and name them unless it is all of them."""
         methods = [method for method in self.model.methods if method.graphs or method.steps]
         groups = {text: alike for text, alike in group_by(methods, tell).items() if text}
         for text, alike in list(groups.items())[: None if self.show_ops else TOP_METHODS]:
-            yield text if len(methods) == 1 else f"In {Words.first_few(names_of(alike))}: {text}"
+            yield text if len(methods) == 1 else f"In {first_few(names_of(alike))}: {text}"
 
     def _route(self, method: MethodResult) -> str:
         graphs = [graph for graph in method.graphs if graph.ops]
@@ -9560,8 +9559,8 @@ class ModelView:
             return self._switches(graphs)
         if all(graph in self.forecasts for graph in graphs):
             every = Tally.of(graphs)
-            on_ane = f"{len(every.forecast_on('ANE')):,} of {Words.count(len(every), 'op')}"
-            return Words.spaced(f"Our forecast for an M4 Mac puts {on_ane} on the ANE.", self._switches(graphs))
+            on_ane = f"{len(every.forecast_on('ANE')):,} of {plural(len(every), 'op')}"
+            return spaced(f"Our forecast for an M4 Mac puts {on_ane} on the ANE.", self._switches(graphs))
         why_not = "We make no forecast where a shape is flexible, a loop runs, or the settings rule out the ANE."
         return why_not if self.show_ops else ""
 
@@ -9569,7 +9568,7 @@ class ModelView:
         count = sum(graph.ops.switches for graph in graphs)
         if not count:
             return ""
-        text = f"That makes {Words.count(count, 'switch')} between devices"
+        text = f"That makes {plural(count, 'switch')} between devices"
         stretches = Tally.of(graphs).stretches
         if not self.show_ops and (len(graphs) > 1 or len(stretches) > TOP_STRETCHES):
             return f"{text}."
@@ -9579,7 +9578,7 @@ class ModelView:
     def _steps(method: MethodResult) -> str:
         """A method that is a single partition reads like a package."""
         names = [(step.graph and step.graph.part) or step.name for step in method.steps]
-        return f"Its steps are: {Words.first_few(names, 100, ' > ')}" if len(names) > 1 or method.outside else ""
+        return f"Its steps are: {first_few(names, 100, ' > ')}" if len(names) > 1 or method.outside else ""
 
     def type_table(self) -> Table:
         """The op types by device: the heavy ones first, then those that are off the ANE."""
@@ -9592,7 +9591,7 @@ class ModelView:
             is_heavy = (share or 0) >= verdict.NOTABLE_SHARE
             is_off = bool(ops.without_normal.off_ane)
             row = {"Op type": name} | {title: f"{len(part):,}" for title, part in self._counts(ops, every).items()}
-            row["Estimated cost" if has_costs else "FLOPs"] = "" if share is None else Words.percent(share)
+            row["Estimated cost" if has_costs else "FLOPs"] = "" if share is None else percent(share)
             ranked.append(((is_heavy, is_heavy or is_off, share or 0, len(ops)), row))
         ranked.sort(key=lambda item: item[0], reverse=True)
         return Table([row for _, row in ranked], None if self.show_ops else TOP_ROWS)
@@ -9620,7 +9619,7 @@ class ModelView:
             "Ops": f"{len(every):,}",
             "On ANE": f"{len(ops.on('ANE')):,}" if is_placed else "",
             "Can't run on ANE": f"{len(ops.refused):,}" if ops.judged else "",
-            "Needs attention": Words.first_few(names_of(verdict.attention), 2),
+            "Needs attention": first_few(names_of(verdict.attention), 2),
             "Not checked": ", ".join(names_of(verdict.unchecked)),
         }
 
@@ -9634,6 +9633,9 @@ class FindingsView:
         self.fixes: dict[str, int] = {}  # For each fix, the number of the first finding that has it.
         self.entries = [self._entry(finding, number) for number, finding in enumerate(findings.listed, 1)]
         self.shown_count = self._shown_count(lines_above)
+        numbered = list(enumerate(self.entries, 1))
+        self.shown = dict(numbered[: self.shown_count])
+        self.folded = dict(numbered[self.shown_count :])
 
     def _shown_count(self, lines_above: list[str]) -> int:
         """How many are printed in full: the first that needs attention, and the others as far as there is room."""
@@ -9650,25 +9652,19 @@ class FindingsView:
             count += 1
         return count
 
-    def shown(self) -> Section:
-        return Section("Findings", [Entries(self.entries[: self.shown_count])])
-
-    def folded(self) -> Section:
-        return Section("More findings", [Entries(self.entries[self.shown_count :], self.shown_count + 1)], folded=True)
-
     def briefs(self) -> Iterator[str]:
         """A sentence for each possible finding, and one for all the others that are folded away."""
         for finding in self.findings.possible:
-            yield Words.spaced(finding.brief, self._in(finding) if len(self.report.models) > 1 else "")
+            yield spaced(finding.brief, self._in(finding) if len(self.report.models) > 1 else "")
         sentences = []
         if further := self.findings.attention[self.shown_count :]:
             sentences.append(
-                f"For lack of room, we don't show the fix for {Words.quoted(one.name for one in further)}."
+                f"For lack of room, we don't show the fix for {quoted_listing(one.name for one in further)}."
             )
-        if minor := len(Importance.MINOR.pick(self.findings.listed)):
-            sentences.append(f"We also made {Words.count(minor, 'minor finding')}.")
+        if minor := len(MINOR.pick(self.findings.listed)):
+            sentences.append(f"We also made {plural(minor, 'minor finding')}.")
         options = self.findings.options
-        if self.entries[self.shown_count :] and options.format == "text" and not options.show_ops:
+        if self.folded and options.format == "text" and not options.show_ops:
             sentences.append("Add --show_ops to see every finding in full.")
         if sentences:
             yield " ".join(sentences)
@@ -9682,12 +9678,12 @@ class FindingsView:
         first = self.fixes.setdefault(finding.fix, number)
         fix = finding.fix if first == number or not finding.fix else f"The same as for {first}."
         if isinstance(finding, Note):
-            where = Words.spaced(finding.detail, self._in(finding))
+            where = spaced(finding.detail, self._in(finding))
             return finding.advice.title, {"Where": where, "Why": finding.advice.why, "Fix": fix}
         if finding.kind == "excluded":
             return finding.headline, {"Where": self._in(finding), "Why": finding.advice.why, "Fix": fix}
         if risks := finding.risks:
-            fix = f"First see the findings on what fp16 would bring: {Words.quoted(one.name for one in risks)}. {fix}"
+            fix = f"First see the findings on what fp16 would bring: {quoted_listing(one.name for one in risks)}. {fix}"
         if finding.advice is COMPILE_FAILED and any(note.advice in ALL_SUSPECTS for note in self.findings.notes):
             fix = f"First try the other findings' fixes, and go on only if they fail. {fix}"
         details = {"Where": self._where(finding), "Why": self._why(finding), "Gain": self._gain(finding), "Fix": fix}
@@ -9703,7 +9699,7 @@ class FindingsView:
             numbers = [str(number) for number in sorted(map(cause.graph.number, others))]
             if more := len(own) - 1 - len(others):
                 numbers.append(f"{more:,} more")
-            text += f"; also {Words.agree(len(numbers), 'op', 'ops')} {Words.listed(numbers)}"
+            text += f"; also {agree(len(numbers), 'op', 'ops')} {listing(numbers)}"
         if graph := self.report.where([cause.graph]):
             text = f"In {graph}: {text}"
         if len(cause.graphs) > 1:
@@ -9711,27 +9707,27 @@ class FindingsView:
         return f"{text}."
 
     def _why(self, cause: Cause) -> str:
-        sentences = [Words.sentence(f"Core ML says: {message}") for message in cause.messages[:2]]
+        sentences = [as_sentence(f"Core ML says: {message}") for message in cause.messages[:2]]
         example = cause.costliest[0]
         detail = example.detail if example.rule == cause.name else None
         if detail or not example.core_ml_message:
-            sentences.append(Words.sentence(detail or cause.advice.why))
+            sentences.append(as_sentence(detail or cause.advice.why))
         if cause.advice in SIZE_RULES and cause.graph.flexible_inputs:
             sentences.append(f"That is at the default shape, {cause.graph.default_shapes}.")
         guess = "Core ML itself gave no reason." if cause.is_guess else None
-        return Words.spaced(*sentences, self._origin(cause), guess)
+        return spaced(*sentences, self._origin(cause), guess)
 
     @staticmethod
     def _origin(cause: Cause) -> str | None:
-        inputs = Words.first_few(cause.depends_on)
+        inputs = first_few(cause.depends_on)
         if cause.origin == FROM_CONSTANTS:
             return "Its result depends on no input."
         if cause.origin == FROM_SHAPE:
             flexible = cause.graph.flexible_inputs
             culprits = [feature for feature in flexible if feature.name in cause.depends_on] or flexible
-            return f"The model takes {Words.first_few([one.signature for one in culprits])}." if culprits else None
+            return f"The model takes {first_few([one.signature for one in culprits])}." if culprits else None
         if cause.origin == FROM_INPUT:
-            return f"It comes from the {Words.agree(len(cause.depends_on), 'input', 'inputs')} {inputs}."
+            return f"It comes from the {agree(len(cause.depends_on), 'input', 'inputs')} {inputs}."
         if cause.origin == FROM_FLOATS:
             return f"The integers are made from floats that depend on {inputs}."
         if cause.origin == "while_loop":
@@ -9745,7 +9741,7 @@ class FindingsView:
         if cause.remedy.fix and cause.remedy.fix.keeps_op:
             return ""
         if cause.route_ms:
-            before, after = map(Words.digits, cause.route_ms)
+            before, after = map(three_digits, cause.route_ms)
             return f"By Core ML's estimates, fixing it takes a prediction from {before} to {after} ms."
         if (cause.forecast_moved or 0) > cause.op_count:
             return f"By our forecast, fixing it moves {cause.forecast_moved:,} ops to the ANE."
@@ -9771,63 +9767,61 @@ class MeasurementsView:
     def sections(self) -> Iterator[Section]:
         title = "Compute Unit Comparison" if self.findings.comparisons else "Xcode's times"
         whole = [measurement for measurement in self.report.measurements if measurement not in self.summed]
-        yield Section(title, [*self._timings(whole), *self._sums(), Lines(list(self._remarks()))])
+        yield Section(title, [*self._timings(whole), *self._sums(), list(self._remarks())])
         yield Section("Power Check", list(self._power()))
-        yield Section(None, [Lines([f"Warning: {text}" for text in self.findings.warnings])])
+        yield Section(None, [[f"Warning: {text}" for text in self.findings.warnings]])
         if trace := self.report.trace:
             opening = f"It was recorded with {trace.template}. Open it in Instruments: `open {shlex.quote(trace.path)}`"
-            yield Section("Trace", [Lines([TRACE_WARNING, opening, *self.TRACE_HINTS])])
+            yield Section("Trace", [[TRACE_WARNING, opening, *self.TRACE_HINTS]])
 
     def partitions(self) -> Section:
         return Section("The times of each partition", list(self._timings(self.summed)), folded=True)
 
     @staticmethod
     def _inputs(measurement: Measurement) -> str:
-        inputs = [name + Words.dims(shape) if shape else name for name, shape in measurement.timed_inputs.items()]
-        return Words.first_few(inputs, 8) or "no inputs"
+        inputs = [name + shape_text(shape) if shape else name for name, shape in measurement.timed_inputs.items()]
+        return first_few(inputs, 8) or "no inputs"
 
     def _power(self) -> Iterator[Block]:
         for measurement in self.report.measurements:
             if power := measurement.power:
-                yield Lines(
-                    [f"{measurement.label}, under {power.compute_units.upper()} with {self._inputs(measurement)}"]
-                )
+                yield [f"{measurement.label}, under {power.compute_units.upper()} with {self._inputs(measurement)}"]
                 rows = []
                 for state, readings in {"Idle": power.idle_mw, "Predicting": power.busy_mw}.items():
                     if readings:
                         cells = {f"{device} mW": f"{readings[device]:,.0f}" for device in DEVICES if device in readings}
                         rows.append({"Whole Mac": state, **cells})
                 yield Table(rows)
-                yield Lines([self.findings.power[measurement].text])
+                yield [self.findings.power[measurement].text]
 
     def _timings(self, measurements: list[Measurement]) -> Iterator[Block]:
         for measurement in measurements:
             if measurement.timings:
-                yield Lines([self._caption(measurement)])
+                yield [self._caption(measurement)]
                 yield self._timing_table(measurement.timings)
 
     def _sums(self) -> Iterator[Block]:
         for comparison in self.findings.comparisons:
             if comparison.is_sum:
-                yield Lines([f"{comparison.method.label}, as the sum of its Core ML partitions:"])
+                yield [f"{comparison.method.label}, as the sum of its Core ML partitions:"]
                 yield self._timing_table(comparison.timings)
         if any(comparison.method.outside for comparison in self.findings.comparisons):
-            yield Lines(["The steps outside Core ML are not timed, so the app will take longer."])
+            yield ["The steps outside Core ML are not timed, so the app will take longer."]
 
     def _caption(self, measurement: Measurement) -> str:
         method = measurement.graphs[0].method
         label = f"{method.label}, the whole pipeline" if method.is_pipeline else measurement.label
         first = measurement.timings[0]
         if first.is_xcodes:
-            caption = f"Xcode timed {label} in {Words.count(len(first.runs_ms), 'run')}."
+            caption = f"Xcode timed {label} in {plural(len(first.runs_ms), 'run')}."
             if first.loads_ms:
-                caption += f" The median load took {Words.digits(median(first.loads_ms))} ms."
+                caption += f" The median load took {three_digits(median(first.loads_ms))} ms."
             return caption
         caption = f"{label}, timed with {self._inputs(measurement)}"
         if runs := max(len(timing.runs_ms) for timing in measurement.timings):
             by_wall = any(timing.clock == "wall" for timing in measurement.timings)
             clock = "the wall clock" if by_wall else "Core ML's clock"
-            caption += f" in {Words.count(runs, 'run')} each, by {clock}"
+            caption += f" in {plural(runs, 'run')} each, by {clock}"
         if any(timing.outputs for timing in measurement.timings):
             caption += ", on made-up values" if measurement.made_up_inputs else ", on your values from --inputs"
         return f"{caption}:"
@@ -9839,7 +9833,7 @@ class MeasurementsView:
         for timing in timings:
             times = {"Median": timing.median_ms, "Min": timing.min_ms, "Max": timing.max_ms, "Load": timing.load_ms}
             row = {"Compute units": timing.compute_units.upper()}
-            row |= {f"{name} ms": "" if ms is None else Words.digits(ms) for name, ms in times.items()}
+            row |= {f"{name} ms": "" if ms is None else three_digits(ms) for name, ms in times.items()}
             row["Relative"] = f"{timing.ms / best:.2f}x" if timing.ms else ""
             rows.append(row | {"Output error": cls._outputs(timing), "Failed because": timing.error})
         return Table(rows)
@@ -9879,7 +9873,7 @@ class AboutView:
     def machine_lines(cls, report: Report) -> Iterator[str]:
         users = group_by(report.models or [ModelResult("", machine=report.machine)], cls._machine)
         for text, models in users.items():
-            whose = f" of {Words.first_few(names_of(models))}" if len(users) > 1 else ""
+            whose = f" of {first_few(names_of(models))}" if len(users) > 1 else ""
             yield f"Machine{whose}: {text}; {PROGRAM} {report.version}"
 
     @staticmethod
@@ -9889,15 +9883,15 @@ class AboutView:
         if machine.memory_bytes:
             hardware.append(f"{machine.memory_bytes / 2**30:.0f} GB")
         if machine.macos:
-            hardware.append(Words.spaced(f"macOS {machine.macos}", machine.build and f"({machine.build})"))
+            hardware.append(spaced(f"macOS {machine.macos}", machine.build and f"({machine.build})"))
         else:
             hardware.append(machine.system)
         flags = {"virtual machine": machine.virtual, "Rosetta": machine.rosetta, "no ANE": machine.lacks_ane}
         hardware += [flag for flag, holds in flags.items() if holds]
         units = first_of(filter(None, (graph.compute_units for graph in model.graphs)))
-        return Words.join(
+        return join_given(
             "; ",
-            Words.join(", ", *hardware) or "not recorded",
+            join_given(", ", *hardware) or "not recorded",
             units and f"planned for {units}",
             machine.coremltools and f"coremltools {machine.coremltools}",
         )
@@ -9907,17 +9901,17 @@ class AboutView:
         for model in report.models:
             if facts := unique(filter(None, cls._facts(model))):
                 title = "Model" if len(report.models) == 1 else model.name
-                yield f"{title}: {Words.first_few(facts, 10, '; ')}"
+                yield f"{title}: {first_few(facts, 10, '; ')}"
 
     @staticmethod
     def _facts(model: ModelResult) -> Iterator[str | None]:
         if model.size_bytes is not None:
-            yield Words.size(model.size_bytes)
+            yield size_text(model.size_bytes)
         if weights := unique(flatten(graph.weights for graph in model.graphs)):
-            yield f"weights {Words.first_few(weights, separator=' + ')}"
+            yield f"weights {first_few(weights, separator=' + ')}"
         for graph in model.graphs:
             yield graph.opset and f"opset {graph.opset}"
-            if converter := Words.join(", ", *graph.converter, graph.export_route):
+            if converter := join_given(", ", *graph.converter, graph.export_route):
                 yield f"converted with {converter}"
             yield graph.app_compute_units and f"compute_units={graph.app_compute_units}"
 
@@ -9934,15 +9928,15 @@ class AboutView:
             }
             for title, texts in groups.items():
                 if texts:
-                    yield f"{title}{whose}: {Words.first_few([f'`{text}`' for text in texts], 6)}"
+                    yield f"{title}{whose}: {first_few([f'`{text}`' for text in texts], 6)}"
 
     @classmethod
     def section(cls, report: Report) -> Section:
         lines = [*cls.model_lines(report), *cls.interface_lines(report)]
         if report.machine.python:
             lines.append(f"Python {report.machine.python}")
-        command = Lines([report.command] if report.command else [], verbatim=True)
-        return Section("Model and command", [Lines(lines), command], folded=True)
+        command = Verbatim([report.command] if report.command else [])
+        return Section("Model and command", [lines, command], folded=True)
 
 
 class Page:
@@ -9970,24 +9964,26 @@ class Page:
         if devices_lead:
             yield devices
         yield Section(self.report.title if self.is_text and not devices_lead else None, self._answer())
-        yield Section("Gates", [Lines([gate.text for gate in self.gates])])
+        yield Section("Gates", [[gate.text for gate in self.gates]])
         if self.changes:
             title = f"Changes since {self.changes.baseline.name}, in {self.changes.whole.after.kind_text}"
-            yield Section(title, [Lines(self.changes.lines())])
-        yield self.found.shown()
-        yield Section("Not done", [Lines(self.report.errors)])
+            yield Section(title, [self.changes.lines()])
+        yield Section("Findings", [self.found.shown])
+        yield Section("Not done", [self.report.errors])
         yield from self._tables()
         if not devices_lead:
             yield devices
         measurements = MeasurementsView(self.findings)
         yield from measurements.sections()
         if self.is_long:
-            yield from (measurements.partitions(), self.found.folded(), AboutView.section(self.report))
+            yield measurements.partitions()
+            yield Section("More findings", [self.found.folded], folded=True)
+            yield AboutView.section(self.report)
         closing = [] if self.is_long else list(AboutView.model_lines(self.report))
         closing += AboutView.machine_lines(self.report)
         if steps := " ".join(self.findings.next_steps()):
             closing.append(f"Next: {steps}")
-        yield Section(None, [Lines(closing)], flush=True)
+        yield Section(None, [closing], flush=True)
         if self.options.show_ops:  # These come last, since they are what is cut to fit a comment.
             yield from map(OpsView.every_op, graphs)
 
@@ -9996,8 +9992,8 @@ class Page:
         wording = {"not met": "The gate {} is not met.", "can't judge": "The gate {} can't judge."}
         gates = unique(wording[gate.outcome].format(gate.flag) for gate in self.gates if gate.outcome != "met")
         paragraphs = list(filter(None, [" ".join([*gates, *findings.measured()]), findings.placement_verdict]))
-        blocks: list[Block] = [Lines([text if place else f"Verdict: {text}"]) for place, text in enumerate(paragraphs)]
-        return [*blocks, Lines([*self.caveats, *self.found.briefs(), *findings.incomplete_files()])]
+        blocks: list[Block] = [[text if place else f"Verdict: {text}"] for place, text in enumerate(paragraphs)]
+        return [*blocks, [*self.caveats, *self.found.briefs(), *findings.incomplete_files()]]
 
     def _tables(self) -> Iterator[Section]:
         if len(self.models) == 1:
@@ -10007,7 +10003,7 @@ class Page:
         yield Section("Summary", [Table([view.summary_row() for view in self.models])])
         for view in self.models:
             tables = [view.type_table()] if self.options.show_ops else []
-            yield Section(view.model.name, [Lines([view.verdict.text, *view.details()]), *tables], folded=True)
+            yield Section(view.model.name, [[view.verdict.text, *view.details()], *tables], folded=True)
 
 
 # -- Writers
@@ -10015,7 +10011,7 @@ class Page:
 
 def visible(text: str, limit: int = 2_000) -> str:
     """The text with its control characters spelt out, and cut to a length that a reader can take."""
-    text = Words.printable(text[: limit + 1])
+    text = printable(text[: limit + 1])
     if len(text) <= limit:
         return text
     return text[: limit - 3] + "..."
@@ -10037,35 +10033,33 @@ class TextWriter:
     @classmethod
     def _paragraphs(cls, section: Section) -> list[str]:
         indent = "" if section.flush else "  "
-        paragraphs = ["".join(f"{indent}{line}\n" for line in cls._block(block)) for block in section.content]
+        paragraphs = ["".join(f"{indent}{line}\n" for line in cls._block(block)) for block in section.blocks if block]
         if paragraphs and section.title and not section.flush:
             paragraphs[0] = f"=== {visible(section.title)} ===\n{paragraphs[0]}"
         return paragraphs
 
     @classmethod
-    def _block(cls, block: Block) -> Iterator[str]:
-        if isinstance(block, Lines):
-            for row in block.rows:
-                yield from [Words.printable(row)] if block.verbatim else cls._wrap("", Words.printable(row), 2)
-        elif isinstance(block, Table):
-            yield from cls._table(block)
-        else:
-            yield from cls._entries(block)
+    def _block(cls, block: Block) -> Iterable[str]:
+        if isinstance(block, Verbatim):
+            return map(printable, block)
+        if isinstance(block, list):
+            return flatten(cls._wrap("", line, 2) for line in block)
+        return cls._table(block) if isinstance(block, Table) else cls._entries(block)
 
     @classmethod
     def _wrap(cls, lead: str, text: str, indent: int) -> list[str]:
         """Code in backticks stays on one line, so that it can be copied."""
-        glued = re.sub(r"`[^`]*`", lambda code: code[0].replace(" ", "\0"), text)
+        glued = re.sub(r"`[^`]*`", lambda code: code[0].replace(" ", "\0"), printable(text))
         wrapper = textwrap.TextWrapper(cls.WIDTH, lead, " " * indent, break_long_words=False, break_on_hyphens=False)
         return [line.replace("\0", " ") for line in wrapper.wrap(glued)]
 
     @classmethod
     def _entries(cls, entries: Entries) -> Iterator[str]:
-        for number, (title, details) in enumerate(entries.rows, entries.first_number):
+        for number, (title, details) in entries.items():
             yield from cls._wrap(f"{number}. ", visible(title), 3)
             for label, text in details.items():
                 lead = f"   {label}: ".ljust(11)
-                yield from cls._wrap(lead, Words.printable(text), len(lead))
+                yield from cls._wrap(lead, text, len(lead))
 
     @classmethod
     def _table(cls, table: Table) -> Iterator[str]:
@@ -10131,7 +10125,7 @@ class MarkdownWriter:
         lines = [f"## CoreML Profile: {Markup.inline(title)}"]
         room = cls.GITHUB_LIMIT - len(lines[0].encode())
         closing = ""
-        for line, closing_after in flatten(cls._section(section) for section in sections if section.content):
+        for line, closing_after in flatten(cls._section(section) for section in sections if any(section.blocks)):
             room -= len(line.encode()) + 1
             if room < len(closing_after):
                 lines.append(f"{closing}\n\n{cls.CUT}")
@@ -10150,10 +10144,10 @@ class MarkdownWriter:
             yield f"\n<details><summary><code>{html.escape(visible(section.title or ''))}</code></summary>", unfold
         elif section.title:
             yield f"\n### {Markup.inline(section.title)}", ""
-        for block in section.content:
+        for block in filter(None, section.blocks):
             yield "", unfold
-            if isinstance(block, Lines) and block.verbatim:
-                lines = list(map(visible, block.rows))
+            if isinstance(block, Verbatim):
+                lines = list(map(visible, block))
                 fence = Markup.fence("\n".join(lines), 3)
                 yield from ((line, f"{fence}\n{unfold}") for line in [f"{fence}text", *lines])
                 yield fence, unfold
@@ -10166,14 +10160,14 @@ class MarkdownWriter:
     def _block(cls, block: Block) -> Iterator[str]:
         if isinstance(block, Table):
             yield from cls._table(block)
-        elif isinstance(block, Entries):
-            for number, (title, details) in enumerate(block.rows, block.first_number):
+        elif isinstance(block, dict):
+            for number, (title, details) in block.items():
                 yield f"{number}. **{Markup.inline(title)}**"
                 yield from (f"    - {Markup.inline(f'{label}: {text}')}" for label, text in details.items() if text)
-        elif len(block.rows) == 1:
-            yield Markup.inline(block.rows[0])
+        elif len(block) == 1:
+            yield Markup.inline(block[0])
         else:
-            yield from (f"- {Markup.inline(line)}" for line in block.rows)
+            yield from (f"- {Markup.inline(line)}" for line in block)
 
     @staticmethod
     def _table(table: Table) -> Iterator[str]:
@@ -10201,7 +10195,7 @@ class JsonWriter:
         unchecked = findings.unchecked
         notes = [cls._note_text(note, findings.report) for note in findings.notes if note.advice not in WARNINGS]
         return {
-            "verdict": Words.spaced(*findings.measured(), findings.placement_verdict, Unchecked.names(unchecked)),
+            "verdict": spaced(*findings.measured(), findings.placement_verdict, Unchecked.names(unchecked)),
             "needs_attention": findings.needs_attention,
             "causes": list(map(cls._cause, findings.causes)),
             "unchecked": [{"name": gap.name, "graph": gap.label, "detail": gap.detail} for gap in unchecked],
@@ -10221,7 +10215,7 @@ class JsonWriter:
     def _note_text(note: Note, report: Report) -> str:
         graphs = "" if note.advice is OUTSIDE else report.where(note.graphs)
         title = f"{note.advice.title} (in {graphs}):" if graphs else f"{note.advice.title}:"
-        return Words.spaced(title, note.detail, note.advice.why, note.fix and f"Fix: {note.fix}")
+        return spaced(title, note.detail, note.advice.why, note.fix and f"Fix: {note.fix}")
 
     @staticmethod
     def _cause(cause: Cause) -> dict[str, object]:
@@ -10284,7 +10278,7 @@ def render(report: Report, conclusions: Conclusions | None, options: Options) ->
     if conclusions:
         sections = list(Page(conclusions).sections())
     else:
-        sections = [OpsView.devices(report.graphs, options.show_non_ane), Section("Not done", [Lines(report.errors)])]
+        sections = [OpsView.devices(report.graphs, options.show_non_ane), Section("Not done", [report.errors])]
     if options.format == "text":
         return TextWriter.write(sections)
     return MarkdownWriter.write(report.title, sections)
@@ -10350,7 +10344,7 @@ class Arguments:
             epilog="Each flag can also be spelt with dashes, such as --compute-units.",
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
-        percent = cls._number(float, 0, 100, unit="%")
+        percentage = cls._number(float, 0, 100, unit="%")
         seconds = cls._number(float, 0.1, 10**6)
         add = parser.add_argument
         add("models", nargs="*", metavar="MODEL", help="the model to report on")
@@ -10378,8 +10372,8 @@ class Arguments:
         )
         add("--version", action="version", version=f"{PROGRAM} {__version__}")
         add = parser.add_argument_group("gates for CI (exit 3 if not met, and 1 if they can't judge)").add_argument
-        add("--min_ane", type=percent, metavar="PERCENT", help="require this share of the ops on the ANE")
-        add("--min_ane_compute", type=percent, metavar="PERCENT", help="require this share of the work on the ANE")
+        add("--min_ane", type=percentage, metavar="PERCENT", help="require this share of the ops on the ANE")
+        add("--min_ane_compute", type=percentage, metavar="PERCENT", help="require this share of the work on the ANE")
         add("--no_regression", action="store_true", help="require that nothing is worse than in --baseline")
         output = parser.add_argument_group("output")
         add = output.add_mutually_exclusive_group().add_argument
@@ -10458,7 +10452,7 @@ class Arguments:
             elif value != defaults[flag]:
                 words += [f"--{flag}", str(value).removesuffix(".0")]
         for name, shape in options.shape:
-            words += ["--shape", f"{name}={Words.dims(shape)[1:-1]}"]
+            words += ["--shape", f"{name}={shape_text(shape)[1:-1]}"]
         for plan in options.plan:
             words += ["--plan", names[plan]]
         paths = {"--baseline": options.baseline, "--inputs": options.inputs}
@@ -10524,7 +10518,7 @@ class Outputs:
     @staticmethod
     def tell(message: str) -> None:
         try:
-            print(f"{PROGRAM}: {Words.printable(message)}", file=sys.stderr)
+            print(f"{PROGRAM}: {printable(message)}", file=sys.stderr)
         except OSError:
             sys.stderr = io.StringIO()  # Or Python's flush at exit would fail too, and change the exit status.
 
