@@ -344,12 +344,12 @@ class Options:
     benchmark: bool = False
     warmup: int | None = None
     iterations: int = 10
-    shape: list[tuple[str, list[int]]] = field(default_factory=list)
+    shape: Sequence[tuple[str, list[int]]] = ()
     inputs: str | None = None
     power: bool = False
     trace: str | None = None
-    trace_command: list[str] = field(default_factory=list)
-    plan: list[str] = field(default_factory=list)
+    trace_command: Sequence[str] = ()
+    plan: Sequence[str] = ()
     baseline: str | None = None
     min_ane: float | None = None
     min_ane_compute: float | None = None
@@ -527,16 +527,16 @@ class Timing:
     error: str | None = None
     spread_ms: float | None = None
     load_ms: float | None = None
-    runs_ms: list[float] = field(default_factory=list)
+    runs_ms: Sequence[float] = ()
     clock: str | None = None
-    loads_ms: list[float] = field(default_factory=list)  # Only Xcode loads a model more than once.
+    loads_ms: Sequence[float] = ()  # Only Xcode loads a model more than once.
     outputs: Literal["same", "differ", "not finite"] | None = None  # None where they were not compared.
     output_error: float | None = None
     output_reference: str | None = None  # The compute units whose outputs these were compared with.
     agrees_with_gpu: bool = False  # Its outputs differ from the CPU's, but the GPU returned the same.
 
     @classmethod
-    def of_runs(cls, units: str, runs_ms: list[float], load_ms: float | None, clock: str) -> Timing:
+    def of_runs(cls, units: str, runs_ms: Sequence[float], load_ms: float | None, clock: str) -> Timing:
         """The spread leaves out a tenth of the runs at each end, so that one slow run can't hide a real difference."""
         ordered = sorted(runs_ms)
         tenth = len(ordered) // 10
@@ -686,14 +686,14 @@ class Graph:
     kind: str = ML_PROGRAM
     opset: str | None = None
     size_bytes: int | None = None
-    converter: list[str] = field(default_factory=list)
-    inputs: list[Feature] = field(default_factory=list)
+    converter: Sequence[str] = ()
+    inputs: Sequence[Feature] = ()
     app_compute_units: str | None = None  # What a .pte's own compile spec allows.
     switch_ms: dict[str, float] = field(default_factory=dict)  # From analytics.mil.
     unreadable: bool = False
     defect: str | None = None
-    outputs: list[str] = field(default_factory=list)
-    weights: list[str] = field(default_factory=list)
+    outputs: Sequence[str] = ()
+    weights: Sequence[str] = ()
     export_route: str | None = None
     multifunction: bool = False
     compile_specs: dict[str, str] = field(default_factory=dict)
@@ -732,6 +732,10 @@ class Graph:
     def was_asked(self) -> bool:
         """Core ML was to plan it, whatever came of that."""
         return self.is_planned or bool(self.no_plan)
+
+    @property
+    def result_kind(self) -> ResultKind:
+        return ResultKind(True, self.model.machine.name, self.compute_units) if self.is_planned else ResultKind()
 
     @property
     def is_placed(self) -> bool:
@@ -825,8 +829,8 @@ class Measurement:
     timings: list[Timing] = field(default_factory=list)
     power: Power | None = None
     timed_inputs: dict[str, list[int]] = field(default_factory=dict)
-    made_up_inputs: list[str] = field(default_factory=list)
-    uncompared_outputs: list[str] = field(default_factory=list)
+    made_up_inputs: Sequence[str] = ()
+    uncompared_outputs: Sequence[str] = ()
 
     @property
     def label(self) -> str:
@@ -917,12 +921,6 @@ class ResultKind:
     chip: str | None = None
     compute_units: str | None = None
 
-    @classmethod
-    def of(cls, graph: Graph) -> ResultKind:
-        if graph.is_planned:
-            return cls(True, graph.model.machine.name, graph.compute_units)
-        return cls()
-
     def __str__(self) -> str:
         if self.is_plan:
             return join_given(" under ", f"a plan on {self.chip or 'an unnamed machine'}", self.compute_units)
@@ -935,14 +933,14 @@ class Snapshot:
 
     name: str
     version: str = __version__
-    bases: list[ResultKind] = field(default_factory=list)  # What the result is based on: which plans or checks.
-    chips: list[str | None] = field(default_factory=list)  # Times compare only on one chip.
+    bases: Sequence[ResultKind] = ()  # What the result is based on: which plans or checks.
+    chips: Sequence[str | None] = ()  # Times compare only on one chip.
     sees_causes: bool = False  # False for an empty plan, a plan without the ANE, and Xcode's report alone.
     causes: dict[str, str] = field(default_factory=dict)  # The type of each one's costliest op, by name.
-    refusals: list[str] = field(default_factory=list)  # The causes that a plan and the static check both see.
+    refusals: Sequence[str] = ()  # The causes that a plan and the static check both see.
     # Every fault that the model has, even one that another hides. A cause is fixed only once it has left this list.
-    present: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)  # The suspects and precision risks, and the chips that it needs.
+    present: Sequence[str] = ()
+    warnings: Sequence[str] = ()  # The suspects and precision risks, and the chips that it needs.
     refused_ops: int = 0
     share: float | None = None
     switches: int | None = None
@@ -950,18 +948,18 @@ class Snapshot:
     size_bytes: int | None = None
     times_ms: dict[str, float] = field(default_factory=dict)
     cause_ops: dict[str, int] = field(default_factory=dict)
-    at_largest: list[str] = field(default_factory=list)  # What is refused only at the largest allowed shape.
+    at_largest: Sequence[str] = ()  # What is refused only at the largest allowed shape.
     refusal_switches: int = 0  # Between refused ops and the others. It stands in where there is no forecast.
     ane_ops: int = 0  # How many a plan puts on the ANE.
     flops: float = 0
     outside: dict[str, int] = field(default_factory=dict)  # The steps outside Core ML, counted by name.
-    unchecked: list[str] = field(default_factory=list)  # The names of what the result does not cover.
-    hidden_causes: list[str] = field(default_factory=list)  # The causes that could hide in what is unchecked.
-    hidden_types: list[str] = field(default_factory=list)  # The op types that could.
+    unchecked: Sequence[str] = ()  # The names of what the result does not cover.
+    hidden_causes: Sequence[str] = ()  # The causes that could hide in what is unchecked.
+    hidden_types: Sequence[str] = ()  # The op types that could.
     could_hide_any_cause: bool = False  # Another backend runs a part, or a model could not be read.
     compile_failure: bool = False
     ops_digest: str = ""  # Only 0.3.0 filled it.
-    methods: list[str] = field(default_factory=list)
+    methods: Sequence[str] = ()
     has_wrong_outputs: bool | None = None  # None if the outputs were not compared.
 
     @property
@@ -998,7 +996,7 @@ class Report:
     errors: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)  # The models that could not be read.
     baseline: Snapshot | None = None
-    baseline_models: list[Snapshot] = field(default_factory=list)  # The same, for each of its models.
+    baseline_models: Sequence[Snapshot] = ()  # The same, for each of its models.
     models: list[ModelResult] = field(default_factory=list)
     saved_gates: list[GateResult] = field(default_factory=list)  # From the findings of a report that was opened.
 
@@ -1117,9 +1115,6 @@ class Tally(list[Op]):
     def flops(self) -> float:
         return sum(op.flops for op in self)
 
-    def cost_share(self, whole: Tally) -> float | None:
-        return self.cost / whole.cost if whole.cost else None
-
     def flops_share(self, whole: Tally) -> float | None:
         return self.flops / whole.flops if whole.flops else None
 
@@ -1138,40 +1133,38 @@ class Tally(list[Op]):
 # ---- 3. Saved reports ------------------------------------------------------------------------------------------------
 
 
-class Codec:
-    """Builds records from JSON, and checks each value against the field's type hint."""
+field_hints = cache(get_type_hints)
 
-    hints = staticmethod(cache(get_type_hints))
 
-    @classmethod
-    def decode(cls, kind: type[T], value: Any) -> T:
-        return cast(T, cls._decode(kind, value))
+def from_json(kind: type[T], value: Any) -> T:
+    """Build a record from JSON, and check each value against its field's type hint."""
+    return cast(T, decode_json(kind, value))
 
-    @classmethod
-    def _decode(cls, hint: Any, value: Any) -> Any:
-        if hint in (int, float):
-            require(type(value) in (int, float) and 0 <= value < 1e40, DAMAGED)
-            require(hint is float or value % 1 == 0, DAMAGED)  # Some JSON tools write 1 as 1.0.
-            return int(value) if hint is int else value
-        if type(value) is hint:  # A string, a bool, or a link that the caller has put in.
-            return value
-        origin = get_origin(hint)
-        args = get_args(hint)
-        if origin in (types.UnionType, Union):
-            return None if value is None else cls._decode(args[0], value)
-        if origin is Literal:
-            return args[args.index(value)]
-        if origin is list and type(value) is list:
-            return [cls._decode(args[0], item) for item in value]
-        if origin is dict:
-            return {key: cls._decode(args[1], item) for key, item in value.items()}
-        if hint is Tally:
-            return Tally(cls._decode(list[Op], value))
-        if hint in (Origin, Path):
-            return hint(cls._decode(str, value))
-        require(is_dataclass(hint), DAMAGED)
-        hints = cls.hints(hint)  # A field that is not among them is passed over: a later release may have added it.
-        return hint(**{name: cls._decode(hints[name], item) for name, item in value.items() if name in hints})
+
+def decode_json(hint: Any, value: Any) -> Any:
+    if hint in (int, float):
+        require(type(value) in (int, float) and 0 <= value < 1e40, DAMAGED)
+        require(hint is float or value % 1 == 0, DAMAGED)  # Some JSON tools write 1 as 1.0.
+        return int(value) if hint is int else value
+    if type(value) is hint:  # A string, a bool, or a link that the caller has put in.
+        return value
+    origin = get_origin(hint)
+    args = get_args(hint)
+    if origin in (types.UnionType, Union):
+        return None if value is None else decode_json(args[0], value)
+    if origin is Literal:
+        return args[args.index(value)]
+    if origin in (list, Sequence) and type(value) is list:
+        return [decode_json(args[0], item) for item in value]
+    if origin is dict:
+        return {key: decode_json(args[1], item) for key, item in value.items()}
+    if hint is Tally:
+        return Tally(decode_json(list[Op], value))
+    if hint in (Origin, Path):
+        return hint(decode_json(str, value))
+    require(is_dataclass(hint), DAMAGED)
+    hints = field_hints(hint)  # A field that is not among them is passed over: a later release may have added it.
+    return hint(**{name: decode_json(hints[name], item) for name, item in value.items() if name in hints})
 
 
 class Schema1:
@@ -1221,21 +1214,21 @@ class Schema1:
         require("schema" in data, f"is JSON, but not a report saved by {PROGRAM}.")
         require(data["schema"] <= self.NUMBER, f"is a report of a newer schema ({data['schema']}). Upgrade this tool.")
         for saved in data.get("models", []):
-            self.models[saved["name"]] = Codec.decode(ModelResult, saved | {"methods": []})
+            self.models[saved["name"]] = from_json(ModelResult, saved | {"methods": []})
         steps = {self._method(saved["model"], saved["name"]): saved["steps"] for saved in data.get("methods", [])}
         graphs = dict(enumerate(map(self._graph, data["graphs"])))
         for method in steps:
             for saved in steps[method]:
                 graph = None if saved.get("graph") is None else graphs[saved["graph"]]
                 require(graph is None or graph.model is method.model, DAMAGED)
-                method.steps.append(Codec.decode(Step, saved | {"graph": graph}))
-        report = Codec.decode(Report, data | {"models": list(self.models.values())})
+                method.steps.append(from_json(Step, saved | {"graph": graph}))
+        report = from_json(Report, data | {"models": list(self.models.values())})
         with suppress(Exception):  # A report opens whatever its findings hold.
-            report.saved_gates = Codec.decode(list[GateResult], data["findings"]["gates"])
+            report.saved_gates = from_json(list[GateResult], data["findings"]["gates"])
         return report
 
     def _method(self, model_name: str, name: str, is_named: bool = True, is_pte: bool = True) -> MethodResult:
-        key = (Codec.decode(str, model_name), Codec.decode(str, name), is_pte)
+        key = (from_json(str, model_name), from_json(str, name), is_pte)
         if key not in self.methods:
             model = self.models.setdefault(model_name, ModelResult(model_name))
             self.methods[key] = model.add_method(name, is_named, is_pte)
@@ -1247,8 +1240,8 @@ class Schema1:
             method = self._method(saved["model"], saved["function"], is_named, is_pte=False)
         else:
             method = self._method(saved["model"], saved["method"])
-        graph = Codec.decode(Graph, saved | {"method": method})
-        measurement = Codec.decode(Measurement, saved | {"graphs": [graph]})
+        graph = from_json(Graph, saved | {"method": method})
+        measurement = from_json(Measurement, saved | {"graphs": [graph]})
         require(all(len(axis) == 2 for feature in graph.inputs for axis in feature.ranges), DAMAGED)
         require(all(timing.compute_units in UNITS for timing in measurement.timings), DAMAGED)
         method.graphs.append(graph)
@@ -1563,8 +1556,8 @@ class Function:
     stage: str = ""  # Its place in a pipeline, such as "2" or "2.1".
     opset: str | None = None
     nodes: list[Node] = field(default_factory=list)
-    inputs: list[Feature] = field(default_factory=list)
-    outputs: list[str] = field(default_factory=list)
+    inputs: Sequence[Feature] = ()
+    outputs: Sequence[str] = ()
     switch_ms: dict[str, float] = field(default_factory=dict)
     blobs: set[str] = field(default_factory=set)  # The weight files that it names.
     unreadable: str | None = None
@@ -1625,7 +1618,7 @@ class Package:
     suffix: str  # Core ML goes by it. A MIL text, which Core ML can't load, has none.
     files: Files
     functions: list[Function]
-    inputs: list[Feature] = field(default_factory=list)  # Of the whole model: a pipeline is not fed by stage.
+    inputs: Sequence[Feature] = ()  # Of the whole model: a pipeline is not fed by stage.
     default: str | None = None  # Set only in a multifunction model.
     spec: Span | None = None  # Its protobuf. A compiled model has none.
     converter: list[str] = field(default_factory=list)
@@ -2255,29 +2248,28 @@ class CompiledReader:
     # The layout of coremldata.bin is undocumented: a model type, a name, a gap, and the ModelDescription.
     NAME_LENGTH_AT, NAME_AT, GAP = 0x1C, 0x24, 32
 
-    def __init__(self, files: Files) -> None:
-        self.files = files
+    def __init__(self) -> None:
         self.needed = ["coremldata.bin"]
 
     @classmethod
     def read(cls, files: Files) -> Package:
-        return cls(files)._package()
+        return cls()._package(files)
 
-    def _package(self) -> Package:
-        functions = list(self._functions(self.files, "", ""))
+    def _package(self, files: Files) -> Package:
+        functions = list(self._functions(files, "", ""))
         unstaged = [function for function in functions if not function.stage]
         if any(function.kind == NEURAL_NETWORK for function in unstaged):
             self.needed.append("model.espresso.weights")
-        package = Package(".mlmodelc", self.files, functions, functions[0].inputs)
-        package.defect = self.files.defect(self.needed)
-        package.aborts_core_ml = bool(self.files.defect(["coremldata.bin"]))
+        package = Package(".mlmodelc", files, functions, functions[0].inputs)
+        package.defect = files.defect(self.needed)
+        package.aborts_core_ml = bool(files.defect(["coremldata.bin"]))
         if names_of(unstaged) not in ([], ["main"]):
             package.default = unstaged[0].name
             with suppress(Exception):
-                metadata = json.loads(self.files["metadata.json"].text(MAX_INDEX))[0]
+                metadata = json.loads(files["metadata.json"].text(MAX_INDEX))[0]
                 package.default = str(metadata["defaultFunctionName"]) or package.default
         with suppress(Exception):  # Without it, the MIL's own inputs stand.
-            Description.fill(package, self._description(self.files["coremldata.bin"]))
+            Description.fill(package, self._description(files["coremldata.bin"]))
         return package
 
     def _description(self, data: Span) -> Any:
@@ -2478,12 +2470,10 @@ class PteReader(FlatBuffer):
             if program.head(8)[4:] == b"BP08":
                 bundle = FlatBuffer(file, program)
                 program = bundle.data(bundle.root, cls.PROGRAM)
-            return cls(file, program)._program()
-
-    def _program(self) -> Pte:
-        plans = self.tables(self.root, self.PLANS)
-        require(plans, DAMAGED)
-        return Pte({self.text(plan, self.PLAN_NAME): list(self._calls(plan)) for plan in plans})
+            reader = cls(file, program)
+            plans = reader.tables(reader.root, cls.PLANS)
+            require(plans, DAMAGED)
+            return Pte({reader.text(plan, cls.PLAN_NAME): list(reader._calls(plan)) for plan in plans})
 
     def _segment(self, table: int) -> Span:
         size = self.number(table, self.SIZE, "Q")
@@ -2536,7 +2526,7 @@ class Traits:
     op_counts: Counter[str] = field(default_factory=Counter)  # By op type, in lower case and without underscores.
     storage: str = ""  # How the weights are stored, in the words of a compiled model's metadata.
 
-    def add_inputs(self, inputs: list[Feature]) -> None:
+    def add_inputs(self, inputs: Sequence[Feature]) -> None:
         inputs = [feature for feature in inputs if not feature.is_state]
         if inputs:
             self.values["the list of inputs"] = ", ".join(sorted(names_of(inputs)))
@@ -2579,7 +2569,7 @@ class Traits:
         return traits
 
     @staticmethod
-    def _storage_in_metadata(weights: list[str]) -> str:
+    def _storage_in_metadata(weights: Sequence[str]) -> str:
         """The metadata's name for the commonest kind of weight, or "" where we don't know its name."""
         names = {r"fp(\d+)": r"Float\1", r"(\d+)-bit palette.*": r"Palettized (\1 bits)", r"(\d+)-bit, .*": r"Int\1"}
         for pattern, name in names.items():
@@ -2630,10 +2620,10 @@ class XcodeReader:
         require(functions, DAMAGED)
         MAX_OPS.check(sum(op.device is not None for function in functions for op in function.ops))
         metadata = data.get("modelMetadata", {})
-        units = cls.UNITS[Codec.decode(int, data["computeUnit"])]
+        units = cls.UNITS[from_json(int, data["computeUnit"])]
         return XcodeReport(
             posixpath.basename(metadata.get("fileName", "")) or "model",
-            Codec.decode(int, metadata.get("size", 0)) or None,
+            from_json(int, metadata.get("size", 0)) or None,
             cls._machine(data.get("deviceInfo", {}), results),
             units,
             [function for function in functions if function.is_placed] or functions[:1],
@@ -2648,8 +2638,8 @@ class XcodeReader:
         with suppress(Exception):
             (model,) = json.loads(raw_metadata)
             described = next((one for one in model.get("functions", []) if one["name"] == function), model)
-            traits.storage = Codec.decode(str, model.get("storagePrecision", ""))
-            traits.add_counts(Codec.decode(dict[str, int], described.get("mlProgramOperationTypeHistogram", {})))
+            traits.storage = from_json(str, model.get("storagePrecision", ""))
+            traits.add_counts(from_json(dict[str, int], described.get("mlProgramOperationTypeHistogram", {})))
             traits.add_inputs(list(map(cls._feature, described.get("inputSchema", []))))
             for output in map(cls._feature, described.get("outputSchema", [])):
                 if not output.enumerated:
@@ -2672,7 +2662,7 @@ class XcodeReader:
     @classmethod
     def _machine(cls, info: Any, results: Any) -> Machine:
         shown = {"device": info.get("modelName"), "os": info.get("osNameAndVersionWithoutBuildNumber")}
-        machine = Codec.decode(Machine, shown)
+        machine = from_json(Machine, shown)
         if devices := results.get("availableComputeDevices"):
             machine.has_ane = "ANE" in map(cls._device, devices)
         return machine
@@ -2691,7 +2681,7 @@ class XcodeReader:
                 "output": first_of(output["name"] for output in operation["outputs"]),
                 "cost": (operation.get("cost") or {}).get("weight"),
             }
-            op = Codec.decode(PlannedOp, values)
+            op = from_json(PlannedOp, values)
             if usage := operation.get("deviceUsage"):
                 op.device = cls._device(usage["preferred"])
                 op.ane_supported = "ANE" in map(cls._device, usage["supported"])
@@ -2702,7 +2692,7 @@ class XcodeReader:
     @staticmethod
     def _timing(results: Any, units: str) -> Timing | None:
         def ms(work: str) -> list[float]:
-            return [1e3 * seconds for seconds in Codec.decode(list[float], results.get(work, {}).get("samples", []))]
+            return [1e3 * seconds for seconds in from_json(list[float], results.get(work, {}).get("samples", []))]
 
         runs_ms = ms("predict")
         if not runs_ms:
@@ -4301,21 +4291,7 @@ class Modules:
                 self.places[node.name] = module
             if module and (node.type == "gather" or module not in lookups):  # A tied head only borrows its weight.
                 self.owners.add(node.name)
-        for node in nodes:
-            if node.type in ("reduce_mean", "reduce_sum", "reduce_sum_square"):
-                self._place_norm(node, flow)
         self._spread(flow)
-
-    def _place_norm(self, reduction: Node, flow: Dataflow) -> None:
-        """A norm that is written out ends in a `mul` by its weight. Its input may be nearer, but is another module."""
-        node = reduction
-        for _ in range(6):
-            readers = flow.readers[node.name]
-            if len(readers) != 1 or node.name in self.places:
-                break
-            node = readers[0]
-        if node.type == "mul" and node.name in self.owners:
-            self.places.setdefault(reduction.name, self.places[node.name])
 
     def _own_module(self, node: Node) -> str | None:
         for tensor in node.args.values():
@@ -5099,6 +5075,7 @@ class Forecast:
 # imports all of coremltools, and patches it.
 
 WORKER_FLAG = "--worker"
+Process = subprocess.Popen[bytes]
 SCRIPT_CODE = sys._getframe().f_code  # A script that was piped into Python has only this to start a worker from.
 
 # -- The messages
@@ -5122,7 +5099,7 @@ class Prediction:
 
     model: Compilation
     function: str | None
-    inputs: list[Feature]
+    inputs: Sequence[Feature]
     table_rows: dict[str, int]  # For an input of token ids, the rows of its table.
     npz: str | None
     given: list[str]  # The inputs that the .npz has.
@@ -5136,7 +5113,7 @@ class Sizing:
     weights: dict[str, Span]  # Its weight files, by name.
     stage: str
     function: str
-    inputs: list[Feature]
+    inputs: Sequence[Feature]
     default_shapes: Shapes | None = None
     largest_shapes: Shapes | None = None
     has_stored_integers: bool = False
@@ -5148,8 +5125,8 @@ class Request:
 
     units: str = ""
     plan: Compilation | None = None
-    sizings: list[Sizing] = field(default_factory=list)
-    predictions: list[Prediction] = field(default_factory=list)
+    sizings: Sequence[Sizing] = ()
+    predictions: Sequence[Prediction] = ()
     warmup: int = 0
     warmup_seconds: float = 0  # The warm-up lasts at least this long.
     iterations: int = 0
@@ -5161,11 +5138,11 @@ class Request:
 class Reply:
     """From the worker: the fields that answer the request, or an error."""
 
-    functions: list[PlannedFunction] = field(default_factory=list)
+    functions: Sequence[PlannedFunction] = ()
     has_ane: bool | None = None
-    sizings: list[Sizing] = field(default_factory=list)
+    sizings: Sequence[Sizing] = ()
     load_ms: float = 0  # Of the plan, or of the last model that predicted.
-    runs_ms: list[float] = field(default_factory=list)
+    runs_ms: Sequence[float] = ()
     clock: str = "wall"
     output_sizes: dict[str, int] = field(default_factory=dict)  # Of those in the outputs file, in its order.
     fault: Fault | None = None  # After one, the answers above are empty.
@@ -5221,7 +5198,7 @@ class Mailbox:
 
     def take(self, kind: type[T]) -> T:
         path = self._path(kind)
-        message = Codec.decode(kind, json.loads(path.read_bytes()))
+        message = from_json(kind, json.loads(path.read_bytes()))
         path.unlink()
         return message
 
@@ -5553,14 +5530,14 @@ class Predictor:
         return ms
 
 
+@dataclass
 class Worker:
     """The child process. It plans or sizes one model after another, since starting it costs more than a small one."""
 
-    def __init__(self, mailbox: Mailbox) -> None:
-        self.mailbox = mailbox
-        # Core ML frees a prediction's inputs later, on a thread of its own, and crashes if it held the last reference.
-        # Plans are kept too, so that a crash in freeing one is not charged to the next.
-        self.kept: list[object] = []
+    mailbox: Mailbox
+    # Core ML frees a prediction's inputs later, on a thread of its own, and crashes if it held the last reference.
+    # Plans are kept too, so that a crash in freeing one is not charged to the next.
+    kept: list[object] = field(default_factory=list)
 
     def serve(self) -> NoReturn:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's own handler can't run while Core ML holds the GIL.
@@ -5632,7 +5609,7 @@ class Worker:
 @contextmanager
 def child_process(
     command: Sequence[str], output: IO[bytes] | int, env: Mapping[str, str] | None = None, grace: float = 2
-) -> Iterator[subprocess.Popen[bytes]]:
+) -> Iterator[Process]:
     """Run a process for the length of the block, then stop it and all that it started."""
     has_group = command[0] != "sudo"  # sudo remembers a password per terminal session, so it stays in ours.
     process = subprocess.Popen(
@@ -5685,25 +5662,25 @@ class WorkerProcess:
         if home:  # Then Core ML's cache, and with it analytics.mil, lands there.
             home.mkdir(exist_ok=True)
             self.variables = {"CFFIXED_USER_HOME": str(home), "TMPDIR": str(folder)}
-        self.child: subprocess.Popen[bytes] | None = None
+        self.child: Process | None = None
         self.running = ExitStack()
         self.log_offset = 0
 
-    def _start(self) -> subprocess.Popen[bytes]:
+    def _start(self) -> Process:
+        command = self.mailbox.worker_command
         with self.mailbox.log.open("ab") as log:
             if not hasattr(os, "killpg"):  # Windows, where a worker only infers sizes.
-                child = subprocess.Popen(self.mailbox.worker_command, stdout=log, stderr=log)
-                self.running.enter_context(child)
-                self.running.callback(child.kill)
-                return child
-            process = child_process(self.mailbox.worker_command, log, os.environ | self.variables, grace=0)
-            child = self.running.enter_context(process)
+                return self._keep(subprocess.Popen(command, stdout=log, stderr=log))
+            child = self.running.enter_context(child_process(command, log, os.environ | self.variables, grace=0))
         # If we are killed, this pipe closes. A shell watches it, since no thread of a hung worker could.
         watch = ["/bin/sh", "-c", f"read line; kill -9 -{child.pid}"]
-        guard = subprocess.Popen(watch, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True)
-        self.running.enter_context(guard)
-        self.running.callback(guard.kill)
+        self._keep(subprocess.Popen(watch, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True))
         return child
+
+    def _keep(self, process: Process) -> Process:
+        self.running.enter_context(process)
+        self.running.callback(process.kill)
+        return process
 
     @property
     def has_ended(self) -> bool:
@@ -6015,12 +5992,12 @@ def progress(what: str, place: str = "1 of 1") -> Iterator[None]:
         yield
 
 
+@dataclass
 class UniqueNames:
     """Numbers a name that is taken. Case does not tell names apart, as on a Mac's disk."""
 
-    def __init__(self, pattern: str) -> None:
-        self.pattern = pattern
-        self.taken = Counter[str]()
+    pattern: str
+    taken: Counter[str] = field(default_factory=Counter)
 
     def take(self, name: str) -> str:
         unique = name
@@ -6204,26 +6181,27 @@ class GraphSource(NamedTuple):
     ops: list[Op]  # One for each of the function's nodes, in order.
 
 
+@dataclass
 class ModelBuilder:
     """Turns what a reader returns into a model of the report, and the jobs that it offers Core ML."""
 
-    def __init__(self, model: ModelResult, is_zipped: bool) -> None:
-        self.model = model
-        self.is_zipped = is_zipped
-        self.jobs: dict[Package, Job] = {}
-        self.sources: dict[Graph, GraphSource] = {}
-        self.traits: dict[Graph, Traits] = {}  # From Xcode's report.
-        self.op_count = 0
+    model: ModelResult
+    is_zipped: bool
+    sources: dict[Graph, GraphSource]  # It adds to these two.
+    traits: dict[Graph, Traits]  # From Xcode's report.
+    jobs: dict[Package, Job] = field(default_factory=dict)
+    op_count: int = 0
 
     def add_package(self, package: Package) -> None:
-        job = Job(package, FileName.safe(Path(self.model.name).stem), in_zip=self.is_zipped)
+        model = self.model
+        job = Job(package, FileName.safe(Path(model.name).stem), in_zip=self.is_zipped)
         for function in package.functions:
-            if not (function.stage and self.model.methods):  # A pipeline's stages are one method.
-                self.model.add_method(function.name, is_named=bool(package.default))
-            graph = self._add_graph(self.model.methods[-1], job, function)
-        self.model.size_bytes = graph.size_bytes
-        if self.model.graphs[0].is_planned:
-            self.model.machine = Machine()  # An analytics.mil does not say which machine wrote it.
+            if not (function.stage and model.methods):  # A pipeline's stages are one method.
+                model.add_method(function.name, is_named=bool(package.default))
+            graph = self._add_graph(model.methods[-1], job, function)
+        model.size_bytes = graph.size_bytes
+        if model.graphs[0].is_planned:
+            model.machine = Machine()  # An analytics.mil does not say which machine wrote it.
         if package.suffix:
             self.jobs[package] = job
 
@@ -6384,7 +6362,7 @@ class Loader:
             raise ComputePlanError(spaced(str(error), place.hint)) from None
         model = ModelResult(place.name, found.name, place.path.stat().st_size, self.machine)
         try:  # This is outside `reading`, so that a bug of ours is not blamed on the file.
-            self._add(content, ModelBuilder(model, is_zipped=place.zips > 0), place.folder)
+            self._add(content, ModelBuilder(model, place.zips > 0, self.sources, self.traits), place.folder)
         except ComputePlanError as error:
             raise ComputePlanError(f"{place.shown} {error}") from None
         return []
@@ -6423,8 +6401,6 @@ class Loader:
             builder.add_package(content)
         self.files.append(LoadedFile(Report(models=[builder.model]), folder))
         self.jobs += builder.jobs.values()
-        self.sources |= builder.sources
-        self.traits |= builder.traits
 
     def merge_into(self, report: Report) -> None:
         """Join the files into one report, in which no two models share a name, nor two jobs."""
@@ -6498,7 +6474,7 @@ class Sizer:
             if sizing.default_shapes:
                 graph.size_inference = "done"
 
-    def _ask(self, sizings: list[Sizing]) -> tuple[list[Sizing], str | None]:
+    def _ask(self, sizings: Sequence[Sizing]) -> tuple[Sequence[Sizing], str | None]:
         """The answers, or else how the worker failed. The next model then gets a new one."""
         if self.worker is None:
             self.worker = WorkerProcess(self.workspace.new_folder(), home=None)
@@ -6882,7 +6858,7 @@ class Target(NamedTuple):
 
     job: Job
     measurement: Measurement
-    inputs: list[Feature]  # At the shapes to run with.
+    inputs: Sequence[Feature]  # At the shapes to run with.
     given: list[str]  # The inputs that --inputs has.
 
 
@@ -6921,7 +6897,7 @@ class InputChoice:
             target.measurement.graphs[0].method.measurements.append(target.measurement)
         return targets
 
-    def _target(self, job: Job, graphs: list[Graph], inputs: list[Feature]) -> Target:
+    def _target(self, job: Job, graphs: list[Graph], inputs: Sequence[Feature]) -> Target:
         self.offered += inputs
         chosen = {}
         for feature in inputs:
@@ -7094,12 +7070,11 @@ class Meter:
 
     def measure(self, target: Target) -> None:
         self.core_ml.stop_planners()  # Nothing else of ours runs during a measurement.
-        measurement = target.measurement
         if self.options.benchmark:
             self._benchmark(target)
         if self.options.power and self._idle_mw is not None:
-            with progress(f"Sampling power: {measurement.label}", target.job.place):
-                measurement.power = self._power(target, self._idle_mw)
+            with progress(f"Sampling power: {target.measurement.label}", target.job.place):
+                target.measurement.power = self._power(target, self._idle_mw)
         Mac.note_conditions(self.core_ml.machine)
 
     def _benchmark(self, target: Target) -> None:
@@ -7808,6 +7783,8 @@ class Explainer:
         self.graph = graph
         self.forecast = forecast
         self.ops = graph.ops
+        self.flexible_shape = Remedy.of(RANGE_SHAPE if graph.has_range else FLEXIBLE_SHAPE, graph)
+        self.unexplained = Remedy.of(self._likeliest_refusal(), graph)
         # The integers that a refused op or loop makes go away with it, so the ops that use them are of its cause.
         makers = (op for op in reversed(self.ops.refused) if op.type in OP_RULES)
         self.makers: dict[str | None, Op] = {op.origin: op for op in makers if op.origin in (op.type, "while_loop")}
@@ -7818,7 +7795,7 @@ class Explainer:
             op = self.makers.get(op.origin, op)
         rule = RULES_BY_NAME.get(op.rule or "")
         if op.origin == FROM_SHAPE or rule is FLEXIBLE_SHAPE:
-            return self._flexible_shape, FROM_SHAPE
+            return self.flexible_shape, FROM_SHAPE
         if rule is UNSUPPORTED_OP:
             rule = self._named(rule, f"{op.type} op", f"The ANE can't run {op.type}")
         if rule and self._is_best_left:
@@ -7828,20 +7805,12 @@ class Explainer:
         if op.reason:  # A message that no rule knows is a cause of its own, whatever the sizes in it.
             name = re.sub(r"\b\d+\b", "N", op.reason).rstrip(".")
             return Remedy.of(self._named(UNEXPLAINED, name, f'Core ML says "{name}"'), self.graph), None
-        return self._unexplained, FROM_SHAPE if self._unexplained.advice is RANGE_SHAPE else None
+        return self.unexplained, FROM_SHAPE if self.unexplained.advice is RANGE_SHAPE else None
 
     @staticmethod
     @cache  # So that ops with one message share one piece of advice.
     def _named(advice: Advice, name: str, title: str) -> Advice:
         return Advice(name, title, advice.why, *advice.fixes)
-
-    @cached_property
-    def _flexible_shape(self) -> Remedy:
-        return Remedy.of(RANGE_SHAPE if self.graph.has_range else FLEXIBLE_SHAPE, self.graph)
-
-    @cached_property
-    def _unexplained(self) -> Remedy:
-        return Remedy.of(self._likeliest_refusal(), self.graph)
 
     def _likeliest_refusal(self) -> Advice:
         """For a refusal that has neither a message nor a rule."""
@@ -7942,12 +7911,13 @@ class CauseFinder:
         return causes
 
     def _cause(self, kind: CauseKind, advice: Advice, ops: Tally, source: CauseSource) -> Cause:
+        every = self.ops
         cause = Cause(kind, Remedy.of(advice, self.graph), source, [self.graph], ops, len(ops))
-        cause.cost_share = ops.cost_share(self.ops)
-        cause.flops_share = ops.flops_share(self.ops)
-        share = cause.cost_share if self.ops.cost else cause.flops_share
-        cause.weight = (share or 0) * (self.ops.flops or 1)
-        cause.work = ops.work_share(self.ops)
+        cause.work = ops.work_share(every)
+        cause.cost_share = cause.work if every.cost else None
+        cause.flops_share = ops.flops_share(every)
+        if every.cost or every.flops:
+            cause.weight = cause.work * (every.flops or 1)
         cause.cuts = not self.main_path.isdisjoint(ops)
         if self.pricer:
             cause.loss_ms = sum(self.pricer.own_ms.get(op, 0) for op in ops)
@@ -8521,10 +8491,9 @@ class ModelVerdict:
 
     @property
     def text(self) -> str:
-        model = self.model
         kinds = unique(graph.kind for graph in self.graphs)
         if not kinds:
-            return f"{model.name} {CORE_AI if model.is_core_ai else NO_PARTITION}"
+            return f"{self.model.name} {CORE_AI if self.model.is_core_ai else NO_PARTITION}"
         if set(kinds).isdisjoint(KINDS_WITH_OPS):
             return f"This model is made of {listing(kinds)}, so it has no ops to place on a device."
         text = spaced(*self._answer(), self._reservation(), *self._source())
@@ -8629,6 +8598,7 @@ class Findings:
             model: ModelVerdict(model, self._listed(model.graphs), self.forecasts) for model in report.models
         }
         self.skipped = [Unchecked(name, name, "It could not be read.") for name in report.skipped]
+        self.unchecked = flatten(verdict.unchecked for verdict in self.models.values()) + self.skipped
         self.warnings = unique(measurement_warnings(report))
 
     def _judge_measurements(self, method: MethodResult) -> None:
@@ -8718,10 +8688,6 @@ class Findings:
         for verdict in verdicts:
             sentences.append(verdict.text if len(self.models) == 1 else f"{verdict.model.name}: {verdict.text}")
         return " ".join(sentences)
-
-    @property
-    def unchecked(self) -> list[Unchecked]:
-        return flatten(verdict.unchecked for verdict in self.models.values()) + self.skipped
 
     def incomplete_files(self) -> list[str]:
         """Where a plan failed for that reason, its failure says so."""
@@ -8833,47 +8799,44 @@ class SnapshotTaker:
         snapshot.could_hide_any_cause |= bool(findings.skipped)
         return snapshot
 
-    @classmethod
-    def each(cls, findings: Findings) -> list[Snapshot]:
-        return [cls(findings, model.methods).take() for model in findings.report.models]
-
     def take(self) -> Snapshot:
         models = self.models
+        graphs = self.graphs
         sizes = [model.size_bytes for model in models]
         snapshot = Snapshot(
             first_few(names_of(models)),
             self.findings.report.version,
-            bases=unique(map(ResultKind.of, self.graphs)),
+            bases=unique(graph.result_kind for graph in graphs),
             chips=unique(model.machine.name for model in models),
             warnings=self._warnings(),
             refused_ops=len(self.ops.refused),
             size_bytes=sum(filter(None, sizes)) if all(sizes) else None,
             times_ms=dict(self._times()),
             at_largest=[note.subject for note in self.notes if note.advice is LARGEST_SHAPE],
-            refusal_switches=sum(map(self._refusal_switches, self.graphs)),
+            refusal_switches=sum(map(self._refusal_switches, graphs)),
             ane_ops=len(self.ops.on("ANE")),
-            flops=Tally.of(self.graphs).flops,
-            compile_failure=any(graph.compile_failure for graph in self.graphs),
+            flops=Tally.of(graphs).flops,
+            compile_failure=any(graph.compile_failure for graph in graphs),
             methods=names_of(self.methods),
             has_wrong_outputs=has_wrong_outputs(self.methods),
         )
-        if self.graphs and all(self._is_judged(graph) for method in self.methods for graph in method.graphs):
+        if graphs and all(self._is_judged(graph) for method in self.methods for graph in method.graphs):
             snapshot.sees_causes = all(model.format != XcodeReader.FORMAT for model in models)
             # Without edge ops on any device, so that dropping an input cast from the ANE is no regression.
-            snapshot.share = AneShare.of(self.graphs, lambda op: op.edge or op in self.left_out)
-        if self.graphs and all(graph.ops.stretches for graph in self.graphs):
-            snapshot.switches = sum(graph.ops.switches for graph in self.graphs)
+            snapshot.share = AneShare.of(graphs, lambda op: op.edge or op in self.left_out)
+        if graphs and all(graph.ops.stretches for graph in graphs):
+            snapshot.switches = sum(graph.ops.switches for graph in graphs)
         self._add_causes(snapshot)
         self._add_unchecked(snapshot)
         return snapshot
 
     def _add_causes(self, snapshot: Snapshot) -> None:
         static = (*REFUSAL_TESTS, *OP_RULES.values(), HEAVY_WEIGHTS, *APP_EXCLUSIONS.values())
-        for cause in Ranking(self.causes).causes:
+        causes = Ranking(self.causes).causes
+        snapshot.refusals = [cause.name for cause in causes if cause.advice in static or cause.origin == FROM_SHAPE]
+        for cause in causes:
             snapshot.causes.setdefault(cause.name, cause.costliest[0].type if cause.costliest else "")
             snapshot.cause_ops[cause.name] = snapshot.cause_ops.get(cause.name, 0) + cause.op_count
-            if cause.advice in static or cause.origin == FROM_SHAPE:
-                snapshot.refusals.append(cause.name)
         present = {*snapshot.causes, *snapshot.warnings, *snapshot.at_largest}
         for op in self.ops.refused:
             present.update(filter(None, (op.rule, *op.further_rules)))
@@ -8888,9 +8851,8 @@ class SnapshotTaker:
         snapshot.outside = Counter(names_of(outside))
         snapshot.could_hide_any_cause = any(step.kind == "delegate" for step in outside)
         snapshot.unchecked = unique(names_of(unchecked))
-        for gap in unchecked:
-            snapshot.hidden_causes += names_of(gap.hides)
-            snapshot.hidden_types += gap.hides_types
+        snapshot.hidden_causes = names_of(flatten(gap.hides for gap in unchecked))
+        snapshot.hidden_types = flatten(gap.hides_types for gap in unchecked)
 
     @staticmethod
     def _is_judged(graph: Graph) -> bool:
@@ -8930,6 +8892,7 @@ class ModelDiff:
         self.before = before
         self.after = after
         self.is_like_for_like = set(before.bases) == set(after.bases)
+        self.has_ops = before.bases or after.bases
         self.compares_causes = before.sees_causes and after.sees_causes
         self.moved_out = Counter(after.outside) - Counter(before.outside)
         self.added = set(after.methods) - set(before.methods)
@@ -9049,10 +9012,6 @@ class ModelDiff:
             return f"{name}, now only at the largest shape"
         if old and old != new:
             return f"{name}, now in the {new}"
-        old_count = self.before.cause_ops.get(name)
-        new_count = self.after.cause_ops[name]
-        if old_count and old_count != new_count:
-            return f"{name}, now in {plural(new_count, 'op')} (it was {old_count:,})"
         return name
 
     def figures(self) -> Iterator[tuple[str, str, str]]:
@@ -9102,25 +9061,21 @@ class ReportDiff:
         self.came: list[str] = []
         self.went: list[str] = []
         if earlier and len(earlier) + len(findings.models) > 2:
-            now = {snapshot.name: snapshot for snapshot in SnapshotTaker.each(findings)}
+            now = {model.name: SnapshotTaker(findings, model.methods).take() for model in findings.models}
             self.came = [name for name in now if name not in earlier]
             self.went = [name for name in earlier if name not in now]
             pairs = [ModelDiff(earlier[name], now[name]) for name in now if name in earlier]
             # If no name matches, as when a model is split in parts, the two are compared whole.
-            self.pairs = [pair for pair in pairs if pair.before.bases or pair.after.bases] or self.pairs
+            self.pairs = [pair for pair in pairs if pair.has_ops] or self.pairs
 
-    def names(self, pick: Callable[[ModelDiff], list[str]]) -> list[str]:
-        return sorted({name for pair in self.pairs for name in pick(pair)})
-
-    @property
-    def new(self) -> list[str]:
-        return sorted({*self.names(lambda pair: pair.new), *(self.whole.new if self.came else ())})
-
-    @property
-    def fixed(self) -> list[str]:
-        """Those that no model has any more."""
-        not_fixed = {*self.whole.after.present, *self.names(lambda pair: pair.out_of_sight)}
-        return [name for name in self.names(lambda pair: pair.fixed) if name not in not_fixed]
+    def names(self) -> dict[str, list[str]]:
+        """The causes of all the models, by what became of them. One is fixed only if no model has it any more."""
+        kinds = ("fixed", "new", "remaining", "out_of_sight")
+        names = {kind: set(flatten(getattr(pair, kind) for pair in self.pairs)) for kind in kinds}
+        names["fixed"] -= {*self.whole.after.present, *names["out_of_sight"]}
+        if self.came:
+            names["new"].update(self.whole.new)
+        return {kind: sorted(names[kind]) for kind in kinds}
 
     def _each(self, tell: Callable[[ModelDiff], Iterable[str]]) -> list[str]:
         if self.pairs == [self.whole]:
@@ -9198,28 +9153,30 @@ class RegressionCheck:
         self.findings = findings
         self.regressions: list[str] = []
         self.models: list[ModelDiff] = []  # Each model as a whole, with all its findings.
+        all_before = earlier.report.methods
         twins, added = self._match(earlier.report.models, findings.report.models)
         if not twins:  # As when a model is split in parts.
-            self.models.append(self._change(earlier.report.methods, findings.report.methods))
-            self._judge(earlier.report.methods, findings.report.methods)
+            self._add_model(all_before, findings.report.methods)
+            self._judge(all_before, findings.report.methods)
             return
         for old, new in twins:
-            self.models.append(self._change(old.methods, new.methods))
+            self._add_model(old.methods, new.methods)
             functions, added_functions = self._match(old.methods, new.methods)
             for before, after in functions:
                 self._judge([before], [after])
             for function in added_functions:
                 self._judge_new(old.methods, [function], is_model=False)
-        for model in (model for model in added if Tally.of(model.graphs)):
-            self.models.append(self._change(earlier.report.methods, model.methods))
-            self._judge_new(earlier.report.methods, model.methods, is_model=True)
+        for model in added:
+            if Tally.of(model.graphs):
+                self._add_model(all_before, model.methods)
+                self._judge_new(all_before, model.methods, is_model=True)
 
     @staticmethod
     def _match(earlier: list[Named], now: list[Named]) -> tuple[list[tuple[Named, Named]], list[Named]]:
         """Pair each with the one of its name, or else with the one that went and is most like it. The rest are new."""
         went = {one.name: one for one in earlier}
         twins = [(went.pop(one.name), one) for one in now if one.name in went]
-        came = [one for one in now if all(one is not twin for _, twin in twins)]
+        came = [one for one in now if one.name not in names_of(earlier)]
         are_all_renamed = len(came) == len(went)
         flops = {one: Tally.of(one.graphs).flops for one in [*went.values(), *came]}
         pairs = product(went.values(), came)
@@ -9230,8 +9187,10 @@ class RegressionCheck:
                 came.remove(new)
         return twins, came
 
-    def _change(self, old: list[MethodResult], new: list[MethodResult]) -> ModelDiff:
-        return ModelDiff(SnapshotTaker(self.earlier, old).take(), SnapshotTaker(self.findings, new).take())
+    def _add_model(self, old: list[MethodResult], new: list[MethodResult]) -> None:
+        diff = ModelDiff(SnapshotTaker(self.earlier, old).take(), SnapshotTaker(self.findings, new).take())
+        if diff.has_ops:
+            self.models.append(diff)
 
     def _judge_new(self, old: list[MethodResult], new: list[MethodResult], is_model: bool) -> None:
         """A few light ops in another model are no precedent for a cause that holds a new model's work."""
@@ -9264,11 +9223,6 @@ class RegressionCheck:
         is_everything = methods == self.findings.report.methods
         where = "" if is_everything else first_few(method.label for method in methods)
         self.regressions += [join_given(": ", where, text) for text in texts]
-
-    @property
-    def can_compare(self) -> bool:
-        with_ops = [change for change in self.models if change.before.bases or change.after.bases]
-        return bool(with_ops) and all(change.compares_causes or change.shares for change in with_ops)
 
     def doubts(self) -> Iterator[str]:
         for change in self.models:
@@ -9382,7 +9336,7 @@ class Gates:
         check = RegressionCheck(earlier, self.findings)
         unchecked = Unchecked.names(self.findings.unchecked)
         context = [*changes.caveats(), unchecked]
-        if not check.can_compare:
+        if not check.models or not all(diff.compares_causes or diff.shares for diff in check.models):
             detail = (
                 "One of the two results shows neither causes nor a share, so we can't compare them. Each needs a plan"
                 " that allows the ANE, or a static check of an ML program."
@@ -9403,19 +9357,13 @@ class Gates:
         return GateResult(flag, "met", spaced(detail, *unique(reservations), *context))
 
 
-class Conclusions(NamedTuple):
-    """Everything that a report shows beyond its facts."""
+class Conclusions(Findings):
+    """Everything that a report shows beyond its facts: the findings, the changes since a baseline, and the gates."""
 
-    findings: Findings
-    changes: ReportDiff | None
-    gates: list[GateResult]
-
-    @classmethod
-    def of(cls, report: Report, options: Options, earlier: Findings | None) -> Conclusions:
-        findings = Findings(report, options)
-        changes = ReportDiff(findings, report.baseline) if report.baseline else None
-        gates = Gates(findings).results(changes, earlier) if options.has_gates else report.saved_gates
-        return cls(findings, changes, list(gates))
+    def __init__(self, report: Report, options: Options, earlier: Findings | None) -> None:
+        super().__init__(report, options)
+        self.changes = ReportDiff(self, report.baseline) if report.baseline else None
+        self.gates = list(Gates(self).results(self.changes, earlier)) if options.has_gates else report.saved_gates
 
 
 # ---- 12. Rendering ---------------------------------------------------------------------------------------------------
@@ -9587,7 +9535,7 @@ class ModelView:
         has_costs = verdict.has_costs(every)
         ranked = []
         for name, ops in every.split(lambda op: op.type).items():
-            share = ops.cost_share(every) if has_costs else ops.flops_share(every)
+            share = ops.work_share(every) if has_costs else ops.flops_share(every)
             is_heavy = (share or 0) >= verdict.NOTABLE_SHARE
             is_off = bool(ops.without_normal.off_ane)
             row = {"Op type": name} | {title: f"{len(part):,}" for title, part in self._counts(ops, every).items()}
@@ -9767,15 +9715,12 @@ class MeasurementsView:
     def sections(self) -> Iterator[Section]:
         title = "Compute Unit Comparison" if self.findings.comparisons else "Xcode's times"
         whole = [measurement for measurement in self.report.measurements if measurement not in self.summed]
-        yield Section(title, [*self._timings(whole), *self._sums(), list(self._remarks())])
+        yield Section(title, [*self.timings(whole), *self._sums(), list(self._remarks())])
         yield Section("Power Check", list(self._power()))
         yield Section(None, [[f"Warning: {text}" for text in self.findings.warnings]])
         if trace := self.report.trace:
             opening = f"It was recorded with {trace.template}. Open it in Instruments: `open {shlex.quote(trace.path)}`"
             yield Section("Trace", [[TRACE_WARNING, opening, *self.TRACE_HINTS]])
-
-    def partitions(self) -> Section:
-        return Section("The times of each partition", list(self._timings(self.summed)), folded=True)
 
     @staticmethod
     def _inputs(measurement: Measurement) -> str:
@@ -9794,7 +9739,7 @@ class MeasurementsView:
                 yield Table(rows)
                 yield [self.findings.power[measurement].text]
 
-    def _timings(self, measurements: list[Measurement]) -> Iterator[Block]:
+    def timings(self, measurements: list[Measurement]) -> Iterator[Block]:
         for measurement in measurements:
             if measurement.timings:
                 yield [self._caption(measurement)]
@@ -9942,45 +9887,46 @@ class AboutView:
 class Page:
     """The order of the sections, in text and Markdown alike: the answer, the findings, the details, the next step."""
 
-    def __init__(self, conclusions: Conclusions) -> None:
-        self.findings, self.changes, self.gates = conclusions
-        self.report = self.findings.report
-        self.options = self.findings.options
+    def __init__(self, findings: Conclusions) -> None:
+        self.findings = findings
+        self.report = findings.report
+        self.options = findings.options
         self.is_text = self.options.format == "text"
         self.is_long = self.options.show_ops or not self.is_text  # Text can't fold details away, so it leaves them out.
-        self.models = [ModelView(verdict, self.findings) for verdict in self.findings.models.values()]
-        self.caveats = [gap.text for gap in self.findings.skipped]
+        self.models = [ModelView(verdict, findings) for verdict in findings.models.values()]
+        self.caveats = [gap.text for gap in findings.skipped]
         if len(self.models) == 1:
             self.caveats += self.models[0].details()
         elif gaps := flatten(view.verdict.unchecked for view in self.models):
             self.caveats.append(Unchecked.names(gaps))
-        self.found = FindingsView(self.findings, self.caveats)
+        self.found = FindingsView(findings, self.caveats)
 
     def sections(self) -> Iterator[Section]:
-        graphs = self.report.graphs
+        report = self.report
+        graphs = report.graphs
         devices = OpsView.devices(graphs, self.options.show_non_ane)
         # In text, a plan of one graph opens as ExecuTorch's script does: with the graph's label, and its device lines.
         devices_lead = self.is_text and len(graphs) == 1 and graphs[0].is_planned
         if devices_lead:
             yield devices
-        yield Section(self.report.title if self.is_text and not devices_lead else None, self._answer())
-        yield Section("Gates", [[gate.text for gate in self.gates]])
-        if self.changes:
-            title = f"Changes since {self.changes.baseline.name}, in {self.changes.whole.after.kind_text}"
-            yield Section(title, [self.changes.lines()])
+        yield Section(report.title if self.is_text and not devices_lead else None, self._answer())
+        yield Section("Gates", [[gate.text for gate in self.findings.gates]])
+        if changes := self.findings.changes:
+            title = f"Changes since {changes.baseline.name}, in {changes.whole.after.kind_text}"
+            yield Section(title, [changes.lines()])
         yield Section("Findings", [self.found.shown])
-        yield Section("Not done", [self.report.errors])
+        yield Section("Not done", [report.errors])
         yield from self._tables()
         if not devices_lead:
             yield devices
         measurements = MeasurementsView(self.findings)
         yield from measurements.sections()
         if self.is_long:
-            yield measurements.partitions()
+            yield Section("The times of each partition", list(measurements.timings(measurements.summed)), folded=True)
             yield Section("More findings", [self.found.folded], folded=True)
-            yield AboutView.section(self.report)
-        closing = [] if self.is_long else list(AboutView.model_lines(self.report))
-        closing += AboutView.machine_lines(self.report)
+            yield AboutView.section(report)
+        closing = [] if self.is_long else list(AboutView.model_lines(report))
+        closing += AboutView.machine_lines(report)
         if steps := " ".join(self.findings.next_steps()):
             closing.append(f"Next: {steps}")
         yield Section(None, [closing], flush=True)
@@ -9990,7 +9936,7 @@ class Page:
     def _answer(self) -> list[Block]:
         findings = self.findings
         wording = {"not met": "The gate {} is not met.", "can't judge": "The gate {} can't judge."}
-        gates = unique(wording[gate.outcome].format(gate.flag) for gate in self.gates if gate.outcome != "met")
+        gates = unique(wording[gate.outcome].format(gate.flag) for gate in findings.gates if gate.outcome != "met")
         paragraphs = list(filter(None, [" ".join([*gates, *findings.measured()]), findings.placement_verdict]))
         blocks: list[Block] = [[text if place else f"Verdict: {text}"] for place, text in enumerate(paragraphs)]
         return [*blocks, [*self.caveats, *self.found.briefs(), *findings.incomplete_files()]]
@@ -10183,15 +10129,16 @@ class JsonWriter:
     """The report in schema 1, plus its findings, which are for programs and are worked out anew on reading."""
 
     @classmethod
-    def write(cls, report: Report, findings: dict[str, object] | None) -> str:
+    def write(cls, report: Report, conclusions: Conclusions | None) -> str:
+        saved = Schema1.write(report) | {"findings": conclusions and cls._findings(conclusions)}
         text = io.StringIO()  # dumps would hold every piece of the text at once, at several times its size.
-        json.dump(Schema1.write(report) | {"findings": findings}, text, default=vars, indent=1)
+        json.dump(saved, text, default=vars, indent=1)
         text.write("\n")
         return text.getvalue()
 
     @classmethod
-    def findings(cls, conclusions: Conclusions) -> dict[str, object]:
-        findings, changes, gates = conclusions
+    def _findings(cls, findings: Conclusions) -> dict[str, object]:
+        changes = findings.changes
         unchecked = findings.unchecked
         notes = [cls._note_text(note, findings.report) for note in findings.notes if note.advice not in WARNINGS]
         return {
@@ -10206,8 +10153,9 @@ class JsonWriter:
             "power": {measurement.label: observation.text for measurement, observation in findings.power.items()},
             "warnings": findings.warnings,
             "close_calls": [graph.label for graph, forecast in findings.forecasts.items() if forecast.is_close_call],
-            "changes": changes and cls._changes(changes),
-            "gates": [{"flag": gate.flag, "outcome": gate.outcome, "detail": gate.detail} for gate in gates],
+            "changes": changes
+            and {**changes.names(), "came": changes.came, "went": changes.went, "lines": changes.lines()},
+            "gates": [{"flag": gate.flag, "outcome": gate.outcome, "detail": gate.detail} for gate in findings.gates],
             "recommendation": list(findings.recommendation()),
         }
 
@@ -10242,18 +10190,6 @@ class JsonWriter:
         }
 
     @staticmethod
-    def _changes(changes: ReportDiff) -> dict[str, object]:
-        return {
-            "fixed": changes.fixed,
-            "new": changes.new,
-            "remaining": changes.names(lambda pair: pair.remaining),
-            "out_of_sight": changes.names(lambda pair: pair.out_of_sight),
-            "came": changes.came,
-            "went": changes.went,
-            "lines": changes.lines(),
-        }
-
-    @staticmethod
     def _note(note: Note) -> dict[str, object]:
         return {"name": note.advice.name, "graph": note.graphs[0].label, "detail": note.detail, "fix": note.fix}
 
@@ -10274,7 +10210,7 @@ class JsonWriter:
 def render(report: Report, conclusions: Conclusions | None, options: Options) -> str:
     """Without conclusions, as after a bug in working them out, the report still has Core ML's plan."""
     if options.format == "json":
-        return JsonWriter.write(report, conclusions and JsonWriter.findings(conclusions))
+        return JsonWriter.write(report, conclusions)
     if conclusions:
         sections = list(Page(conclusions).sections())
     else:
@@ -10443,21 +10379,19 @@ class Arguments:
         """The command as a report quotes it: what shaped the result, with file names in place of paths."""
         names = options.names
         words = [PROGRAM, *map(names.__getitem__, options.models)]
-        defaults = vars(Options())
         planning = ("compute_units", "function", "static", "min_ane", "min_ane_compute", "no_regression", "timeout")
         for flag in (*planning, "benchmark", "warmup", "iterations", "power"):
-            value = vars(options)[flag]
+            value = getattr(options, flag)
             if value is True:
                 words.append(f"--{flag}")
-            elif value != defaults[flag]:
+            elif value != getattr(Options, flag):
                 words += [f"--{flag}", str(value).removesuffix(".0")]
         for name, shape in options.shape:
             words += ["--shape", f"{name}={shape_text(shape)[1:-1]}"]
         for plan in options.plan:
             words += ["--plan", names[plan]]
-        paths = {"--baseline": options.baseline, "--inputs": options.inputs}
-        paths |= {"--trace": options.trace, "--": first_of(options.trace_command)}
-        for flag, path in paths.items():
+        paths = {"--baseline": options.baseline, "--inputs": options.inputs, "--trace": options.trace}
+        for flag, path in (*paths.items(), ("--", first_of(options.trace_command))):
             if path:
                 words += [flag, names[path]]
         return shlex.join(words)
@@ -10471,12 +10405,12 @@ class Outputs:
 
     def check(self) -> None:
         """Find out before the long work that an output can't be written, or would change an input."""
-        for flag, path in (("--save", self.options.save), ("--trace", self.options.trace)):
+        options = self.options
+        for flag, path in {"--save": options.save, "--trace": options.trace, "--extract": options.extract}.items():
             if path:
                 self._require_outside_models(flag, path)
-                self._require_new(flag, path)
-        if self.options.extract:
-            self._require_outside_models("--extract", self.options.extract)
+                if flag != "--extract":
+                    self._require_new(flag, path)
 
     def _require_outside_models(self, flag: str, path: str) -> None:
         inputs = list(map(realpath, filter(None, (*self.options.models, self.options.baseline))))
@@ -10544,7 +10478,7 @@ class Command:
         self.report.command = self.report.command or Arguments.quote(self.options)
         conclusions = None
         with self.problems.attempt("work out the findings"):
-            conclusions = Conclusions.of(self.report, self.options, self.earlier)
+            conclusions = Conclusions(self.report, self.options, self.earlier)
         if self.report.models or self.report.trace:
             self._deliver(conclusions)
         gates = conclusions.gates if conclusions and self.options.has_gates else []  # Saved ones are only shown.
@@ -10590,18 +10524,17 @@ class Command:
                 findings = self.earlier = Findings(earlier.report, options)
                 name = self.options.names[path] = options.names[path]
                 self.report.baseline = replace(SnapshotTaker.whole(findings), name=name)
-                self.report.baseline_models = SnapshotTaker.each(findings)
+                self.report.baseline_models = [
+                    SnapshotTaker(findings, model.methods).take() for model in findings.models
+                ]
 
     def _baseline_options(self, path: str) -> Options:
         """An earlier model is planned and timed as the new one is, and nothing else is done with it."""
         ours = self.options
-        options = Options(
-            [path], ours.compute_units, ours.function, ours.static or bool(ours.plan), timeout=ours.timeout
-        )
+        shared = ["compute_units", "function", "timeout"]
         if ours.benchmark and Format.of(Path(path)) is not SAVED_REPORT:
-            timing = ("benchmark", "warmup", "iterations", "shape", "inputs")
-            return replace(options, **{name: getattr(ours, name) for name in timing})
-        return options
+            shared += ["benchmark", "warmup", "iterations", "shape", "inputs"]
+        return Options([path], static=ours.static or bool(ours.plan), **{name: getattr(ours, name) for name in shared})
 
     @staticmethod
     @contextmanager
