@@ -1432,12 +1432,6 @@ class Files(dict[str, Span]):
         names = [name for name in self if not name.endswith("/")]
         return all(filecmp.cmp(self[name].path, other[name].path, shallow=False) for name in names)
 
-    def empty(self) -> None:
-        """Give back the space of files that are the tool's own."""
-        for span in self.values():
-            if span.size:
-                os.truncate(span.path, 0)
-
     def copy_to(self, target: Path) -> None:
         """Write the model at a new path, or leave nothing there."""
         with ExitStack() as undo:
@@ -2053,6 +2047,7 @@ class MilReader:
     BREAK = re.compile(r"(;|\{(?<=[\w)\]]\{)|\}->\([^()]*\))")  # A block's brace follows a name; a dict's never does.
     KEY = re.compile(r"[,(\[](\w+)=")
     NAME = re.compile(r"\w+")
+    ESCAPE = re.compile(r"\\(?:[nrt]|(.))")  # A line break or a tab becomes a space.
     NO_OP = re.compile(r"->|=\s*(?:const|tensor_buffer_to|tensor_to_tensor_buffer)")
     TRANSFER_OPS = ("tensor_buffer_to_tensor", "tensor_to_tensor_buffer")  # Inserted by Core ML; in no plan.
     TRANSFER_SUFFIX = "_4D454D5F4F5054"  # On the name that a transfer op displaced.
@@ -2089,19 +2084,13 @@ class MilReader:
     def _flatten(self, text: str) -> str:
         """Replace each string by its number in self.strings, and drop spacing, blob references and buffer layouts."""
         parts = re.split(r'"([^"\\]*(?:\\.[^"\\]*)*)"?', text, flags=re.DOTALL)
-        self.strings = list(map(self._unescape, parts[1::2]))
+        self.strings = [self.ESCAPE.sub(lambda escape: escape[1] or " ", string) for string in parts[1::2]]
         parts[1::2] = [f'"{number}"' for number in range(len(self.strings))]
         flat = " ".join("".join(parts).split())
         flat = re.sub(r" ?([,=()\[\]{}<>;]) ?", r"\1", flat)
         flat = re.sub(r"BLOBFILE\((?:[^()]{0,99}\([^()]{0,99}\)){0,9}\)", "BLOB", flat)
         flat = re.sub(r"tensor_buffer<(\w+),shape=(\[[\d?,]*\])[^<>]*>", r"tensor<\1,\2>", flat)
         return flat.replace(self.TRANSFER_SUFFIX, "")
-
-    @staticmethod
-    def _unescape(string: str) -> str:
-        if "\\" not in string:
-            return string
-        return re.sub(r"\\(.)", lambda escape: " " if escape[1] in "nrt" else escape[1], string)
 
     def _read_statement(self, statement: str, end: str) -> None:
         if statement.startswith("func "):
@@ -2482,20 +2471,17 @@ class PteReader(FlatBuffer):
         return self.whole.part(self.base + self.number(table, self.OFFSET, "Q"), size)
 
     def _calls(self, plan: int) -> Iterator[Step | Partition]:
-        callees: dict[int, Sequence[Step | Partition]] = {
-            self.KERNEL_CALL: list(map(self._kernel, self.tables(plan, self.OPERATORS))),
-            self.DELEGATE_CALL: list(map(self._delegate, self.tables(plan, self.DELEGATES))),
-        }
+        kernels = []
+        for table in self.tables(plan, self.OPERATORS):
+            name = join_given(".", self.text(table, self.OPERATOR_NAME), self.text(table, self.OVERLOAD))
+            kernels.append(Step("kernel", name))
+        delegates = list(map(self._delegate, self.tables(plan, self.DELEGATES)))
         for instructions in self.tables(plan, self.CHAINS):
             for instruction in self.tables(instructions, self.INSTRUCTIONS):
                 kind = self.number(instruction, self.CALL_TYPE, "B")
-                if kind in callees:
-                    call = self.child(instruction, self.CALL)
-                    yield callees[kind][self.number(call, self.CALLEE, "I")]
-
-    def _kernel(self, table: int) -> Step:
-        name = join_given(".", self.text(table, self.OPERATOR_NAME), self.text(table, self.OVERLOAD))
-        return Step("kernel", name)
+                if kind in (self.KERNEL_CALL, self.DELEGATE_CALL):
+                    callee = self.number(self.child(instruction, self.CALL), self.CALLEE, "I")
+                    yield kernels[callee] if kind == self.KERNEL_CALL else delegates[callee]
 
     def _delegate(self, table: int) -> Step | Partition:
         backend = self.text(table, self.BACKEND)
@@ -2525,6 +2511,12 @@ class Traits:
     values: dict[str, str] = field(default_factory=dict)  # Each key reads as a subject, such as "the input x".
     op_counts: Counter[str] = field(default_factory=Counter)  # By op type, in lower case and without underscores.
     storage: str = ""  # How the weights are stored, in the words of a compiled model's metadata.
+
+    STORAGE_NAMES: ClassVar = {
+        r"fp(\d+)": r"Float\1",
+        r"(\d+)-bit palette.*": r"Palettized (\1 bits)",
+        r"(\d+)-bit, .*": r"Int\1",
+    }
 
     def add_inputs(self, inputs: Sequence[Feature]) -> None:
         inputs = [feature for feature in inputs if not feature.is_state]
@@ -2559,7 +2551,10 @@ class Traits:
 
     @classmethod
     def of(cls, graph: Graph, function: Function | None) -> Traits:
-        traits = cls(storage=cls._storage_in_metadata(graph.weights))
+        traits = cls()
+        for pattern, name in cls.STORAGE_NAMES.items():
+            if graph.weights and (found := re.fullmatch(pattern, graph.weights[0])):
+                traits.storage = found.expand(name)
         if not (function and function.is_recorded):  # An analytics.mil does not describe its inputs as a model does.
             traits.add_inputs(graph.inputs)
         for op in graph.ops:
@@ -2567,15 +2562,6 @@ class Traits:
         for node in function.nodes if function else ():
             traits.add_settings(node)
         return traits
-
-    @staticmethod
-    def _storage_in_metadata(weights: Sequence[str]) -> str:
-        """The metadata's name for the commonest kind of weight, or "" where we don't know its name."""
-        names = {r"fp(\d+)": r"Float\1", r"(\d+)-bit palette.*": r"Palettized (\1 bits)", r"(\d+)-bit, .*": r"Int\1"}
-        for pattern, name in names.items():
-            if weights and (found := re.fullmatch(pattern, weights[0])):
-                return found.expand(name)
-        return ""
 
     def differences(self, recorded: Traits) -> Iterator[str]:
         """How a recording contradicts this model. What only one of the two tells is no contradiction."""
@@ -2620,11 +2606,16 @@ class XcodeReader:
         require(functions, DAMAGED)
         MAX_OPS.check(sum(op.device is not None for function in functions for op in function.ops))
         metadata = data.get("modelMetadata", {})
+        info = data.get("deviceInfo", {})
+        shown = {"device": info.get("modelName"), "os": info.get("osNameAndVersionWithoutBuildNumber")}
+        machine = from_json(Machine, shown)
+        if devices := results.get("availableComputeDevices"):
+            machine.has_ane = "ANE" in map(cls._device, devices)
         units = cls.UNITS[from_json(int, data["computeUnit"])]
         return XcodeReport(
             posixpath.basename(metadata.get("fileName", "")) or "model",
             from_json(int, metadata.get("size", 0)) or None,
-            cls._machine(data.get("deviceInfo", {}), results),
+            machine,
             units,
             [function for function in functions if function.is_placed] or functions[:1],
             cls._timing(results, units),
@@ -2658,14 +2649,6 @@ class XcodeReader:
             ranges = [] if feature.is_flexible else json.loads(schema.get("shapeRange", "[]"))
             feature.ranges = [[low, high if 0 <= high < 2**31 else None] for low, high in ranges]
         return feature
-
-    @classmethod
-    def _machine(cls, info: Any, results: Any) -> Machine:
-        shown = {"device": info.get("modelName"), "os": info.get("osNameAndVersionWithoutBuildNumber")}
-        machine = from_json(Machine, shown)
-        if devices := results.get("availableComputeDevices"):
-            machine.has_ane = "ANE" in map(cls._device, devices)
-        return machine
 
     @classmethod
     def _device(cls, device: Any) -> Device:
@@ -4329,7 +4312,10 @@ class Edges:
         self.table_rows: dict[str, int] = {}  # For each input that feeds a lookup, the rows of its table.
         self._find_lookups()
         self._find_boundary_ops()
-        self._find_slice_indices()
+        for node in self.function.nodes:
+            # Indices that come from a flexible shape are not normal: a fixed shape would remove them.
+            if node.name in flow.slice_indices and flow.lineage(node.outputs).origin != FROM_SHAPE:
+                self.nodes.add(node)
 
     def _find_lookups(self) -> None:
         indices = set(names_of(self.function.inputs))
@@ -4365,12 +4351,6 @@ class Edges:
                 boundary.add(node.name)
                 self.nodes.add(node)
             elif node.type in ("cast", "classify") and any(tensor.name in boundary for tensor in node.activations):
-                self.nodes.add(node)
-
-    def _find_slice_indices(self) -> None:
-        """Indices that come from a flexible shape are not normal: a fixed shape would remove them."""
-        for node in self.function.nodes:
-            if node.name in self.flow.slice_indices and self.flow.lineage(node.outputs).origin != FROM_SHAPE:
                 self.nodes.add(node)
 
 
@@ -5555,7 +5535,10 @@ class Worker:
         except ComputePlanError as error:
             self.mailbox.post(Reply(fault="no inputs", error=str(error)))
         except Exception as error:
-            self.mailbox.post(Reply(fault="Core ML" if library else "no library", error=self._words(error)))
+            # Core ML's errors are printed dictionaries. We unwrap one that has only a description.
+            text = re.sub(r'^\s*\{\s*NSLocalizedDescription = "(.*)";\s*\}\s*$', r"\1", str(error))
+            text = text.replace('\\"', '"') or repr(error)
+            self.mailbox.post(Reply(fault="Core ML" if library else "no library", error=text))
         os._exit(0)  # Core ML can crash while Python frees its objects, so we skip that.
 
     def _next_request(self) -> Request:
@@ -5595,12 +5578,6 @@ class Worker:
         self.mailbox.post(reply)
         while request.sustain:
             self.predictor.predict()
-
-    @staticmethod
-    def _words(error: Exception) -> str:
-        """Core ML's errors are printed dictionaries. Unwrap one that has only a description, and keep others whole."""
-        text = re.sub(r'^\s*\{\s*NSLocalizedDescription = "(.*)";\s*\}\s*$', r"\1", str(error))
-        return text.replace('\\"', '"') or repr(error)
 
 
 # -- In the parent
@@ -5897,10 +5874,7 @@ class Xcode:
         if "Core ML" in map(str.strip, templates.splitlines()):
             return ["--template", "Core ML"]
         listed = [line.strip() for line in Mac.probe("xcrun", "xctrace", "list", "instruments").splitlines()]
-        instruments = []
-        for name in ("Core ML", "Neural Engine"):
-            if name in listed:
-                instruments += ["--instrument", name]
+        instruments = flatten(["--instrument", name] for name in ("Core ML", "Neural Engine") if name in listed)
         require(instruments, "This Xcode has no Core ML template or instrument for --trace. Select a newer one.")
         return ["--template", "Time Profiler", *instruments]
 
@@ -5933,7 +5907,7 @@ class Problems:
     report: Report
     names: dict[str, str]  # Of the paths that the user typed.
     texts: list[str] = field(default_factory=list)
-    bugs: list[str] = field(default_factory=list)  # Those of the texts that are about a bug in this script.
+    bugs: set[str] = field(default_factory=set)  # Those of the texts that are about a bug in this script.
 
     def add(self, text: str, is_in_report: bool = False) -> None:
         """The problem also goes under the report's `errors`, unless another of its fields shows it already."""
@@ -5955,21 +5929,16 @@ class Problems:
         except MemoryError:
             self.add(f"Could not {what}: there is not enough memory.")
         except Exception as error:
-            text = self._bug_report(what, error)
-            if text not in self.texts:
-                self.bugs.append(text)
+            frames = traceback.extract_tb(error.__traceback__)
+            ours = [f"{frame.name} (line {frame.lineno})" for frame in frames if frame.filename == frames[0].filename]
+            message = shorten(Privacy.message(f"{type(error).__name__}: {error}"), 200)
+            text = (
+                f"Could not {what}. This is a bug in this script, not in your model. Please report it to {PROGRAM}"
+                f" with these details: version {__version__}, Python {platform.python_version()}, {message}, in"
+                f" {' > '.join(ours[-3:])}."
+            )
+            self.bugs.add(text)
             self.add(text)
-
-    @staticmethod
-    def _bug_report(what: str, error: Exception) -> str:
-        frames = traceback.extract_tb(error.__traceback__)
-        ours = [f"{frame.name} (line {frame.lineno})" for frame in frames if frame.filename == frames[0].filename]
-        message = shorten(Privacy.message(f"{type(error).__name__}: {error}"), 200)
-        return (
-            f"Could not {what}. This is a bug in this script, not in your model. Please report it to {PROGRAM} with"
-            f" these details: version {__version__}, Python {platform.python_version()}, {message}, in"
-            f" {' > '.join(ours[-3:])}."
-        )
 
 
 @contextmanager
@@ -6014,8 +5983,7 @@ class Job:
 
     package: Package
     name: str  # Safe as a file name.
-    in_pte: bool = False
-    in_zip: bool = False
+    container: Literal["pte", "zip"] | None  # The file that it lies in, from which --extract can unpack it.
     functions: dict[Graph, Function] = field(default_factory=dict)
     copy: Path | None = None  # Ours, once Core ML needs one.
     private_home: bool = False  # Set once a plan has used the ANE with a private home, so predictions may too.
@@ -6024,11 +5992,6 @@ class Job:
     @property
     def model(self) -> ModelResult:
         return next(iter(self.functions)).model
-
-    @property
-    def embedded(self) -> bool:
-        """It lies inside another file, so --extract has something to unpack."""
-        return self.in_pte or self.in_zip
 
     def explain(self, error: str) -> str:
         """A defect of the file may be the cause of Core ML's error."""
@@ -6059,14 +6022,11 @@ class Workspace:
             copy = self.new_folder() / (job.name + job.package.suffix)
             job.package.files.copy_to(copy)
             job.copy = copy
-            if job.in_zip:  # We no longer need what we unzipped, so its space is given back.
-                job.package.files.empty()
+            if job.container == "zip":  # We no longer need what we unzipped, so its space is given back.
+                for span in job.package.files.values():
+                    if span.size:
+                        os.truncate(span.path, 0)
         return Compilation(str(job.copy), str(job.copy.with_suffix(".mlmodelc")))
-
-    def release_source(self, job: Job) -> None:
-        """Keep only the compiled model, if there is one."""
-        if job.copy and job.package.suffix == ".mlpackage" and job.copy.with_suffix(".mlmodelc").exists():
-            shutil.rmtree(job.copy)
 
     def release(self, job: Job) -> None:
         if job.copy:
@@ -6080,22 +6040,16 @@ class Workspace:
         require(folder.is_dir() or not lexists(folder), f"--extract needs a folder, and {path} is not one.")
         folder.mkdir(parents=True, exist_ok=True)
         for existing, job in product(os.listdir(folder), jobs):
-            if self._would_write(job, existing):
+            suffixes = r"mlmodelc|analytics\.mil|swift" + ("|mlpackage|mlmodel" if job.container else "")
+            if re.fullmatch(rf"{re.escape(job.name)}(\.[\w-]+)?\.({suffixes})", existing, re.IGNORECASE):
                 raise ComputePlanError(
                     f"{path} already holds {existing}, and --extract never overwrites. Use another folder."
                 )
         self.extract_folder = folder
         for job in jobs:
-            if job.embedded:
+            if job.container:
                 with progress(f"Extracting {job.name}", job.place):
                     self.keep(job.package.files, job.name + job.package.suffix, job.functions)
-
-    @staticmethod
-    def _would_write(job: Job, name: str) -> bool:
-        suffixes = r"mlmodelc|analytics\.mil|swift"
-        if job.embedded:
-            suffixes += "|mlpackage|mlmodel"
-        return bool(re.fullmatch(rf"{re.escape(job.name)}(\.[\w-]+)?\.({suffixes})", name, re.IGNORECASE))
 
     def keep(self, content: Files | Path, name: str, graphs: Iterable[Graph]) -> None:
         """Put a file or a folder where --extract wants it, if it does."""
@@ -6194,7 +6148,7 @@ class ModelBuilder:
 
     def add_package(self, package: Package) -> None:
         model = self.model
-        job = Job(package, FileName.safe(Path(model.name).stem), in_zip=self.is_zipped)
+        job = Job(package, FileName.safe(Path(model.name).stem), "zip" if self.is_zipped else None)
         for function in package.functions:
             if not (function.stage and model.methods):  # A pipeline's stages are one method.
                 model.add_method(function.name, is_named=bool(package.default))
@@ -6235,7 +6189,7 @@ class ModelBuilder:
 
     def _add_partition(self, method: MethodResult, partition: Partition, part: str) -> Step:
         name = FileName.safe(f"{Path(self.model.name).stem[:30]}_{method.name[:30]}_{part}")
-        job = self.jobs.setdefault(partition.package, Job(partition.package, name, in_pte=True))
+        job = self.jobs.setdefault(partition.package, Job(partition.package, name, "pte"))
         graphs = [self._add_graph(method, job, function, part) for function in partition.functions]
         require(graphs, DAMAGED)
         for graph in graphs:
@@ -6325,6 +6279,7 @@ class Loader:
         self.sources: dict[Graph, GraphSource] = {}
         self.traits: dict[Graph, Traits] = {}
         self.skipped: list[str] = []
+        self.fresh_models: list[ModelResult] = []  # Those that are not from a saved report.
 
     def load(self, paths: list[str]) -> None:
         for number, typed in enumerate(paths, 1):
@@ -6355,9 +6310,11 @@ class Loader:
                     found = Format.of(place.path)
                 if not found.read:
                     return self._search(place, must_hold_a_model)
-                if place.zips and found.suffix and self._is_also_unzipped(place):
-                    return []
-                content = found.read(Files.of(place.path))
+                files = Files.of(place.path)
+                twins = (Files.of(path) for path in place.unzipped if path.exists())
+                if place.zips and found.suffix and any(map(files.are_same_as, twins)):
+                    return []  # It also lies unzipped beside its zip.
+                content = found.read(files)
         except ComputePlanError as error:
             raise ComputePlanError(spaced(str(error), place.hint)) from None
         model = ModelResult(place.name, found.name, place.path.stat().st_size, self.machine)
@@ -6375,11 +6332,6 @@ class Loader:
         if not place.zips:
             place = place._replace(unzipped=[path for path in paths if path.suffix.lower() != ".zip"])
         return list(map(place.inner, paths))
-
-    @staticmethod
-    def _is_also_unzipped(place: InputPath) -> bool:
-        files = Files.of(place.path)
-        return any(files.are_same_as(Files.of(path)) for path in place.unzipped if path.exists())
 
     def _unzip(self, place: InputPath) -> InputPath:
         MAX_ZIPS.check(place.zips + 1)
@@ -6400,6 +6352,7 @@ class Loader:
         else:
             builder.add_package(content)
         self.files.append(LoadedFile(Report(models=[builder.model]), folder))
+        self.fresh_models.append(builder.model)
         self.jobs += builder.jobs.values()
 
     def merge_into(self, report: Report) -> None:
@@ -6423,10 +6376,6 @@ class Loader:
         for number, job in enumerate(self.jobs, 1):
             job.name = names.take(job.name)
             job.place = f"{number} of {len(self.jobs)}"
-
-    @property
-    def fresh_models(self) -> list[ModelResult]:
-        return [file.report.models[0] for file in self.files if not file.is_saved]
 
     def _name_models(self) -> None:
         """Where a saved model and a fresh one share a name, the fresh one keeps it."""
@@ -6620,7 +6569,11 @@ class Planner:
     def plan(self, job: Job) -> None:
         """A failure of this model is recorded on its graphs. One that lies with the Mac is raised."""
         for only_function, graphs in self._groups(job):
-            self._require_able()
+            macos = self.machine.macos
+            if version_numbers(macos) < (14, 4):  # There, coremltools 8 would wait for ever.
+                raise ComputePlanError(f"Core ML's plan needs macOS 14.4 or later, and this is {macos}. Update macOS.")
+            self.core_ml.require_safe(self.units)
+            self.core_ml.require_reachable()
             try:
                 with progress(f"Planning {graphs[0].label}", job.place):
                     self._plan(job, only_function, graphs)
@@ -6640,13 +6593,6 @@ class Planner:
                 groups[None if is_covered else function.name].append(graph)
         # The whole model comes last, so that its compiled copy is not on the disk while the others are made.
         return sorted(groups.items(), key=lambda group: group[0] is None)
-
-    def _require_able(self) -> None:
-        macos = self.machine.macos
-        if version_numbers(macos) < (14, 4):  # There, coremltools 8 would wait for ever.
-            raise ComputePlanError(f"Core ML's plan needs macOS 14.4 or later, and this is {macos}. Update macOS.")
-        self.core_ml.require_safe(self.units)
-        self.core_ml.require_reachable()
 
     def _fail(self, graphs: list[Graph], reason: str, blames_core_ml: bool = False) -> None:
         for graph in graphs:
@@ -7238,7 +7184,8 @@ class MacWork:
         if self.writes_swift and not job.package.is_compiled:
             with self.problems.attempt("write the Swift interface"):
                 self._write_swift(job)
-        self.workspace.release_source(job)
+        if job.copy and job.package.suffix == ".mlpackage" and job.copy.with_suffix(".mlmodelc").exists():
+            shutil.rmtree(job.copy)  # From here on, the compiled model is all that is needed.
         if (self.options.benchmark or self.options.power) and not self.core_ml.unreachable:
             for target in targets:
                 with self.problems.attempt("measure"):
@@ -7783,6 +7730,8 @@ class Explainer:
         self.graph = graph
         self.forecast = forecast
         self.ops = graph.ops
+        is_large = graph.model.machine.is_older_than(M4.name) and (graph.size_bytes or 0) > MAX_BYTES_BEFORE_M4
+        self.is_too_heavy = (is_large or graph.weight_bytes > MAX_WEIGHT_BYTES) and not graph.ops.on("ANE")
         self.flexible_shape = Remedy.of(RANGE_SHAPE if graph.has_range else FLEXIBLE_SHAPE, graph)
         self.unexplained = Remedy.of(self._likeliest_refusal(), graph)
         # The integers that a refused op or loop makes go away with it, so the ops that use them are of its cause.
@@ -7815,7 +7764,7 @@ class Explainer:
     def _likeliest_refusal(self) -> Advice:
         """For a refusal that has neither a message nor a rule."""
         graph = self.graph
-        if self._is_too_heavy():
+        if self.is_too_heavy:
             return HEAVY_WEIGHTS
         if graph.has_range:
             return COMPILE_FAILED if graph.compile_failure else RANGE_SHAPE
@@ -7829,14 +7778,9 @@ class Explainer:
             return COMPILE_FAILED
         return UNEXPLAINED
 
-    def _is_too_heavy(self) -> bool:
-        is_older = self.graph.model.machine.is_older_than(M4.name)
-        is_large = is_older and (self.graph.size_bytes or 0) > MAX_BYTES_BEFORE_M4
-        return (is_large or self.graph.weight_bytes > MAX_WEIGHT_BYTES) and not self.ops.on("ANE")
-
     def of_not_chosen(self, ops: Tally, follows_refusals: bool) -> Advice:
         """Core ML gives no reason for an op that the ANE supports, so this is an inference."""
-        if self._is_too_heavy():
+        if self.is_too_heavy:
             return HEAVY_WEIGHTS
         if self.graph.has_range:
             return RANGE_SHAPE
@@ -8450,13 +8394,10 @@ class Triage:
             return MINOR
         if advice is TOO_SMALL and self._weight(graph) < LEAST_SHARE:
             return MINOR
-        if note.ops and not self._ops_matter(graph, note.ops):
-            return MINOR
+        if note.ops and not any(ON_MAIN_PATH in graph.figures_of(op) for op in note.ops):
+            work = Tally(note.ops).work_share(graph.ops) * self._weight(graph)
+            return POSSIBLE if work >= LEAST_SHARE else MINOR
         return POSSIBLE
-
-    def _ops_matter(self, graph: Graph, ops: Sequence[Op]) -> bool:
-        work = Tally(ops).work_share(graph.ops) * self._weight(graph)
-        return work >= LEAST_SHARE or any(ON_MAIN_PATH in graph.figures_of(op) for op in ops)
 
     @staticmethod
     def _is_cut(method: MethodResult) -> bool:
@@ -8803,6 +8744,7 @@ class SnapshotTaker:
         models = self.models
         graphs = self.graphs
         sizes = [model.size_bytes for model in models]
+        neighbours = flatten(pairwise(self._counted([graph])) for graph in graphs)
         snapshot = Snapshot(
             first_few(names_of(models)),
             self.findings.report.version,
@@ -8813,7 +8755,7 @@ class SnapshotTaker:
             size_bytes=sum(filter(None, sizes)) if all(sizes) else None,
             times_ms=dict(self._times()),
             at_largest=[note.subject for note in self.notes if note.advice is LARGEST_SHAPE],
-            refusal_switches=sum(map(self._refusal_switches, graphs)),
+            refusal_switches=sum(first.is_refused != second.is_refused for first, second in neighbours),
             ane_ops=len(self.ops.on("ANE")),
             flops=Tally.of(graphs).flops,
             compile_failure=any(graph.compile_failure for graph in graphs),
@@ -8867,10 +8809,6 @@ class SnapshotTaker:
         names = [note.name for note in self.notes if note.advice in WARNINGS and note.importance > MINOR]
         chips = {op.needs_chip for op in self.ops}
         return unique(names + [chip.advice.name for chip in CHIPS if chip.name in chips])
-
-    def _refusal_switches(self, graph: Graph) -> int:
-        ops = self._counted([graph])
-        return sum(first.is_refused != second.is_refused for first, second in pairwise(ops))
 
     def _times(self) -> Iterator[tuple[str, float]]:
         compared = {comparison.method: comparison.timings for comparison in self.findings.comparisons}
@@ -9270,7 +9208,7 @@ class Gates:
             return GateResult(flag, "not met", spaced(detail, unchecked))
         if doubts := [gap.text for gap in verdict.unchecked if gap.effect is GateEffect.DOUBT]:
             remedy = f"Make that part of {model.name} checkable, or gate with --no_regression instead."
-            return GateResult(flag, "can't judge", " ".join([*doubts, remedy]))
+            return GateResult(flag, "can't judge", spaced(*doubts, remedy))
         return GateResult(flag, "met", spaced(text, *self._reservations(model), unchecked))
 
     def _obstacle(self, verdict: ModelVerdict) -> str | None:
@@ -9304,10 +9242,11 @@ class Gates:
         if share is None:
             return None
         amount = percent(share) if share else "none"
+        every = Tally.of(model.graphs)
         work = "FLOPs"
         if not model.unplanned:
-            work = "estimated cost" if Tally.of(model.graphs).cost else "FLOPs (the plan has no costs)"
-        if Tally.of(model.graphs).normal or model.outside:
+            work = "estimated cost" if every.cost else "FLOPs (the plan has no costs)"
+        if every.normal or model.outside:
             scope = "leaving out normal CPU ops and steps outside Core ML"
             return share, f"{scope}, {amount} of the remaining {work} {runs} on the ANE."
         return share, f"{amount} of the {work} {runs} on the ANE."
@@ -9579,33 +9518,29 @@ class FindingsView:
         self.findings = findings
         self.report = findings.report
         self.fixes: dict[str, int] = {}  # For each fix, the number of the first finding that has it.
-        self.entries = [self._entry(finding, number) for number, finding in enumerate(findings.listed, 1)]
-        self.shown_count = self._shown_count(lines_above)
-        numbered = list(enumerate(self.entries, 1))
-        self.shown = dict(numbered[: self.shown_count])
-        self.folded = dict(numbered[self.shown_count :])
+        self.folded = {number: self._entry(finding, number) for number, finding in enumerate(findings.listed, 1)}
+        self.shown: Entries = {}
+        self._unfold(lines_above)
 
-    def _shown_count(self, lines_above: list[str]) -> int:
-        """How many are printed in full: the first that needs attention, and the others as far as there is room."""
+    def _unfold(self, lines_above: list[str]) -> None:
+        """Show in full the first finding that needs attention, and the others as far as there is room."""
         findings = self.findings
-        possible = (finding.brief for finding in findings.possible)
-        texts = [findings.placement_verdict, *lines_above, *possible]
+        texts = [findings.placement_verdict, *lines_above, *(finding.brief for finding in findings.possible)]
         # What Core ML itself said is worth a longer paste than our check alone is.
         room = 2 * TOP_WORDS if any(graph.was_asked for graph in self.report.graphs) else TOP_WORDS
-        count = 0
-        for title, details in self.entries[: len(findings.attention)]:
+        for number, _ in enumerate(findings.attention, 1):
+            title, details = self.folded[number]
             texts += [title, *details.values()]
-            if count and len(" ".join(texts).split()) > room:
-                break
-            count += 1
-        return count
+            if self.shown and len(" ".join(texts).split()) > room:
+                return
+            self.shown[number] = self.folded.pop(number)
 
     def briefs(self) -> Iterator[str]:
         """A sentence for each possible finding, and one for all the others that are folded away."""
         for finding in self.findings.possible:
             yield spaced(finding.brief, self._in(finding) if len(self.report.models) > 1 else "")
         sentences = []
-        if further := self.findings.attention[self.shown_count :]:
+        if further := self.findings.attention[len(self.shown) :]:
             sentences.append(
                 f"For lack of room, we don't show the fix for {quoted_listing(one.name for one in further)}."
             )
@@ -9771,8 +9706,8 @@ class MeasurementsView:
             caption += ", on made-up values" if measurement.made_up_inputs else ", on your values from --inputs"
         return f"{caption}:"
 
-    @classmethod
-    def _timing_table(cls, timings: list[Timing]) -> Table:
+    @staticmethod
+    def _timing_table(timings: list[Timing]) -> Table:
         best = min((timing.ms for timing in timings if timing.ms), default=1)
         rows = []
         for timing in timings:
@@ -9780,16 +9715,14 @@ class MeasurementsView:
             row = {"Compute units": timing.compute_units.upper()}
             row |= {f"{name} ms": "" if ms is None else three_digits(ms) for name, ms in times.items()}
             row["Relative"] = f"{timing.ms / best:.2f}x" if timing.ms else ""
-            rows.append(row | {"Output error": cls._outputs(timing), "Failed because": timing.error})
+            if timing.output_reference == timing.compute_units:
+                row["Output error"] = "(reference)"
+            elif timing.output_error is not None:
+                row["Output error"] = f"{timing.output_error:,.1%}"
+            else:
+                row["Output error"] = "NaN or infinity" if timing.has_bad_outputs else ""
+            rows.append(row | {"Failed because": timing.error})
         return Table(rows)
-
-    @staticmethod
-    def _outputs(timing: Timing) -> str:
-        if timing.output_reference == timing.compute_units:
-            return "(reference)"
-        if timing.output_error is None:
-            return "NaN or infinity" if timing.has_bad_outputs else ""
-        return f"{timing.output_error:,.1%}"
 
     def _remarks(self) -> Iterator[str]:
         for comparison in self.findings.comparisons:
@@ -9937,7 +9870,7 @@ class Page:
         findings = self.findings
         wording = {"not met": "The gate {} is not met.", "can't judge": "The gate {} can't judge."}
         gates = unique(wording[gate.outcome].format(gate.flag) for gate in findings.gates if gate.outcome != "met")
-        paragraphs = list(filter(None, [" ".join([*gates, *findings.measured()]), findings.placement_verdict]))
+        paragraphs = filter(None, [spaced(*gates, *findings.measured()), findings.placement_verdict])
         blocks: list[Block] = [[text if place else f"Verdict: {text}"] for place, text in enumerate(paragraphs)]
         return [*blocks, [*self.caveats, *self.found.briefs(), *findings.incomplete_files()]]
 
@@ -10146,8 +10079,8 @@ class JsonWriter:
             "needs_attention": findings.needs_attention,
             "causes": list(map(cls._cause, findings.causes)),
             "unchecked": [{"name": gap.name, "graph": gap.label, "detail": gap.detail} for gap in unchecked],
-            "precision_risks": [cls._note(note) for note in findings.notes if note.advice in RISKS],
-            "suspects": [cls._note(note) for note in findings.notes if note.advice in ALL_SUSPECTS],
+            "precision_risks": cls._notes(findings, RISKS),
+            "suspects": cls._notes(findings, ALL_SUSPECTS),
             "notes": notes + findings.incomplete_files(),
             "comparisons": list(map(cls._comparison, findings.comparisons)),
             "power": {measurement.label: observation.text for measurement, observation in findings.power.items()},
@@ -10190,8 +10123,9 @@ class JsonWriter:
         }
 
     @staticmethod
-    def _note(note: Note) -> dict[str, object]:
-        return {"name": note.advice.name, "graph": note.graphs[0].label, "detail": note.detail, "fix": note.fix}
+    def _notes(findings: Findings, kinds: Sequence[Advice]) -> list[object]:
+        notes = (note for note in findings.notes if note.advice in kinds)
+        return [{"name": one.name, "graph": one.graphs[0].label, "detail": one.detail, "fix": one.fix} for one in notes]
 
     @staticmethod
     def _comparison(comparison: TimingComparison) -> dict[str, object]:
@@ -10583,7 +10517,7 @@ def analyze_one(model_path: str | os.PathLike[str], compute_units: Any) -> list[
         collector.collect()
     graphs = [graph for graph in collector.report.graphs if graph.is_planned]
     problems = collector.problems
-    only_our_extras_failed = problems.texts == problems.bugs and graphs == collector.report.graphs
+    only_our_extras_failed = set(problems.texts) == problems.bugs and graphs == collector.report.graphs
     if problems.texts and not only_our_extras_failed:
         raise ComputePlanError(" ".join(problems.texts))
     require(graphs, f"There is no compute plan for {model_path}: that takes a Mac, and a model with ops to place.")

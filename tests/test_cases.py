@@ -123,9 +123,10 @@ def test_indices_from_topk_are_one_cheap_finding(variant, report):
     assert "leave these ops" in cause["fix"]
 
 
-def test_a_scatter_takes_the_ops_that_make_its_indices_with_it(report):
-    (cause,) = refusals(report("fluidaudio679_scatter_cache.bad"))
-    assert (cause["name"], cause["op_count"], cause["depends_on"]) == ("scatter_along_axis op", 3, ["position"])
+def test_a_scatter_needs_attention_and_the_ops_that_make_its_indices_do_not(report):
+    result = report("fluidaudio679_scatter_cache.bad")
+    assert {"scatter_along_axis op", "int32 tensors"} & set(result.attention) == {"scatter_along_axis op"}
+    assert (refusals(result)[0]["op_count"], refusals(result)[0]["depends_on"]) == (1, ["position"])
 
 
 def test_each_wide_pool_gets_its_own_chain_and_a_neural_network_is_sent_to_an_ml_program():

@@ -78,16 +78,9 @@ def test_a_model_that_is_too_small_is_told_so_and_passes_the_gates():
     assert result.status == 0
 
 
-@pytest.mark.parametrize(
-    ("model", "why"),
-    [
-        (builders.ranged, "a shape is flexible"),
-        (lambda: PTE / "enumerated_shapes.pte", "a shape is flexible"),
-        (builders.loop, "a loop"),
-    ],
-)
-def test_there_is_none_where_it_would_mean_nothing(model, why):
-    assert f"since {why}" in run(model(), "--show_ops").prose
+@pytest.mark.parametrize("model", [builders.ranged, lambda: PTE / "enumerated_shapes.pte", builders.loop])
+def test_there_is_none_where_it_would_mean_nothing(model):
+    assert "We make no forecast" in run(model(), "--show_ops").prose
     assert {op["forecast"] for op in run(model(), "--json").ops} == {None}
 
 
@@ -107,3 +100,26 @@ def test_a_transpose_that_moves_the_last_axis_is_slow_on_the_cpu(perm, ratio, tm
     statement = f"{BIG} y = transpose(perm = tensor<int32, [4]>({perm}), x = x)"
     (op,) = run_mil(tmp_path, mil_text.program(statement, inputs=f"{BIG} x")).ops
     assert op["forecast_cost"]["CPU"] / op["forecast_cost"]["ANE"] == pytest.approx(ratio)
+
+
+def test_fused_attention_counts_both_of_its_matrix_products(tmp_path):
+    query, keys = "tensor<fp16, [1, 2, 8, 4]>", "tensor<fp16, [1, 2, 16, 4]>"
+    attention = f"{query} y = scaled_dot_product_attention(query = q, key = k, value = k)"
+    (op,) = run_mil(tmp_path, mil_text.program(attention, inputs=f"{query} q, {keys} k")).ops
+    heads, queries, key_count, width = 2, 8, 16, 4
+    assert op["flops"] == 2 * (2 * heads * queries * key_count * width)
+
+
+def test_two_refusals_that_share_a_cut_are_each_worth_the_whole_cut(tmp_path):
+    """Fixing only one of the two saves no switch, so each is ranked by what it saves as the last fix."""
+    model = convs(tmp_path, "conv", "acos", "tan", "conv", "asin", "asin", "asin")
+    assert run(model, "--json").names("causes") == ["acos op", "tan op", "asin op"]
+
+
+@pytest.mark.parametrize(("other", "is_negligible"), [(["conv"] * 9, True), ([], False)])
+def test_a_cause_is_negligible_only_if_it_is_so_in_every_graph(other, is_negligible, tmp_path):
+    for name, kinds in {"one": ["conv"] * 9, "other": other}.items():
+        (tmp_path / name).mkdir()
+        convs(tmp_path / name, *kinds, "acos", tensor="tensor<fp16, [1, 1024, 64, 64]>", channels=1024)
+    (cause,) = refusals(run(tmp_path, "--json"))
+    assert (cause["graph_count"], cause["negligible"]) == (2, is_negligible)

@@ -211,3 +211,11 @@ def test_a_report_that_a_release_saved_keeps_its_gates():
     saved = released("0.3.0_folder_with_gates")
     result = run(saved, "--json")
     assert (result.status, result.findings["gates"]) == (0, json.loads(saved.read_text())["findings"]["gates"])
+
+
+@pytest.mark.parametrize(("refused", "outcome"), [(["matmul"], "not met"), (["linear", "relu", "band_part"], "met")])
+def test_the_share_of_several_graphs_is_weighed_by_their_flops(refused, outcome, tmp_path):
+    """One function is all on the ANE and the other all off it. The one with the matmul has nearly all the work."""
+    mac = Mac(tmp_path, refused=refused)
+    minimum = 10 if outcome == "not met" else 90
+    assert mac.run(builders.multifunction(), "--min_ane_compute", minimum, "--json").gates == [outcome]

@@ -396,3 +396,15 @@ def test_a_slow_plan_is_told(tmp_path):
     slow["graphs"][0]["plan_ms"] = 120_000
     (tmp_path / "slow.json").write_text(json.dumps(slow))
     assert "120 s" in run(tmp_path / "slow.json", "--json").notes("Slow first load")[0]
+
+
+@pytest.mark.parametrize(("ane_ms", "recommended"), [(9.6, "all"), (9.4, "cpu_and_ne")])
+def test_a_setting_is_faster_only_by_over_five_percent_however_steady_the_runs(ane_ms, recommended, tmp_path):
+    mac = Mac(tmp_path, latencies=latencies(10, 20, ane_ms, 30, spread=0))
+    assert mac.run(builders.masked(), *BENCHMARK, "--json").findings["comparisons"][0]["recommended"] == recommended
+
+
+@pytest.mark.parametrize(("refused", "is_suspected"), [(["linear", "relu"], False), (["linear", "band_part"], True)])
+def test_a_fallback_is_suspected_only_if_much_of_the_work_is_planned_on_the_ane(refused, is_suspected, tmp_path):
+    mac = Mac(tmp_path, refused=refused, latencies=latencies(5, 5, 5, 5))  # That leaves 20% or 40% on the ANE.
+    assert ("silent fallback" in mac.run(builders.masked(), *BENCHMARK, "--json").attention) == is_suspected

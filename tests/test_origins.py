@@ -39,12 +39,13 @@ def test_ops_of_one_origin_are_one_finding_and_of_two_are_two(tmp_path):
     assert [op["depends_on"] for op in result.ops] == [["pos"], ["pos"], ["x"], ["pos", "x"]]
 
 
-def test_int32_ops_go_with_a_refused_op_only_if_they_are_connected_to_it(tmp_path):
+def test_int32_ops_go_with_a_refused_op_only_if_it_made_their_integers(tmp_path):
     ids = "tensor<int32, [4]>"
-    statements = [f"{ids} a = add(x = ids)", f"{ids} b = cumsum(x = a)", f"{ids} c = add(x = b)"]
-    statements += [f"{ids} d = mul(x = ids)", f"{ids} y = sub(x = d)"]
-    causes = refusals(check(tmp_path, f"{ids} ids", *statements, result="c, y"))
-    assert {cause["name"]: cause["op_count"] for cause in causes} == {"cumsum op": 3, "int32 tensors": 2}
+    statements = [f"{ids} b = argsort(x = x)", f"{ids} c = add(x = b)", f"{ids} d = mul(x = ids)"]
+    statements += [f"{ids} y = cumsum(x = d)"]
+    causes = refusals(check(tmp_path, f"{ids} ids, tensor<fp16, [4]> x", *statements, result="c, y"))
+    counts = {cause["name"]: cause["op_count"] for cause in causes}
+    assert counts == {"argsort op": 2, "int32 tensors": 1, "cumsum op": 1}
 
 
 def test_a_module_is_named_only_as_far_as_the_next_op_with_weights():

@@ -215,3 +215,11 @@ def test_a_report_of_each_release_serves_as_its_own_baseline(version):
 def test_a_pte_is_compared_method_by_method():
     assert against(PTE / "two_methods_separate.pte", PTE / "two_methods_shared.pte").gates == ["met"]
     assert against(EXAMPLE, EXAMPLE).gates == ["met"]
+
+
+@pytest.mark.parametrize(("side", "outcome"), [("?", "met"), ("1", "not met")])
+def test_static_shares_are_not_compared_where_only_one_has_unknown_sizes(side, outcome, tmp_path):
+    before = chain(tmp_path / "before.mil", "wide", "conv")
+    shrunk = before.read_text().replace(f"{WIDE} t2", f"tensor<fp16, [1, 256, {side}, {side}]> t2")
+    (tmp_path / "after.mil").write_text(shrunk)
+    assert against(before, tmp_path / "after.mil").gates == [outcome]

@@ -1,0 +1,81 @@
+"""Every key of the JSON is a promise, so adding one has to be a decision. Working values go under `internal`."""
+
+from collections import defaultdict
+
+from tests.harness import BENCHMARK, EXAMPLE, Mac, case
+
+KEYS = {
+    "report": "baseline baseline_models command errors findings graphs machine methods models schema skipped trace"
+    " version",
+    "machine": "build chip coremltools device free_bytes has_ane low_power macos memory_bytes on_battery os python"
+    " rosetta system throttled virtual",
+    "trace": "path template",
+    "models": "format machine name size_bytes",
+    "methods": "model name steps",
+    "steps": "graph kind name",
+    "graphs": "app_compute_units check_failed compile_failure compile_specs compute_units converter defect"
+    " export_route extracted figures function inputs internal kind label largest_refusals leaders"
+    " made_up_inputs method model multifunction no_plan ops opset outputs part patterns plan_ms power"
+    " prediction_failed recorded_from risks size_bytes size_inference source strided_large_kernels"
+    " switch_ms timed_inputs timed_out timings uncompared_outputs unreadable unsized_ops weights",
+    "ops": "ane_supported backend cost depends_on detail device dtype edge estimates_ms extent flops forecast"
+    " forecast_cost further_origins further_rules in_module module needs_chip operator origin output"
+    " reason reason_source rule shape type",
+    "inputs": "dtype enumerated kind name optional ranges shape",
+    "timings": "agrees_with_gpu clock compute_units error load_ms loads_ms max_ms median_ms min_ms output_error"
+    " output_reference outputs runs_ms spread_ms",
+    "power": "busy_mw compute_units error idle_mw",
+    "risks": "detail dtype name op_count place",
+    "largest_refusals": "detail dtype name op_count place",
+    "findings": "causes changes close_calls comparisons gates needs_attention notes power precision_risks"
+    " recommendation suspects unchecked verdict warnings",
+    "causes": "cost_share costliest depends_on fix flops_share forecast_moved graph graph_count kind loss_ms name"
+    " negligible op_count origin reasons route_ms source weight",
+    "unchecked": "detail graph name",
+    "precision_risks": "detail fix graph name",
+    "suspects": "detail fix graph name",
+    "comparisons": "fastest label recommendation recommended speedup_over_all timings verdicts",
+    "changes": "came fixed lines new out_of_sight remaining went",
+    "gates": "detail flag outcome",
+}
+KEYS["costliest"] = KEYS["ops"]
+# The keys of these are names from a model or from Core ML, or are documented as free to change.
+NOT_PROMISED = {
+    "estimates_ms",
+    "switch_ms",
+    "idle_mw",
+    "busy_mw",
+    "timed_inputs",
+    "forecast_cost",
+    "further_origins",
+    "patterns",
+    "compile_specs",
+    "figures",
+    "leaders",
+    "internal",
+    "baseline",
+    "baseline_models",
+}
+
+
+def add_keys(found, name, value):
+    """Note the keys of each record, under the name of the field that holds it."""
+    if isinstance(value, list):
+        for item in value:
+            add_keys(found, name, item)
+    elif isinstance(value, dict) and name not in NOT_PROMISED:
+        found[name].add(frozenset(value))
+        for key, item in value.items():
+            add_keys(found, key, item)
+
+
+def test_the_json_has_exactly_these_keys(tmp_path):
+    mac = Mac(tmp_path, refused=["cumsum"], prefer="CPU")
+    models = [EXAMPLE, case("et19523_rmsnorm.bad"), case("largest_after")]
+    flags = ["--power", "--trace", tmp_path / "out.trace", "--baseline", EXAMPLE, "--no_regression"]
+    report = mac.run(*models, *BENCHMARK, *flags, "--json").json
+    assert report["findings"]["power"]
+    report["findings"]["power"] = None  # Its keys are labels.
+    found = defaultdict(set)
+    add_keys(found, "report", report)
+    assert found == {name: {frozenset(keys.split())} for name, keys in KEYS.items()}
