@@ -78,7 +78,7 @@ from typing import (
     get_type_hints,
 )
 
-__version__ = "0.4.0.dev0"
+__version__ = "0.4.0"
 __all__ = ["ComputePlanError", "analyze_one", "main"]  # With ExecuTorch's _device_name and _COMPUTE_UNIT_CHOICES.
 
 if sys.version_info < (3, 10):  # noqa: UP036 (the python3 that ships with macOS is 3.9)
@@ -2938,7 +2938,7 @@ class FolderSearch:
 # ---- 5. What we know about the ANE -----------------------------------------------------------------------------------
 
 # This section is data, and it is the part that ages fastest. The comment above each row gives its evidence, and
-# docs/causes.md links to the sources. "Measured" means on an M4 with macOS 27, in the ANE microarchitecture study.
+# docs/evidence.md links to the sources. "Measured" means on an M4 with macOS 27, in the ANE microarchitecture study.
 
 # -- Limits
 
@@ -10238,7 +10238,7 @@ class Arguments:
             "--timeout",
             type=seconds,
             metavar="SECONDS",
-            help="the time limit for each plan, timing or trace (default: 900)",
+            help="the time limit for each plan, timing, trace or size inference (default: 900)",
         )
         add("--version", action="version", version=f"{PROGRAM} {__version__}")
         add = parser.add_argument_group("gates for CI (exit 3 if not met, and 1 if they can't judge)").add_argument
