@@ -2949,7 +2949,7 @@ REFUSED_INNER_AXIS = 40_000  # No length between these two was tried.
 MAX_KERNEL_WIDTH = 15  # Of a conv at stride 1. Other strides were not tried.
 MAX_KERNEL_HEIGHT = 31
 OTHER_KERNELS = [(16, 16)]  # These ran on the ANE, though they are past the limits above.
-MAX_POOL_WIDTH = 8
+WIDEST_MAX_POOL = 8
 OTHER_POOL_WIDTHS = [32]  # From Core ML's message: "must be [1-8] or 32".
 SMALL_FLOPS = 2 * 512**3  # An fp16 matmul moved to an M4's ANE at this size (Vx issue 436).
 
@@ -2966,7 +2966,7 @@ PADDED_VALUES = 32  # The ANE pads the last axis to 64 bytes (Apple's coreai-mod
 SLOW_LOAD_MS = 30_000  # Our choice: a wait that an app's users would not sit through.
 # Published errors against fp32: 2.5% in healthy ANE runs, 14% in a tolerated loss, and 22% or more in broken runs.
 MAX_OUTPUT_ERROR = 0.2
-LEAST_SHARE = 0.01  # Our choice: under this share of a model's work, some ops matter only by where they lie.
+LEAST_SHARE = 0.01  # Our choice: ops with less of a model's work are minor, unless they cut the main path.
 
 # -- Kinds of op
 
@@ -3465,7 +3465,7 @@ RULES = (
     WIDE_POOL := Advice(
         "wide pool kernel",
         "A max pool is too wide",
-        f"The ANE allows a max pool {MAX_POOL_WIDTH} wide.",
+        f"The ANE allows a max pool {WIDEST_MAX_POOL} wide.",
         Fix(
             "Replace it with smaller max pools in a row.",
             SAME,
@@ -4004,7 +4004,7 @@ PADDING = Advice(
 LARGEST_SHAPE = Advice(
     "largest shape",
     "At the largest shape",
-    "At the default shape it can.",
+    "These ops are within the ANE's limits at the default shape, but not at the largest.",
     Fix(
         "Allow only smaller shapes, and feed a larger input in overlapping chunks.", CHUNKED, "A long input, in chunks"
     ),
@@ -4371,7 +4371,10 @@ class MainPath:
 
     @classmethod
     def guess(cls, graph: Graph) -> None:
-        """Where we can't follow the tensors, we take each op to read the one before it, unless it is a mask's."""
+        """Where we can't follow the tensors, we take each op to read the one before it.
+
+        Arithmetic on constants, shapes and integers builds masks and indices, so we take it to lie beside that line.
+        """
         sources: dict[Op, list[Op]] = {op: [] for op in graph.ops}
         in_line = [op for op in graph.ops if op.origin not in (FROM_CONSTANTS, FROM_SHAPE, FROM_INPUT, FROM_FLOATS)]
         for earlier, op in pairwise(in_line):
@@ -4396,7 +4399,7 @@ class MainPath:
         for op in reversed(sources):
             for source in sources[op]:
                 after[source] = max(after[source], after[op] + work[op])
-        # For a tiny layer at either end, the work need not go to the ANE a second time.
+        # If only a tiny layer lies on one side of an op, that layer can stay on the CPU too, so the op cuts nothing.
         least = LEAST_SHARE * max((before[op] + work[op] for op in sources), default=0)
         for op in (op for op in sources if op.is_off_ane or op.needs_chip or graph.figures_of(op)):
             if not before[op]:
@@ -4576,18 +4579,19 @@ class RefusalTests(OpInContext):
         width = (1, *kernel.ints)[-1]
         x = self.arg("x")
         is_global = x.shape[-1:] == (width,) and self.node.result.shape[-1:] == (1,)
-        if width <= MAX_POOL_WIDTH or width in OTHER_POOL_WIDTHS or is_global:
+        if width <= WIDEST_MAX_POOL or width in OTHER_POOL_WIDTHS or is_global:
             return None
-        figures = {"since": "0.3.0" if x.shape[-1:] == (width,) else ""}  # Any such pool was taken for a global one.
+        # Releases before 0.3.0 took any pool as wide as its input for a global one, and did not refuse it.
+        figures = {"since": "0.3.0" if x.shape[-1:] == (width,) else ""}
         keeps_size = x.shape == self.node.result.shape and all(size % 2 for size in kernel.ints)
         if keeps_size and width < MAX_AXIS:
             figures |= {"kernel": "x".join(map(str, kernel.ints)), "pools": self._pool_chain(kernel.ints)}
-        return Offence(f"Its kernel is {width} wide. The ANE allows {MAX_POOL_WIDTH}.", [kernel], figures=figures)
+        return Offence(f"Its kernel is {width} wide. The ANE allows {WIDEST_MAX_POOL}.", [kernel], figures=figures)
 
     @staticmethod
     def _pool_chain(kernel: Sequence[int]) -> str:
         """Pools that do the work of one with odd sides, at stride 1. Their paddings have to add up to its padding."""
-        most_padding = (MAX_POOL_WIDTH - 1) // 2
+        most_padding = (WIDEST_MAX_POOL - 1) // 2
         count = math.ceil(kernel[-1] // 2 / most_padding)
         paddings = Counter(tuple((size // 2 + place) // count for size in kernel) for place in range(count))
         pools = []
@@ -7588,11 +7592,11 @@ class Cause:
     forecast_gain: float | None = None  # What fixing it saves by our forecast. It only ranks, and is never shown.
     forecast_moved: int | None = None  # How many ops would then join the ANE.
     weight: float = 0.0  # Ranks the causes where there is neither a loss nor a gain.
-    is_negligible: bool = False
+    is_negligible: bool = False  # Only for the JSON: fixing it would save next to nothing.
     work: float = 0.0  # The share of its function's or method's work that it holds, with any loop's body.
     is_costly: bool = False  # By Core ML's own estimates, with the switches that it brings.
-    cuts: bool = False  # Some of its ops lie on the main path.
-    importance: Importance = MINOR
+    cuts_main_path: bool = False
+    importance: Importance = MINOR  # Triage sets it.
 
     @property
     def key(self) -> object:
@@ -7677,7 +7681,7 @@ class Cause:
     @property
     def interrupts(self) -> bool:
         """It cuts the main path, and leaves most of the work on either side of the cut."""
-        return self.cuts and self.kind == "refused" and self.work < 0.5
+        return self.cuts_main_path and self.kind == "refused" and self.work < 0.5
 
     @property
     def is_guess(self) -> bool:
@@ -7715,7 +7719,7 @@ class Ranking:
         weightiest = max(alike, key=lambda cause: (cause.importance, cause.work))
         whole.importance = weightiest.importance
         whole.work = weightiest.work
-        whole.cuts = weightiest.cuts
+        whole.cuts_main_path = weightiest.cuts_main_path
         if self.is_timed:
             whole.loss_ms = sum(cause.loss_ms or 0 for cause in alike)
         if self.is_forecast:
@@ -7862,7 +7866,7 @@ class CauseFinder:
         cause.flops_share = ops.flops_share(every)
         if every.cost or every.flops:
             cause.weight = cause.work * (every.flops or 1)
-        cause.cuts = not self.main_path.isdisjoint(ops)
+        cause.cuts_main_path = not self.main_path.isdisjoint(ops)
         if self.pricer:
             cause.loss_ms = sum(self.pricer.own_ms.get(op, 0) for op in ops)
         return cause
@@ -7898,7 +7902,7 @@ class CauseFinder:
             cause.forecast_moved = len(moved.forecast_on("CPU"))
             is_cheap = (cause.flops_share or 0) < LEAST_SHARE
             cause.is_negligible = is_cheap and cause.forecast_gain < LEAST_SHARE * self.forecast.price
-        cause.is_negligible &= not cause.cuts
+        cause.is_negligible &= not cause.cuts_main_path
 
 
 # -- Precision risks, suspects and notes
@@ -7906,14 +7910,14 @@ class CauseFinder:
 
 @dataclass(eq=False)
 class Note:
-    """A precision risk, a suspect or a note: what was seen, and in which graphs."""
+    """Any finding but a cause: a precision risk, a suspect or a plain note. It says what was seen, and where."""
 
     graphs: list[Graph]
     advice: Advice
     detail: str  # Of the first graph.
     subject: str = ""  # What its one sentence says was seen, if that is not the detail.
-    ops: Sequence[Op] = ()  # If it matters only as much as some ops do. The fix is worked out for the first.
-    importance: Importance = MINOR
+    ops: Sequence[Op] = ()  # Those that it concerns, if its importance goes by them. The fix is for the first.
+    importance: Importance = MINOR  # Triage sets it.
 
     @property
     def name(self) -> str:
@@ -7950,8 +7954,8 @@ class Suspects:
     """Finds the suspects of a graph. For those that lie in one op, the static check left the details on it."""
 
     @classmethod
-    def of(cls, graph: Graph, has_fallen: bool, with_rare: bool) -> list[Note]:
-        if graph.ops.on("ANE") and not has_fallen:
+    def of(cls, graph: Graph, shows_symptom: bool, with_rare: bool) -> list[Note]:
+        if graph.ops.on("ANE") and not shows_symptom:
             return []  # The plan shows that the model compiles for the ANE.
         shown = SUSPECTS + RARE_SUSPECTS if with_rare else SUSPECTS
         details = graph.patterns | {advice.name: detail for advice, detail in cls._details(graph)}
@@ -8345,13 +8349,13 @@ class Triage:
         self.flops = Tally.of(method.graphs).flops
         self.has_fallback = evidence == "fallback"
 
-    def _weight(self, graph: Graph) -> float:
+    def _share_of_method(self, graph: Graph) -> float:
         """A graph's share of the method's work, so that a tiny partition makes no large finding."""
         return graph.ops.flops / self.flops if self.flops else 1
 
     def weigh_causes(self, causes: list[Cause]) -> None:
         for alike in group_by(causes, lambda cause: cause.key).values():
-            work = sum(cause.work * self._weight(cause.graph) for cause in alike)
+            work = sum(cause.work * self._share_of_method(cause.graph) for cause in alike)
             for cause in alike:
                 cause.work = work
                 cause.importance = self._of_cause(cause)
@@ -8367,14 +8371,14 @@ class Triage:
             return MINOR
         if cause.kind == "excluded" or cause.work >= LEAST_SHARE or cause.is_costly:
             return NEEDS_ATTENTION
-        if not cause.cuts:
+        if not cause.cuts_main_path:
             return MINOR
         # Detectors that pick their boxes with topk, and models that compute their own shapes, have both run well.
         if cause.origin in ("topk", FROM_SHAPE) and not cause.graph.is_placed:
             return POSSIBLE
         return NEEDS_ATTENTION
 
-    def has_fallen(self, graph: Graph) -> bool:
+    def shows_symptom(self, graph: Graph) -> bool:
         """Whether Core ML or a measurement shows what a suspect does: a failure, or most of the work off the ANE."""
         ops = graph.ops.without_normal.placed.judged
         return graph.has_failed or self.has_fallback or ops.off_ane.work_share(ops) > 0.5
@@ -8382,7 +8386,7 @@ class Triage:
     def of_note(self, note: Note) -> Importance:
         advice = note.advice
         graph = note.graphs[0]
-        if advice in ALL_SUSPECTS and self.has_fallen(graph):
+        if advice in ALL_SUSPECTS and self.shows_symptom(graph):
             return NEEDS_ATTENTION
         if advice is SUM_OF_SQUARES:  # Many working models have one.
             return NEEDS_ATTENTION if has_wrong_outputs([self.method]) else POSSIBLE
@@ -8392,10 +8396,10 @@ class Triage:
             return NEEDS_ATTENTION if any(map(self._is_cut, graph.model.methods)) else MINOR
         if advice in (*RARE_SUSPECTS, PADDING) or (advice is LARGE_MODEL and StaticCheck.is_too_heavy(graph)):
             return MINOR
-        if advice is TOO_SMALL and self._weight(graph) < LEAST_SHARE:
+        if advice is TOO_SMALL and self._share_of_method(graph) < LEAST_SHARE:
             return MINOR
         if note.ops and not any(ON_MAIN_PATH in graph.figures_of(op) for op in note.ops):
-            work = Tally(note.ops).work_share(graph.ops) * self._weight(graph)
+            work = Tally(note.ops).work_share(graph.ops) * self._share_of_method(graph)
             return POSSIBLE if work >= LEAST_SHARE else MINOR
         return POSSIBLE
 
@@ -8561,7 +8565,7 @@ class Findings:
         for graph in method.graphs:
             forecast = self.forecasts.get(graph)
             causes = self.causes_by_graph[graph] = CauseFinder(graph, forecast).find()
-            suspects = Suspects.of(graph, triage.has_fallen(graph), with_rare=self.options.show_ops)
+            suspects = Suspects.of(graph, triage.shows_symptom(graph), with_rare=self.options.show_ops)
             told = {cause.advice for cause in causes}
             notes = [note for note in NoteFinder(graph, suspects, forecast).notes() if note.advice not in told]
             self.notes_by_graph[graph] = [*NoteFinder.risks(graph), *suspects, *notes]
@@ -9056,7 +9060,7 @@ class BlindSpots:
 
     def __init__(self, earlier: Findings, before: list[Graph], after: list[Graph]) -> None:
         self.version = version_numbers(earlier.report.version)
-        self.is_older = self.version < version_numbers(__version__)[:2]
+        self.is_older = self.version < version_numbers(__version__)
         self.names = set(names_of(earlier.causes_of(before)))
         ops = Tally.of(before)
         self.off_ane = {(op.type, op.output) for op in ops.off_ane}
@@ -9145,7 +9149,7 @@ class RegressionCheck:
         blind = BlindSpots(self.earlier, flatten(method.graphs for method in old), graphs)
         taker = SnapshotTaker(self.findings, new, lambda one: one.importance > MINOR and not blind.hide(one))
         ignored = set(names_of(self.findings.causes_of(graphs))) - set(names_of(taker.causes))
-        cutting = {cause.name for cause in taker.causes if cause.cuts}
+        cutting = {cause.name for cause in taker.causes if cause.cuts_main_path}
 
         def counted_before(finding: Finding) -> bool:
             """What is left out now is left out there too. A minor cause that has moved onto the main path is new."""
