@@ -757,7 +757,7 @@ class Graph:
 
     @property
     def default_shapes(self) -> str:
-        return first_few(feature.name + shape_text(feature.shape) for feature in self.flexible_inputs)
+        return first_few(f"{feature.name}{shape_text(feature.shape)}" for feature in self.flexible_inputs)
 
     @property
     def unsized_count(self) -> int:
@@ -803,12 +803,14 @@ class Graph:
     def marked(self, name: str) -> Tally:
         return Tally(op for op in self.ops if name in self.figures_of(op))
 
-    def number(self, op: Op) -> int:
-        return self.ops.index(op) + 1
+    @property
+    def uncounted_loops(self) -> Tally:
+        """The loops that hold heavy ops, and run an unknown number of times."""
+        return self.ops.loops.where(lambda op: RUNS_COUNTED not in self.figures_of(op))
 
     def place(self, op: Op) -> str:
         """Where to find an op: by its module, or else in Netron by its output. A plan may have left it out."""
-        position = f"(op {self.number(op):,} of {len(self.ops):,})" if op in self.ops else ""
+        position = f"(op {self.ops.index(op) + 1:,} of {len(self.ops):,})" if op in self.ops else ""
         if op.module and op.in_module:
             return spaced(f"{op.type} in {op.module}", position)
         text = spaced(op.type, op.module and f"next to {op.module}", position)
@@ -1093,6 +1095,10 @@ class Tally(list[Op]):
     @property
     def flexible(self) -> Tally:
         return self.where(lambda op: None in (op.shape or ()))
+
+    @property
+    def loops(self) -> Tally:
+        return self.where(lambda op: op.type == "while_loop")
 
     def forecast_on(self, device: Device) -> Tally:
         return self.where(lambda op: op.forecast == device)
@@ -1619,10 +1625,6 @@ class Package:
     export_route: str | None = None
     defect: str | None = None  # A missing file that Core ML needs and the static check does not.
     aborts_core_ml: bool = False  # The defect is one that Core ML does not survive.
-
-    @property
-    def is_compiled(self) -> bool:
-        return self.suffix == ".mlmodelc"
 
     def is_default(self, function: Function) -> bool:
         return self.default in (None, function.name)
@@ -3144,6 +3146,12 @@ TO_INT8 = (
 )
 SHRINK_THE_MODEL = (
     Fix(
+        "Split the model into parts that each stay under that limit, and run them in turn. Halves would still be too"
+        " large. If the weights are fp16, quantising them to int8 halves the number of parts.",
+        f"Splitting keeps the outputs the same, up to rounding. {LOSSY}",
+        when=lambda graph, op: graph.weight_bytes > 2 * MAX_WEIGHT_BYTES,
+    ),
+    Fix(
         f"{TO_INT8} Or split the model in two with {BISECT}. {BISECT_LIMIT}",
         LOSSY,
         when=lambda graph, op: graph.is_uncompressed and graph.can_be_bisected,
@@ -3204,8 +3212,8 @@ SCATTER_FIXES = [
 ]
 LAYERS = ("linear", "matmul", "conv")
 SPLIT_HEAD = Fix(
-    f"Return this layer's result as separate outputs of at most {SHORT_AXIS}, and join them only in the app. If"
-    " it shares its weight with the embedding, that weight is then stored twice.",
+    f"Return this layer's result as separate outputs of at most {SHORT_AXIS}. Join them in the app, and compute there"
+    " any op that follows, such as a softmax. A weight that it shares with the embedding is then stored twice.",
     SAME,
     "A vocabulary head",
     worked="Its $length values make $pieces outputs.",
@@ -3577,7 +3585,7 @@ class Chip(NamedTuple):
     advice: Advice
 
 
-NO_PHONE_DATA = "We don't know which iPhones this applies to."
+NO_PHONE_DATA = "Only later chips have that op. We don't know which iPhones this applies to."
 # From ane-guide, which measured the M1 and M2 and read the M3 and M4 from the compiler's tables. The newest is first.
 CHIPS = (
     # The two phones are from published plans. This limit is on sizes, whatever the op's type.
@@ -3730,12 +3738,12 @@ TOO_SMALL = Advice(
     ),
     # The refused ops have their own fixes, which this advice must not contradict.
     Fix(
-        "To gain from the ANE, also give each prediction more work, such as a larger batch.",
+        "To gain from the ANE, each prediction would need more work, such as a larger batch.",
         ROUNDED,
         when=lambda graph, op: graph.ops.without_normal.refused,
     ),
     Fix("Leave it on the CPU, or give each prediction more work, such as a larger batch.", ROUNDED),
-    brief="By our forecast, there is too little work for the ANE, so {} will probably stay on the CPU.",
+    brief="By our forecast, there is too little work for the ANE, so it will probably stay on the CPU.",
 )
 PREFERS_GPU = Advice(
     "GPU preferred",
@@ -4364,7 +4372,7 @@ class MainPath:
         for node, op in ops.items():
             sources[op] = flatten(makers[tensor.name] for tensor in node.operands)
             if node.type != "shape":  # A shape carries none of its tensor's values.
-                for tensor in node.outputs:
+                for tensor in node.outputs or [node.arg("input")]:  # An op without outputs writes a state.
                     makers[tensor.name] = [op, *map(ops.__getitem__, flow.bodies.get(node, ()))]
         cls._mark(graph, sources)
         graph.internal.is_traced = True
@@ -4399,7 +4407,7 @@ class MainPath:
         for op in reversed(sources):
             for source in sources[op]:
                 after[source] = max(after[source], after[op] + work[op])
-        # If only a tiny layer lies on one side of an op, that layer can stay on the CPU too, so the op cuts nothing.
+        # If only a tiny layer lies on one side of an op, that layer can stay on the CPU too, so the op may cut nothing.
         least = LEAST_SHARE * max((before[op] + work[op] for op in sources), default=0)
         for op in (op for op in sources if op.is_off_ane or op.needs_chip or graph.figures_of(op)):
             if not before[op]:
@@ -4951,7 +4959,7 @@ class Roofline:
     @classmethod
     def _bounds(cls, node: Node, size: float, flops: float) -> list[tuple[float, Rate]]:
         """Amounts of work with their rates. The slowest decides."""
-        if node.type == "linear":
+        if node.type in ("linear", *RECURRENT_OPS):
             return [(flops, LINEAR_FLOP_RATE)]
         if node.type in cls.FITTED_TYPES:
             return [(flops, cls._conv_rate(node, flops / size))]
@@ -4988,8 +4996,7 @@ class Forecast:
     @classmethod
     def make(cls, graph: Graph, function: Function) -> None:
         """There is none where the ANE is ruled out, a loop runs, or a shape is flexible."""
-        has_loop = any(op.type == "while_loop" for op in graph.ops)
-        if graph.app_excludes_ane or has_loop or graph.flexible_inputs or graph.ops.flexible:
+        if graph.app_excludes_ane or graph.ops.loops or graph.flexible_inputs or graph.ops.flexible:
             return
         for op, node in zip(graph.ops, function.nodes, strict=True):
             op.forecast_cost = Roofline.cost(node, op.flops)
@@ -5997,10 +6004,6 @@ class Job:
     def model(self) -> ModelResult:
         return next(iter(self.functions)).model
 
-    def explain(self, error: str) -> str:
-        """A defect of the file may be the cause of Core ML's error."""
-        return spaced(self.package.defect, error)
-
 
 @dataclass
 class Workspace:
@@ -6612,14 +6615,14 @@ class Planner:
         if only_function:
             model = Compilation(model.source, str(self.workspace.new_folder() / f"{name}.mlmodelc"), only_function)
         reply, files = self._take(job, Request(self.units, plan=model))
-        if not job.package.is_compiled and exists(model.compiled):
+        if job.package.spec and exists(model.compiled):
             self.workspace.keep(Path(model.compiled), f"{name}.mlmodelc", graphs)
         if only_function:
             shutil.rmtree(model.compiled, ignore_errors=True)
         for graph in graphs:
             graph.compile_failure = reply.compile_failure
         if reply.fault:
-            self._fail(graphs, job.explain(reply.error), reply.blames_core_ml)
+            self._fail(graphs, spaced(job.package.defect, reply.error), reply.blames_core_ml)
             return
         recordings = self._recordings(files)
         for graph in graphs:
@@ -7072,7 +7075,7 @@ class Meter:
         graph.compile_failure = graph.compile_failure or reply.compile_failure
         graph.prediction_failed |= reply.blames_core_ml
         if reply.fault:
-            raise ComputePlanError(target.job.explain(reply.error))
+            raise ComputePlanError(spaced(target.job.package.defect, reply.error))  # A defect may be the cause.
         return reply
 
     def request(self, targets: list[Target], units: str) -> Request:
@@ -7104,13 +7107,7 @@ class Tracer:
         self.path = path
         self.template = Xcode.trace_template()
 
-    def trace(self, targets: list[Target]) -> None:
-        if self.options.trace_command:
-            self._trace_command(*self.options.trace_command)
-        elif targets:
-            self._trace_predictions(targets)
-
-    def _trace_command(self, program: str, *arguments: str) -> None:
+    def trace_command(self, program: str, *arguments: str) -> None:
         executable = program
         with suppress(Exception):  # Then it is not an app. plistlib passes on whatever its XML parser raises.
             info = plistlib.loads(Path(program, "Contents", "Info.plist").read_bytes())
@@ -7120,7 +7117,7 @@ class Tracer:
             raise ComputePlanError(f"--trace can't run {program}: there is no such program.")
         self._record([abspath(found), *arguments], {})
 
-    def _trace_predictions(self, targets: list[Target]) -> None:
+    def trace_predictions(self, targets: list[Target]) -> None:
         request = self.meter.request(targets, self.options.compute_units)
         with self.meter.core_ml.predictor(all(target.job.private_home for target in targets)) as worker:
             with progress("Loading for the trace"):  # A first run keeps the ANE compile out of the trace.
@@ -7180,12 +7177,15 @@ class MacWork:
                     self.core_ml.drop_cache()
         if tracer:
             with self.problems.attempt("record the trace"):
-                tracer.trace(targets)
+                if options.trace_command:
+                    tracer.trace_command(*options.trace_command)
+                elif targets:
+                    tracer.trace_predictions(targets)
 
     def _work_on(self, job: Job, targets: list[Target]) -> None:
         with self.problems.attempt("plan"):
             self.planner.plan(job)
-        if self.writes_swift and not job.package.is_compiled:
+        if self.writes_swift and job.package.spec:
             with self.problems.attempt("write the Swift interface"):
                 self._write_swift(job)
         if job.copy and job.package.suffix == ".mlpackage" and job.copy.with_suffix(".mlmodelc").exists():
@@ -7395,8 +7395,7 @@ class Coverage:
         if graph.kind != ML_PROGRAM or graph.check_failed:
             return
         yield from self._sizes(graph)
-        is_uncounted = any(op.type == "while_loop" and RUNS_COUNTED not in graph.figures_of(op) for op in graph.ops)
-        if is_uncounted and not graph.is_placed:
+        if graph.uncounted_loops and not graph.is_placed:
             detail = "We count its body once, so the loop may hold far more of the work than we say."
             yield Unchecked("how often a loop runs", graph.label, detail, GateEffect.DOUBT)
         if graph.strided_large_kernels and not graph.is_placed:
@@ -7663,7 +7662,7 @@ class Cause:
         share = ""
         if every.cost or every.flops:
             share = f"{percent(self.work)} of the {'estimated cost' if every.cost else 'FLOPs'}"
-        if self.ops.where(lambda op: op.type == "while_loop") and not self.graph.is_placed:
+        if self.ops.loops and not self.graph.is_placed:
             share += " with the loops around them"
         position = "between heavy ops" if self.interrupts else ""
         return f"{self.advice.title} ({join_given(', ', count, share, position)})"
@@ -7833,7 +7832,11 @@ class CauseFinder:
         self.forecast = forecast
         self.ops = graph.ops
         self.pricer = Pricer.of(graph)
-        self.main_path = set(graph.marked(ON_MAIN_PATH))
+        # With only a tiny layer on one side, an op cuts the main path if the work does leave the ANE and come back.
+        layers = [n for n, op in enumerate(self.ops) if "ANE" in (op.device, op.forecast) and HEAVY_OP.search(op.type)]
+        inner = set(self.ops[layers[0] : layers[-1]] if layers else ())
+        inner -= {*graph.marked(BEFORE_LAYERS), *graph.marked(AFTER_LAYERS)}
+        self.main_path = inner.union(graph.marked(ON_MAIN_PATH))
         self.guess: CauseSource = "likely" if graph.is_placed else "static"
 
     def find(self) -> list[Cause]:
@@ -7881,7 +7884,7 @@ class CauseFinder:
             cause.source = "coreml"
         if remedy.advice is RANGE_SHAPE:  # Every op on a flexible axis is at stake, not just those that compute it.
             cause.weight += self.ops.flexible.flops
-        if ops.where(lambda op: op.type == "while_loop"):
+        if ops.loops:
             body = self.graph.marked(IN_REFUSED_LOOP).where(lambda op: not op.is_refused)
             cause.work += body.work_share(self.ops)
             cause.weight += body.flops
@@ -8017,7 +8020,7 @@ class NoteFinder:
         if (size := graph.size_bytes or 0) > MAX_PHONE_BYTES:
             yield self.note(LARGE_MODEL, f"The Core ML model takes {size_text(size)}.")
         for sighting in graph.largest_refusals or ():
-            shapes = first_few(one.name + shape_text(one.largest_shape) for one in graph.flexible_inputs)
+            shapes = first_few(f"{one.name}{shape_text(one.largest_shape)}" for one in graph.flexible_inputs)
             detail = f"With {shapes}, the ANE can't run {self._sighting_text(sighting)}"
             yield self.note(LARGEST_SHAPE, detail, sighting.name, graph.marked(sighting.name))
         if SLOW_STREAM.name in graph.patterns:
@@ -8026,8 +8029,7 @@ class NoteFinder:
         yield from self._chips()
         yield from self._slow_load()
         if self.forecast and self.forecast.is_too_small:
-            subject = graph.part if graph.part and len(graph.method.graphs) > 1 else "it"
-            yield self.note(TOO_SMALL, "By our forecast, it will probably stay on the CPU.", subject)
+            yield self.note(TOO_SMALL, "This concerns every op. By our forecast, they will probably stay on the CPU.")
         yield from self._padding()
 
     def _further_refusals(self) -> Iterator[Note]:
@@ -8246,8 +8248,8 @@ class TimingComparison:
 
     def _on_all(self) -> Iterator[str]:
         if gain := self.gain("cpu_and_gpu", "all"):
-            is_unusable = self.method.model.machine.lacks_ane or 0 < len(self.planned.refused) == len(self.planned)
-            why = "" if is_unusable else ": switching devices costs more than the ANE gains"
+            has_switches = self.planned.on("ANE") and self.planned.switches
+            why = ", perhaps since switching devices costs more than the ANE gains" if has_switches else ""
             yield f"CPU_AND_GPU beats ALL by {gain:.2f}x{why}."
         if self.gain("cpu_only", "all") or self.are_alike("cpu_only", "all"):
             if self.gain("cpu_and_gpu", "cpu_only") or self.gain("cpu_and_ne", "cpu_only"):
@@ -8371,12 +8373,12 @@ class Triage:
             return MINOR
         if cause.kind == "excluded" or cause.work >= LEAST_SHARE or cause.is_costly:
             return NEEDS_ATTENTION
-        if not cause.cuts_main_path:
-            return MINOR
-        # Detectors that pick their boxes with topk, and models that compute their own shapes, have both run well.
-        if cause.origin in ("topk", FROM_SHAPE) and not cause.graph.is_placed:
-            return POSSIBLE
-        return NEEDS_ATTENTION
+        is_static = not cause.graph.is_placed
+        if cause.cuts_main_path:
+            # Detectors that pick their boxes with topk, and models that compute their own shapes, have both run well.
+            return POSSIBLE if is_static and cause.origin in ("topk", FROM_SHAPE) else NEEDS_ATTENTION
+        may_hold_more = is_static and set(cause.graph.uncounted_loops).intersection(cause.ops)
+        return POSSIBLE if may_hold_more else MINOR
 
     def shows_symptom(self, graph: Graph) -> bool:
         """Whether Core ML or a measurement shows what a suspect does: a failure, or most of the work off the ANE."""
@@ -8489,7 +8491,7 @@ class ModelVerdict:
         if not Tally.of(graph for graph in self.graphs if not graph.check_failed).judged:
             return "We could not check whether this model can run on the ANE."
         if self.attention or self._reservation() or self.lacks_plan:
-            return "No op that matters breaks a known limit of the ANE."
+            return f"{'Apart from that, no' if self.causes else 'No'} op that matters breaks a known limit of the ANE."
         return "We found nothing that keeps this model's work off the ANE."
 
     def _reservation(self) -> str | None:
@@ -8889,7 +8891,7 @@ class ModelDiff:
         if self.after.has_wrong_outputs and self.before.has_wrong_outputs is False:
             yield "The outputs now have a fault under some compute units."
         if self.new:
-            yield f"There is a new cause: {quoted_listing(self.new)}."
+            yield f"There is a new cause, or one that is no longer minor: {quoted_listing(self.new)}."
 
     def regressions(self) -> Iterator[str]:
         """What is known to be worse."""
@@ -9094,6 +9096,7 @@ class RegressionCheck:
         self.earlier = earlier
         self.findings = findings
         self.regressions: list[str] = []
+        self.doubts: list[str] = []
         self.models: list[ModelDiff] = []  # Each model as a whole, with all its findings.
         all_before = earlier.report.methods
         twins, added = self._match(earlier.report.models, findings.report.models)
@@ -9133,6 +9136,8 @@ class RegressionCheck:
         diff = ModelDiff(SnapshotTaker(self.earlier, old).take(), SnapshotTaker(self.findings, new).take())
         if diff.has_ops:
             self.models.append(diff)
+            where = diff.after.name if len(self.findings.models) > 1 else ""
+            self.doubts += [join_given(": ", where, text) for text in diff.doubts()]
 
     def _judge_new(self, old: list[MethodResult], new: list[MethodResult], is_model: bool) -> None:
         """A few light ops in another model are no precedent for a cause that holds a new model's work."""
@@ -9149,27 +9154,24 @@ class RegressionCheck:
         blind = BlindSpots(self.earlier, flatten(method.graphs for method in old), graphs)
         taker = SnapshotTaker(self.findings, new, lambda one: one.importance > MINOR and not blind.hide(one))
         ignored = set(names_of(self.findings.causes_of(graphs))) - set(names_of(taker.causes))
+        after = taker.take()
         cutting = {cause.name for cause in taker.causes if cause.cuts_main_path}
 
         def counted_before(finding: Finding) -> bool:
             """What is left out now is left out there too. A minor cause that has moved onto the main path is new."""
-            was_minor = finding.importance is MINOR and finding.graphs[0].internal.is_traced
+            graph = finding.graphs[0]
+            was_minor = finding.importance is MINOR and graph.internal.is_traced and graph.result_kind in after.bases
             return finding.name not in ignored and not (was_minor and finding.name in cutting)
 
         before = SnapshotTaker(self.earlier, old, counted_before).take()
         if blind.flops and not before.is_plan:
             before.share = None
-        self._tell(new, ModelDiff(before, taker.take()).regressions())
+        self._tell(new, ModelDiff(before, after).regressions())
 
     def _tell(self, methods: list[MethodResult], texts: Iterable[str]) -> None:
         is_everything = methods == self.findings.report.methods
         where = "" if is_everything else first_few(method.label for method in methods)
         self.regressions += [join_given(": ", where, text) for text in texts]
-
-    def doubts(self) -> Iterator[str]:
-        for change in self.models:
-            where = change.after.name if len(self.models) > 1 else ""
-            yield from (join_given(": ", where, text) for text in change.doubts())
 
 
 @dataclass
@@ -9255,8 +9257,7 @@ class Gates:
             return share, f"{scope}, {amount} of the remaining {work} {runs} on the ANE."
         return share, f"{amount} of the {work} {runs} on the ANE."
 
-    @staticmethod
-    def _reservations(model: ModelResult) -> Iterator[str]:
+    def _reservations(self, model: ModelResult) -> Iterator[str]:
         """What a gate that is met should not hide."""
         if any(graph.has_range for graph in model.unplanned):
             yield "Its range shape may still keep it all off the ANE."
@@ -9264,6 +9265,8 @@ class Gates:
             yield "At its largest shape, more ops can't run on the ANE."
         if any(graph.prediction_failed for graph in model.graphs):
             yield f"But Core ML failed at a load or a prediction of {model.name}."
+        if self.findings.fallbacks.keys() & model.methods:
+            yield f"But a measurement suggests that {model.name} fell back from the ANE."
         if any(graph.defect for graph in model.graphs):
             yield f"But {model.name} is incomplete, so Core ML may not load it."
 
@@ -9278,6 +9281,7 @@ class Gates:
                 )
         check = RegressionCheck(earlier, self.findings)
         unchecked = Unchecked.names(self.findings.unchecked)
+        baseline = f"The baseline was {changes.baseline.name}."  # A saved report may be opened with another.
         context = [*changes.caveats(), unchecked]
         if not check.models or not all(diff.compares_causes or diff.shares for diff in check.models):
             detail = (
@@ -9286,9 +9290,9 @@ class Gates:
             )
             return GateResult(flag, "can't judge", spaced(detail, unchecked), True)
         if check.regressions:
-            return GateResult(flag, "not met", spaced(*check.regressions, *context))
-        if doubts := list(check.doubts()):
-            return GateResult(flag, "can't judge", spaced(*doubts, *context))
+            return GateResult(flag, "not met", spaced(*check.regressions, baseline, *context))
+        if check.doubts:
+            return GateResult(flag, "can't judge", spaced(*check.doubts, baseline, *context))
         found = f"nothing worse than in {changes.baseline.name}."
         if news := unique(flatten(change.new + change.new_warnings for change in check.models)):
             found = (
@@ -9542,7 +9546,8 @@ class FindingsView:
     def briefs(self) -> Iterator[str]:
         """A sentence for each possible finding, and one for all the others that are folded away."""
         for finding in self.findings.possible:
-            yield spaced(finding.brief, self._in(finding) if len(self.report.models) > 1 else "")
+            needs_place = finding.advice is TOO_SMALL or len(self.report.models) > 1
+            yield spaced(finding.brief, self._in(finding) if needs_place else "")
         sentences = []
         if further := self.findings.attention[len(self.shown) :]:
             sentences.append(
@@ -9583,7 +9588,7 @@ class FindingsView:
         if 1 < len(own) == len(cause.graph.ops.without_normal):
             text = f"every op, such as {text}" if first.rule == cause.name else "every op"
         elif others:
-            numbers = [str(number) for number in sorted(map(cause.graph.number, others))]
+            numbers = [str(number) for number, op in enumerate(cause.graph.ops, 1) if op in others]
             if more := len(own) - 1 - len(others):
                 numbers.append(f"{more:,} more")
             text += f"; also {agree(len(numbers), 'op', 'ops')} {listing(numbers)}"

@@ -346,3 +346,17 @@ def test_a_model_with_fixed_inputs_is_not_told_to_fix_them(tmp_path):
 def test_a_pte_is_not_offered_bisect_model(tmp_path):
     mac = Mac(tmp_path, faults=[{"do": "noise", "stage": "plan", "words": "ANECCompile() FAILED"}])
     assert "bisect_model" not in mac.run(PTE / "conv.pte").out
+
+
+def test_weights_that_halving_would_not_save_are_not_offered_two_halves(tmp_path):
+    findings = run(with_weights(tmp_path, 14 * GIB), "--json").findings
+    assert "Halves would still be too large" in findings["causes"][0]["fix"]
+    assert "Apart from that, no op" in findings["verdict"]
+
+
+def test_a_large_lstm_is_not_called_too_little_work(tmp_path):
+    steps, weight = "tensor<fp16, [16, 1024, 512]>", "tensor<fp16, [2048, 512]>([1])"
+    lstm = f"{steps} y = lstm(weight_hh = {weight}, weight_ih = {weight}, x = x)"
+    result = run_mil(tmp_path, mil_text.program(lstm, inputs=f"{steps} x"))
+    assert result.named("causes", "lstm op")["fix"].startswith("Unroll")
+    assert not result.notes("There is too little work")

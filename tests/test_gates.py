@@ -8,7 +8,7 @@ from coremltools.converters.mil import Builder as mb
 from coremltools.converters.mil.mil import types
 
 from tests import builders, mil_text, xcode
-from tests.harness import ANE_FAILURE, CASES, EXAMPLE, PTE, Mac, case, released, run
+from tests.harness import ANE_FAILURE, BENCHMARK, CASES, EXAMPLE, PTE, Mac, case, released, run
 
 
 def folder(path, **models):
@@ -171,10 +171,10 @@ def test_a_refused_loops_body_counts_against_a_share_gate():
 def open_ended_loop(body_op):
     def body(x, steps):
         def step(count, value):
-            is_heavy = body_op == "linear"
-            return mb.add(x=count, y=1), mb.linear(x=value, weight=builders.weight(4, 4)) if is_heavy else mb.tanh(
-                x=value
-            )
+            count = mb.add(x=count, y=1)
+            if body_op == "linear":
+                return count, mb.linear(x=value, weight=builders.weight(4, 4))
+            return count, mb.tanh(x=value)
 
         x = mb.linear(x=x, weight=builders.weight(4, 4096))
         limit = mb.squeeze(x=steps)
@@ -219,3 +219,16 @@ def test_the_share_of_several_graphs_is_weighed_by_their_flops(refused, outcome,
     mac = Mac(tmp_path, refused=refused)
     minimum = 10 if outcome == "not met" else 90
     assert mac.run(builders.multifunction(), "--min_ane_compute", minimum, "--json").gates == [outcome]
+
+
+def test_a_new_heavy_loop_whose_runs_we_cannot_count_is_no_minor_cause():
+    result = run(open_ended_loop("linear"), "--baseline", builders.small_matmul(), "--no_regression", "--json")
+    assert "new cause" in result.findings["gates"][0]["detail"]
+    assert "possible problem" in result.findings["verdict"]
+
+
+def test_a_gate_that_is_met_names_a_measured_fallback(tmp_path):
+    mac = Mac(tmp_path, latencies={units: [5] for units in ("ALL", "CPU_AND_NE", "CPU_AND_GPU", "CPU_ONLY")})
+    (gate,) = mac.run(builders.masked(), *BENCHMARK, "--min_ane", 50, "--json").findings["gates"]
+    assert gate["outcome"] == "met"
+    assert "fell back from the ANE" in gate["detail"]

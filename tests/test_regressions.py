@@ -223,3 +223,27 @@ def test_static_shares_are_not_compared_where_only_one_has_unknown_sizes(side, o
     shrunk = before.read_text().replace(f"{WIDE} t2", f"tensor<fp16, [1, 256, {side}, {side}]> t2")
     (tmp_path / "after.mil").write_text(shrunk)
     assert against(before, tmp_path / "after.mil").gates == [outcome]
+
+
+def test_a_model_that_was_split_in_parts_is_held_against_its_whole_self(tmp_path):
+    before = chain(tmp_path / "whole.mil", "wide", *["conv"] * 4)
+    for name, kinds in {"same": ["wide", "conv", "conv"], "worse": [*["wide"] * 9, "conv", "conv"]}.items():
+        (tmp_path / name).mkdir()
+        chain(tmp_path / name / "first.mil", *kinds)
+        chain(tmp_path / name / "second.mil", "conv", "conv")
+    assert against(before, tmp_path / "same").gates == ["met"]
+    assert "share fell" in detail(against(before, tmp_path / "worse"))
+
+
+def test_this_releases_own_baseline_excuses_no_new_cause_in_the_same_op(tmp_path):
+    """The op was off the ANE before too, but for a light reason. Only an older release may have misnamed that."""
+    before = chain(tmp_path / "before.mil", "conv", "wide", "conv")
+    after = tmp_path / "after.mil"
+    after.write_text(before.read_text().replace(f"{WIDE} t2", f"{WIDE.replace('fp16', 'fp32')} t2"))
+    after.write_text(after.read_text().replace("x = t2", "x = t1").replace("1, 17]", "1, 15]"))
+    assert "fp32 compute" in detail(against(before, after))
+    assert against(before, after).gates == ["not met"]
+
+
+def test_a_failed_gate_names_its_baseline_for_when_it_is_opened_with_another():
+    assert "The baseline was pools1.mlpackage." in detail(against(case("pools1"), case("pools2")))

@@ -231,3 +231,10 @@ def test_a_worker_that_dies_or_hangs_costs_one_model_and_meets_no_gate(fault, wo
 def test_inference_that_ran_out_of_time_meets_no_regression_gate():
     flags = ["--baseline", case("pool5"), "--no_regression", "--timeout", 0.1, "--json"]
     assert run_process(case("oversized_enum"), *flags).gates == ["can't judge"]
+
+
+def test_integers_whose_header_is_damaged_are_not_believed(tmp_path):
+    model = shutil.copytree(case("pad5_enum"), tmp_path / "model.mlpackage")
+    weights = next(model.rglob("weight.bin"))
+    weights.write_bytes(weights.read_bytes().replace((0xDEADBEEF).to_bytes(4, "little"), bytes(4)))
+    assert run(model, "--json").names("unchecked") == ["tensor sizes"]

@@ -12,8 +12,8 @@ ALL_CLEAR = "We found nothing"
 
 
 def chain(folder, *kinds):
-    """Ops in a row. A `conv` is heavy, and a `tiny` conv has a 2,000th of its work."""
-    weights = {"conv": "256, 256, 3, 3", "tiny": "256, 1, 1, 1"}
+    """Ops in a row. A `conv` is heavy, a `head` has a ninth of its work, and a `tiny` conv a 2,000th."""
+    weights = {"conv": "256, 256, 3, 3", "head": "256, 256, 1, 1", "tiny": "256, 1, 1, 1"}
     statements = []
     for number, kind in enumerate(kinds):
         call = f"conv(weight = tensor<fp16, [{weights[kind]}]>([1]), " if kind in weights else f"{kind}("
@@ -248,3 +248,51 @@ def test_a_close_call_is_not_called_too_little_work(tmp_path):
 def test_the_model_that_is_worst_off_leads_a_summary():
     verdict = run(case("einsum_attention"), case("scores_argmax"), case("pools1"), "--json").findings["verdict"]
     assert verdict.startswith("1 of 3 models needs attention. This is the first to look at. pools1.mlpackage:")
+
+
+def test_a_cut_before_a_light_head_counts_if_the_work_comes_back_to_the_ane(tmp_path):
+    result = chain(tmp_path, *["conv"] * 15, "acos", "head")
+    assert [op["forecast"] for op in result.ops[-3:]] == ["ANE", "CPU", "ANE"]
+    assert result.ops[-1]["flops"] < 0.01 * sum(op["flops"] for op in result.ops)
+    assert result.attention == ["acos op"]
+
+
+def between_convs(folder, *statements):
+    """The statements turn the first conv's result `a` into the second one's input `b`."""
+    conv = "conv(weight = tensor<fp16, [256, 256, 3, 3]>([1]), x = {})"
+    statements = [f"{WIDE} a = {conv.format('x')}", *statements, f"{WIDE} y = {conv.format('b')}"]
+    return run_mil(folder, mil_text.program(*statements, inputs=f"{WIDE} x, state<{WIDE}> cache"))
+
+
+def test_the_main_path_leads_through_a_state(tmp_path):
+    statements = [f"{WIDE} c = acos(x = a)", "write_state(data = c, input = cache)"]
+    assert between_convs(tmp_path, *statements, f"{WIDE} b = read_state(input = cache)").attention == ["acos op"]
+
+
+def test_the_main_path_does_not_lead_through_a_shape(tmp_path):
+    statements = ["tensor<int32, [4]> size = shape(x = a)", f"{WIDE} mask = fill(shape = size)"]
+    result = between_convs(tmp_path, *statements, f"{WIDE} b = mul(x = a, y = mask)")
+    assert (result.names("causes"), result.attention) == (["int32 tensors"], [])
+
+
+def test_too_little_work_is_said_of_the_partitions_that_have_it():
+    assert "so it will probably stay on the CPU.\n" in run(PTE / "three_partitions.pte", "--markdown").visible
+
+
+def test_a_partition_with_next_to_none_of_the_work_may_stay_on_the_cpu_unremarked():
+    result = run(case("seg_parts"), "--json")
+    assert result.notes("There is too little work")
+    assert "too little work" not in run(case("seg_parts"), "--markdown").visible
+
+
+def test_a_forecast_that_keeps_most_of_the_work_on_the_cpu_is_no_all_clear(tmp_path):
+    """The refusal is minor. The last op is so costly on the CPU that it goes to the ANE, but it has few FLOPs."""
+    small, large = "tensor<fp16, [1, 256, 256]>", "tensor<fp16, [1, 16, 256, 256]>"
+    statements = [
+        f"{small} a = matmul(x = x, y = x)",
+        f"{small} b = acos(x = a)",
+        f"{large} y = upsample_bilinear(x = b)",
+    ]
+    result = run_mil(tmp_path, mil_text.program(*statements, inputs=f"{small} x"))
+    assert [op["forecast"] for op in result.ops] == ["CPU", "CPU", "ANE"]
+    assert "most of the work stays on the CPU" in result.findings["verdict"]
