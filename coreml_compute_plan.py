@@ -2506,6 +2506,10 @@ class PteReader(FlatBuffer):
 # -- Xcode's performance report (.mlperf), and what a recorded plan tells of its model
 
 
+# A compiled model's metadata has its own names for how weights are stored.
+STORAGE_NAMES = {r"fp(\d+)": r"Float\1", r"(\d+)-bit palette.*": r"Palettized (\1 bits)", r"(\d+)-bit, .*": r"Int\1"}
+
+
 @dataclass
 class Traits:
     """What tells one export of a model from another that has the same op names."""
@@ -2513,12 +2517,6 @@ class Traits:
     values: dict[str, str] = field(default_factory=dict)  # Each key reads as a subject, such as "the input x".
     op_counts: Counter[str] = field(default_factory=Counter)  # By op type, in lower case and without underscores.
     storage: str = ""  # How the weights are stored, in the words of a compiled model's metadata.
-
-    STORAGE_NAMES: ClassVar = {
-        r"fp(\d+)": r"Float\1",
-        r"(\d+)-bit palette.*": r"Palettized (\1 bits)",
-        r"(\d+)-bit, .*": r"Int\1",
-    }
 
     def add_inputs(self, inputs: Sequence[Feature]) -> None:
         inputs = [feature for feature in inputs if not feature.is_state]
@@ -2554,7 +2552,7 @@ class Traits:
     @classmethod
     def of(cls, graph: Graph, function: Function | None) -> Traits:
         traits = cls()
-        for pattern, name in cls.STORAGE_NAMES.items():
+        for pattern, name in STORAGE_NAMES.items():
             if graph.weights and (found := re.fullmatch(pattern, graph.weights[0])):
                 traits.storage = found.expand(name)
         if not (function and function.is_recorded):  # An analytics.mil does not describe its inputs as a model does.
