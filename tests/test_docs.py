@@ -5,24 +5,11 @@ import re
 import pytest
 
 from tests import samples
-from tests.harness import BENCHMARK, CASES, ROOT, Mac, case, run
+from tests.harness import ROOT, run
+from tests.test_json_keys import KEYS
 
 PAGES = {path.name: path.read_text(encoding="utf-8") for path in samples.PAGES}
 SAMPLES = {found[2]: found[3] for found in samples.SAMPLE.finditer("".join(PAGES.values()))}
-# The keys of these tables are names from a model or from Core ML, and not fields.
-TABLES = (
-    "estimates_ms",
-    "switch_ms",
-    "idle_mw",
-    "busy_mw",
-    "timed_inputs",
-    "forecast_cost",
-    "further_origins",
-    "figures",
-    "leaders",
-    "patterns",
-    "internal",
-)
 
 
 def test_every_text_block_is_a_checked_sample():
@@ -46,23 +33,10 @@ def test_the_wording_of_a_whole_report(name, tmp_path):
     assert samples.report(name, tmp_path) == (samples.WORDING / f"{name}.md").read_text(encoding="utf-8")
 
 
-def keys(value):
-    """The field names in some JSON."""
-    if isinstance(value, list):
-        return {key for item in value for key in keys(item)}
-    if not isinstance(value, dict):
-        return set()
-    return set(value).union(*(keys(item) for key, item in value.items() if key not in TABLES))
-
-
-def test_the_reference_has_every_flag_and_field(tmp_path):
+def test_the_reference_has_every_flag_and_field():
     flags = re.findall(r"^  (--\w+)", run("--help").out, re.MULTILINE)
-    saved = ROOT / "tests/reports/schema_1_from_the_double.json"
-    report = run(saved, CASES / "exports/llm.mlpackage", "--baseline", saved, "--no_regression", "--json").json
-    report["findings"]["power"] = report["baseline"] = report["baseline_models"] = None
-    fields = keys(report) | keys(Mac(tmp_path).run(case("et19523_rmsnorm.bad"), *BENCHMARK, "--json").json)
+    fields = " ".join(KEYS.values()).split()
     assert len(flags) > 15
-    assert len(fields) > 100
     assert [name for name in [*flags, *fields] if not re.search(rf"`{name}\b", PAGES["reference.md"])] == []
 
 
