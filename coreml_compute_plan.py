@@ -58,7 +58,7 @@ from dataclasses import dataclass, field, fields, is_dataclass, replace
 from enum import IntEnum, auto
 from functools import cache, cached_property, partial
 from importlib import import_module
-from itertools import chain, filterfalse, groupby, pairwise, product
+from itertools import chain, filterfalse, groupby, pairwise, product, zip_longest
 from os.path import abspath, dirname, exists, expanduser, isdir, isfile, lexists, realpath
 from pathlib import Path
 from statistics import median
@@ -105,6 +105,11 @@ if sys.version_info < (3, 10):  # noqa: UP036 (the python3 that ships with macOS
 PROGRAM = "coreml-compute-plan"
 FULL_DISK = "the disk is full. Free some space, or point TMPDIR at another disk."
 DAMAGED = "is damaged or cut off. Download or export it again."
+CORE_AI = "is for Apple's Core AI, not Core ML, so it has no compute plan. Profile it with Xcode's Core AI instrument."
+NO_PARTITION = (
+    "has no Core ML partition. Export it with `CoreMLPartitioner`. If you did, Core ML took none of its ops, as"
+    " happens when they are bf16."
+)
 T = TypeVar("T")
 K = TypeVar("K")
 
@@ -150,6 +155,10 @@ def plural(number: int, noun: str) -> str:
         return f"1 {noun}"
     ending = "es" if noun.endswith("ch") else "s"
     return f"{number:,} {noun}{ending}"
+
+
+def times_text(number: int) -> str:
+    return "once" if number == 1 else f"{number:,} times"
 
 
 def agree(number: int, singular: str, several: str) -> str:
@@ -241,6 +250,10 @@ def as_sentence(text: str) -> str:
     return text[:1].upper() + text[1:].removesuffix(".") + "."
 
 
+def first_sentence(text: str) -> str:
+    return re.split(r"(?<=\.) (?=[A-Z])", text)[0]
+
+
 def printable(text: str) -> str:
     """Spell out control characters, so that a name can't drive the terminal or start a line."""
     if text.isprintable():
@@ -329,6 +342,11 @@ UNITS_WITHOUT_ANE = ("cpu_and_gpu", "cpu_only")
 ML_PROGRAM = "mlProgram"
 NEURAL_NETWORK = "neuralNetwork"
 KINDS_WITH_OPS = (ML_PROGRAM, NEURAL_NETWORK)
+# The ops that do nearly all of a model's work, as MIL, neural networks and ExecuTorch's kernels name them.
+HEAVY_OP = re.compile(
+    r"(?<![a-z])((de)?conv(olution)?(\dd)?|q?linear(?!_activation)|inner_?[pP]roduct|(add|addb|baddb|b)?mm|(add)?mv"
+    r"|matmul|batchedMatmul|einsum|attention|sdpa|lstm|(uni|bi)DirectionalLSTM|gru|rnn|simpleRecurrent)(?![a-z\d])"
+)
 
 
 @dataclass
@@ -430,6 +448,10 @@ class Op:
         return self.is_refused
 
     @property
+    def is_heavy(self) -> bool:
+        return bool(HEAVY_OP.search(self.type))
+
+    @property
     def is_normal(self) -> bool:
         return self.edge and self.is_off_ane
 
@@ -473,10 +495,14 @@ class Feature:
         return self.is_range or len(self.enumerated) > 1
 
     @property
-    def largest_shape(self) -> Sequence[int | None]:
-        """Each axis at its largest, or None if it is unbounded. No one enumerated shape need be that large."""
+    def is_unbounded(self) -> bool:
+        return any(high is None for _, high in self.ranges)
+
+    @property
+    def largest_shape(self) -> list[int]:
+        """Each axis at its largest, or at its default if it has no bound. No one enumerated shape need be so large."""
         if self.is_range:
-            return [high for _, high in self.ranges]
+            return [high or size for size, (_, high) in zip(self.shape, self.ranges, strict=False)]
         return [max(sizes) for sizes in zip(self.shape, *self.enumerated, strict=False)]
 
     @property
@@ -652,15 +678,38 @@ class Internal:
     is_traced: bool = False  # Its ops were marked by following their tensors, and not by a guess from their order.
     weight_bytes: int | None = None  # Of its Core ML model's weight files.
     inference_fault: str | None = None  # How size inference ended, if it gave no answer.
-    has_stored_integers: bool = False  # Size inference met integer constants in a weight file.
+    has_stored_integers: bool = False  # Only 0.4.0 filled it.
 
 
-# The marks that an op can have among its figures.
-ON_MAIN_PATH = "main path"  # The activations pass through it on their way from one heavy op to the next.
-BEFORE_LAYERS = "before the layers"  # It depends on no heavy op, so the app could compute it first.
-AFTER_LAYERS = "after the layers"  # No heavy op depends on it, so the app could compute it last.
-IN_REFUSED_LOOP = "in a refused loop"
-RUNS_COUNTED = "runs counted"  # On a loop whose body's FLOPs are those of all its runs.
+# What the findings need to know of an op, beyond its fields. A mark has no value.
+Figure = Literal[
+    # Marks on where it lies.
+    "main path",  # The activations pass through it on their way from one heavy op to the next.
+    "before the layers",  # It depends on no heavy op, so the app could compute it first.
+    "after the layers",  # No heavy op depends on it, so the app could compute it last.
+    "in a refused loop",
+    # Marks on what we know of it.
+    "runs counted",  # It is a loop, and its body's FLOPs are those of all its runs.
+    "unsized",  # One of its tensors has an axis of unknown size.
+    "strided kernel",  # Its kernel would be too large at a stride of 1, the only one whose limit is known.
+    # Marks that choose its fix.
+    "add",  # These two are a scatter's mode.
+    "update",
+    "channel scale",
+    "flattened",
+    "long input",
+    # Values that its fix quotes.
+    "convs",
+    "inner_axis",
+    "kernel",
+    "large_constant",
+    "length",
+    "matmuls",
+    "pieces",
+    "pools",
+    "side",
+]
+Figures = dict[Figure, str]
 
 
 @dataclass(eq=False)
@@ -706,8 +755,7 @@ class Graph:
     unsized_ops: int | None = None
     risks: list[Sighting] | None = None
     largest_refusals: list[Sighting] | None = None  # What is refused only at the largest allowed shape.
-    # By op output: the numbers that fixes quote, and marks, which have no value.
-    figures: dict[str, dict[str, str]] = field(default_factory=dict)
+    figures: dict[str, Figures] = field(default_factory=dict)  # By op output.
     leaders: dict[str, str] = field(default_factory=dict)  # Only 0.3.0 filled it.
     internal: Internal = field(default_factory=Internal)
 
@@ -772,9 +820,6 @@ class Graph:
 
     @property
     def weight_bytes(self) -> int:
-        """A report from before 0.4.0 has only the size of the whole model, which says little of a pipeline's stage."""
-        if self.internal.weight_bytes is None and not self.method.is_pipeline:
-            return self.size_bytes or 0
         return self.internal.weight_bytes or 0
 
     @property
@@ -793,20 +838,27 @@ class Graph:
         was_asked_to = self.compile_specs.get("model_compute_precision") == "float16"
         return was_asked_to or any(op.dtype == "fp16" and not op.type.startswith(movers) for op in self.ops)
 
-    def figures_of(self, op: Op) -> dict[str, str]:
+    def figures_of(self, op: Op) -> Figures:
         return self.figures.get(op.output or "", {})
 
-    def mark(self, op: Op, *marks: str, **figures: str) -> None:
-        for name, value in (dict.fromkeys(marks, "") | figures).items():
-            self.figures.setdefault(op.output or "", {})[name] = value
+    def add_figures(self, op: Op, figures: Figures) -> None:
+        if figures:
+            self.figures.setdefault(op.output or "", {}).update(figures)
 
-    def marked(self, name: str) -> Tally:
-        return Tally(op for op in self.ops if name in self.figures_of(op))
+    def mark(self, op: Op, mark: Figure) -> None:
+        self.add_figures(op, {mark: ""})
+
+    def marked(self, mark: Figure) -> Tally:
+        return self.ops.where(lambda op: mark in self.figures_of(op))
+
+    def refused_at_largest(self, refusal: Sighting) -> Tally:
+        """These ops are marked with the rule's name. If a saved report has no marks, any flexible op may be one."""
+        return self.marked(cast(Figure, refusal.name)) or self.ops.flexible
 
     @property
     def uncounted_loops(self) -> Tally:
         """The loops that hold heavy ops, and run an unknown number of times."""
-        return self.ops.loops.where(lambda op: RUNS_COUNTED not in self.figures_of(op))
+        return self.ops.loops.without(self.marked("runs counted"))
 
     def place(self, op: Op) -> str:
         """Where to find an op: by its module, or else in Netron by its output. A plan may have left it out."""
@@ -847,6 +899,11 @@ class Step:
     name: str
     graph: Graph | None = None
 
+    @property
+    def is_heavy(self) -> bool:
+        """Another backend's partition could hold anything."""
+        return self.kind == "delegate" or bool(HEAVY_OP.search(self.name))
+
 
 @dataclass(eq=False)
 class MethodResult:
@@ -869,15 +926,13 @@ class MethodResult:
         return not self.is_pte and any(graph.part for graph in self.graphs)
 
     @property
+    def ops(self) -> Tally:
+        return Tally.of(self.graphs)
+
+    @property
     def outside(self) -> list[Step]:
         """The steps that run outside Core ML."""
         return [step for step in self.steps if step.kind != "coreml"]
-
-
-def has_wrong_outputs(methods: list[MethodResult]) -> bool | None:
-    """None if the outputs were not compared."""
-    timings = flatten(measurement.timings for method in methods for measurement in method.measurements)
-    return max((timing.has_bad_outputs for timing in timings if timing.outputs), default=None)
 
 
 @dataclass(eq=False)
@@ -907,8 +962,9 @@ class ModelResult:
         return flatten(method.outside for method in self.methods)
 
     @property
-    def is_core_ai(self) -> bool:
-        return not self.graphs and any(step.name == "CoreAIBackend" for step in self.outside)
+    def why_empty(self) -> str:
+        """For a .pte without a Core ML partition."""
+        return CORE_AI if any(step.name == "CoreAIBackend" for step in self.outside) else NO_PARTITION
 
     @property
     def measurements(self) -> list[Measurement]:
@@ -930,47 +986,19 @@ class ResultKind:
 
 
 @dataclass
-class Snapshot:
-    """As much of a report as it takes to compare another with it."""
+class Changes:
+    """What changed since a baseline."""
 
-    name: str
-    version: str = __version__
-    bases: Sequence[ResultKind] = ()  # What the result is based on: which plans or checks.
-    chips: Sequence[str | None] = ()  # Times compare only on one chip.
-    sees_causes: bool = False  # False for an empty plan, a plan without the ANE, and Xcode's report alone.
-    causes: dict[str, str] = field(default_factory=dict)  # The type of each one's costliest op, by name.
-    refusals: Sequence[str] = ()  # The causes that a plan and the static check both see.
-    # Every fault that the model has, even one that another hides. A cause is fixed only once it has left this list.
-    present: Sequence[str] = ()
-    warnings: Sequence[str] = ()  # The suspects and precision risks, and the chips that it needs.
-    refused_ops: int = 0
-    share: float | None = None
-    switches: int | None = None
-    outside_steps: int = 0
-    size_bytes: int | None = None
-    times_ms: dict[str, float] = field(default_factory=dict)
-    cause_ops: dict[str, int] = field(default_factory=dict)
-    at_largest: Sequence[str] = ()  # What is refused only at the largest allowed shape.
-    refusal_switches: int = 0  # Between refused ops and the others. It stands in where there is no forecast.
-    ane_ops: int = 0  # How many a plan puts on the ANE.
-    flops: float = 0
-    outside: dict[str, int] = field(default_factory=dict)  # The steps outside Core ML, counted by name.
-    unchecked: Sequence[str] = ()  # The names of what the result does not cover.
-    hidden_causes: Sequence[str] = ()  # The causes that could hide in what is unchecked.
-    hidden_types: Sequence[str] = ()  # The op types that could.
-    could_hide_any_cause: bool = False  # Another backend runs a part, or a model could not be read.
-    compile_failure: bool = False
-    ops_digest: str = ""  # Only 0.3.0 filled it.
-    methods: Sequence[str] = ()
-    has_wrong_outputs: bool | None = None  # None if the outputs were not compared.
+    fixed: Sequence[str] = ()
+    new: Sequence[str] = ()
+    remaining: Sequence[str] = ()
+    out_of_sight: Sequence[str] = ()
+    came: Sequence[str] = ()
+    went: Sequence[str] = ()
+    lines: Sequence[str] = ()
 
-    @property
-    def kind_text(self) -> str:
-        return " and ".join(map(str, self.bases)) or "a model with no Core ML ops"
 
-    @property
-    def is_plan(self) -> bool:
-        return any(kind.is_plan for kind in self.bases)
+Outcome = Literal["not met", "can't judge", "met"]  # The worst is first.
 
 
 @dataclass
@@ -978,7 +1006,7 @@ class GateResult:
     """How one gate came out."""
 
     flag: str
-    outcome: Literal["met", "not met", "can't judge"]
+    outcome: Outcome
     detail: str
     is_error: bool = False  # There was nothing to judge by. That is exit 1, even if another gate is not met.
 
@@ -997,10 +1025,12 @@ class Report:
     trace: Trace | None = None
     errors: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)  # The models that could not be read.
-    baseline: Snapshot | None = None
-    baseline_models: Sequence[Snapshot] = ()  # The same, for each of its models.
+    baseline: dict[str, Any] | None = None  # Its name and version. Releases up to 0.4.0 stored more, which is kept.
+    baseline_models: Sequence[Any] = ()  # Only those releases filled it.
     models: list[ModelResult] = field(default_factory=list)
-    saved_gates: list[GateResult] = field(default_factory=list)  # From the findings of a report that was opened.
+    # These two are saved among the findings. They can't be worked out again, since the baseline is not kept.
+    changes: Changes | None = None
+    gates: list[GateResult] = field(default_factory=list)
 
     @property
     def methods(self) -> list[MethodResult]:
@@ -1061,6 +1091,9 @@ class Tally(list[Op]):
     def where(self, test: Callable[[Op], object]) -> Tally:
         return Tally(filter(test, self))
 
+    def without(self, others: Iterable[Op]) -> Tally:
+        return Tally(filterfalse(set(others).__contains__, self))
+
     def on(self, device: Device) -> Tally:
         return self.where(lambda op: op.device == device)
 
@@ -1093,6 +1126,10 @@ class Tally(list[Op]):
         return self.where(lambda op: not op.is_normal)
 
     @property
+    def heavy(self) -> Tally:
+        return self.where(lambda op: op.is_heavy)
+
+    @property
     def flexible(self) -> Tally:
         return self.where(lambda op: None in (op.shape or ()))
 
@@ -1104,14 +1141,10 @@ class Tally(list[Op]):
         return self.where(lambda op: op.forecast == device)
 
     @property
-    def stretches(self) -> list[tuple[str, int]]:
-        """The device and the length of each run of ops on one device, planned or else forecast."""
-        devices = filter(None, (op.device or op.forecast for op in self))
-        return [(device, len(list(run))) for device, run in groupby(devices)]
-
-    @property
     def switches(self) -> int:
-        return max(len(self.stretches) - 1, 0)
+        """How often the work passes from one device to another, as planned or else as forecast."""
+        devices = filter(None, (op.device or op.forecast for op in self))
+        return sum(first != second for first, second in pairwise(devices))
 
     @property
     def cost(self) -> float:
@@ -1152,7 +1185,7 @@ def decode_json(hint: Any, value: Any) -> Any:
         require(type(value) in (int, float) and 0 <= value < 1e40, DAMAGED)
         require(hint is float or value % 1 == 0, DAMAGED)  # Some JSON tools write 1 as 1.0.
         return int(value) if hint is int else value
-    if type(value) is hint:  # A string, a bool, or a link that the caller has put in.
+    if hint in (Any, type(value)):  # Such as a string, a bool, or a link that the caller has put in.
         return value
     origin = get_origin(hint)
     args = get_args(hint)
@@ -1192,15 +1225,15 @@ class Schema1:
         measured = {measurement.graphs[0]: measurement for measurement in report.measurements}
         return {
             "schema": cls.NUMBER,
-            **cls._fields(report, without="saved_gates"),
-            "models": [cls._fields(model, without="methods") for model in report.models],
+            **cls._fields(report, "changes", "gates"),
+            "models": [cls._fields(model, "methods") for model in report.models],
             "methods": methods,
             "graphs": [cls._write_graph(graph, measured.get(graph, Measurement([]))) for graph in report.graphs],
         }
 
     @staticmethod
-    def _fields(record: Any, without: str) -> dict[str, object]:
-        return {one.name: getattr(record, one.name) for one in fields(record) if one.name != without}
+    def _fields(record: Any, *left_out: str) -> dict[str, object]:
+        return {one.name: getattr(record, one.name) for one in fields(record) if one.name not in left_out}
 
     @classmethod
     def _write_graph(cls, graph: Graph, measurement: Measurement) -> dict[str, object]:
@@ -1208,8 +1241,8 @@ class Schema1:
             "model": graph.model.name,
             "label": graph.label,
             "method": graph.method.name if graph.method.is_pte else None,
-            **cls._fields(graph, without="method"),
-            **cls._fields(measurement, without="graphs"),
+            **cls._fields(graph, "method"),
+            **cls._fields(measurement, "graphs"),
         }
 
     def __init__(self) -> None:
@@ -1230,7 +1263,9 @@ class Schema1:
                 method.steps.append(from_json(Step, saved | {"graph": graph}))
         report = from_json(Report, data | {"models": list(self.models.values())})
         with suppress(Exception):  # A report opens whatever its findings hold.
-            report.saved_gates = from_json(list[GateResult], data["findings"]["gates"])
+            findings = data["findings"]
+            report.gates = from_json(list[GateResult], findings.get("gates", []))
+            report.changes = from_json(Changes, findings["changes"])
         return report
 
     def _method(self, model_name: str, name: str, is_named: bool = True, is_pte: bool = True) -> MethodResult:
@@ -1339,6 +1374,12 @@ class Span:
     @property
     def is_lfs_pointer(self) -> bool:
         return self.head(len(LFS_POINTER)) == LFS_POINTER
+
+    @property
+    def full_size(self) -> int:
+        """The size of the file itself, where this is only a Git LFS pointer to it."""
+        stated = re.search(rb"\nsize (\d{1,18})", self.head(1024))
+        return int(stated[1]) if stated and self.is_lfs_pointer else self.size
 
     @staticmethod
     def decode(data: bytes) -> str:
@@ -1481,6 +1522,7 @@ class Tensor(NamedTuple):
     per_block: bool = False
     channel_scaled: bool = False  # It is a palette with a scale for each channel on top.
     parts: tuple[str, ...] = ()  # The names of what a compressed weight is made from.
+    loop_variable: int | None = None  # For an input of a nested block: which of them it is.
 
     @property
     def is_float(self) -> bool:
@@ -1629,10 +1671,14 @@ class Package:
     def is_default(self, function: Function) -> bool:
         return self.default in (None, function.name)
 
-    def weight_bytes(self, stage: str) -> int:
-        """All the functions of a model count together, but each stage of a pipeline is a model of its own."""
-        paths = {path for function in self.functions if function.stage == stage for path in function.blobs}
-        return sum(self.files[path].size for path in paths & self.files.keys())
+    @cached_property
+    def weight_bytes(self) -> Counter[str]:
+        """By stage: all the functions of a model count together, but each stage of a pipeline is a model of its own."""
+        sizes: Counter[str] = Counter()
+        for stage, path in {(function.stage, path) for function in self.functions for path in function.blobs}:
+            if path in self.files:
+                sizes[stage] += self.files[path].full_size
+        return sizes
 
 
 class Compression:
@@ -1691,6 +1737,9 @@ class Scope(dict[str, Tensor]):
     def declare(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
             self[tensor.name] = tensor
+
+    def declare_block_inputs(self, tensors: Iterable[Tensor]) -> None:
+        self.declare(tensor._replace(loop_variable=index) for index, tensor in enumerate(tensors))
 
     def add(self, node: Node) -> None:
         """Define an op's outputs. A compressed weight is a constant, not an op of the function."""
@@ -1919,7 +1968,7 @@ class ProgramReader(Scope):
     def _read_block(self, block: Any, depth: int) -> None:
         MAX_DEPTH.check(depth)
         MAX_STATEMENTS.check(len(block.operations))
-        self.declare(map(self._tensor, block.inputs))
+        self.declare_block_inputs(map(self._tensor, block.inputs))
         for op in block.operations:
             if op.type == "const":
                 name = op.outputs[0].name
@@ -2100,7 +2149,7 @@ class MilReader:
         elif self.functions and statement:
             self._read_op(statement)
             if end == "{":  # The statement is, or ends in, the header of a nested block.
-                self.scope.declare(self._declared(statement))
+                self.scope.declare_block_inputs(self._declared(statement.rpartition("(")[2]))
                 self.depth += 1
                 MAX_DEPTH.check(self.depth)
         if end.startswith("}"):
@@ -2766,12 +2815,6 @@ class Format(NamedTuple):
 
 
 FOREIGN = "is {} file, not a Core ML model. Convert it with coremltools or export it with ExecuTorch first."
-CORE_AI = "is for Apple's Core AI, not Core ML, so it has no compute plan. Profile it with Xcode's Core AI instrument."
-NO_PARTITION = (
-    "has no Core ML partition. Export it with `CoreMLPartitioner`. If you did, Core ML took none of its ops, as"
-    " happens when they are bf16."
-)
-
 CORE_AI_SUFFIXES = (".aimodel", ".aimodelc")
 
 # To add an input format, add a row. The first that matches decides.
@@ -2962,11 +3005,12 @@ MAX_SOFTPLUS_INPUT = math.log(32_768)  # 10.397. KataGo bounds its input there.
 # Our choice. Returning 5.7 million scores was 5 ms slower than an argmax in the model; a vocabulary's are far fewer.
 MAX_RETURNED_SCORES = 500_000
 FP16_INFINITY_FROM = 1e38  # coremltools turns a constant this large into infinity. A smaller one keeps its op in fp32.
-PADDED_VALUES = 32  # The ANE pads the last axis to 64 bytes (Apple's coreai-models).
 SLOW_LOAD_MS = 30_000  # Our choice: a wait that an app's users would not sit through.
 # Published errors against fp32: 2.5% in healthy ANE runs, 14% in a tolerated loss, and 22% or more in broken runs.
 MAX_OUTPUT_ERROR = 0.2
 LEAST_SHARE = 0.01  # Our choice: ops with less of a model's work are minor, unless they cut the main path.
+# Our choice. If the heavy ops on one side of a refused op have less of the work, they can as well stay on the CPU.
+LEAST_SHARE_BEYOND_A_CUT = 0.001
 
 # -- Kinds of op
 
@@ -2976,11 +3020,6 @@ ANY_AXIS_OPS = (*RELABELLING_OPS, "add")
 # These only pass an fp32 tensor on. Casts were measured; the other two compute nothing themselves.
 FP32_PASSING_OPS = ("cast", "while_loop", "cond")
 INDEX_MAKERS = ("topk", "reduce_argmax", "reduce_argmin", "argsort", "non_zero", "non_maximum_suppression")
-# The ops that do nearly all of a model's work, as MIL, neural networks and ExecuTorch's kernels name them.
-HEAVY_OP = re.compile(
-    r"(?<![a-z])(conv(olution|\dd)?|q?linear|innerProduct|(add|addb|baddb|b)?mm|(add)?mv|matmul|einsum|attention|sdpa"
-    r"|lstm|gru|rnn)(?![a-z\d])"
-)
 # The names of Core ML's backends in analytics.mil.
 BACKEND_DEVICES: dict[str, Device] = {
     "ane": "ANE",
@@ -3042,7 +3081,7 @@ ONLY_A_TEST = "This is only a test, so your model and its outputs stay as they a
 
 @dataclass(frozen=True, eq=False)
 class Fix:
-    """One thing to change."""
+    """One thing to change. The first sentence of its text must stand alone: a possible finding shows no more."""
 
     text: str
     outputs: str
@@ -3050,7 +3089,7 @@ class Fix:
     worked: str = ""  # The fix in this op's own numbers. Each $name is one of the figures that the op's test gives.
     pte_text: str = ""  # Replaces `text` for a .pte, where ExecuTorch's way differs from coremltools'.
     origins: Sequence[str | None] = ()  # If there are any, it suits only a tensor of one of these origins.
-    mark: str = ""  # If there is one, it suits only an op that has this among its figures.
+    mark: Figure | None = None  # If there is one, it suits only an op that has this among its figures.
     keeps_op: bool = False  # It leaves the op where it is, so a report promises no gain from it.
     when: Callable[[Graph, Op], object] = lambda graph, op: True
 
@@ -3069,7 +3108,7 @@ class Advice:
         self.why = why
         self.fixes = fixes
         self.message = message  # For a refusal: a pattern that matches Core ML's own words for it.
-        self.brief = brief  # The finding in one sentence, in which {} is what was seen in this model.
+        self.brief = brief  # For a possible finding: one short sentence. In it and in the title, {} is what was seen.
 
 
 COMPILE_SPECS = "CoreMLBackend.generate_compile_specs"
@@ -3091,16 +3130,16 @@ UNROLL_LOOP = Fix(
     "gru",
     origins=["while_loop"],
 )
-BETWEEN_LAYERS = "It lies between layers. Cut the model in two there, or run the model on the GPU."
+BETWEEN_LAYERS = "Cut the model in two at this op, which lies between layers, or run the model on the GPU."
 COMPUTE_FIRST = Fix(
-    "It depends only on inputs and constants, so compute it in the app, and pass its result in.",
+    "Compute it in the app, and pass its result in. It depends only on inputs and constants.",
     ROUNDED,
-    mark=BEFORE_LAYERS,
+    mark="before the layers",
 )
 COMPUTE_LAST = Fix(
-    "Only the outputs depend on it, so end the model before it, and compute the rest in the app.",
+    "End the model before it, and compute the rest in the app. Only the outputs depend on it.",
     ROUNDED,
-    mark=AFTER_LAYERS,
+    mark="after the layers",
 )
 MOVE_OUT = (COMPUTE_FIRST, COMPUTE_LAST, Fix(BETWEEN_LAYERS, OTHER_DEVICE, keeps_op=True))
 REPLACE_ACTIVATION = Fix(
@@ -3111,8 +3150,7 @@ INDEX_FIXES = (
     STORE_AS_BUFFER,
     UNROLL_LOOP,
     Fix(
-        "These ops compute something from an integer input, probably a mask. Compute that in the app, and pass it in"
-        " as an fp16 input.",
+        "Compute in the app what these ops make from an integer input, such as a mask, and pass it in as fp16.",
         ROUNDED,
         "int32 arithmetic on an input",
         origins=[FROM_INPUT],
@@ -3124,8 +3162,8 @@ INDEX_FIXES = (
         origins=[FROM_FLOATS],
     ),
     Fix(
-        "If the model is fast enough, leave these ops, since only the model can compute such indices. To save the"
-        " switches, end the model before them, and run the rest in the app or as a second model.",
+        "If the model is too slow, end it before these ops, and run the rest in the app or as a second model."
+        " Otherwise leave them, since only the model can compute such indices.",
         SAME,
         origins=INDEX_MAKERS,
     ),
@@ -3139,7 +3177,7 @@ INDEX_FIXES = (
 BISECT = '`ct.models.utils.bisect_model("model.mlpackage", "halves", check_output_correctness=False)`'
 BISECT_LIMIT = "That call fails if the last op holds over half of the weights, as a vocabulary head may."
 TO_INT8 = (
-    "Quantise the weights to int8, which halves fp16 weights, with"
+    "Quantise the weights to int8, which halves fp16 weights. Use"
     ' `ct.optimize.coreml.OpLinearQuantizerConfig(dtype="int8", granularity="per_channel")`.'
 )
 SHRINK_THE_MODEL = (
@@ -3162,7 +3200,7 @@ SHRINK_THE_MODEL = (
         when=lambda graph, op: graph.is_uncompressed,
     ),
     Fix(
-        f"Split the model in two with {BISECT}, and run the halves in turn. {BISECT_LIMIT}",
+        f"Split the model in two, and run the halves in turn. Use {BISECT}. {BISECT_LIMIT}",
         ROUNDED,
         when=lambda graph, op: graph.can_be_bisected,
     ),
@@ -3170,11 +3208,11 @@ SHRINK_THE_MODEL = (
 )
 PADDED = "The outputs stay the same only if the model masks the padding, so compare them on a short input."
 ONE_SHAPE_EACH = Fix(
-    "Use fixed shapes, with one model or function for each size, and pad the input in the app.", PADDED, "Fixed shapes"
+    "Use fixed shapes. Make one model or function for each size, and pad the input in the app.", PADDED, "Fixed shapes"
 )
 FIXED_SHAPES = (
     Fix(
-        "Make every shape fixed. If that length also tells the model where to write its cache, pass the position as an"
+        "Use fixed shapes. If a length also tells the model where to write its cache, pass the position as an"
         " input instead, and attend over the whole cache with a mask of its full length.",
         PADDED,
         "Fixed shapes",
@@ -3191,7 +3229,7 @@ FIXED_SHAPES = (
         " `reshapeFrequency` hint `Infrequent`.",
         PADDED,
         "Fixed shapes",
-        pte_text="Use fixed shapes, with one method for each size, and pad the input in the app. If you can't, try"
+        pte_text="Use fixed shapes. Make one method for each size, and pad the input in the app. If you can't, try"
         " `CoreMLBackend.generate_enumerated_shapes_compile_spec` with `CoreMLPartitioner(lower_full_graph=True)`.",
     ),
 )
@@ -3216,7 +3254,7 @@ SPLIT_HEAD = Fix(
     "A vocabulary head",
     worked="Its $length values make $pieces outputs.",
     origins=LAYERS,
-    mark=AFTER_LAYERS,
+    mark="after the layers",
     when=lambda graph, op: "long input" not in graph.figures_of(op),
 )
 CHUNKED = (
@@ -3237,18 +3275,18 @@ LEAVE_ON_CPU = Fix(
     "Leave it on the CPU. Even without this op, there is probably too little work for the ANE.", SAME, keeps_op=True
 )
 RANKING_FIXES = [
-    Fix("It reads only inputs, so work out the index in the app, and pass that in.", SAME, mark=BEFORE_LAYERS),
+    Fix("It reads only inputs, so work out the index in the app, and pass that in.", SAME, mark="before the layers"),
     Fix(
         "Return the scores from the model, and rank them in the app.",
         SAME,
         "argmax and argsort",
-        mark=AFTER_LAYERS,
+        mark="after the layers",
         when=lambda graph, op: op.flops <= MAX_RETURNED_SCORES,
     ),
     Fix(
         "Keep it in the model. Handing this many scores to the app has been slower than ranking them on the CPU.",
         SAME,
-        mark=AFTER_LAYERS,
+        mark="after the layers",
         keeps_op=True,
     ),
 ]
@@ -3287,7 +3325,7 @@ REFUSED_OPS = {
     "scatter": SCATTER_FIXES,
     "scatter_along_axis": SCATTER_FIXES,
     "scatter_nd": SCATTER_FIXES,
-    "crop_resize": [Fix("Crop and resize in the app, and pass the crops in.", MAY_CHANGE, mark=BEFORE_LAYERS)],
+    "crop_resize": [Fix("Crop and resize in the app, and pass the crops in.", MAY_CHANGE, mark="before the layers")],
     "non_zero": [
         Fix(
             "Keep a fixed shape with `torch.where(keep, x, 0.0)`.",
@@ -3295,8 +3333,10 @@ REFUSED_OPS = {
             "non_zero",
         )
     ],
-    "one_hot": [Fix(PASS_IN, SAME, "one_hot", mark=BEFORE_LAYERS)],
-    "range_1d": [Fix(f"{PASS_IN} That holds whole numbers exactly only up to 2,048.", MAY_CHANGE, mark=BEFORE_LAYERS)],
+    "one_hot": [Fix(PASS_IN, SAME, "one_hot", mark="before the layers")],
+    "range_1d": [
+        Fix(f"{PASS_IN} That holds whole numbers exactly only up to 2,048.", MAY_CHANGE, mark="before the layers")
+    ],
     "random_normal": [Fix(PASS_IN, "The outputs stay as random as they were.")],
     "sliding_windows": [Fix("Stack one strided slice for each element of the window.", SAME, "sliding_windows")],
 }
@@ -3415,7 +3455,7 @@ RULES = (
             SAME,
             "A vocabulary head",
             origins=["concat"],
-            mark=AFTER_LAYERS,
+            mark="after the layers",
             when=SPLIT_HEAD.when,
         ),
         Fix(
@@ -3541,7 +3581,6 @@ RULES = (
         "The ANE of an M1, M2 or M3 takes about 1 GB of weights, and that of an M4 takes 2 GB.",
         *SHRINK_THE_MODEL,
         message="Weight file size",
-        brief="The weights ({}) are too large for the ANE, so none of this model can run there.",
     ),
     Advice(
         "inputs and outputs too large",
@@ -3568,7 +3607,8 @@ RULES = (
         message=r"Invalid \w+ tensor format|Unsupported .*type|Output type .* is not supported|only support",
     ),
 )
-RULES_BY_NAME = {rule.name: rule for rule in (*OP_RULES.values(), *RULES)}
+ALL_RULES = (*OP_RULES.values(), *RULES)
+RULES_BY_NAME = {rule.name: rule for rule in ALL_RULES}
 SIZE_RULES = (LONG_AXIS, LONG_MATMUL)  # These can't be checked where a tensor's size is unknown.
 
 # -- What older chips refuse
@@ -3578,7 +3618,6 @@ class Chip(NamedTuple):
     """What only this generation of the ANE, and later ones, can run."""
 
     name: str
-    older: str
     op_types: Sequence[str]
     advice: Advice
 
@@ -3589,11 +3628,10 @@ CHIPS = (
     # The two phones are from published plans. This limit is on sizes, whatever the op's type.
     M4 := Chip(
         "M4",
-        "an M1, M2 or M3",
         (),
         Advice(
             "needs an M4",
-            "Older chips",
+            "Older chips: on an M1, M2 or M3, a tensor of {} is too long",
             f"Those chips allow a height or a width of only {MAX_SIDE_BEFORE_M4:,}. An iPhone 13 has that limit too,"
             " and an iPhone 16 Pro does not. We have no data on other phones.",
             # larql, on an M3 Max: a linear ran with 17,408 outputs, and was refused with 16,512 inputs.
@@ -3606,31 +3644,27 @@ CHIPS = (
                 mark="long input",
             ),
             replace(SPLIT_HEAD, origins=(), when=lambda graph, op: op.type == "matmul"),
-            replace(COMPUTE_LAST, when=lambda graph, op: not HEAVY_OP.search(op.type)),
+            replace(COMPUTE_LAST, when=lambda graph, op: not op.is_heavy),
             Fix("For those chips, feed the model shorter, overlapping chunks.", CHUNKED, "A long input, in chunks"),
-            brief="On an M1, M2 or M3, the ANE can't run {}, since a tensor is too long for those chips.",
         ),
     ),
     # Taking sin out of a vocoder took an M2 from 570 ms to 22 ms (mobius pull request 61).
     Chip(
         "M3",
-        "an M1 or M2",
         ("sin", "cos"),
         Advice(
             "needs an M3",
-            "Older chips",
+            "Older chips: on an M1 or M2, the ANE can't run {}",
             NO_PHONE_DATA,
             COMPUTE_FIRST,
             COMPUTE_LAST,
             REPLACE_ACTIVATION,
-            brief="On an M1 or M2, the ANE can't run {}.",
         ),
     ),
     Chip(
         "M2",
-        "an M1",
         ("topk", "resample"),
-        Advice("needs an M2", "Older chips", NO_PHONE_DATA, *MOVE_OUT, brief="On an M1, the ANE can't run {}."),
+        Advice("needs an M2", "Older chips: on an M1, the ANE can't run {}", NO_PHONE_DATA, *MOVE_OUT),
     ),
 )
 
@@ -3640,15 +3674,14 @@ CHIPS = (
 APP_EXCLUSIONS = {
     units: Advice(
         f"compute_units={units}",
-        "The export settings rule out the ANE",
-        f"The app runs it with compute_units={units}. The rest of this report shows what would happen with the ANE.",
+        f"The .pte's setting compute_units={units} rules out the ANE",
+        "The app runs it as it was exported, perhaps on purpose. The rest of this report is about a run with the ANE.",
         Fix(
             f"Export again with `{COMPILE_SPECS}(compute_unit=ct.ComputeUnit.CPU_AND_NE)`, or give export_llm"
             " `backend.coreml.compute_units=cpu_and_ne`. From ExecuTorch 1.3, the app can instead set it at load, with"
             " `LoadOptionsBuilder::setComputeUnit`.",
             OTHER_DEVICE,
         ),
-        brief=f"The .pte was exported with compute_units={units}, perhaps on purpose, which rules out the ANE.",
     )
     for units in UNITS_WITHOUT_ANE
 }
@@ -3698,7 +3731,6 @@ COMPILE_FAILED = Advice(
         when=lambda graph, op: graph.states,
     ),
     Fix("To find the part that fails, export a copy with fewer layers.", ONLY_A_TEST),
-    brief="Core ML reported a failure of the ANE, so the model may not run there.",
 )
 UNEXPLAINED = Advice(
     "unexplained refusal",
@@ -3741,7 +3773,6 @@ TOO_SMALL = Advice(
         when=lambda graph, op: graph.ops.without_normal.refused,
     ),
     Fix("Leave it on the CPU, or give each prediction more work, such as a larger batch.", ROUNDED),
-    brief="By our forecast, there is too little work for the ANE, so it will probably stay on the CPU.",
 )
 PREFERS_GPU = Advice(
     "GPU preferred",
@@ -3771,6 +3802,37 @@ PREFERS_CPU = Advice(
     Fix("No setting forces them onto the ANE. Leave them, if `--benchmark` shows that the model is fast enough.", SAME),
 )
 EDGE = Advice("edge ops", "Normal ops on the CPU", "Casts, token lookups and the like normally run on the CPU.")
+NOT_CHOSEN = (NEIGHBOUR, TOO_SMALL, PREFERS_GPU, PREFERS_CPU)
+# It replaces a rule's own fixes where the ops are within the ANE's limits at the default shape.
+SMALLER_SHAPES = Fix(
+    "Allow only smaller shapes, and feed a larger input in overlapping chunks.", CHUNKED, "A long input, in chunks"
+)
+
+# -- What a run showed to fail
+
+CORE_ML_FAILED = Advice(
+    "Core ML failed",
+    "Core ML failed on this model",
+    "Your app would probably fail in the same way.",
+    Fix("Try `--compute_units cpu_only`. If that works, suspect the ANE's or the GPU's compiler.", ONLY_A_TEST),
+)
+WRONG_OUTPUTS = Advice(
+    "wrong outputs",
+    "The outputs may be wrong under {}",
+    "Each device rounds and overflows in its own way, and Core ML raises no error for that.",
+    Fix(
+        "To find the op at fault, use `MLModelComparator`, or `MLModelValidator` for a NaN, from"
+        " `coremltools.models.ml_program.experimental.debugging_utils` (coremltools 8.3 or later).",
+        ONLY_A_TEST,
+    ),
+)
+FALLBACK = Advice(
+    "silent fallback",
+    "The measurements suggest a silent fallback from the ANE",
+    "A plan is only Core ML's intention. If a load fails on the ANE, the model runs elsewhere with no error.",
+    Fix("Look for `ANECCompile() FAILED` in the app's log, and record `--trace` to see what runs.", ONLY_A_TEST),
+)
+FAILURES = (COMPILE_FAILED, CORE_ML_FAILED, WRONG_OUTPUTS, FALLBACK)
 
 # -- Suspects: patterns that made a load or a prediction fail for others. Each has counter-examples.
 
@@ -3789,12 +3851,12 @@ SUSPECTS = (
         f"A state's width is not a multiple of {STATE_WIDTH_STEP}",
         "Such a state failed on the ANE in coremltools issue 2631.",
         Fix(
-            "Pad its last axis to a multiple of 32, and slice it when you read it.",
+            "Pad its last axis to a multiple of 32. Slice it when you read it.",
             SAME,
             "A state's width",
-            pte_text=f"Pad its last axis to a multiple of 32 and slice it when you read it, or {AS_INPUT_AND_OUTPUT}",
+            pte_text=f"Pad its last axis to a multiple of 32. Slice it when you read it. Or {AS_INPUT_AND_OUTPUT}",
         ),
-        brief="{}, and widths that are not a multiple of 32 have failed on the ANE.",
+        brief="{}, and such widths have failed on the ANE.",
     ),
     # CoreML-LLM's notes on state layouts.
     CONCAT_STATE := Advice(
@@ -3847,35 +3909,6 @@ SUSPECTS = (
     ),
 )
 MAX_TRANSPOSE_STRIDE = 8
-# One report stands behind each of these, so they are shown only after Core ML has failed, or with --show_ops.
-RARE_SUSPECTS = (
-    GROUPED_DILATED := Advice(
-        "grouped dilated conv",
-        "A conv is both grouped and dilated",
-        "Such a conv crashed Core ML in ExecuTorch issue 11688.",
-        Fix("No fix is known. To confirm the cause, export a copy without that layer.", ONLY_A_TEST),
-    ),
-    RANK_5 := Advice(
-        "rank 5",
-        "A tensor has 5 axes",
-        "Such tensors failed on the ANE in FluidAudio pull request 679.",
-        Fix("Reshape or split them into tensors with 4 axes.", SAME),
-    ),
-    LONG_ATTENTION := Advice(
-        "long fused attention",
-        "Fused attention has long keys",
-        "That failed on the ANE in stablehlo-coreml pull request 89.",
-        UNFUSE_ATTENTION,
-    ),
-    # CoreML-LLM's experiments.
-    QUANTISED_ACTIVATIONS := Advice(
-        "quantised activations",
-        "Activations are quantised",
-        "That has failed on an iPhone's ANE.",
-        Fix("Quantise only the weights.", "The outputs change, and come closer to the original's."),
-    ),
-)
-LONG_KEYS = 1024  # Our guess. The report says only that global attention failed, and that sliding windows did not.
 # CoreML-LLM saw three states fail, but speech-swift runs 28. So this is shown only after Core ML has failed.
 MANY_STATES = Advice(
     "many states",
@@ -3886,10 +3919,9 @@ MANY_STATES = Advice(
         " ones as inputs and outputs.",
         ROUNDED,
     ),
-    brief="The model has three or more states, which has made some models fail on the ANE.",
 )
 MANY_STATES_COUNT = 3
-ALL_SUSPECTS = (*SUSPECTS, *RARE_SUSPECTS, MANY_STATES)
+ALL_SUSPECTS = (*SUSPECTS, MANY_STATES)
 STATE_SUSPECTS = (STATE_WIDTH, CONCAT_STATE, SHARED_STATES, MANY_STATES)
 
 # -- Precision risks: patterns that gave wrong outputs in fp16 or on the ANE, with no error
@@ -3902,7 +3934,7 @@ RISKS = (
         "In fp16, a square overflows once a value passes 256. A norm that is written out, as RMSNorm and GroupNorm"
         " are, then silently returns zeros. It is harmless if the values stay small.",
         Fix(
-            "Take the root of the sum with `torch.linalg.vector_norm`, and divide by the root of the count for a mean."
+            "Use `torch.linalg.vector_norm` instead. For a mean, divide by the root of the count."
             f" That is not enough if the values themselves can pass {FP16_MAX:,}, as they do in T5 models. Then keep"
             " the norms, and the ops that make those values, in fp32 and off the ANE.",
             "The outputs stay the same where nothing overflowed. Check them against your source model on a real input.",
@@ -3922,7 +3954,6 @@ RISKS = (
             "The outputs stay the same, unless an attention score is in the thousands.",
             "An infinite mask",
         ),
-        brief="The outputs may be wrong, since a mask times infinity gives NaN ({}).",
     ),
     # coremltools issue 2687 on an M4, and ANEForge issue 113 on an M5.
     SOFTPLUS := Advice(
@@ -3934,7 +3965,6 @@ RISKS = (
             "The outputs stay the same, except that in fp16 a result under 0.0005 becomes 0.",
             "softplus",
         ),
-        brief="The outputs may be wrong, since softplus ({}) can drop to zero on the ANE.",
     ),
     LOG_SUM_EXP := Advice(
         "logsumexp",
@@ -3946,7 +3976,6 @@ RISKS = (
             ROUNDED,
             "logsumexp",
         ),
-        brief="The outputs may be wrong, since logsumexp ({}) can drop to zero on the ANE.",
     ),
     # sidekick's decision D25, on an M1 Max. An M4 ignored a constant causal mask too (llm-inference-macOS).
     MASKED_ATTENTION := Advice(
@@ -3954,17 +3983,10 @@ RISKS = (
         "Fused attention can ignore its mask",
         "In other models, the ANE has silently ignored the mask, even a constant or a causal one.",
         UNFUSE_ATTENTION,
-        brief="The outputs may be wrong, since fused attention ({}) can ignore its mask on the ANE.",
     ),
 )
-WARNINGS = (*ALL_SUSPECTS, *RISKS)  # These count in no gate.
 # The largest output of these ops, whatever fp16 value goes in. None is so far from zero that its square overflows.
 BOUNDED_OPS = dict.fromkeys(("sigmoid", "tanh", "softmax", "l2_norm", "sin", "cos"), 1) | {"relu6": 6, "log": 12}
-
-FIND_THE_OP = (
-    "To find the op at fault, use `MLModelComparator`, or `MLModelValidator` for a NaN, from"
-    " `coremltools.models.ml_program.experimental.debugging_utils` (coremltools 8.3 or later)."
-)
 
 # -- Notes
 
@@ -3987,50 +4009,24 @@ SLOW_LOAD = Advice(
         " others, and so has running it on the GPU, which skips this compile.",
         OTHER_DEVICE,
     ),
-    brief="{}.",
-)
-# stablehlo-coreml pull request 110, and silicon-ledger's experiment 20, on an M3 and an M4. Not seen on an M1 or M5.
-ANE_CORES = 16
-SLOW_STREAM_BYTES = 1 << 20
-SLOW_STREAM_MARGIN = 16 << 10
-SLOW_STREAM = Advice(
-    "slow weight streaming",
-    "A weight may stream slowly",
-    "On an M3 or M4, an fp16 weight has streamed at about half speed when each of the ANE's cores reads a multiple of"
-    " 1 MiB of it.",
-    Fix("Split the op along its inputs, so that no piece is such a multiple, and add the results.", ROUNDED),
-    brief="On an M3 or M4, one of the weights has a size that streams at about half speed, unless its op is split.",
-)
-PADDING = Advice(
-    "padded last axis",
-    "Memory",
-    "The ANE pads the last axis to 64 bytes. That costs memory, but keeps no op off the ANE.",
-    Fix("If memory is short, put a long axis last.", SAME),
-)
-LARGEST_SHAPE = Advice(
-    "largest shape",
-    "At the largest shape",
-    "These ops are within the ANE's limits at the default shape, but not at the largest.",
-    Fix(
-        "Allow only smaller shapes, and feed a larger input in overlapping chunks.", CHUNKED, "A long input, in chunks"
-    ),
-    brief="At its largest allowed shape, part of the model can't run on the ANE.",
 )
 DEFAULT_SHAPE = Advice(
     "default shape",
-    "Flexible shape",
+    "The plan covers only the default shape",
     "At other shapes, the ops may run elsewhere.",
-    brief="{}, and at other shapes the ops may run elsewhere.",
+    Fix("Time the other shapes with `--benchmark --shape`.", ONLY_A_TEST),
+    brief="{}, and at others the ops may run elsewhere.",
 )
 STATEFUL = Advice(
     "states",
     "States",
     "States often fail on the ANE, and only a run on a device can show that.",
+    Fix("Check it with `--benchmark`.", ONLY_A_TEST),
     brief="The model keeps state, which has made some models fail on the ANE.",
 )
 OUTSIDE = Advice(
     "steps outside Core ML",
-    "Steps outside Core ML",
+    "The model runs {} outside Core ML",
     "Core ML's plan does not cover them, and each one interrupts Core ML.",
     Fix(
         "These steps copy the buffers that the model changes. Pass each buffer as an input and an output instead.",
@@ -4042,7 +4038,6 @@ OUTSIDE = Advice(
         " `skip_ops_for_coreml_delegation`. That names any op to rewrite, and runs the rest in fp16 by default.",
         LOSSY,
     ),
-    brief="The model runs {} outside Core ML.",
 )
 
 
@@ -4151,11 +4146,13 @@ class Dataflow:
     def runs(self, loop: Node) -> int | None:
         """How often a loop runs, if it counts from one constant to another in steps of 1, as a converted RNN does."""
         test, *body = self.bodies[loop]
-        start = loop.arg("loop_vars").ints
+        counter = test.arg("x").loop_variable
+        if counter is None or test.type != "less" or self.readers[test.name]:
+            return None
+        start = loop.arg(Node.arg_name("loop_vars", counter)).ints
         limit = test.arg("y").ints
-        is_only_test = test.type == "less" and not self.readers[test.name]
-        has_step = any(node.type == "add" and node.arg("y").ints == (1,) for node in body)
-        if is_only_test and has_step and start and limit:
+        steps = [node.arg("y").ints for node in body if node.type == "add" and node.arg("x").loop_variable == counter]
+        if start and limit and (1,) in steps:
             return max(limit[0] - start[0], 1)
         return None
 
@@ -4389,10 +4386,15 @@ class MainPath:
 
     @staticmethod
     def _work(op: Op) -> float:
-        """A token lookup and a state do next to no work, but they too can't move into the app."""
-        if HEAVY_OP.search(op.type):
+        """How much an op counts as a layer that the activations have to reach."""
+        if op.is_heavy and op.device == "ANE":  # By Core ML's word, the work goes to the ANE for it, however light.
+            return math.inf
+        if op.is_heavy:
             return op.flops or 1
-        return op.type.endswith("_state") or (op.edge and op.type == "gather")
+        # A token lookup and a state do next to no work, but they too can't move into the app.
+        if op.type.endswith("_state") or (op.edge and op.type == "gather"):
+            return 1
+        return 0
 
     @classmethod
     def _mark(cls, graph: Graph, sources: dict[Op, list[Op]]) -> None:
@@ -4405,15 +4407,14 @@ class MainPath:
         for op in reversed(sources):
             for source in sources[op]:
                 after[source] = max(after[source], after[op] + work[op])
-        # If only a tiny layer lies on one side of an op, that layer can stay on the CPU too, so the op may cut nothing.
-        least = LEAST_SHARE * max((before[op] + work[op] for op in sources), default=0)
+        least = LEAST_SHARE_BEYOND_A_CUT * graph.ops.flops
         for op in (op for op in sources if op.is_off_ane or op.needs_chip or graph.figures_of(op)):
             if not before[op]:
-                graph.mark(op, BEFORE_LAYERS)
+                graph.mark(op, "before the layers")
             if not after[op]:
-                graph.mark(op, AFTER_LAYERS)
+                graph.mark(op, "after the layers")
             if min(before[op], after[op]) > least:
-                graph.mark(op, ON_MAIN_PATH)
+                graph.mark(op, "main path")
 
 
 # -- The tests of the rules, the suspects and the precision risks
@@ -4451,8 +4452,7 @@ class Offence(NamedTuple):
     detail: str
     tensors: list[Tensor]
     origin: str = ""
-    # What the rule's fixes quote, or choose by. "since" is the first release whose rule refused such an op.
-    figures: Mapping[str, str] = {}
+    figures: Figures = {}  # noqa: RUF012 (never changed)
     extent: int | None = None
 
 
@@ -4469,9 +4469,9 @@ class RefusalTests(OpInContext):
         shape = self.arg("x").shape
         axis = next(iter(self.arg("axis").ints), 0)
         extent = shape[axis] if -len(shape) <= axis < len(shape) else None
-        figures = {"length": str(extent)} if extent else {}
-        if mode := self.arg("mode").word:
-            figures[mode] = ""
+        figures: Figures = {"length": str(extent)} if extent else {}
+        if (mode := self.arg("mode").word) in ("add", "update"):
+            figures[cast(Figure, mode)] = ""
         origin = self.flow.lineage(tensors).origin
         if origin == FROM_CONSTANTS:  # Constant indices don't make its result a constant.
             origin = self.flow.lineage(self.tensors).origin
@@ -4497,9 +4497,7 @@ class RefusalTests(OpInContext):
     def per_block(self) -> Offence | None:
         for tensor in self.node.args.values():
             if tensor.per_block:
-                marks = {"since": "0.2.0" if "palette" in tensor.storage else ""}
-                if tensor.channel_scaled:
-                    marks["channel scale"] = ""
+                marks: Figures = {"channel scale": ""} if tensor.channel_scaled else {}
                 return Offence(f"Its weight is stored as {tensor.storage}. {PER_BLOCK.why}", [tensor], figures=marks)
         return None
 
@@ -4520,7 +4518,7 @@ class RefusalTests(OpInContext):
         return Offence(GATHER_INDICES.why, [indices], self.flow.lineage([indices]).origin)
 
     @staticmethod
-    def _length_figures(length: int) -> dict[str, str]:
+    def _length_figures(length: int) -> Figures:
         return {"length": f"{length:,}", "pieces": f"{math.ceil(length / MAX_SIDE_BEFORE_M4):,}"}
 
     def long_axis(self) -> Offence | None:
@@ -4546,7 +4544,7 @@ class RefusalTests(OpInContext):
             length = max(side or 1 for side in sides)
             if length > MAX_SIDE_BEFORE_M4 and not self.longer_than(MAX_AXIS):
                 detail = f"{self.role(tensor)} is {tensor.text}."
-                figures = {"side": detail, **self._length_figures(length)}
+                figures: Figures = {"side": detail, **self._length_figures(length)}
                 if self.type == "linear" and length == sides[-1]:
                     figures["long input"] = ""
                 return Offence(detail, [tensor], figures=figures)
@@ -4555,7 +4553,7 @@ class RefusalTests(OpInContext):
     def long_matmul(self) -> Offence | None:
         if self.type != "matmul" or (length := FlopCount.inner_axis(self.node)) < REFUSED_INNER_AXIS:
             return None
-        figures = {"inner_axis": f"{length:,}", "matmuls": f"{math.ceil(length / MAX_SIDE_BEFORE_M4):,}"}
+        figures: Figures = {"inner_axis": f"{length:,}", "matmuls": f"{math.ceil(length / MAX_SIDE_BEFORE_M4):,}"}
         detail = f"Its inner axis is {length:,} long. The ANE allows {MAX_INNER_AXIS:,}."
         return Offence(detail, self.node.operands, figures=figures)
 
@@ -4587,11 +4585,10 @@ class RefusalTests(OpInContext):
         is_global = x.shape[-1:] == (width,) and self.node.result.shape[-1:] == (1,)
         if width <= WIDEST_MAX_POOL or width in OTHER_POOL_WIDTHS or is_global:
             return None
-        # Releases before 0.3.0 took any pool as wide as its input for a global one, and did not refuse it.
-        figures = {"since": "0.3.0" if x.shape[-1:] == (width,) else ""}
+        figures: Figures = {}
         keeps_size = x.shape == self.node.result.shape and all(size % 2 for size in kernel.ints)
         if keeps_size and width < MAX_AXIS:
-            figures |= {"kernel": "x".join(map(str, kernel.ints)), "pools": self._pool_chain(kernel.ints)}
+            figures = {"kernel": "x".join(map(str, kernel.ints)), "pools": self._pool_chain(kernel.ints)}
         return Offence(f"Its kernel is {width} wide. The ANE allows {WIDEST_MAX_POOL}.", [kernel], figures=figures)
 
     @staticmethod
@@ -4635,22 +4632,11 @@ class PatternTests(OpInContext):
     def long_stride(self) -> str | None:
         return f"It has a stride of {self.stride}." if self.stride > MAX_TRANSPOSE_STRIDE else None
 
-    def grouped_dilated(self) -> str | None:
-        groups = max(self.arg("groups").ints, default=1)
-        dilation = max(self.arg("dilations").ints, default=1)
-        is_depthwise = self.arg("weight").shape[1:2] == (1,)
-        if groups > 1 and dilation > 1 and not is_depthwise:
-            return f"It has {groups} groups and a dilation of {dilation}."
-        return None
-
-    def long_attention(self) -> str | None:
-        keys = (0, 0, *self.arg("key").shape)[-2] or 0
-        count = self.flow.type_counts[self.type]
-        if keys >= LONG_KEYS and count > 1:
-            return f"It has {keys:,} keys, and is one of {count} fused attention ops."
-        return None
-
     def sum_of_squares(self) -> str | None:
+        """Match this, unless x is known to be small. The square is `square(x)`, `pow(x, 2)` or `mul(x, x)`.
+
+        x ---> square ---> [add an epsilon, or scale] ---> reduce_mean or reduce_sum
+        """
         square = self.node if self.type == "reduce_sum_square" else self.flow.source(self.node)
         if square.type in ("add", "mul", "real_div") and len(square.operands) == 1:  # An epsilon, or a scale.
             square = self.flow.maker(square.operands[0])
@@ -4698,6 +4684,11 @@ class PatternTests(OpInContext):
         return "It has a mask." if "attn_mask" in self.node.args else None
 
     def softplus(self) -> str | None:
+        """Match any softplus but one whose input is bounded in one of these ways.
+
+        x ---> clip or minimum, at a constant ---+---> [relu or maximum] ---> softplus
+        x ---> an op with small outputs ---------+
+        """
         maker = self.flow.source(self.node)
         floor = maker.arg("y").number if maker.type == "maximum" else None
         if maker.type == "relu" or (floor is not None and floor <= MAX_SOFTPLUS_INPUT):
@@ -4712,27 +4703,12 @@ class PatternTests(OpInContext):
         is_scaled = any(tensor.channel_scaled for tensor in self.node.args.values())
         return "Its weight was made with `enable_per_channel_scale=True`." if is_scaled else None
 
-    def slow_stream(self) -> str | None:
-        weight = self.arg("y" if self.type == "matmul" else "weight")
-        if not weight.const or weight.storage or weight.dtype != "fp16":
-            return None
-        outputs = count_values(self.node.result.shape[-1:] if self.type == "matmul" else weight.shape[:1])
-        core_bytes = math.ceil(outputs / ANE_CORES) * 2 * weight.size / outputs
-        multiple = round(core_bytes / SLOW_STREAM_BYTES)
-        if multiple and abs(core_bytes - multiple * SLOW_STREAM_BYTES) <= SLOW_STREAM_MARGIN:
-            return f"Each core reads {multiple} MiB of its weight, {weight.text}. It needs {multiple + 1} pieces."
-        return None
-
 
 # For each suspect, precision risk or note that lies in one op: the op types that can have it, and its test.
 PATTERN_TESTS: dict[Advice, tuple[Sequence[str], Callable[[PatternTests], str | None]]] = {
     CONCAT_STATE: (["write_state"], PatternTests.concat_state),
     LONG_STRIDE: (["conv_transpose"], PatternTests.long_stride),
     CHANNEL_SCALE: ([*LAYERS, "conv_transpose", "gather"], PatternTests.channel_scale),
-    SLOW_STREAM: (LAYERS, PatternTests.slow_stream),
-    GROUPED_DILATED: (["conv"], PatternTests.grouped_dilated),
-    LONG_ATTENTION: (["scaled_dot_product_attention"], PatternTests.long_attention),
-    QUANTISED_ACTIVATIONS: (["quantize"], lambda op: "It quantises an activation."),
     SUM_OF_SQUARES: (["reduce_mean", "reduce_sum", "reduce_sum_square"], PatternTests.sum_of_squares),
     INFINITE_MASK: (["mul"], PatternTests.infinite_mask),
     SOFTPLUS: (["softplus"], PatternTests.softplus),
@@ -4758,8 +4734,12 @@ class StaticCheck:
 
     @staticmethod
     def is_too_heavy(graph: Graph) -> bool:
-        """Its weights keep it all off the ANE. Where there is a plan, that says where the ops run instead."""
-        return graph.weight_bytes > MAX_WEIGHT_BYTES and not graph.is_placed
+        """Its weights keep it all off the ANE: on the chip of its plan, or else on an M4."""
+        if graph.ops.on("ANE"):
+            return False
+        if graph.is_placed and graph.model.machine.is_older_than(M4.name):
+            return (graph.size_bytes or 0) > MAX_BYTES_BEFORE_M4
+        return graph.weight_bytes > MAX_WEIGHT_BYTES
 
     def run(self) -> None:
         edges = Edges(self.flow).nodes
@@ -4771,6 +4751,9 @@ class StaticCheck:
             self._judge(op, context)
             if context.stride != 1 and context.kernel_past_limit():
                 self.graph.strided_large_kernels += 1
+                self.graph.mark(op, "strided kernel")
+            if node.is_unsized:
+                self.graph.mark(op, "unsized")
             if op.is_off_ane or op.needs_chip:
                 self._locate(op)
         self.graph.unsized_ops = sum(node.is_unsized for node in self.nodes.values())
@@ -4786,12 +4769,12 @@ class StaticCheck:
             if loop.type != "while_loop":
                 continue
             runs = self.flow.runs(loop)
-            if runs or not any(HEAVY_OP.search(node.type) for node in body):
-                self.graph.mark(ops[loop], RUNS_COUNTED)
+            if runs or not any(ops[node].is_heavy for node in body):
+                self.graph.mark(ops[loop], "runs counted")
             for node in body:
                 ops[node].flops *= runs or 1
                 if ops[loop].is_refused and not ops[node].device:
-                    self.graph.mark(ops[node], IN_REFUSED_LOOP)
+                    self.graph.mark(ops[node], "in a refused loop")
 
     def _note_chip(self, op: Op, context: RefusalTests) -> None:
         long_side = context.long_side()
@@ -4800,7 +4783,7 @@ class StaticCheck:
             return  # Core ML says that an older chip runs it after all.
         op.needs_chip = chip
         if long_side:
-            self.graph.mark(op, **long_side.figures)
+            self.graph.add_figures(op, long_side.figures)
 
     def _judge(self, op: Op, context: RefusalTests) -> None:
         offences = context.offences()
@@ -4817,7 +4800,7 @@ class StaticCheck:
                 op.reason = rule.why
                 op.reason_source = "rules"
         for further in offences:
-            self.graph.mark(op, **offences[further].figures)
+            self.graph.add_figures(op, offences[further].figures)
             if further is not rule:
                 op.further_rules.append(further.name)
                 op.further_origins[further.name] = Origin(offences[further].origin) or None
@@ -4881,7 +4864,7 @@ class StaticCheck:
             for rule, offence in RefusalTests(largest, flow).offences().items():
                 if not op.edge and rule not in RefusalTests(default, self.flow).offences():
                     found[rule][op] = offence.detail
-                    self.graph.mark(op, rule.name)
+                    self.graph.mark(op, cast(Figure, rule.name))
         is_allowed = all(one.largest_shape in one.enumerated for one in self.function.inputs if len(one.enumerated) > 1)
         if is_allowed or not found:  # A refusal at a shape that no input can have leaves the real ones unchecked.
             self.graph.largest_refusals = [self._sighting(rule, details) for rule, details in found.items()]
@@ -5024,37 +5007,14 @@ class Forecast:
         return Tally(op for op, is_on_ane in pairs if is_on_ane != (op.forecast == "ANE"))
 
     @cached_property
-    def price(self) -> float:
-        return self.route().price
-
-    @cached_property
-    def _all_fixed(self) -> Route:
-        return self.route(self.ops.without_normal)
-
-    @cached_property
     def is_close_call(self) -> bool:
         routes = (self.route(scale=scale) for scale in (self.RATE_ERROR, 1 / self.RATE_ERROR))
         return any(2 * self.moved(route).flops > self.ops.flops for route in routes)
 
     @property
     def is_too_small(self) -> bool:
-        if self.is_too_heavy or self.ops.forecast_on("ANE") or self.is_close_call:
-            return False
-        return not any(self._all_fixed.uses_ane())
-
-    @property
-    def stays_on_cpu(self) -> bool:
-        """Most of the work does, and not by a close call."""
-        return 2 * self.ops.forecast_on("CPU").flops > self.ops.flops and not self.is_close_call
-
-    def gain(self, ops: Tally) -> tuple[float, Tally]:
-        """What fixing some ops would save, as the first fix or as the last, and which ops it would move now."""
-        others = set(self.ops.without_normal.refused).difference(ops)
-        alone = self.route(ops) if others else self._all_fixed
-        saving = self.price - alone.price
-        if others:
-            saving = max(saving, self.route(others).price - self._all_fixed.price)
-        return saving, self.moved(alone)
+        """It would stay on the CPU even with every refusal fixed, and not by a close call."""
+        return not (self.is_too_heavy or self.is_close_call) and not any(self.route(self.ops.without_normal).uses_ane())
 
 
 # ---- 8. The worker process -------------------------------------------------------------------------------------------
@@ -5105,7 +5065,6 @@ class Sizing:
     inputs: Sequence[Feature]
     default_shapes: Shapes | None = None
     largest_shapes: Shapes | None = None
-    has_stored_integers: bool = False
 
 
 @dataclass
@@ -5260,7 +5219,6 @@ class ShapeInference:
             zeros = self.np.broadcast_to(self.np.zeros((), self.types.nptype_from_builtin(builtin)), shape)
             values = zeros
             if op.type == "const" and zeros.dtype.kind in "iu":
-                sizing.has_stored_integers = True
                 values = self._stored(sizing, value.blobFileValue, zeros)
             constant = self.loader.mb.const(val=zeros if values is None else values)
             if values is None:
@@ -5294,7 +5252,7 @@ class ShapeInference:
         except Exception:
             return
 
-    def _shapes(self, spec: Any, name: str, inputs: Mapping[str, Sequence[int | None]]) -> Shapes:
+    def _shapes(self, spec: Any, name: str, inputs: dict[str, list[int]]) -> Shapes:
         program = self.ct.proto.MIL_pb2.Program(version=1)
         function = program.functions[name]
         function.ParseFromString(spec.mlProgram.functions[name].SerializeToString())
@@ -5302,8 +5260,7 @@ class ShapeInference:
             # They are matched from the end, since an image's shape is only its height and width.
             axes = zip(reversed(named.type.tensorType.dimensions), reversed(inputs.get(named.name, [])), strict=False)
             for axis, size in axes:
-                if size is not None:
-                    axis.constant.size = max(size, 1)
+                axis.constant.size = max(size, 1)
         loaded = self.loader.load_mil_proto(program, spec.specificationVersion).functions[name]
         tensors = [*loaded.inputs.values(), *self._outputs(loaded)]
         return {tensor.name: self._known(tensor.shape) for tensor in tensors if self.types.is_tensor(tensor.sym_type)}
@@ -6226,9 +6183,8 @@ class ModelBuilder:
             weights=function.weights,
             export_route=package.export_route,
             multifunction=bool(package.default) and len(package.functions) > 1,
-            check_failed=function.kind == ML_PROGRAM,  # Until the check has finished.
         )
-        graph.internal.weight_bytes = package.weight_bytes(function.stage)
+        graph.internal.weight_bytes = package.weight_bytes[function.stage]
         if graph.flexible_inputs and not package.spec:
             graph.size_inference = "compiled"
         method.graphs.append(graph)
@@ -6241,7 +6197,7 @@ class LoadedFile(NamedTuple):
     """The models that one file gave."""
 
     report: Report
-    qualifier: str  # What tells its model from one of the same name: a saved report's name, or its folder's.
+    folders: list[str]  # The way to it, which tells its model from one of the same name.
     is_saved: bool = False
 
 
@@ -6251,7 +6207,7 @@ class InputPath(NamedTuple):
     path: Path
     name: str  # For its model.
     shown: str  # For an error: as the user typed it, or by the way there from what the user typed.
-    folder: str  # What tells its model from one of the same name.
+    folders: list[str]  # Those that it lies in, the outermost first.
     zips: int = 0  # How many zips it lies in.
     unzipped: Sequence[Path] = ()  # The models found beside the zip that it is, or that it lies in.
     hint: str = ""  # What may explain an error in reading it.
@@ -6260,14 +6216,16 @@ class InputPath(NamedTuple):
     def given(cls, typed: str) -> InputPath:
         path = Path(typed)
         name = Privacy.path(typed)
-        folder = Privacy.path(path.parent) if path.parent.name else ""
-        return cls(path, name, name if exists(path) else typed, folder)
+        folders = [Privacy.path(folder) for folder in reversed(path.parents) if folder.name]
+        return cls(path, name, name if exists(path) else typed, folders)
 
     def inner(self, path: Path) -> InputPath:
         steps = [self.path / step for step in reversed(path.relative_to(self.path).parents)][1:]
-        *folders, name = map(Privacy.path, [*steps, path])
+        way = "".join(f"/{Privacy.path(step)}" for step in [*steps, path])
+        # A zip may hold absolute paths, which then lead through its maker's home folder.
+        *folders, name = Privacy.HOME.sub("~", way).lstrip("/").split("/")
         shown = "/".join([self.shown, *folders, name])
-        return self._replace(path=path, name=name, shown=shown, folder=folders[-1] if folders else "")
+        return self._replace(path=path, name=name, shown=shown, folders=[*self.folders, self.name, *folders])
 
 
 class Loader:
@@ -6324,7 +6282,7 @@ class Loader:
             raise ComputePlanError(spaced(str(error), place.hint)) from None
         model = ModelResult(place.name, found.name, place.path.stat().st_size, self.machine)
         try:  # This is outside `reading`, so that a bug of ours is not blamed on the file.
-            self._add(content, ModelBuilder(model, place.zips > 0, self.sources, self.traits), place.folder)
+            self._add(content, ModelBuilder(model, place.zips > 0, self.sources, self.traits), place.folders)
         except ComputePlanError as error:
             raise ComputePlanError(f"{place.shown} {error}") from None
         return []
@@ -6345,18 +6303,18 @@ class Loader:
             hint = self.SYMLINK_HINT if archive.unpack(folder) else ""
         return place._replace(path=folder, name=re.sub(r"(?i)\.zip$", "", place.name), zips=place.zips + 1, hint=hint)
 
-    def _add(self, content: Content, builder: ModelBuilder, folder: str) -> None:
+    def _add(self, content: Content, builder: ModelBuilder, folders: list[str]) -> None:
         if isinstance(content, Report):
-            self.files.append(LoadedFile(content, builder.model.name, is_saved=True))
+            self.files.append(LoadedFile(content, [*folders, builder.model.name], is_saved=True))
             return
         if isinstance(content, Pte):
             builder.add_pte(content)
         elif isinstance(content, XcodeReport):
             builder.add_xcode_report(content)
-            folder = content.machine.device or ""
+            folders = [content.machine.device or ""]
         else:
             builder.add_package(content)
-        self.files.append(LoadedFile(Report(models=[builder.model]), folder))
+        self.files.append(LoadedFile(Report(models=[builder.model]), folders))
         self.fresh_models.append(builder.model)
         self.jobs += builder.jobs.values()
 
@@ -6368,14 +6326,16 @@ class Loader:
             report.version = saved.version
             report.command = saved.command
             report.machine = saved.machine
-            report.baseline = saved.baseline
-            report.baseline_models = saved.baseline_models
+            if not self.skipped:  # Its changes and gates say nothing of any other model.
+                report.baseline = saved.baseline
+                report.baseline_models = saved.baseline_models
+                report.changes = saved.changes
+                report.gates = saved.gates
         report.skipped += self.skipped
         for file in self.files:
             report.models += file.report.models
             report.errors += file.report.errors
             report.skipped += file.report.skipped
-            report.saved_gates += file.report.saved_gates
             report.trace = report.trace or file.report.trace
         names = UniqueNames("{}_{}")
         for number, job in enumerate(self.jobs, 1):
@@ -6384,15 +6344,28 @@ class Loader:
 
     def _name_models(self) -> None:
         """Where a saved model and a fresh one share a name, the fresh one keeps it."""
-        everywhere = Counter(model.name for file in self.files for model in file.report.models)
-        fresh = Counter(names_of(self.fresh_models))
+        files = {model: file for file in self.files for model in file.report.models}
+        for namesakes in group_by(files, lambda model: model.name).values():
+            for is_saved, models in group_by(namesakes, lambda model: files[model].is_saved).items():
+                if len(namesakes if is_saved else models) > 1:
+                    self._tell_apart({model: files[model].folders for model in models})
         names = UniqueNames("{} ({})")
-        for file in self.files:
-            namesakes = everywhere if file.is_saved else fresh
-            for model in file.report.models:
-                if file.qualifier and namesakes[model.name] > 1:
-                    model.name += f" ({file.qualifier})"
-                model.name = names.take(model.name)
+        for model in files:
+            model.name = names.take(model.name)
+
+    @staticmethod
+    def _tell_apart(ways: dict[ModelResult, list[str]]) -> None:
+        """Add to each model's name the innermost folders in which the ways to them differ."""
+        added = dict.fromkeys(ways, "")
+        shared = len(os.path.commonprefix(list(ways.values()))) if len(ways) > 1 else 0  # noqa: RUF071 (lists)
+        for folders in zip_longest(*(reversed(way[shared:]) for way in ways.values())):
+            if len(set(folders)) > 1 or len(ways) == 1:
+                for model, folder in zip(ways, folders, strict=True):
+                    added[model] = join_given("/", folder, added[model])
+            if len(set(added.values())) == len(ways):
+                break
+        for model in filter(added.get, ways):
+            model.name += f" ({added[model]})"
 
 
 @dataclass
@@ -6424,7 +6397,6 @@ class Sizer:
         for (graph, function), sizing in zip(functions.items(), answers, strict=False):
             function.default_shapes = sizing.default_shapes
             function.largest_shapes = sizing.largest_shapes
-            graph.internal.has_stored_integers = sizing.has_stored_integers
             if sizing.default_shapes:
                 graph.size_inference = "done"
 
@@ -7237,7 +7209,7 @@ class Collector:
         self.jobs = loader.jobs
         for model in loader.fresh_models:
             if not model.graphs:
-                self.problems.add(f"{model.name} {CORE_AI if model.is_core_ai else NO_PARTITION}", is_in_report=True)
+                self.problems.add(f"{model.name} {model.why_empty}", is_in_report=True)
         if self.options.function and loader.files:
             self._select(self.options.function)
 
@@ -7268,6 +7240,7 @@ class Collector:
         if graph.kind != ML_PROGRAM:
             return
         with self.problems.attempt("finish the static check"):
+            graph.check_failed = True  # Until it has finished.
             StaticCheck(graph, *source).run()
             graph.check_failed = False
             if not graph.is_planned:
@@ -7324,23 +7297,15 @@ class Collector:
 # -- What the answer does not cover
 
 
-class GateEffect(IntEnum):
-    """What something unchecked does to a gate."""
-
-    NAMED = auto()  # It is named beside the gate's result.
-    DOUBT = auto()  # A gate that would be met can't judge.
-    NO_RESULT = auto()  # There is nothing to judge by.
-
-
 class Unchecked(NamedTuple):
     """Something that the answer does not cover."""
 
     name: str
     label: str  # Of the first graph that it concerns, or of the file.
     detail: str
-    effect: GateEffect = GateEffect.NAMED
-    hides: Sequence[Advice] = ()  # The causes and warnings that it could hide.
-    hides_types: Sequence[str] = ()  # The op types whose refusal it could hide.
+    at_stake: Sequence[Op] = ()  # The ops that it could keep off the ANE, though we count them as on it.
+    hides: Sequence[Advice] = ()  # The findings that it could hide.
+    leaves_no_result: bool = False
 
     @property
     def text(self) -> str:
@@ -7352,12 +7317,20 @@ class Unchecked(NamedTuple):
         names = unique(names_of(gaps))
         return f"Not checked: {first_few(names, 8, '; ')}." if names else ""
 
+    @staticmethod
+    def merged(gaps: Iterable[Unchecked], model: ModelResult) -> Iterator[Unchecked]:
+        """Each kind once, with the graphs of the model that it concerns."""
+        for first, *others in group_by(gaps, lambda gap: gap.name).values():
+            if len(model.graphs) > 1:
+                labels = unique(gap.label.removeprefix(f"{model.name}: ") for gap in [first, *others])
+                first = first._replace(detail=f"{first.detail} (In {first_labels(labels)}.)")
+            yield first
 
+
+@dataclass
 class Coverage:
-    """Works out what is unknown about a model. The verdict, the baseline and the gates all read it from here."""
+    """Works out what is unknown about a function. The verdict, the baseline and the gates all read it from here."""
 
-    SIZES = "tensor sizes"
-    OUTSIDE = "ops outside Core ML"
     WHY_UNSIZED: ClassVar = {
         "compiled": "A compiled model does not give the sizes that follow from a flexible input; the .mlpackage does.",
         "failed": "coremltools could not work them out from the flexible input. Try an export with fixed shapes.",
@@ -7365,29 +7338,22 @@ class Coverage:
         None: "The version that saved this report did not infer them. Give the model itself to have them checked.",
     }
 
-    def __init__(self, model: ModelResult) -> None:
-        self.model = model
-        self.has_recording = any(graph.source == "recorded" for graph in model.graphs)
-        gaps = flatten(self._of_graph(graph) for graph in model.graphs if graph.kind in KINDS_WITH_OPS)
-        self.unchecked = [*self._outside(), *map(self._merge, group_by(gaps, lambda gap: gap.name).values())]
-        self.unchecked += self._outputs()
+    method: MethodResult
+    has_recording: bool  # Some part of its model has a recorded plan.
 
-    def _merge(self, alike: list[Unchecked]) -> Unchecked:
-        """Say each kind once, and name the graphs that it concerns."""
-        whole = max(alike, key=lambda gap: gap.effect)
-        if len(self.model.graphs) == 1:
-            return whole
-        labels = [gap.label.removeprefix(f"{self.model.name}: ") for gap in [whole, *alike]]
-        where = first_labels(unique(labels))
-        return whole._replace(
-            detail=f"{whole.detail} (In {where}.)",
-            hides=flatten(gap.hides for gap in alike),
-            hides_types=flatten(gap.hides_types for gap in alike),
-        )
+    def gaps(self) -> Iterator[Unchecked]:
+        method = self.method
+        if steps := [step.name for step in method.outside if step.is_heavy]:
+            detail = f"The shares here leave out {counted_listing(steps)}, which may be most of the work."
+            yield Unchecked("ops outside Core ML", method.label, detail, method.ops, ALL_RULES)
+        for graph in method.graphs:
+            if graph.kind in KINDS_WITH_OPS:
+                yield from self._of_graph(graph)
+        yield from self._outputs()
 
     def _of_graph(self, graph: Graph) -> Iterator[Unchecked]:
         if obstacle := self._obstacle(graph):
-            yield Unchecked(obstacle[0], graph.label, obstacle[1], GateEffect.NO_RESULT)
+            yield Unchecked(obstacle[0], graph.label, obstacle[1], graph.ops, leaves_no_result=True)
         elif graph.is_placed:
             yield from self._unplaced(graph)
         if graph.kind != ML_PROGRAM or graph.check_failed:
@@ -7395,28 +7361,26 @@ class Coverage:
         yield from self._sizes(graph)
         if graph.uncounted_loops and not graph.is_placed:
             detail = "We count its body once, so the loop may hold far more of the work than we say."
-            yield Unchecked("how often a loop runs", graph.label, detail, GateEffect.DOUBT)
+            yield Unchecked("how often a loop runs", graph.label, detail, graph.ops)
         if graph.strided_large_kernels and not graph.is_placed:
             convs = plural(graph.strided_large_kernels, "conv")
-            detail = (
-                f"The kernel of {convs} would be too large for the ANE at a stride of 1. We don't know other strides."
-            )
-            yield Unchecked("large kernels with a stride", graph.label, detail, hides=[LARGE_KERNEL])
+            detail = f"The kernel of {convs} would be too large at a stride of 1, the only one whose limit we know."
+            at_stake = graph.marked("strided kernel") or graph.ops  # A saved report may lack the marks.
+            yield Unchecked("large kernels with a stride", graph.label, detail, at_stake, [LARGE_KERNEL])
         if graph.risks is None or graph.unreadable:
-            detail = (
-                "Finding patterns that give wrong outputs takes the model's own ops, which this file does not show."
-            )
+            detail = "Finding patterns that give wrong outputs takes the model itself."
             yield Unchecked("precision risks", graph.label, detail, hides=RISKS)
 
     def _obstacle(self, graph: Graph) -> tuple[str, str] | None:
         """What leaves us with no result for a graph: its name and its detail."""
         if graph.is_planned and not graph.is_placed:
             detail = "Core ML's plan is empty. That is often not the model's fault: it has happened with under 12 GB"
-            free = self.model.machine.free_bytes
+            free = graph.model.machine.free_bytes
             ending = f", and this Mac has {size_text(free)}" if free else ""
             return "where the ops run", f"{detail} of free disk space{ending}."
+        unfinished = "our rules", "The static check did not finish, so it may have missed causes and risks."
         if graph.check_failed:
-            return "our rules", "The static check did not finish, so it may have missed causes and risks."
+            return unfinished
         if graph.is_planned:
             return None
         if self.has_recording:
@@ -7426,71 +7390,98 @@ class Coverage:
         if graph.kind == NEURAL_NETWORK:
             detail = "The model is a neural network, Core ML's older format, and our rules are for ML programs."
             return "the layers", f"{detail} {Remedy.of(OLD_FORMAT, graph).text()}"
-        return None
+        return unfinished if graph.ops.judged != graph.ops else None
 
     @staticmethod
     def _unplaced(graph: Graph) -> Iterator[Unchecked]:
-        """A gate counts these ops as off the ANE, so it is in doubt only if it can't weigh them."""
+        """A gate counts these ops as off the ANE, so they put it in doubt only if it can't weigh them."""
         # An identity does no work, and a write to a state has no output by which a plan could name it.
         unplaced = graph.ops.where(lambda op: not op.device and op.output and op.type != "identity")
-        heavy = unplaced.where(lambda op: HEAVY_OP.search(op.type))
-        types = Counter(op.type for op in heavy + unplaced)
+        types = unique(op.type for op in unplaced.heavy + unplaced)
         if unplaced:
             detail = f"Core ML's plan gives {plural(len(unplaced), 'op')} no device: {first_few(types)}."
-            cannot_weigh = heavy and (graph.unsized_count or not heavy.flops)
-            effect = GateEffect.DOUBT if cannot_weigh else GateEffect.NAMED
-            yield Unchecked("ops with no device", graph.label, detail, effect, hides_types=list(types))
+            cannot_weigh = unplaced.heavy and (graph.unsized_count or not unplaced.heavy.flops)
+            hides = () if types == ["cast"] else ALL_RULES  # Core ML often gives a cast none.
+            yield Unchecked("ops with no device", graph.label, detail, graph.ops if cannot_weigh else (), hides)
 
     def _sizes(self, graph: Graph) -> Iterator[Unchecked]:
-        hides = [M4.advice] if graph.is_placed else [M4.advice, *SIZE_RULES]  # Core ML itself knows the sizes.
+        at_stake = graph.ops
+        hides = [M4.advice, *SIZE_RULES]
+        if graph.is_placed:  # Core ML itself knows the sizes.
+            at_stake = Tally()
+            hides = [M4.advice]
         if fault := graph.internal.inference_fault:  # A model must not pass a gate because the machine was slow.
-            effect = GateEffect.NAMED if graph.is_placed else GateEffect.NO_RESULT
-            yield Unchecked(self.SIZES, graph.label, f"The process that infers them {fault}.", effect, hides)
+            detail = f"The process that infers them {fault}."
+            yield Unchecked("tensor sizes", graph.label, detail, at_stake, hides, not graph.is_placed)
         elif graph.unsized_count:
+            unsized = graph.marked("unsized")
+            if at_stake.heavy and unsized and not unsized.heavy:  # We do know the size of nearly all the work.
+                at_stake = unsized
             why = self.WHY_UNSIZED[graph.size_inference if graph.flexible_inputs else "done"]
-            detail = f"{plural(graph.unsized_count, 'op')} may be larger than we count, or too large. {why}"
-            yield Unchecked(self.SIZES, graph.label, detail, hides=hides)
-        elif graph.flexible_inputs and graph.size_inference == "done" and graph.largest_refusals is None:
+            detail = f"{plural(graph.unsized_count, 'op')} may be too large. {why}"
+            yield Unchecked("tensor sizes", graph.label, detail, at_stake, hides)
+        elif any(feature.is_unbounded for feature in graph.inputs):
+            detail = f"A range has no upper bound, so we judged it at its default shape, {graph.default_shapes}."
+            yield Unchecked("the largest shape", graph.label, detail)
+        elif graph.size_inference == "done" and graph.largest_refusals is None:
             detail = "We checked the default shape, but a larger one may pass a size limit. Give it as a fixed shape."
-            yield Unchecked("the largest shape", graph.label, detail, hides=hides)
-
-    @staticmethod
-    def is_heavy(step: Step) -> bool:
-        """Another backend's partition could hold anything."""
-        return step.kind == "delegate" or bool(HEAVY_OP.search(step.name))
-
-    def _outside(self) -> Iterator[Unchecked]:
-        methods = [method for method in self.model.methods if any(map(self.is_heavy, method.outside))]
-        steps = [step.name for method in methods for step in method.outside if self.is_heavy(step)]
-        if steps and self.model.graphs:
-            detail = (
-                f"We can't see how much work is done by {counted_listing(steps)}. It may be most of the model's, and"
-                " the shares here leave it out."
-            )
-            yield Unchecked(self.OUTSIDE, methods[0].label, detail, GateEffect.DOUBT)
+            yield Unchecked("the largest shape", graph.label, detail, at_stake, hides)
 
     def _outputs(self) -> Iterator[Unchecked]:
-        timed = [one for one in self.model.measurements if any(t.ms and not t.is_xcodes for t in one.timings)]
+        timed = [one for one in self.method.measurements if any(t.ms and not t.is_xcodes for t in one.timings)]
         if not timed:
             return
         label = timed[0].label
         if skipped := flatten(one.uncompared_outputs for one in timed):
-            detail = (
-                f"We did not compare {first_few(skipped)}. We leave out infinities, and also integers and random"
-                " values, which can differ between two correct runs."
-            )
+            detail = f"We did not compare {first_few(skipped)}: infinities, integers and random values are left out."
             yield Unchecked("some outputs", label, detail)
         elif any(timing.ms and not timing.outputs for one in timed for timing in one.timings):
             yield Unchecked("the outputs", label, "They could not be compared between the compute units.")
         if made_up := unique(flatten(one.made_up_inputs for one in timed)):
-            detail = (
-                f"We made up the inputs ({first_few(made_up)}). Outputs that agree on those prove little, and a"
-                " difference needs confirming too. Give real ones with `--inputs`."
-            )
+            detail = f"We made up the inputs ({first_few(made_up)}). Give real ones with `--inputs`."
             yield Unchecked("the outputs on real data", label, detail)
 
 
-# -- Causes
+# -- How much of the work is on the ANE
+
+
+class AneShare:
+    """How much of one function is on the ANE: what a plan puts there, or what our static check lets run there."""
+
+    def __init__(self, method: MethodResult, taken_off: Iterable[Op] = ()) -> None:
+        """`taken_off` has further ops to count as off the ANE, as for the worst that something unchecked could do."""
+        self.method = method
+        able = Tally(flatten(self.able(graph) for graph in method.graphs if not graph.app_excludes_ane))
+        self.on_ane = set(able).difference(taken_off)
+
+    @staticmethod
+    def able(graph: Graph) -> Tally:
+        """The ops that are on the ANE, or that can be there at every declared shape, if the app allows it."""
+        if graph.is_planned or StaticCheck.is_too_heavy(graph):
+            return graph.ops.on("ANE")
+        at_largest = flatten(map(graph.refused_at_largest, graph.largest_refusals or ()))
+        return graph.ops.supported.without(graph.marked("in a refused loop") + at_largest)
+
+    def of_ops(self) -> float | None:
+        total = len(self.method.ops) + len(self.method.outside)
+        return len(self.on_ane) / total if total else None
+
+    def of_work(self, left_out: Iterable[Op] | None = None) -> float | None:
+        """Without the normal ops, by default. Core ML's costs are per graph, so graphs are weighed by their FLOPs."""
+        left_out = set(self.method.ops.normal if left_out is None else left_out)
+        on_ane = total = 0.0
+        for graph in self.method.graphs:
+            work = graph.ops.without(left_out)
+            share = work.where(self.on_ane.__contains__).work_share(work)
+            if work.cost:  # An op with no device has no cost, but is work too.
+                share *= work.placed.flops_share(work) or 1
+            if work.cost or work.flops:
+                on_ane += share * (work.flops or 1)
+                total += work.flops or 1
+        return on_ane / total if total else None
+
+
+# -- A finding
 
 
 class Importance(IntEnum):
@@ -7519,7 +7510,7 @@ class Remedy(NamedTuple):
         op = op or Op("")
         return cls(advice, first_of(fix for fix in advice.fixes if fix.suits(graph, op)), graph.method.is_pte)
 
-    def text(self, figures: Iterable[Mapping[str, str]] = ()) -> str:
+    def text(self, figures: Iterable[Figures] = ()) -> str:
         """The fix in whole sentences, worked out for the figures of some ops."""
         fix = self.fix
         if fix is None:
@@ -7527,10 +7518,153 @@ class Remedy(NamedTuple):
         worked = []
         for values in figures:
             with suppress(KeyError):  # This op lacks a figure, so the general words have to do.
-                worked.append(string.Template(fix.worked).substitute(values))
+                worked.append(string.Template(fix.worked).substitute(**values))
         text = fix.pte_text if self.is_pte and fix.pte_text else fix.text
         code = fix.code and f'Sample code: "{fix.code}" in this tool\'s docs/causes.md.'
         return spaced(text, *unique(worked), fix.outputs, code)
+
+
+CauseKind = Literal["excluded", "refused", "not chosen", "normal"]
+CauseSource = Literal["coreml", "likely", "static", "setting"]
+
+
+@dataclass(eq=False)
+class Finding:
+    """One thing that a report tells of a graph. Unless it is a Cause, it is a precision risk, a suspect or a note."""
+
+    graph: Graph
+    remedy: Remedy
+    ops: Tally  # Those that it concerns, if its importance goes by them.
+    detail: str = ""  # What was seen, and where. A cause shows that by its ops instead.
+    subject: str = ""  # What stands for {} in its advice's title and brief.
+    kind: CauseKind | None = None
+    loss_ms: float | None = None  # By Core ML's estimates: its ops' own time, plus what a better route would save.
+    others: Sequence[Finding] = ()  # The same finding in further graphs, once they have been merged.
+    # Triage sets these three, for the whole function or method.
+    importance: Importance = MINOR
+    work: float = 0.0  # The share that its ops hold, with the bodies of its loops.
+    cuts: int = 0  # How often it interrupts the ANE on the main path.
+
+    @classmethod
+    def note(cls, graph: Graph, advice: Advice, detail: str, subject: str = "", ops: Sequence[Op] = ()) -> Finding:
+        """Its fix is for the first of the ops."""
+        return cls(graph, Remedy.of(advice, graph, *ops[:1]), Tally(ops), detail, subject)
+
+    @staticmethod
+    def merged(findings: Iterable[Finding]) -> list[Finding]:
+        """Each finding once, told by the graph where it matters most, and those that matter most first."""
+        groups = group_by(sorted(findings, key=Finding.rank), lambda finding: finding.key)
+        return sorted((replace(first, others=others) for first, *others in groups.values()), key=Finding.rank)
+
+    def rank(self) -> tuple[float, ...]:
+        return -self.importance, *self.order()
+
+    def order(self) -> tuple[float, ...]:
+        """The costliest comes first. But a consequence comes after its causes, and a warning after any cause."""
+        loss_ms = sum(part.loss_ms or 0 for part in self.parts)
+        is_consequence = self.advice in (NEIGHBOUR, EDGE)
+        work = self.work
+        if self.advice is RANGE_SHAPE:  # Every op on a flexible axis is at stake, not just those that compute it.
+            work += self.graph.ops.flexible.work_share(self.graph.ops)
+        return not self.overrides_plan, not self.kind, is_consequence, -loss_ms, -work
+
+    @property
+    def key(self) -> object:
+        """Findings with the same key are reported as one."""
+        return self.kind, self.name, self.remedy.fix
+
+    @property
+    def advice(self) -> Advice:
+        return self.remedy.advice
+
+    @property
+    def name(self) -> str:
+        return self.advice.name
+
+    @property
+    def title(self) -> str:
+        return self.advice.title.replace("{}", self.subject)
+
+    @property
+    def parts(self) -> list[Finding]:
+        return [self, *self.others]
+
+    @property
+    def graphs(self) -> list[Graph]:
+        return unique(part.graph for part in self.parts)
+
+    @property
+    def overrides_plan(self) -> bool:
+        """After a failure, or under a setting that rules the ANE out, it matters less where each op could run."""
+        return self.advice in FAILURES or (self.kind == "excluded" and self.advice is not HEAVY_WEIGHTS)
+
+    @cached_property
+    def own_ops(self) -> Tally:
+        """Those that break its rule, without those that only go with them, as the ops that use an argmax do."""
+        return self.ops.where(lambda op: op.rule == self.name) or self.ops
+
+    @property
+    def held_ops(self) -> Tally:
+        """Its ops, with the body of any loop among them."""
+        if self.ops.loops:
+            return Tally(unique(self.ops + self.graph.marked("in a refused loop")))
+        return self.ops
+
+    @property
+    def fix(self) -> str:
+        return self.remedy.text(map(self.graph.figures_of, self.ops[:1]))
+
+
+# -- Causes
+
+
+@dataclass(eq=False)
+class Cause(Finding):
+    """Why some ops are off the ANE."""
+
+    source: CauseSource = "static"
+    origin: Origin | None = None
+    route_ms: tuple[float, float] | None = None  # As Core ML chose it, and if these ops could run on the ANE.
+    route_share: float = 0.0  # Its loss, as a share of that route.
+    forecast_moved: int | None = None  # How many ops would join the ANE once it is fixed, by our forecast.
+
+    @cached_property
+    def costliest(self) -> list[Op]:
+        if self.kind == "excluded":
+            return []
+        return sorted(self.own_ops, key=lambda op: (-(op.cost or 0), -op.flops))[:5]
+
+    @property
+    def op_count(self) -> int:
+        return sum(len(part.ops) for part in self.parts)
+
+    @property
+    def messages(self) -> list[str]:
+        """What Core ML said of its ops, the commonest message first."""
+        if self.advice is COMPILE_FAILED and self.graph.compile_failure:
+            return [self.graph.compile_failure]
+        messages = Counter(op.core_ml_message for op in self.ops if self.kind == "refused")
+        return [message for message, _ in messages.most_common() if message]
+
+    @property
+    def depends_on(self) -> list[str]:
+        ops = self.ops.where(lambda op: op.origin == self.origin and self.kind == "refused")
+        return sorted({name for op in ops for name in op.depends_on or ()})
+
+    @property
+    def fix(self) -> str:
+        return self.remedy.text(map(self.graph.figures_of, self.costliest))
+
+    @property
+    def risks(self) -> list[Finding]:
+        """The precision risks that its fix would bring: some graphs escape them only because their ops are fp32."""
+        graphs = self.graphs if self.advice is FP32 else []
+        return Finding.merged(flatten(NoteFinder(graph).risks("fp32") for graph in graphs))
+
+    @property
+    def is_guess(self) -> bool:
+        """We inferred it, since Core ML's plan gave no reason."""
+        return self.source == "likely" and self.advice not in (UNEXPLAINED, OLD_FORMAT, NEEDS_MODEL)
 
 
 class Pricer:
@@ -7566,173 +7700,13 @@ class Pricer:
         return None
 
 
-CauseKind = Literal["excluded", "refused", "not chosen", "normal"]
-CauseSource = Literal["coreml", "likely", "static", "setting"]
-
-
-@dataclass(eq=False)
-class Cause:
-    """Why some ops are off the ANE. Over several graphs, `ops` and the shares are of the first, where it costs most."""
-
-    kind: CauseKind
-    remedy: Remedy
-    source: CauseSource
-    graphs: list[Graph]
-    ops: Tally
-    op_count: int
-    helper_count: int = 0  # How many of those only go with a refused op type, as the ops that use its result do.
-    origin: Origin | None = None
-    cost_share: float | None = None
-    flops_share: float | None = None
-    route_ms: tuple[float, float] | None = None  # As chosen, and if these ops could run on the ANE.
-    loss_ms: float | None = None  # The ops' own time plus that saving.
-    forecast_gain: float | None = None  # What fixing it saves by our forecast. It only ranks, and is never shown.
-    forecast_moved: int | None = None  # How many ops would then join the ANE.
-    weight: float = 0.0  # Ranks the causes where there is neither a loss nor a gain.
-    is_negligible: bool = False  # Only for the JSON: fixing it would save next to nothing.
-    work: float = 0.0  # The share of its function's or method's work that it holds, with any loop's body.
-    is_costly: bool = False  # By Core ML's own estimates, with the switches that it brings.
-    cuts_main_path: bool = False
-    importance: Importance = MINOR  # Triage sets it.
-
-    @property
-    def key(self) -> object:
-        """Causes with the same key are reported as one."""
-        return self.kind, self.name, self.remedy.fix
-
-    @property
-    def advice(self) -> Advice:
-        return self.remedy.advice
-
-    @property
-    def name(self) -> str:
-        return self.advice.name
-
-    @property
-    def graph(self) -> Graph:
-        return self.graphs[0]
-
-    @cached_property
-    def costliest(self) -> list[Op]:
-        """Up to five ops. Those that break the rule itself come before those that only go with them."""
-        if self.kind == "excluded":
-            return []
-        return sorted(self.ops, key=lambda op: (op.rule != self.name, -(op.cost or 0), -op.flops))[:5]
-
-    @property
-    def messages(self) -> list[str]:
-        """What Core ML said of its ops, the commonest message first."""
-        if self.advice is COMPILE_FAILED and self.graph.compile_failure:
-            return [self.graph.compile_failure]
-        messages = Counter(op.core_ml_message for op in self.ops if self.kind == "refused")
-        return [message for message, _ in messages.most_common() if message]
-
-    @property
-    def depends_on(self) -> list[str]:
-        ops = self.ops.where(lambda op: op.origin == self.origin and self.kind == "refused")
-        return sorted({name for op in ops for name in op.depends_on or ()})
-
-    @property
-    def fix(self) -> str:
-        own_ops = [op for op in self.costliest if op.rule == self.name]
-        return self.remedy.text(map(self.graph.figures_of, own_ops))
-
-    @property
-    def risks(self) -> list[Note]:
-        """The precision risks that its fix would bring: some graphs escape them only because their ops are fp32."""
-        graphs = self.graphs if self.advice is FP32 else []
-        return Note.merged(flatten(NoteFinder.risks(graph, "fp32") for graph in graphs))
-
-    @property
-    def whole_fix(self) -> str:
-        risks = (f"{note.advice.title}. {note.detail} {note.advice.why} {note.fix}" for note in self.risks)
-        return spaced(self.fix, *risks)
-
-    @property
-    def headline(self) -> str:
-        """The title, with the size."""
-        if self.kind == "excluded":
-            return self.advice.title
-        count = plural(self.op_count - self.helper_count, "op")
-        if self.helper_count:
-            count += f" and {plural(self.helper_count, 'supporting op')}"
-        every = self.graph.ops
-        share = ""
-        if every.cost or every.flops:
-            share = f"{percent(self.work)} of the {'estimated cost' if every.cost else 'FLOPs'}"
-        if self.ops.loops and not self.graph.is_placed:
-            share += " with the loops around them"
-        position = "between heavy ops" if self.interrupts else ""
-        return f"{self.advice.title} ({join_given(', ', count, share, position)})"
-
-    @property
-    def brief(self) -> str:
-        """The cause in a sentence or two, for the verdict."""
-        if self.kind == "excluded" or (self.advice is COMPILE_FAILED and self.graph.compile_failure):
-            return self.advice.brief.format(size_text(self.graph.weight_bytes)) or f"{self.headline}."
-        text = f"{self.headline}{', by our best guess' if self.is_guess else ''}."
-        if self.advice is FP32 and self.graph.computes_in_fp16:
-            return f"{text} The rest is fp16, so that may be deliberate."
-        return text
-
-    @property
-    def interrupts(self) -> bool:
-        """It cuts the main path, and leaves most of the work on either side of the cut."""
-        return self.cuts_main_path and self.kind == "refused" and self.work < 0.5
-
-    @property
-    def is_guess(self) -> bool:
-        """We inferred it, since Core ML's plan gave no reason."""
-        return self.source == "likely" and self.advice not in (UNEXPLAINED, OLD_FORMAT, NEEDS_MODEL)
-
-    @property
-    def tier(self) -> int:
-        """A setting comes first, and a consequence comes after its causes."""
-        if self.kind == "excluded":
-            return 0
-        return {NEIGHBOUR: 2, EDGE: 3}.get(self.advice, 1)
-
-
-class Ranking:
-    """Merges the causes that repeat, and puts the costliest first, by the best measure that they all have."""
-
-    def __init__(self, causes: list[Cause]) -> None:
-        self.is_timed = all(cause.loss_ms is not None for cause in causes)
-        self.is_forecast = all(cause.forecast_gain is not None for cause in causes if cause.tier == 1)
-        groups = group_by(sorted(causes, key=self._order), lambda cause: cause.key)
-        self.causes = sorted(map(self._merge, groups.values()), key=self._order)
-
-    def _order(self, cause: Cause) -> tuple[float, ...]:
-        loss = cause.loss_ms if self.is_timed else 0
-        gain = cause.forecast_gain if self.is_forecast else 0
-        return cause.tier, -(loss or 0), -(gain or 0), -cause.weight, -(cause.flops_share or 0), -cause.op_count
-
-    def _merge(self, alike: list[Cause]) -> Cause:
-        whole = replace(alike[0], graphs=unique(cause.graph for cause in alike))
-        whole.op_count = sum(cause.op_count for cause in alike)
-        whole.helper_count = sum(cause.helper_count for cause in alike)
-        whole.weight = sum(cause.weight for cause in alike)
-        whole.is_negligible = all(cause.is_negligible for cause in alike)
-        weightiest = max(alike, key=lambda cause: (cause.importance, cause.work))
-        whole.importance = weightiest.importance
-        whole.work = weightiest.work
-        whole.cuts_main_path = weightiest.cuts_main_path
-        if self.is_timed:
-            whole.loss_ms = sum(cause.loss_ms or 0 for cause in alike)
-        if self.is_forecast:
-            whole.forecast_gain = sum(cause.forecast_gain or 0 for cause in alike)
-        return whole
-
-
 class Explainer:
     """Picks the advice for each op of a graph that is off the ANE, and for a setting that keeps them all off."""
 
-    def __init__(self, graph: Graph, forecast: Forecast | None) -> None:
+    def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.forecast = forecast
         self.ops = graph.ops
-        is_large = graph.model.machine.is_older_than(M4.name) and (graph.size_bytes or 0) > MAX_BYTES_BEFORE_M4
-        self.is_too_heavy = (is_large or graph.weight_bytes > MAX_WEIGHT_BYTES) and not graph.ops.on("ANE")
+        self.is_too_heavy = graph.is_placed and StaticCheck.is_too_heavy(graph)
         self.flexible_shape = Remedy.of(RANGE_SHAPE if graph.has_range else FLEXIBLE_SHAPE, graph)
         self.unexplained = Remedy.of(self._likeliest_refusal(), graph)
         # The integers that a refused op or loop makes go away with it, so the ops that use them are of its cause.
@@ -7793,16 +7767,14 @@ class Explainer:
 
     def is_too_small(self, ops: Tally) -> bool:
         """Whether these ops are too little work to be worth a switch to the ANE, even if it could run them all."""
-        if self.forecast:
-            return self.forecast.is_too_small
-        is_whole = all(op.device or op.type == "identity" for op in self.ops)
+        is_whole = not self.graph.is_planned or all(op.device or op.type == "identity" for op in self.ops)
         return is_whole and not self.graph.unsized_count and 0 < ops.flops < SMALL_FLOPS
 
     @cached_property
     def _is_best_left(self) -> bool:
         """Unrolling only adds ops to a model that is too small for the ANE. Any other refusal keeps its fix."""
         refused = self.ops.without_normal.refused
-        if not all(one.type in RECURRENT_OPS and ON_MAIN_PATH not in self.graph.figures_of(one) for one in refused):
+        if not all(one.type in RECURRENT_OPS and "main path" not in self.graph.figures_of(one) for one in refused):
             return False
         return self.is_too_small(self.ops) and not self.ops.on("ANE")
 
@@ -7825,146 +7797,111 @@ class CauseFinder:
 
     MOST_PRICED = 12  # Each price walks the whole graph.
 
-    def __init__(self, graph: Graph, forecast: Forecast | None) -> None:
+    def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.forecast = forecast
-        self.ops = graph.ops
+        self.explainer = Explainer(graph)
+        self.forecast = Forecast.of(graph)
         self.pricer = Pricer.of(graph)
-        # With only a tiny layer on one side, an op cuts the main path if the work does leave the ANE and come back.
-        layers = [n for n, op in enumerate(self.ops) if "ANE" in (op.device, op.forecast) and HEAVY_OP.search(op.type)]
-        inner = set(self.ops[layers[0] : layers[-1]] if layers else ())
-        inner -= {*graph.marked(BEFORE_LAYERS), *graph.marked(AFTER_LAYERS)}
-        self.main_path = inner.union(graph.marked(ON_MAIN_PATH))
         self.guess: CauseSource = "likely" if graph.is_placed else "static"
 
-    def find(self) -> list[Cause]:
-        if not self.ops:
-            return []
-        explainer = Explainer(self.graph, self.forecast)
-        off = self.ops.judged.off_ane
-        causes = [self._cause("excluded", advice, self.ops, "setting") for advice in explainer.exclusions()]
-        if StaticCheck.is_too_heavy(self.graph):
-            causes.insert(0, self._cause("excluded", HEAVY_WEIGHTS, self.ops, "static"))
+    def find(self) -> Iterator[Cause]:
+        ops = self.graph.ops
+        if StaticCheck.is_too_heavy(self.graph) and not self.graph.is_placed:
+            detail = f"They take {size_text(self.graph.weight_bytes)}."
+            yield replace(self._cause("excluded", HEAVY_WEIGHTS, ops, "static"), detail=detail)
+        for advice in self.explainer.exclusions():
+            yield self._cause("excluded", advice, ops, "setting")
+        off = ops.judged.off_ane
         refused = off.without_normal.refused
-        groups = sorted(refused.split(explainer.of_refused).items(), key=lambda one: (-one[1].cost, -one[1].flops))
-        for place, ((remedy, origin), ops) in enumerate(groups):
-            causes.append(self._refusal(remedy, origin, ops))
-            if place < self.MOST_PRICED:
-                self._price(causes[-1])
+        yield from self._refusals(refused)
+        yield from map(self._at_largest_shape, self.graph.largest_refusals or ())
         if not_chosen := off.without_normal.supported:
             follows_refusals = refused and (not self.pricer or self.pricer.price(refused))
-            advice = explainer.of_not_chosen(not_chosen, bool(follows_refusals))
-            causes.append(self._cause("not chosen", advice, not_chosen, "likely"))
+            advice = self.explainer.of_not_chosen(not_chosen, bool(follows_refusals))
+            yield self._cause("not chosen", advice, not_chosen, "likely")
         if off.normal:
-            causes.append(self._cause("normal", EDGE, off.normal, self.guess))
-        return causes
+            yield self._cause("normal", EDGE, off.normal, self.guess)
+
+    def hidden(self) -> Iterator[Finding]:
+        """The refusals that the user would otherwise learn of only after the first fix."""
+        once_fixed = {}
+        for op in self.graph.ops.without_normal:
+            for rule in filter(RULES_BY_NAME.get, op.further_rules):
+                once_fixed[replace(op, rule=rule, origin=op.further_origins.get(rule))] = op
+        for (remedy, _), twins in group_by(once_fixed, self.explainer.of_refused).items():
+            ops = Tally(map(once_fixed.__getitem__, twins))
+            detail = f"Once its first cause is fixed, this will still hold back {self.graph.place(ops[0])}."
+            yield HiddenCause(self.graph, remedy, ops, detail)
 
     def _cause(self, kind: CauseKind, advice: Advice, ops: Tally, source: CauseSource) -> Cause:
-        every = self.ops
-        cause = Cause(kind, Remedy.of(advice, self.graph), source, [self.graph], ops, len(ops))
-        cause.work = ops.work_share(every)
-        cause.cost_share = cause.work if every.cost else None
-        cause.flops_share = ops.flops_share(every)
-        if every.cost or every.flops:
-            cause.weight = cause.work * (every.flops or 1)
-        cause.cuts_main_path = not self.main_path.isdisjoint(ops)
+        cause = Cause(self.graph, Remedy.of(advice, self.graph), ops, kind=kind, source=source)
         if self.pricer:
             cause.loss_ms = sum(self.pricer.own_ms.get(op, 0) for op in ops)
         return cause
 
-    def _refusal(self, remedy: Remedy, origin: Origin | None, ops: Tally) -> Cause:
-        cause = self._cause("refused", remedy.advice, ops, self.guess)
-        cause.remedy = remedy
-        cause.origin = origin
-        if remedy.advice in OP_RULES.values():
-            cause.helper_count = sum(op.rule != cause.name for op in ops)
-        if cause.messages:
-            cause.source = "coreml"
-        if remedy.advice is RANGE_SHAPE:  # Every op on a flexible axis is at stake, not just those that compute it.
-            cause.weight += self.ops.flexible.flops
-        if ops.loops:
-            body = self.graph.marked(IN_REFUSED_LOOP).where(lambda op: not op.is_refused)
-            cause.work += body.work_share(self.ops)
-            cause.weight += body.flops
-        if self.forecast:
-            cause.forecast_gain = 0
-        return cause
+    def _refusals(self, refused: Tally) -> Iterator[Cause]:
+        groups = sorted(refused.split(self.explainer.of_refused).items(), key=lambda one: (-one[1].cost, -one[1].flops))
+        for number, ((remedy, origin), ops) in enumerate(groups):
+            cause = replace(self._cause("refused", remedy.advice, ops, self.guess), remedy=remedy, origin=origin)
+            if cause.messages:
+                cause.source = "coreml"
+            if number < self.MOST_PRICED:
+                self._price(cause)
+            yield cause
 
     def _price(self, cause: Cause) -> None:
-        """A cheap op can cost much by splitting the route, so only a priced cause is called negligible."""
-        if self.pricer:
+        """A cheap op can cost much by splitting the route."""
+        if self.pricer and self.pricer.chosen:
             cause.route_ms = self.pricer.price(cause.ops)
             chosen, fixed = cause.route_ms or (0, 0)
             cause.loss_ms = (cause.loss_ms or 0) + chosen - fixed
-            cause.is_negligible = cause.loss_ms < LEAST_SHARE * self.pricer.chosen
-            cause.is_costly = not cause.is_negligible
+            cause.route_share = cause.loss_ms / self.pricer.chosen
         elif self.forecast:
-            cause.forecast_gain, moved = self.forecast.gain(cause.ops)
-            cause.forecast_moved = len(moved.forecast_on("CPU"))
-            is_cheap = (cause.flops_share or 0) < LEAST_SHARE
-            cause.is_negligible = is_cheap and cause.forecast_gain < LEAST_SHARE * self.forecast.price
-        cause.is_negligible &= not cause.cuts_main_path
+            cause.forecast_moved = len(self.forecast.moved(self.forecast.route(cause.ops)).forecast_on("CPU"))
+
+    def _at_largest_shape(self, refusal: Sighting) -> Cause:
+        """A plan is of the default shape, so this is always the word of our static check."""
+        graph = self.graph
+        shapes = first_few(f"{one.name}{shape_text(one.largest_shape)}" for one in graph.flexible_inputs)
+        detail = f"At the largest shape, {shapes}: {refusal.detail}"
+        remedy = Remedy(RULES_BY_NAME.get(refusal.name, UNEXPLAINED), SMALLER_SHAPES, is_pte=False)
+        return Cause(graph, remedy, graph.refused_at_largest(refusal), detail, kind="refused")
+
+
+class HiddenCause(Finding):
+    """A refusal of ops that another cause keeps off the ANE already."""
+
+    @property
+    def title(self) -> str:
+        return f"{self.advice.title}, which another cause hides for now"
 
 
 # -- Precision risks, suspects and notes
 
 
-@dataclass(eq=False)
-class Note:
-    """Any finding but a cause: a precision risk, a suspect or a plain note. It says what was seen, and where."""
+class NoteFinder:
+    """Finds what is worth knowing of a graph, though it may keep no op off the ANE. Add a note in `notes`."""
 
-    graphs: list[Graph]
-    advice: Advice
-    detail: str  # Of the first graph.
-    subject: str = ""  # What its one sentence says was seen, if that is not the detail.
-    ops: Sequence[Op] = ()  # Those that it concerns, if its importance goes by them. The fix is for the first.
-    importance: Importance = MINOR  # Triage sets it.
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.note = partial(Finding.note, graph)
 
-    @property
-    def name(self) -> str:
-        return self.advice.name
+    def risks(self, dtype: str = "fp16") -> Iterator[Finding]:
+        lead = "Once it is converted to fp16: " if dtype == "fp32" else ""
+        for risk, seen in product(RISKS, self.graph.risks or ()):
+            if (seen.name, seen.dtype) == (risk.name, dtype):
+                others = f", and {seen.op_count - 1:,} more like it" if seen.op_count > 1 else ""
+                yield self.note(risk, f"{lead}{seen.place}{others}. {seen.detail}", plural(seen.op_count, "op"))
 
-    @property
-    def remedy(self) -> Remedy:
-        return Remedy.of(self.advice, self.graphs[0], *self.ops[:1])
+    def suspects(self) -> Iterator[Finding]:
+        """For those that lie in one op, the static check left the details on the graph."""
+        details = self.graph.patterns | {advice.name: detail for advice, detail in self._suspects_in_inputs()}
+        for advice in ALL_SUSPECTS if self.graph.has_failed else SUSPECTS:
+            if detail := details.get(advice.name):
+                yield self.note(advice, detail, detail.removesuffix("."))
 
-    @property
-    def fix(self) -> str:
-        return self.remedy.text(map(self.graphs[0].figures_of, self.ops[:1]))
-
-    @property
-    def brief(self) -> str:
-        if self.advice.brief:
-            return self.advice.brief.format(self.subject or self.detail.removesuffix("."))
-        return as_sentence(self.subject or self.advice.title)
-
-    @staticmethod
-    def merged(notes: Iterable[Note]) -> list[Note]:
-        """Notes with the same advice and fix become one, which is told by the one that matters most."""
-        merged = []
-        for alike in group_by(notes, lambda note: note.remedy).values():
-            alike.sort(key=lambda note: -note.importance)
-            merged.append(replace(alike[0], graphs=flatten(note.graphs for note in alike)))
-        return merged
-
-
-Finding = Cause | Note
-
-
-class Suspects:
-    """Finds the suspects of a graph. For those that lie in one op, the static check left the details on it."""
-
-    @classmethod
-    def of(cls, graph: Graph, shows_symptom: bool, with_rare: bool) -> list[Note]:
-        if graph.ops.on("ANE") and not shows_symptom:
-            return []  # The plan shows that the model compiles for the ANE.
-        shown = SUSPECTS + RARE_SUSPECTS if with_rare else SUSPECTS
-        details = graph.patterns | {advice.name: detail for advice, detail in cls._details(graph)}
-        candidates = ALL_SUSPECTS if graph.has_failed else shown
-        return [Note([graph], advice, details[advice.name]) for advice in candidates if advice.name in details]
-
-    @staticmethod
-    def _details(graph: Graph) -> Iterator[tuple[Advice, str]]:
+    def _suspects_in_inputs(self) -> Iterator[tuple[Advice, str]]:
+        graph = self.graph
         states = graph.states
         if odd := first_of(state for state in states if state.shape and state.shape[-1] % STATE_WIDTH_STEP):
             yield STATE_WIDTH, f'The state "{odd.name}" is {odd.shape[-1]:,} wide.'
@@ -7975,93 +7912,40 @@ class Suspects:
         if graph.flexible_inputs:
             inputs = first_few(feature.signature for feature in graph.flexible_inputs)
             yield RANGE_SHAPE if graph.has_range else ENUMERATED_SHAPES, f"The model takes {inputs}."
-        if op := first_of(op for op in graph.ops if len(op.shape or ()) == 5):
-            yield RANK_5, f"{graph.place(op)}."
 
-
-class NoteFinder:
-    """Finds what is worth knowing of a graph, though it may keep no op off the ANE. Add a note in `notes`."""
-
-    LEAST_PADDING_BYTES = 1e6
-
-    def __init__(self, graph: Graph, suspects: list[Note], forecast: Forecast | None) -> None:
-        self.graph = graph
-        self.ops = graph.ops
-        self.suspects = {note.advice for note in suspects}
-        self.forecast = forecast
-        self.note = partial(Note, [graph])
-
-    @staticmethod
-    def _sighting_text(sighting: Sighting) -> str:
-        others = f", and {sighting.op_count - 1:,} more like it" if sighting.op_count > 1 else ""
-        return f"{sighting.place}{others}. {sighting.detail}"
-
-    @classmethod
-    def risks(cls, graph: Graph, dtype: str = "fp16") -> Iterator[Note]:
-        lead = "Once it is converted to fp16: " if dtype == "fp32" else ""
-        for risk, sighting in product(RISKS, graph.risks or ()):
-            if (sighting.name, sighting.dtype) == (risk.name, dtype):
-                yield Note([graph], risk, lead + cls._sighting_text(sighting), plural(sighting.op_count, "op"))
-
-    def notes(self) -> Iterator[Note]:
+    def notes(self, suspects: list[Finding]) -> Iterator[Finding]:
         graph = self.graph
-        if graph is graph.model.graphs[0] and (outside := graph.model.outside):
-            names = counted_listing(names_of(outside))
-            yield self.note(OUTSIDE, f"{graph.model.name} runs {names} outside Core ML.", plural(len(outside), "step"))
         if graph.compile_failure:
             yield self.note(COMPILE_FAILED, as_sentence(f"Core ML printed: {graph.compile_failure}"))
-        if graph.is_placed and graph.flexible_inputs and not self.suspects:
-            yield self.note(DEFAULT_SHAPE, f"The plan is for the default shape, {graph.default_shapes}.")
-        if graph.states and not graph.is_planned and self.suspects.isdisjoint(STATE_SUSPECTS):
-            states = first_few(names_of(graph.states))
-            yield self.note(STATEFUL, f"The model keeps state in {states}.")
-        if (size := graph.size_bytes or 0) > MAX_PHONE_BYTES:
-            yield self.note(LARGE_MODEL, f"The Core ML model takes {size_text(size)}.")
-        for sighting in graph.largest_refusals or ():
-            shapes = first_few(f"{one.name}{shape_text(one.largest_shape)}" for one in graph.flexible_inputs)
-            detail = f"With {shapes}, the ANE can't run {self._sighting_text(sighting)}"
-            yield self.note(LARGEST_SHAPE, detail, sighting.name, graph.marked(sighting.name))
-        if SLOW_STREAM.name in graph.patterns:
-            yield self.note(SLOW_STREAM, graph.patterns[SLOW_STREAM.name])
-        yield from self._further_refusals()
+        elif graph.has_failed:
+            yield self.note(CORE_ML_FAILED, "At a load or a prediction." if graph.prediction_failed else "At the plan.")
+        if graph.is_placed and graph.flexible_inputs and not suspects:
+            subject = f"The plan is for the default shape, {graph.default_shapes}"
+            yield self.note(DEFAULT_SHAPE, f"{subject}.", subject)
+        if graph.states and not graph.is_planned and not any(one.advice in STATE_SUSPECTS for one in suspects):
+            yield self.note(STATEFUL, f"The model keeps state in {first_few(names_of(graph.states))}.")
+        size = max(graph.size_bytes or 0, graph.weight_bytes)
+        if size > MAX_PHONE_BYTES:
+            subject = f"The Core ML model takes {size_text(size)}"
+            yield self.note(LARGE_MODEL, f"{subject}.", subject)
         yield from self._chips()
         yield from self._slow_load()
-        if self.forecast and self.forecast.is_too_small:
-            yield self.note(TOO_SMALL, "This concerns every op. By our forecast, they will probably stay on the CPU.")
-        yield from self._padding()
 
-    def _further_refusals(self) -> Iterator[Note]:
-        """What the user would otherwise learn only after the first fix."""
-        ops = self.ops.without_normal
-        shown = {op.rule for op in ops}
-        for name in unique(flatten(op.further_rules for op in ops)):
-            if name in RULES_BY_NAME and name not in shown:
-                first, *others = (op for op in ops if name in op.further_rules)
-                rule = RULES_BY_NAME[name]
-                detail = f"Once its first cause is fixed, this will still hold back {self.graph.place(first)}."
-                held_back = [replace(first, origin=first.further_origins.get(name)), *others]
-                yield self.note(rule, detail, f"{rule.title}, which another cause hides for now", held_back)
-
-    def _chips(self) -> Iterator[Note]:
+    def _chips(self) -> Iterator[Finding]:
         graph = self.graph
         # An op that is refused now counts too, unless a fix would remove it or the chip is its cause already.
-        at_stake = self.ops.without_normal.where(lambda op: op.rule not in (INT32.name, NEWER_CHIP.name))
+        at_stake = graph.ops.without_normal.where(lambda op: op.rule not in (INT32.name, NEWER_CHIP.name))
         by_chip = at_stake.split(lambda op: op.needs_chip)
         for chip in CHIPS:
             if ops := by_chip.get(chip.name):
-                ranked = sorted(ops, key=lambda op: (ON_MAIN_PATH not in graph.figures_of(op), -op.flops))
-                size = f"{plural(len(ops), 'op')}, {percent(ops.flops_share(self.ops) or 0)} of the FLOPs"
-                subject = f"{first_few(unique(op.type for op in ranked), 2)} ({size})"
-                sentences = [
-                    f"On {chip.older}, the ANE can't run {plural(len(ops), 'op')}"
-                    f"{agree(len(ops), ':', ', such as')} {graph.place(ranked[0])}.",
-                    graph.figures_of(ranked[0]).get("side"),
-                ]
+                ranked = sorted(ops, key=lambda op: ("main path" not in graph.figures_of(op), -op.flops))
+                others = f", and {len(ops) - 1:,} more" if len(ops) > 1 else ""
+                sentences = [f"{graph.place(ranked[0])}{others}.", graph.figures_of(ranked[0]).get("side")]
                 if graph.model.machine.device and len(ops.on("ANE")) == len(ops):
                     sentences.append(f"The {graph.model.machine.device} of this plan runs them on its ANE.")
-                yield self.note(chip.advice, spaced(*sentences), subject, ranked)
+                yield self.note(chip.advice, spaced(*sentences), first_few(unique(op.type for op in ranked), 2), ranked)
 
-    def _slow_load(self) -> Iterator[Note]:
+    def _slow_load(self) -> Iterator[Finding]:
         graph = self.graph
         timings = flatten(one.timings for one in graph.method.measurements if one.graphs[0] is graph)
         loads_ms = [timing.load_ms for timing in timings if graph.model.machine.allows_ane(timing.compute_units)]
@@ -8070,17 +7954,6 @@ class NoteFinder:
             yield self.note(SLOW_LOAD, "Core ML was still preparing the model for the ANE when we stopped it.")
         elif slowest >= SLOW_LOAD_MS:
             yield self.note(SLOW_LOAD, f"Core ML took {slowest / 1e3:,.0f} s to prepare the model for the ANE.")
-
-    def _padding(self) -> Iterator[Note]:
-        wasted_bytes = {}
-        for op in self.graph.ops:
-            width = op.shape[-1] if op.shape else None
-            if op.dtype == "fp16" and not op.is_refused and width and width <= PADDED_VALUES / 4:
-                wasted_bytes[op] = 2 * count_values(op.shape or ()) * (PADDED_VALUES / width - 1)
-        worst = max(wasted_bytes, key=wasted_bytes.__getitem__, default=None)
-        if worst and wasted_bytes[worst] >= self.LEAST_PADDING_BYTES:
-            detail = f"{worst.output} {worst.tensor} takes {size_text(wasted_bytes[worst])} more on the ANE."
-            yield self.note(PADDING, detail)
 
 
 # -- Measurements
@@ -8304,16 +8177,10 @@ class TimingComparison:
         """The times, in a sentence."""
         if not self.fastest:
             return "No prediction could be timed."
-        in_order = sorted(self.ran.values(), key=lambda timing: timing.ms)
-        fastest, *others = (f"{three_digits(one.ms)} ms under {one.compute_units.upper()}" for one in in_order)
-        text = f"A prediction takes {fastest}"
-        if others:
-            text += f", against {listing(others)}"
-        if failed := [timing.compute_units.upper() for timing in self.timings if timing.error]:
-            text = f"No prediction could be timed under {listing(failed)}. {text}"
-        if self.recommended == "all" and self.fastest != "all" and not in_order[0].has_bad_outputs:
-            return f"{text}. No setting is clearly faster than ALL."
-        return f"{text}."
+        if self.recommended:
+            best = self.ran[self.recommended]
+            return f"The best measured setting is {best.compute_units.upper()}, at {three_digits(best.ms)} ms."
+        return f"A prediction takes {three_digits(self.ran[self.fastest].ms)} ms at best."
 
 
 def measurement_warnings(report: Report) -> Iterator[str]:
@@ -8341,298 +8208,300 @@ def measurement_warnings(report: Report) -> Iterator[str]:
 # -- How much each finding matters
 
 
+def count_interruptions(are_off_ane: Iterable[bool]) -> int:
+    """Given some steps in order, count the runs of them off the ANE that have a step on either side."""
+    runs = [is_off for is_off, _ in groupby(are_off_ane)]
+    return runs[1:-1].count(True)
+
+
 class Triage:
-    """Decides how much each finding of one method matters. The verdict, the writers and the gates all go by it."""
+    """Decides how much each finding of one function or method matters. Nothing else does, and no forecast has a say."""
 
-    def __init__(self, method: MethodResult, evidence: AneEvidence | None) -> None:
+    def __init__(self, method: MethodResult, has_fallback: bool) -> None:
         self.method = method
-        self.flops = Tally.of(method.graphs).flops
-        self.has_fallback = evidence == "fallback"
+        self.flops = method.ops.flops
+        self.has_fallback = has_fallback
 
-    def _share_of_method(self, graph: Graph) -> float:
-        """A graph's share of the method's work, so that a tiny partition makes no large finding."""
-        return graph.ops.flops / self.flops if self.flops else 1
-
-    def weigh_causes(self, causes: list[Cause]) -> None:
-        for alike in group_by(causes, lambda cause: cause.key).values():
-            work = sum(cause.work * self._share_of_method(cause.graph) for cause in alike)
-            for cause in alike:
-                cause.work = work
-                cause.importance = self._of_cause(cause)
+    def weigh(self, findings: list[Finding]) -> None:
+        has_wrong_outputs = any(finding.advice is WRONG_OUTPUTS for finding in findings)
+        for alike in group_by(findings, lambda finding: finding.key).values():
+            work = sum(map(self._work, alike))
+            cuts = self.cuts(alike)
+            for finding in alike:
+                finding.work = work
+                finding.cuts = cuts
+                if isinstance(finding, Cause):
+                    finding.importance = self._of_cause(finding)
+                else:
+                    finding.importance = self._of_note(finding, has_wrong_outputs)
         # Where much of the work follows refused ops off the ANE, the costliest of those is what has to be fixed.
-        for follower in causes:
-            if follower.advice is NEIGHBOUR and follower.importance is NEEDS_ATTENTION:
-                refusals = [cause for cause in causes if cause.kind == "refused" and cause.graph is follower.graph]
-                max(refusals, key=lambda cause: cause.importance).importance = NEEDS_ATTENTION
+        for follower in NEEDS_ATTENTION.pick(findings):
+            if follower.advice is NEIGHBOUR:
+                refusals = [one for one in findings if one.kind == "refused" and one.graph is follower.graph]
+                min(refusals, key=Finding.rank).importance = NEEDS_ATTENTION
+
+    def _work(self, finding: Finding) -> float:
+        """Its share of the whole method's work, so that a tiny partition makes no large finding."""
+        ops = finding.graph.ops
+        share_of_graph = finding.held_ops.work_share(ops)
+        return share_of_graph * ops.flops / self.flops if self.flops else share_of_graph
+
+    def cuts(self, findings: list[Finding]) -> int:
+        """How often some findings make the activations leave the ANE and come back, between two heavy ops."""
+        count = 0
+        if any(finding.advice is OUTSIDE for finding in findings):
+            count = count_interruptions(not step.graph for step in self.method.steps)
+        for graph, alike in group_by(findings, lambda finding: finding.graph).items():
+            held = set(flatten(finding.held_ops for finding in alike))
+            on_path = held.intersection(graph.marked("main path"))
+            path = (op for op in graph.ops if op in on_path or (op.is_heavy and op not in held))
+            count += count_interruptions(op in held for op in path)
+        return count
 
     @staticmethod
     def _of_cause(cause: Cause) -> Importance:
         if cause.kind == "normal":
             return MINOR
-        if cause.kind == "excluded" or cause.work >= LEAST_SHARE or cause.is_costly:
+        is_heavy_loop = cause.ops.loops and cause.held_ops.heavy  # However few of its runs we could count.
+        if cause.kind == "excluded" or max(cause.work, cause.route_share) >= LEAST_SHARE or is_heavy_loop:
             return NEEDS_ATTENTION
-        is_static = not cause.graph.is_placed
-        if cause.cuts_main_path:
-            # Detectors that pick their boxes with topk, and models that compute their own shapes, have both run well.
-            return POSSIBLE if is_static and cause.origin in ("topk", FROM_SHAPE) else NEEDS_ATTENTION
-        may_hold_more = is_static and set(cause.graph.uncounted_loops).intersection(cause.ops)
-        return POSSIBLE if may_hold_more else MINOR
+        if not cause.cuts:
+            return MINOR
+        # Detectors that pick their boxes with topk, and models that compute their own shapes, have both run well.
+        if cause.origin in ("topk", FROM_SHAPE) and not cause.graph.is_placed:
+            return POSSIBLE
+        return NEEDS_ATTENTION
 
     def shows_symptom(self, graph: Graph) -> bool:
         """Whether Core ML or a measurement shows what a suspect does: a failure, or most of the work off the ANE."""
         ops = graph.ops.without_normal.placed.judged
         return graph.has_failed or self.has_fallback or ops.off_ane.work_share(ops) > 0.5
 
-    def of_note(self, note: Note) -> Importance:
+    def _of_note(self, note: Finding, has_wrong_outputs: bool) -> Importance:
         advice = note.advice
-        graph = note.graphs[0]
-        if advice in ALL_SUSPECTS and self.shows_symptom(graph):
-            return NEEDS_ATTENTION
-        if advice is SUM_OF_SQUARES:  # Many working models have one.
-            return NEEDS_ATTENTION if has_wrong_outputs([self.method]) else POSSIBLE
-        if advice in (*RISKS, COMPILE_FAILED, SLOW_LOAD):
-            return NEEDS_ATTENTION
+        if note.ops:  # It is about older chips, or lies behind another cause, so it does no harm here and now.
+            return POSSIBLE if note.cuts or note.work >= LEAST_SHARE else MINOR
         if advice is OUTSIDE:
-            return NEEDS_ATTENTION if any(map(self._is_cut, graph.model.methods)) else MINOR
-        if advice in (*RARE_SUSPECTS, PADDING) or (advice is LARGE_MODEL and StaticCheck.is_too_heavy(graph)):
+            return NEEDS_ATTENTION if note.cuts or any(step.is_heavy for step in self.method.outside) else MINOR
+        if advice is LARGE_MODEL and StaticCheck.is_too_heavy(note.graph):  # A cause says so already.
             return MINOR
-        if advice is TOO_SMALL and self._share_of_method(graph) < LEAST_SHARE:
-            return MINOR
-        if note.ops and not any(ON_MAIN_PATH in graph.figures_of(op) for op in note.ops):
-            work = Tally(note.ops).work_share(graph.ops) * self._share_of_method(graph)
-            return POSSIBLE if work >= LEAST_SHARE else MINOR
-        return POSSIBLE
+        if advice is SUM_OF_SQUARES:  # Many working models have one.
+            return NEEDS_ATTENTION if has_wrong_outputs else POSSIBLE
+        if advice in ALL_SUSPECTS:
+            return NEEDS_ATTENTION if self.shows_symptom(note.graph) else POSSIBLE
+        return NEEDS_ATTENTION if advice in (*RISKS, *FAILURES, SLOW_LOAD) else POSSIBLE
 
-    @staticmethod
-    def _is_cut(method: MethodResult) -> bool:
-        """Whether a method's steps outside Core ML are heavy, or lie between two of its partitions."""
-        between = "".join("p" if step.graph else "s" for step in method.steps).strip("s")
-        return "s" in between or any(map(Coverage.is_heavy, method.outside))
+
+class Diagnosis:
+    """All that is concluded about one function, or one method of a .pte."""
+
+    def __init__(self, method: MethodResult, has_recording: bool) -> None:
+        self.method = method
+        self.ops = method.ops
+        self.unchecked = list(Coverage(method, has_recording).gaps())
+        self.at_stake = flatten(gap.at_stake for gap in self.unchecked)
+        self.comparison = TimingComparison.of(method)
+        timed = self.comparison.evidence if self.comparison else None
+        self.power = {
+            measurement: PowerJudge.observe(measurement.power, Tally.of(measurement.graphs).placed, timed)
+            for measurement in method.measurements
+            if measurement.power
+        }
+        self.evidence = {timed, *(observation.evidence for observation in self.power.values())}
+        self.triage = Triage(method, "fallback" in self.evidence)
+        self.findings = [*self._of_method(), *flatten(map(self._of_graph, method.graphs))]
+        self.triage.weigh(self.findings)
+        self.attention = Finding.merged(NEEDS_ATTENTION.pick(self.findings))
+
+    @property
+    def has_heavy_ops(self) -> bool:
+        return bool(self.ops.heavy) or any(step.is_heavy for step in self.method.outside)
+
+    def _of_method(self) -> Iterator[Finding]:
+        method = self.method
+        note = partial(Finding.note, first_of(method.graphs) or method.model.graphs[0])
+        if outside := method.outside:
+            detail = f"{method.label} runs {counted_listing(names_of(outside))}."
+            yield note(OUTSIDE, detail, plural(len(outside), "step"))
+        if self.comparison and (warning := self.comparison.output_warning):
+            units = (timing.compute_units.upper() for timing in self.comparison.timings if timing.has_bad_outputs)
+            yield note(WRONG_OUTPUTS, warning, listing(units))
+        if "fallback" in self.evidence:
+            yield note(FALLBACK, "The plan says ANE, but CPU_AND_NE runs like CPU_ONLY.")
+
+    def _of_graph(self, graph: Graph) -> Iterator[Finding]:
+        if graph.ops:
+            causes = CauseFinder(graph)
+            yield from causes.find()
+            yield from causes.hidden()
+        notes = NoteFinder(graph)
+        is_cleared = graph.ops.on("ANE") and not self.triage.shows_symptom(graph)  # It does compile for the ANE.
+        suspects = [] if is_cleared else list(notes.suspects())
+        yield from chain(notes.risks(), suspects, notes.notes(suspects))
 
 
 # -- The answer
 
 
-class ModelVerdict:
-    """The answer on one model, in a few sentences. It names only the findings that need attention."""
+class Verdict:
+    """The answer in at most three sentences: where the ops run, and the main reason. A measurement adds one.
 
-    MOST_NAMED = 3
-    NOTABLE_SHARE = 0.05  # From here on, the normal ops' share is worth a mention.
+    It is about the function that is worst off or, if nothing needs attention, about them all.
+    """
 
-    def __init__(self, model: ModelResult, found: list[Finding], forecasts: dict[Graph, Forecast]) -> None:
-        self.model = model
-        self.attention = NEEDS_ATTENTION.pick(found)
-        self.possible = POSSIBLE.pick(found)
-        self.causes = [finding for finding in self.attention if isinstance(finding, Cause)]
-        self.graphs = model.graphs
+    LONGEST_TITLE = 80  # One that quotes Core ML can be far longer.
+
+    def __init__(self, diagnoses: list[Diagnosis]) -> None:
+        self.all = diagnoses
+        self.models = unique(one.method.model for one in diagnoses)
+        self.troubled = sorted((one for one in diagnoses if one.attention), key=self._worst_first)
+        self.told = self.troubled[:1] or diagnoses
+        self.attention = flatten(one.attention for one in self.told)
+        self.graphs = flatten(one.method.graphs for one in self.told)
         self.placed = [graph for graph in self.graphs if graph.is_placed]
-        self.unplaced = [graph for graph in self.graphs if not graph.is_placed]
-        self.lacks_plan = any(graph.was_asked for graph in self.unplaced)
-        self.unchecked = Coverage(model).unchecked
-        self.stays_on_cpu = any(forecasts[graph].stays_on_cpu for graph in self.graphs if graph in forecasts)
-        is_unexplained = self.stays_on_cpu and TOO_SMALL.name not in names_of(self.possible)
-        # Whether the forecast, or the order of the switches, tells the reader something.
-        self.needs_route = is_unexplained or any(cause.interrupts for cause in self.causes)
+
+    @staticmethod
+    def _worst_first(diagnosis: Diagnosis) -> tuple[bool, float]:
+        return not diagnosis.attention[0].overrides_plan, AneShare(diagnosis.method).of_work() or 0
 
     @property
     def text(self) -> str:
         kinds = unique(graph.kind for graph in self.graphs)
-        if not kinds:
-            return f"{self.model.name} {CORE_AI if self.model.is_core_ai else NO_PARTITION}"
-        if set(kinds).isdisjoint(KINDS_WITH_OPS):
+        if kinds and set(kinds).isdisjoint(KINDS_WITH_OPS):
             return f"This model is made of {listing(kinds)}, so it has no ops to place on a device."
-        text = spaced(*self._answer(), self._reservation(), *self._source())
+        sentences = [self._lead(), self._plan() if self.placed else self._static_result(), self._reason(), self._rest()]
+        text = spaced(*list(filter(None, sentences))[:3], first_of(self._measured()))
         return re.sub(r"(?<=[Tt]he )ANE\b", "Neural Engine (ANE)", text, count=1)
 
-    def _answer(self) -> Iterator[str]:
-        """Where the ops run comes first, unless a failure or a setting overrides it, or nothing is wrong with it."""
-        named = self.attention[: self.MOST_NAMED]
-        leading = [one for one in named if one.advice in (COMPILE_FAILED, HEAVY_WEIGHTS, *APP_EXCLUSIONS.values())]
-        if not (self.placed or self.causes):
-            leading = named
-        if any(graph.has_failed and not graph.compile_failure for graph in self.graphs):
-            yield "Core ML failed on this model."
-        yield from (finding.brief for finding in leading)
-        yield from self._plan() if self.placed else [self._static_result()]
-        last_cut = first_of(cause for cause in reversed(self.causes) if cause.interrupts and cause in named)
-        for finding in (one for one in named if one not in leading):
-            yield finding.brief
-            if finding is last_cut:
-                yield "Leaving the ANE and coming back can cost far more than such a share."
-        if more := len(self.attention) - len(named):
-            yield f"The report has {plural(more, 'more finding')} to attend to."
+    @property
+    def _subject(self) -> str:
+        method = self.told[0].method
+        if len(self.told) > 1:
+            return "these models" if len(self.models) > 1 else "this model"
+        if len(self.models) > 1:
+            return method.label
+        return f"the function {method.name}" if len(self.all) > 1 else "this model"
 
-    def _plan(self) -> Iterator[str]:
+    def _lead(self) -> str | None:
+        if self.attention and self.attention[0].overrides_plan:
+            return as_sentence(self.attention[0].title)
+        if not self.placed and any(graph.was_asked for graph in self.graphs):
+            return "Core ML gave no plan."
+        return None
+
+    def _plan(self) -> str:
         every = Tally.of(self.placed).placed
         on_ane = every.on("ANE")
-        share = f", which is {self.share(on_ane, every)}" if on_ane and (every.cost or every.flops) else ""
-        yield f"Core ML's plan puts {len(on_ane):,} of {plural(len(every), 'op')} on the ANE{share}."
-        if every.normal and every.without_normal:
-            size = plural(len(every.normal), "op")
-            if every.normal.work_share(every) >= self.NOTABLE_SHARE:
-                size += f", {self.share(every.normal, every)}"
-            yield f"Casts, token lookups and the like ({size}) stay off it, which is normal."
-
-    def has_costs(self, every: Tally) -> bool:
-        """Core ML's costs are shares of one graph, so those of several can't be added up."""
-        return bool(every.cost) and (len(self.placed) == 1 or not every.flops)
-
-    def share(self, ops: Tally, every: Tally) -> str:
-        """In the measure that the table of op types uses."""
-        if self.has_costs(every):
-            return f"{percent(ops.work_share(every))} of its estimated cost"
-        return f"{percent(ops.flops_share(every) or 0)} of the FLOPs"
+        whose = "Core ML's plan"
+        if any(graph.source == "recorded" for graph in self.placed):
+            whose = join_given(" from ", "Core ML's recorded plan", self.placed[0].model.machine.device)
+        if len(self.all) > 1 and len(self.told) == 1:
+            whose += f" for {self._subject}"
+        text = f"{whose} puts {len(on_ane):,} of {plural(len(every), 'op')} on the ANE"
+        if any(graph.ops and not graph.is_placed for graph in self.graphs):
+            return f"{text}, but leaves a part out."
+        if on_ane and len(self.told) == 1 and (measure := WorkMeasure(self.placed, every)).name:
+            return f"{text}, with {percent(measure.share(on_ane))} of the {measure.name}."
+        return f"{text}."
 
     def _static_result(self) -> str:
-        if refused := [cause.work for cause in self.causes if cause.kind == "refused"]:
-            return f"{'Most' if sum(refused) > 0.5 else 'Part'} of this model can't run on the ANE."
-        if not Tally.of(graph for graph in self.graphs if not graph.check_failed).judged:
-            return "We could not check whether this model can run on the ANE."
-        if self.attention or self._reservation() or self.lacks_plan:
-            return f"{'Apart from that, no' if self.causes else 'No'} op that matters breaks a known limit of the ANE."
-        return "We found nothing that keeps this model's work off the ANE."
+        subject = self._subject
+        if off := [one.work for one in self.attention if one.kind and not one.overrides_plan]:
+            return f"By our static check, {'most' if sum(off) > 0.5 else 'part'} of {subject} can't run on the ANE."
+        for one in self.told:
+            has_no_result = any(gap.leaves_no_result for gap in one.unchecked)
+            if has_no_result or Tally(one.at_stake).work_share(one.ops) > 0.5:
+                return f"Our static check can't tell whether {subject} can run on the ANE."
+        return f"Our static check found no op that keeps {subject} off the ANE."
 
-    def _reservation(self) -> str | None:
-        """Why a verdict that names no finding is still no all-clear."""
+    def _reason(self) -> str | None:
+        if finding := first_of(one for one in self.attention if not one.overrides_plan):
+            title = shorten(finding.title, self.LONGEST_TITLE)
+            if isinstance(finding, Cause):
+                return f"{'Likely' if finding.is_guess else 'Main'} cause: {title}."
+            return f"Needs attention: {title}."
         if self.attention:
             return None
-        if self.possible:
-            return f"But only a run can rule out {plural(len(self.possible), 'possible problem')}."
-        if self.stays_on_cpu:
-            return "But by our forecast, most of the work stays on the CPU."
-        return "Not everything could be checked." if self.unchecked else None
+        if possible := Finding.merged(flatten(POSSIBLE.pick(one.findings) for one in self.told)):
+            return f"But see {plural(len(possible), 'possible problem')} below."
+        if normal := Tally.of(self.placed).normal:
+            return f"Casts, token lookups and the like ({plural(len(normal), 'op')}) stay off it, which is normal."
+        return None
 
-    def _source(self) -> Iterator[str]:
-        """Whose word the answer is, where it has not said so itself."""
-        recorded = [graph for graph in self.placed if graph.source == "recorded"]
-        if recorded:
-            files = unique(filter(None, (graph.recorded_from for graph in recorded)))
-            where = f"by Xcode from {first_few(files)}" if files else "elsewhere"
-            yield f"The plan was recorded {join_given(' on ', where, self.model.machine.device)}."
-        unplanned = [graph.short_label for graph in self.unplaced if graph.ops]
-        if not self.placed:
-            why = ", since Core ML gave no plan" if self.lacks_plan else ""
-            yield f"This is a static check of the file{why}."
-        elif unplanned:
-            yield f"For {first_labels(unplanned)}, there is only our static check."
-        if not self.model.measurements:
-            yield "The model was not run."
+    def _rest(self) -> str | None:
+        """That there is more to attend to, or else why this is no all-clear."""
+        if not self.troubled:
+            return "Not everything could be checked." if any(one.unchecked for one in self.told) else None
+        if len(self.models) > 1:
+            count = len({one.method.model for one in self.troubled})
+            return f"In all, {count} of {len(self.models)} models {agree(count, 'needs', 'need')} attention."
+        count = len(list_findings(self.troubled, NEEDS_ATTENTION))
+        if len(self.troubled) > 1:
+            return f"In all, {len(self.troubled):,} functions need attention."
+        return f"In all, {count} findings need attention." if count > 1 else None
+
+    def _measured(self) -> Iterator[str]:
+        for one in self.told:
+            if one.comparison:
+                yield one.comparison.result if len(self.told) == 1 else f"{one.method.label}: {one.comparison.result}"
+            elif "doubt" in one.evidence:
+                yield "The power reading hints at a fallback, but does not prove it."
+
+
+class WorkMeasure:
+    """The measure in which a report gives shares of some ops. Core ML's costs of several graphs can't be added up."""
+
+    def __init__(self, graphs: list[Graph], every: Tally) -> None:
+        self.by_cost = every.cost and (len(graphs) == 1 or not every.flops)
+        self.total = every.cost if self.by_cost else every.flops
+        self.name = self.total and ("estimated cost" if self.by_cost else "FLOPs")
+
+    def share(self, ops: Tally) -> float:
+        return (ops.cost if self.by_cost else ops.flops) / (self.total or 1)
+
+
+def list_findings(diagnoses: list[Diagnosis], least: Importance = MINOR) -> list[Finding]:
+    """The findings that a reader is told of, those that matter most first. A note that repeats a cause is left out."""
+    told: list[Finding] = []
+    for finding in Finding.merged(flatten(one.findings for one in diagnoses)):
+        is_repeat = not finding.kind and any(one.kind and one.name == finding.name for one in told)
+        if finding.kind != "normal" and not is_repeat:
+            told.append(finding)
+    told += flatten(finding.risks for finding in told if isinstance(finding, Cause))
+    return [finding for finding in told if finding.importance >= least]
 
 
 class Findings:
     """All that is concluded from a report, worked out once. It is never saved as a fact, only shown."""
 
-    def __init__(self, report: Report, options: Options) -> None:
+    def __init__(self, report: Report) -> None:
         self.report = report
-        self.options = options
-        self.forecasts = {graph: forecast for graph in report.graphs if (forecast := Forecast.of(graph))}
-        self.comparisons = list(filter(None, map(TimingComparison.of, report.methods)))
-        self.power: dict[Measurement, Observation] = {}
-        self.fallbacks: dict[MethodResult, AneEvidence] = {}  # The methods that a measurement casts doubt on.
-        self.causes_by_graph: dict[Graph, list[Cause]] = {}
-        self.notes_by_graph: dict[Graph, list[Note]] = {}
-        for method in report.methods:
-            self._judge_measurements(method)
-            self._find(method)
-        self.causes = Ranking(self.causes_of(report.graphs)).causes
-        self.notes = Note.merged(self.notes_of(report.graphs))
-        self.listed = self._listed(report.graphs)
+        self.by_model = {model: self._diagnose(model) for model in report.models}
+        self.diagnoses = flatten(self.by_model.values())
+        self.all = Finding.merged(flatten(one.findings for one in self.diagnoses))
+        self.listed = list_findings(self.diagnoses)
         self.attention = NEEDS_ATTENTION.pick(self.listed)
-        self.possible = POSSIBLE.pick(self.listed)
-        self.models = {
-            model: ModelVerdict(model, self._listed(model.graphs), self.forecasts) for model in report.models
-        }
+        self.comparisons = [one.comparison for one in self.diagnoses if one.comparison]
+        self.power = dict(flatten(one.power.items() for one in self.diagnoses))
         self.skipped = [Unchecked(name, name, "It could not be read.") for name in report.skipped]
-        self.unchecked = flatten(verdict.unchecked for verdict in self.models.values()) + self.skipped
+        self.unchecked = flatten(map(self.unchecked_in, report.models)) + self.skipped
         self.warnings = unique(measurement_warnings(report))
 
-    def _judge_measurements(self, method: MethodResult) -> None:
-        """The times are believed first, and the power reading second."""
-        timed = first_of(comparison.evidence for comparison in self.comparisons if comparison.method is method)
-        evidence = {timed}
-        for measurement in method.measurements:
-            if measurement.power:
-                planned = Tally.of(measurement.graphs).placed
-                self.power[measurement] = PowerJudge.observe(measurement.power, planned, timed)
-                evidence.add(self.power[measurement].evidence)
-        if "fallback" in evidence:
-            self.fallbacks[method] = "fallback"
-        elif "doubt" in evidence:
-            self.fallbacks[method] = "doubt"
+    @staticmethod
+    def _diagnose(model: ModelResult) -> list[Diagnosis]:
+        """A method that only returns a constant, as `get_vocab_size` does, is no function."""
+        graphs = model.graphs
+        has_recording = any(graph.source == "recorded" for graph in graphs)
+        methods = [method for method in model.methods if method.graphs or (graphs and method.steps)]
+        return [Diagnosis(method, has_recording) for method in methods]
 
-    def _find(self, method: MethodResult) -> None:
-        triage = Triage(method, self.fallbacks.get(method))
-        for graph in method.graphs:
-            forecast = self.forecasts.get(graph)
-            causes = self.causes_by_graph[graph] = CauseFinder(graph, forecast).find()
-            suspects = Suspects.of(graph, triage.shows_symptom(graph), with_rare=self.options.show_ops)
-            told = {cause.advice for cause in causes}
-            notes = [note for note in NoteFinder(graph, suspects, forecast).notes() if note.advice not in told]
-            self.notes_by_graph[graph] = [*NoteFinder.risks(graph), *suspects, *notes]
-            for note in self.notes_by_graph[graph]:
-                note.importance = triage.of_note(note)
-        triage.weigh_causes(self.causes_of(method.graphs))
+    def unchecked_in(self, model: ModelResult) -> list[Unchecked]:
+        return list(Unchecked.merged(flatten(one.unchecked for one in self.by_model[model]), model))
 
-    def causes_of(self, graphs: list[Graph]) -> list[Cause]:
-        return flatten(self.causes_by_graph[graph] for graph in graphs)
-
-    def notes_of(self, graphs: list[Graph]) -> list[Note]:
-        return flatten(self.notes_by_graph[graph] for graph in graphs)
-
-    def _listed(self, graphs: list[Graph]) -> list[Finding]:
-        """The findings that a reader is told of, those that matter most first."""
-        causes = [cause for cause in Ranking(self.causes_of(graphs)).causes if cause.kind != "normal"]
-        listed: list[Finding] = [*causes]
-        for note in Note.merged(self.notes_of(graphs)):
-            is_told = any(cause.advice is note.advice and cause.importance >= note.importance for cause in causes)
-            if not is_told and (note.advice is not PADDING or self.options.show_ops):
-                listed.append(note)
-        listed += Note.merged(flatten(cause.risks for cause in causes))
-        return sorted(listed, key=lambda finding: (-finding.importance, finding.advice is not COMPILE_FAILED))
-
-    @property
-    def needs_attention(self) -> list[str]:
-        """The names of the findings that do, and of what Core ML or a measurement showed to fail."""
-        failures = {
-            "Core ML failed": any(graph.has_failed and not graph.compile_failure for graph in self.report.graphs),
-            "wrong outputs": has_wrong_outputs(self.report.methods),
-            "silent fallback": "fallback" in self.fallbacks.values(),
-        }
-        names = names_of(self.attention)
-        return unique(names + [name for name, has_shown in failures.items() if has_shown])
-
-    def _of_comparisons(self, tell: Callable[[TimingComparison], str | None]) -> Iterator[str]:
-        """Say once what several methods share, and name them unless it is all of them."""
-        for text, alike in group_by(self.comparisons, tell).items():
-            if text:
-                labels = first_few(one.method.label for one in alike)
-                yield text if len(alike) == len(self.comparisons) else f"{labels}: {text}"
-
-    def measured(self) -> Iterator[str]:
-        """What the measurements show. A fault in the outputs comes before any time."""
-        yield from self._of_comparisons(lambda one: one.output_warning)
-        yield from self._of_comparisons(lambda one: one.result)
-        yield from self._of_comparisons(lambda one: one.recommendation)
-        wording = {
-            "fallback": "The measurements suggest that {} silently fell back from the ANE.",
-            "doubt": "The power reading hints that {} fell back from the ANE, but does not prove it.",
-        }
-        for evidence, methods in group_by(self.fallbacks, self.fallbacks.__getitem__).items():
-            labels = first_few(method.label for method in methods)
-            yield wording[evidence].format(labels if len(self.report.methods) > 1 else "the model")
-
-    @property
-    def placement_verdict(self) -> str:
-        verdicts = list(self.models.values())
-        sentences = []
-        if len(verdicts) > 2:  # One paragraph can't hold them all.
-            count = sum(bool(verdict.attention) for verdict in verdicts)
-            needs = agree(count, "needs", "need")
-            sentences.append(f"{count} of {len(verdicts)} models {needs} attention. This is the first to look at.")
-            verdicts = [max(verdicts, key=lambda one: (len(one.attention), len(one.unchecked), len(one.possible)))]
-        for verdict in verdicts:
-            sentences.append(verdict.text if len(self.models) == 1 else f"{verdict.model.name}: {verdict.text}")
-        return " ".join(sentences)
+    def verdict(self, models: list[ModelResult]) -> str:
+        if diagnoses := flatten(self.by_model[model] for model in models):
+            return Verdict(diagnoses).text
+        return spaced(*(f"{model.name} {model.why_empty}" for model in models[:1]))
 
     def incomplete_files(self) -> list[str]:
         """Where a plan failed for that reason, its failure says so."""
@@ -8640,684 +8509,377 @@ class Findings:
         defects = {graph.model.name: graph.defect for graph in incomplete}
         return [f"Incomplete file: in {model}, {defect}" for model, defect in defects.items()]
 
-    def recommendation(self) -> Iterator[str]:
-        """What to do, in order: the measured setting, the first fixes, and what to run next."""
-        settings = list(self._of_comparisons(lambda one: spaced(one.output_warning, one.recommendation)))
-        yield from settings
-        fixable = [finding for finding in self.attention + self.possible if finding.fix]
-        if settings:  # A measured setting replaces the advice on compute units.
-            replaced = [*APP_EXCLUSIONS.values(), *PLAN_EXCLUSIONS.values()]
-            fixable = [finding for finding in fixable if finding.advice not in replaced]
-        for finding in fixable[:2]:
-            where = f" in {finding.graphs[0].label}" if len(self.models) > 1 else ""
-            yield f"For {finding.name}{where}: {finding.whole_fix if isinstance(finding, Cause) else finding.fix}"
-        yield from self.next_steps()
-
     def next_steps(self) -> Iterator[str]:
         """What to run next, where this report is not the last word."""
-        if has_wrong_outputs(self.report.methods):
-            yield FIND_THE_OP
-        if self.fallbacks and not self.comparisons:
-            yield "Check the suspected fallback with `--benchmark`."
-        elif self.fallbacks:
-            yield "Look for `ANECCompile() FAILED` in the app's log, and record `--trace` to see what runs instead."
         graphs = [graph for graph in self.report.graphs if graph.ops]
-        failed = [graph for graph in graphs if graph.no_plan and not graph.defect]
-        if any(graph.compute_units in ("all", "cpu_and_ne") for graph in failed):
-            yield "Try `--compute_units cpu_only`. If that gives a plan, suspect the ANE's or the GPU's compiler."
-        elif graphs and not self.report.errors:  # An error has its own remedy.
-            yield from self._further_runs(graphs)
-
-    def _further_runs(self, graphs: list[Graph]) -> Iterator[str]:
+        if self.report.errors or all(graph.no_plan for graph in graphs):  # An error has its own remedy.
+            return
         plans = [graph for graph in graphs if graph.source == "plan"]
         sparse = [graph for graph in plans if 2 * len(graph.ops.placed) < len(graph.ops)]
         if not all(graph.was_asked for graph in graphs):
             yield f"Run this on a Mac{' without --static' if self.report.machine.macos else ''} to get Core ML's plan."
-        if any(graph.compute_units == "all" for graph in sparse):
+        elif any(graph.compute_units == "all" for graph in sparse):
             yield "A plan under `all` is often empty. Try `--compute_units cpu_and_ne`."
         elif sparse:
             yield "The plan says too little. Add `--benchmark` to measure the model instead."
-        elif self.needs_attention or self.fallbacks:
-            return
+        elif self.attention:
+            yield "After a fix, add `--baseline` with this model, to see what changed."
         elif self.comparisons:
             yield "If your app is still slow, record it with `--trace`."
         else:
-            is_recorded = any(graph.source == "recorded" for graph in graphs)
-            how = "run this on a Mac, on the model itself, with" if is_recorded else "add"
+            how = "add" if plans else "run this on a Mac, on the model itself, with"
             yield f"If the model is slow or its outputs are wrong, {how} `--benchmark`."
             if any(graph.app_compute_units == "all" and graph.compute_units != "all" for graph in plans):
                 yield "To plan it as the app runs it, add `--compute_units all`."
 
 
-# -- Baselines
+# -- Comparing with a baseline
 
 
-class AneShare:
-    """How much of some graphs is on the ANE: what a plan puts there, or what the static check lets run there."""
+class Standing:
+    """How one function fares, in the terms in which two are compared."""
 
-    @staticmethod
-    def ops(graph: Graph) -> Tally:
-        if graph.app_excludes_ane or StaticCheck.is_too_heavy(graph):
-            return Tally()
-        if graph.is_planned:
-            return graph.ops.on("ANE")
-        return graph.ops.supported
+    # Each of these is one fault under two names, which an export may trade for each other.
+    SAME_FINDING: ClassVar = {GATHER_INDICES.name: INT32.name, FLEXIBLE_SHAPE.name: RANGE_SHAPE.name}
 
-    @classmethod
-    def of(cls, graphs: list[Graph], leave_out: Callable[[Op], bool] = lambda op: op.is_normal) -> float | None:
-        """The share of the work. Core ML's costs are per graph, so the graphs are weighed by their FLOPs."""
-        on_ane = total = 0.0
-        for graph in graphs:
-            work = Tally(filterfalse(leave_out, graph.ops))
-            able = set(cls.ops(graph)).difference(graph.marked(IN_REFUSED_LOOP))
-            share = work.where(able.__contains__).work_share(work)
-            if work.cost:  # An op with no device has no cost, but is work too.
-                share *= work.placed.flops_share(work) or 1
-            if work.cost or work.flops:
-                on_ane += share * (work.flops or 1)
-                total += work.flops or 1
-        return on_ane / total if total else None
+    def __init__(self, diagnosis: Diagnosis) -> None:
+        self.diagnosis = diagnosis
+        self.method = method = diagnosis.method
+        self.ops = diagnosis.ops
+        self.kinds = {graph.result_kind for graph in method.graphs}
+        self.op_types = Counter(op.type for op in self.ops)
+        # By name. Of several with one name, the one that matters most comes last, and so stays.
+        ranked = [one for one in Finding.merged(diagnosis.findings)[::-1] if one.advice not in (EDGE, NEEDS_MODEL)]
+        self.findings = {self.SAME_FINDING.get(one.name, one.name): one for one in ranked}
+        self.cause_names = {one.name for one in ranked if one.kind}
+        causes = group_by((one for one in diagnosis.findings if one.kind), lambda cause: cause.importance is MINOR)
+        # Without edge ops on any device, so that dropping an input cast from the ANE is no regression.
+        left_out = self.ops.where(lambda op: op.edge) + flatten(cause.held_ops for cause in causes.get(True, []))
+        self.share = AneShare(method).of_work(left_out)
+        self.least_share = AneShare(method, diagnosis.at_stake).of_work(left_out) or 0
+        cutting = (one for one in diagnosis.findings if one.kind == "refused" or one.advice is OUTSIDE)
+        self.cuts = diagnosis.triage.cuts([one for one in cutting if one.importance > MINOR])
+        # A failed compile, or a recording without reasons, does not show what else keeps the ops off the ANE.
+        self.hides_causes = any(one.advice in (COMPILE_FAILED, NEEDS_MODEL) for one in diagnosis.attention)
 
+    @property
+    def obstacle(self) -> str | None:
+        """Why it can't be compared with anything."""
+        if gap := first_of(gap for gap in self.diagnosis.unchecked if gap.leaves_no_result):
+            return gap.text
+        return "Its plan was made without the ANE." if self.ops.placed and not self.ops.judged else None
 
-class SnapshotTaker:
-    """Takes the snapshot of some methods of a report. It leaves out the findings that don't count, and their ops."""
+    def needs_attention(self, name: str) -> bool:
+        return name in self.findings and self.findings[name].importance is NEEDS_ATTENTION
 
-    def __init__(
-        self, findings: Findings, methods: list[MethodResult], counts: Callable[[Finding], bool] = lambda finding: True
-    ) -> None:
-        self.findings = findings
-        self.methods = methods
-        self.models = unique(method.model for method in methods)
-        self.graphs = [graph for method in methods for graph in method.graphs if graph.ops]
-        causes = group_by(findings.causes_of(self.graphs), counts)
-        self.causes = [cause for cause in causes.get(True, []) if cause.kind != "normal"]
-        self.notes = list(filter(counts, findings.notes_of(self.graphs)))
-        self.left_out = {op for cause in causes.get(False, []) for op in cause.ops}
-        self.ops = self._counted(self.graphs)
+    def hid(self, name: str, finding: Finding) -> bool:
+        """Whether another cause here could have kept that finding from showing."""
+        if finding.advice in NOT_CHOSEN:  # Core ML can pass over only the ops that nothing else keeps off the ANE.
+            return any(one.kind for one in self.diagnosis.attention)
+        hidden = (one for one in self.diagnosis.findings if isinstance(one, HiddenCause) and one.importance > MINOR)
+        names = {self.SAME_FINDING.get(one.name, one.name) for one in hidden}
+        return name in names or (self.hides_causes and finding.kind == "refused")
 
-    def _counted(self, graphs: list[Graph]) -> Tally:
-        return Tally.of(graphs).without_normal.where(lambda op: op not in self.left_out)
+    def leaves_unchecked(self, finding: Finding) -> bool:
+        return any(finding.advice in gap.hides for gap in self.diagnosis.unchecked)
 
-    @classmethod
-    def whole(cls, findings: Findings) -> Snapshot:
-        snapshot = cls(findings, findings.report.methods).take()
-        snapshot.could_hide_any_cause |= bool(findings.skipped)
-        return snapshot
-
-    def take(self) -> Snapshot:
-        models = self.models
-        graphs = self.graphs
-        sizes = [model.size_bytes for model in models]
-        neighbours = flatten(pairwise(self._counted([graph])) for graph in graphs)
-        snapshot = Snapshot(
-            first_few(names_of(models)),
-            self.findings.report.version,
-            bases=unique(graph.result_kind for graph in graphs),
-            chips=unique(model.machine.name for model in models),
-            warnings=self._warnings(),
-            refused_ops=len(self.ops.refused),
-            size_bytes=sum(filter(None, sizes)) if all(sizes) else None,
-            times_ms=dict(self._times()),
-            at_largest=[note.subject for note in self.notes if note.advice is LARGEST_SHAPE],
-            refusal_switches=sum(first.is_refused != second.is_refused for first, second in neighbours),
-            ane_ops=len(self.ops.on("ANE")),
-            flops=Tally.of(graphs).flops,
-            compile_failure=any(graph.compile_failure for graph in graphs),
-            methods=names_of(self.methods),
-            has_wrong_outputs=has_wrong_outputs(self.methods),
-        )
-        if graphs and all(self._is_judged(graph) for method in self.methods for graph in method.graphs):
-            snapshot.sees_causes = all(model.format != XcodeReader.FORMAT for model in models)
-            # Without edge ops on any device, so that dropping an input cast from the ANE is no regression.
-            snapshot.share = AneShare.of(graphs, lambda op: op.edge or op in self.left_out)
-        if graphs and all(graph.ops.stretches for graph in graphs):
-            snapshot.switches = sum(graph.ops.switches for graph in graphs)
-        self._add_causes(snapshot)
-        self._add_unchecked(snapshot)
-        return snapshot
-
-    def _add_causes(self, snapshot: Snapshot) -> None:
-        static = (*REFUSAL_TESTS, *OP_RULES.values(), HEAVY_WEIGHTS, *APP_EXCLUSIONS.values())
-        causes = Ranking(self.causes).causes
-        snapshot.refusals = [cause.name for cause in causes if cause.advice in static or cause.origin == FROM_SHAPE]
-        for cause in causes:
-            snapshot.causes.setdefault(cause.name, cause.costliest[0].type if cause.costliest else "")
-            snapshot.cause_ops[cause.name] = snapshot.cause_ops.get(cause.name, 0) + cause.op_count
-        present = {*snapshot.causes, *snapshot.warnings, *snapshot.at_largest}
-        for op in self.ops.refused:
-            present.update(filter(None, (op.rule, *op.further_rules)))
-            if op.origin == FROM_SHAPE:  # Both, so that trading one for the other is no fix.
-                present |= {RANGE_SHAPE.name, FLEXIBLE_SHAPE.name}
-        snapshot.present = sorted(present)
-
-    def _add_unchecked(self, snapshot: Snapshot) -> None:
-        outside = flatten(method.outside for method in self.methods)
-        unchecked = flatten(self.findings.models[model].unchecked for model in self.models)
-        snapshot.outside_steps = len(outside)
-        snapshot.outside = Counter(names_of(outside))
-        snapshot.could_hide_any_cause = any(step.kind == "delegate" for step in outside)
-        snapshot.unchecked = unique(names_of(unchecked))
-        snapshot.hidden_causes = names_of(flatten(gap.hides for gap in unchecked))
-        snapshot.hidden_types = flatten(gap.hides_types for gap in unchecked)
-
-    @staticmethod
-    def _is_judged(graph: Graph) -> bool:
-        """Whether we would see a refusal in it. A plan without the ANE, or an empty one, would not show any."""
-        ops = graph.ops
-        if graph.check_failed or (graph.unreadable and not graph.is_placed):
-            return False
-        return not ops or bool(ops.placed.judged if graph.is_planned else ops.judged)
-
-    def _warnings(self) -> list[str]:
-        """A rare suspect that is listed only for --show_ops is minor, so that a flag for display changes nothing."""
-        names = [note.name for note in self.notes if note.advice in WARNINGS and note.importance > MINOR]
-        chips = {op.needs_chip for op in self.ops}
-        return unique(names + [chip.advice.name for chip in CHIPS if chip.name in chips])
-
-    def _times(self) -> Iterator[tuple[str, float]]:
-        compared = {comparison.method: comparison.timings for comparison in self.findings.comparisons}
-        for method in self.methods:
-            recorded = flatten(measurement.timings for measurement in method.measurements)
-            inputs = flatten(measurement.timed_inputs.values() for measurement in method.measurements[:1])
-            shapes = "".join(map(shape_text, inputs))  # In the name, so that times at other shapes are not compared.
-            for timing in compared.get(method, recorded):
-                if timing.ms:
-                    yield spaced(method.shown_name, shapes, timing.compute_units.upper()), timing.ms
+    def figures(self) -> Iterator[tuple[str, str]]:
+        """What "Changes" counts, by name. A name includes all that has to be equal for two values to compare."""
+        basis = " and ".join(sorted(map(str, self.kinds)))
+        if self.share is not None:
+            yield f"Work on the ANE by {basis}, without minor causes", percent(self.share)
+        yield "Interruptions of the ANE", f"{self.cuts:,}"
+        if size := self.method.model.size_bytes:
+            yield "Size", size_text(size)
+        comparison = self.diagnosis.comparison
+        measurements = self.method.measurements
+        shapes = "".join(map(shape_text, flatten(one.timed_inputs.values() for one in measurements[:1])))
+        chip = self.method.model.machine.name
+        for timing in comparison.timings if comparison else flatten(one.timings for one in measurements):
+            if timing.ms and chip:
+                name = spaced("Time of", timing.compute_units.upper(), shapes, f"on {chip}")
+                yield name, f"{three_digits(timing.ms)} ms"
 
 
-class ModelDiff:
-    """How one result differs from its earlier self. Results of different kinds are compared on what both can show."""
+class FunctionDiff:
+    """How one function differs from the one in the baseline that it is held against."""
 
-    TOLERANCE = 0.0005  # A share that is smaller by less does not show in a report.
+    TOLERANCE = 0.01 + 1e-9  # One point of the share on the ANE.
 
-    def __init__(self, before: Snapshot, after: Snapshot) -> None:
+    def __init__(self, before: Standing, after: Standing, is_namesake: bool) -> None:
         self.before = before
         self.after = after
-        self.is_like_for_like = set(before.bases) == set(after.bases)
-        self.has_ops = before.bases or after.bases
-        self.compares_causes = before.sees_causes and after.sees_causes
-        self.moved_out = Counter(after.outside) - Counter(before.outside)
-        self.added = set(after.methods) - set(before.methods)
-        # Functions that --function left out, or that were removed.
-        self.dropped = set() if self.added else set(before.methods) - set(after.methods)
-        old = self._comparable_causes(before)
-        new = self._comparable_causes(after)
-        gone = old.difference(after.present)
-        self.out_of_sight = sorted(filter(self._is_out_of_sight, gone))
-        self.fixed = sorted(filter(self._is_proven_fixed, gone.difference(self.out_of_sight)))
-        self.new = sorted(new.difference(before.present))
-        self.remaining = sorted(new.intersection(before.present))
-        self.new_warnings = self._warnings_only_in(after, before)
-        self.shares: tuple[str, str] | None = None  # On the ANE before and after, if they measure the same thing.
-        self.fall = ""
-        self._compare_shares()
+        self.is_namesake = is_namesake
+        self.is_same_kind = before.kinds == after.kinds
+        self.obstacle = after.obstacle or before.obstacle
+        self.worse: list[str] = []  # The reasons that fail the gate,
+        self.doubts: list[str] = []  # and those that keep it from judging.
+        self.names: dict[str, list[str]] = defaultdict(list)  # Of the findings, by what became of them.
+        if not self.obstacle:
+            self._judge_findings()
+            self._judge_gone_findings()
+            self._judge_share_and_cuts()
+            self._judge_unknown_work()
 
-    def _comparable_causes(self, snapshot: Snapshot) -> set[str]:
-        if not self.compares_causes:
-            return set()
-        return {*(snapshot.causes if self.is_like_for_like else snapshot.refusals), *snapshot.at_largest}
+    def _judge_findings(self) -> None:
+        before = self.before
+        for name, finding in self.after.findings.items():
+            was_there = name in before.findings or before.hid(name, finding)
+            is_excused = before.needs_attention(name) or before.hid(name, finding)
+            if finding.importance is NEEDS_ATTENTION and not is_excused:
+                self.names["new"].append(finding.name)
+                # These follow from where a plan puts the ops, which another kind of result may see otherwise.
+                is_sure = self.is_same_kind or finding.advice not in (*NOT_CHOSEN, *ALL_SUSPECTS)
+                (self.worse if is_sure else self.doubts).append(f'The finding "{finding.name}" now needs attention.')
+            elif finding.importance < NEEDS_ATTENTION and before.needs_attention(name):
+                self.names["eased"].append(finding.name)
+            elif finding.name in self.after.cause_names:
+                self.names["remaining" if was_there else "new"].append(finding.name)
+            elif finding.importance is POSSIBLE and not was_there:
+                self.names["warned"].append(finding.name)
 
-    def _is_out_of_sight(self, name: str) -> bool:
+    def _judge_gone_findings(self) -> None:
+        """Across a guessed rename, a finding may be gone only because this is another function."""
+        for name, finding in self.before.findings.items():
+            if name in self.after.findings or not self.is_namesake:
+                continue
+            if self.after.leaves_unchecked(finding):
+                self.names["out_of_sight"].append(finding.name)
+                if finding.importance is NEEDS_ATTENTION:
+                    self.doubts.append(f'The finding "{finding.name}" may now lie in what was not checked.')
+            elif not self._would_show(finding):
+                self.names["out_of_sight"].append(finding.name)
+            elif finding.name in self.before.cause_names:
+                self.names["fixed"].append(finding.name)
+            elif finding.importance > MINOR:
+                self.names["cleared"].append(finding.name)
+
+    def _would_show(self, finding: Finding) -> bool:
+        """Whether the later result would show an earlier finding, if the model still had it."""
         after = self.after
-        op_type = self.before.causes.get(name)
-        if op_type == "":  # It is a setting, which is always in sight.
-            return False
-        could_have_left = after.could_hide_any_cause or bool(self.moved_out or self.dropped)
-        return could_have_left or name in after.hidden_causes or op_type in after.hidden_types
+        if finding.advice in (WRONG_OUTPUTS, FALLBACK) or finding.graph.prediction_failed:
+            return bool(after.diagnosis.comparison)
+        if finding.kind == "refused" and len(after.method.outside) > len(self.before.method.outside):
+            return False  # Its ops may only have left Core ML.
+        is_in_the_file = finding.advice in (*REFUSAL_TESTS, *OP_RULES.values(), *APP_EXCLUSIONS.values(), *RISKS)
+        return (self.is_same_kind or is_in_the_file) and not after.hides_causes
 
-    def _is_proven_fixed(self, name: str) -> bool:
-        """A cause that we only inferred may give way to another guess, while its ops stay where they were."""
-        is_inferred = name not in self.before.refusals and self.before.causes.get(name) != ""
-        has_new_guess = self.after.causes.keys() - self.before.causes
-        return not is_inferred or self.after.ane_ops > self.before.ane_ops or not has_new_guess
-
-    def _compare_shares(self) -> None:
+    def _judge_share_and_cuts(self) -> None:
         before = self.before
         after = self.after
-        if before.share is None or after.share is None:
+        # A share from another chip, or from FLOPs of which only one side knows the sizes, is in another measure.
+        are_alike = self.is_same_kind and bool(before.least_share) == bool(after.least_share or not after.share)
+        reasons = self.worse if are_alike or before.share == before.least_share == 0 else self.doubts
+        rise = 0.0
+        if before.share is not None and after.share is not None:
+            rise = after.share - before.share
+            if rise < -self.TOLERANCE:
+                reasons.append(f"Its share on the ANE fell from {percent(before.share)} to {percent(after.share)}.")
+        if after.cuts > before.cuts and rise <= self.TOLERANCE:
+            reasons.append(f"The interruptions of the ANE rose from {before.cuts:,} to {after.cuts:,}.")
+
+    def _judge_unknown_work(self) -> None:
+        """What is unchecked may hide a fall, unless it looks as it did before."""
+        before = self.before
+        after = self.after
+        gaps = [gap for gap in after.diagnosis.unchecked if gap.at_stake]
+        has_more_at_stake = after.least_share < before.least_share - self.TOLERANCE
+        inputs_before, inputs_after = (flatten(graph.inputs for graph in one.method.graphs) for one in (before, after))
+        has_changed = after.ops.flops < before.ops.flops or inputs_after != inputs_before
+        if gaps and (has_more_at_stake or (has_changed and after.share and not after.least_share)):
+            self.doubts.append(f"Work may have left the ANE unseen. {Unchecked.names(gaps)}")
+
+    def lines(self) -> Iterator[str]:
+        if not self.is_namesake:
+            yield f"The baseline has no namesake, so we compare it with {self.before.method.label}."
+        if self.obstacle:
+            yield f"We can't compare the two. {self.obstacle}"
             return
-        count_flops_alike = (Coverage.SIZES in before.unchecked) == (Coverage.SIZES in after.unchecked)
-        if self.is_like_for_like and (count_flops_alike or after.is_plan):
-            self.shares = (percent(before.share), percent(after.share))
-        if after.share < before.share - self.TOLERANCE:
-            self.fall = f"The ANE's share fell from {percent(before.share)} to {percent(after.share)}"
-
-    def new_faults(self) -> Iterator[str]:
-        """What fails a function or a model even if it is new."""
-        if self.after.compile_failure and not self.before.compile_failure:
-            yield "Core ML reported a failure of the ANE."
-        if self.after.has_wrong_outputs and self.before.has_wrong_outputs is False:
-            yield "The outputs now have a fault under some compute units."
-        if self.new:
-            yield f"There is a new cause, or one that is no longer minor: {quoted_listing(self.new)}."
-
-    def regressions(self) -> Iterator[str]:
-        """What is known to be worse."""
-        before = self.before
-        after = self.after
-        yield from self.new_faults()
-        if after.outside_steps > before.outside_steps:
-            yield f"The steps outside Core ML rose from {before.outside_steps:,} to {after.outside_steps:,}."
-        if self.shares and self.fall:
-            yield f"{self.fall}."
-        old_switches, new_switches = before.switches, after.switches
-        if old_switches is None or new_switches is None:
-            old_switches, new_switches = before.refusal_switches, after.refusal_switches
-        if self.is_like_for_like and new_switches > old_switches:
-            for name in self.remaining:
-                old, new = before.cause_ops.get(name, 0), after.cause_ops.get(name, 0)
-                if 0 < old < new:
-                    yield (
-                        f'The cause "{name}" grew from {old:,} to {new:,} ops, and the switches between devices rose'
-                        f" from {old_switches:,} to {new_switches:,}."
-                    )
-
-    def doubts(self) -> Iterator[str]:
-        """What may be worse, though we can't see it."""
-        before = self.before
-        after = self.after
-        if self.out_of_sight:
-            yield (
-                f"The baseline has the cause {quoted_listing(self.out_of_sight)}, which may now lie in what was not"
-                " checked. Make that part checkable, or save a new baseline."
-            )
-        are_other_plans = before.is_plan and after.is_plan and not self.is_like_for_like
-        if are_other_plans and self.fall:
-            yield f"{self.fall}, but the chip or the compute units differ too. Save a baseline here."
-        heavy_op_left = any(map(HEAVY_OP.search, self.moved_out))
-        backend_grew = after.could_hide_any_cause and (self.moved_out or after.flops < before.flops)
-        if Coverage.OUTSIDE in after.unchecked and (heavy_op_left or backend_grew):
-            yield "Heavy ops may have left Core ML, where we can't see them. Bring them back, or save a new baseline."
-
-    def differences(self) -> Iterator[str]:
-        groups = {
-            "Fixed": self.fixed,
-            "New": self.new,
-            "Still there": list(map(self._with_move, self.remaining)),
-            "Out of sight, so perhaps not fixed": self.out_of_sight,
+        yield from (f"Worse: {reason}" for reason in self.worse)
+        yield from (f"Perhaps worse: {reason}" for reason in self.doubts)
+        titles = {
+            "fixed": "Fixed",
+            "eased": "No longer needs attention",
+            "new": "New",
+            "remaining": "Still there",
+            "out_of_sight": "Out of sight, so perhaps not fixed",
+            "cleared": "Warnings gone",
+            "warned": "New warnings",
         }
-        if self.is_like_for_like:
-            gone = self._warnings_only_in(self.before, self.after)
-            groups["Warnings gone"] = [name for name in gone if not self._is_out_of_sight(name)]
-            groups["New warnings"] = self.new_warnings
-        yield from (f"{title}: {'; '.join(names)}." for title, names in groups.items() if names)
+        yield from (f"{title}: {'; '.join(self.names[key])}." for key, title in titles.items() if self.names[key])
+        earlier = dict(self.before.figures())
+        for name, value in self.after.figures():
+            if earlier.get(name, value) != value:
+                yield f"{name}: from {earlier[name]} to {value}."
 
-    @staticmethod
-    def _warnings_only_in(one: Snapshot, other: Snapshot) -> list[str]:
-        elsewhere = {*other.present, *other.hidden_causes, *one.causes}
-        return [name for name in one.warnings if name not in elsewhere]
 
-    def _with_move(self, name: str) -> str:
-        old = self.before.causes.get(name)
-        new = self.after.causes.get(name)
-        if not new:
-            return f"{name}, now only at the largest shape"
-        if old and old != new:
-            return f"{name}, now in the {new}"
-        return name
+class Comparison:
+    """What changed since the baseline. "Changes" shows it, and --no_regression judges it."""
 
-    def figures(self) -> Iterator[tuple[str, str, str]]:
-        """The name of each figure that both have, and its two values."""
-        before = self.before
-        after = self.after
-        if self.shares:
-            what = "Estimated cost on the ANE" if after.is_plan else "FLOPs that can run on the ANE"
-            yield f"{what}, without casts and lookups", *self.shares
-        if self.is_like_for_like and self.compares_causes:
-            yield "Ops that can't run on the ANE", f"{before.refused_ops:,}", f"{after.refused_ops:,}"
-        if self.is_like_for_like and before.switches is not None and after.switches is not None:
-            what = "Switches between devices" if after.is_plan else "Switches in our forecast"
-            yield what, f"{before.switches:,}", f"{after.switches:,}"
-        if before.outside_steps != after.outside_steps:
-            yield "Steps outside Core ML", f"{before.outside_steps:,}", f"{after.outside_steps:,}"
-        if before.size_bytes and after.size_bytes:
-            yield "Size", size_text(before.size_bytes), size_text(after.size_bytes)
-        for name, ms in after.times_ms.items():
-            if name in before.times_ms and before.chips == after.chips and all(after.chips):
-                yield f"Time of {name}", f"{three_digits(before.times_ms[name])} ms", f"{three_digits(ms)} ms"
+    def __init__(self, earlier: Findings, findings: Findings) -> None:
+        self.earlier = earlier.report
+        self.report = findings.report
+        self.befores = [Standing(one) for one in earlier.diagnoses if one.ops]
+        self.afters = [Standing(one) for one in findings.diagnoses if one.ops or one.has_heavy_ops]
+        # Two single models were paired by the user, whatever their names.
+        self.is_one_pair = len(self.earlier.models) == len(self.report.models) == 1
+        self.namesakes = {self._name(before): before for before in self.befores}
+        self.diffs = list(map(self._diff, self.afters)) if self.befores else []
+
+    def _name(self, standing: Standing) -> tuple[str, str]:
+        return "" if self.is_one_pair else standing.method.model.name, standing.method.name
+
+    def _diff(self, after: Standing) -> FunctionDiff:
+        if namesake := self.namesakes.get(self._name(after)):
+            return FunctionDiff(namesake, after, is_namesake=True)
+
+        def likeness(before: Standing) -> tuple[bool, float]:
+            shared_types = (before.op_types & after.op_types).total() / (before.op_types | after.op_types).total()
+            less, more = sorted((before.ops.flops + 1, after.ops.flops + 1))
+            return self._name(before)[0] == self._name(after)[0], shared_types + less / more
+
+        return FunctionDiff(max(self.befores, key=likeness), after, is_namesake=False)
+
+    def each(self, tell: Callable[[FunctionDiff], Iterable[str]]) -> list[str]:
+        """What is told of each pair, under the function's name if there are several."""
+        if len(self.diffs) == 1:
+            return list(tell(self.diffs[0]))
+        return [f"{diff.after.method.label}: {text}" for diff in self.diffs for text in tell(diff)]
 
     def caveats(self) -> Iterator[str]:
-        if not self.is_like_for_like:
-            yield (
-                f"The baseline is {self.before.kind_text} and this is {self.after.kind_text}, so we compare only what"
-                " both can show."
-            )
-        if not self.compares_causes:
-            yield "We did not compare the causes, since one of the two results can't show them."
-        if self.dropped:
-            yield f"This report does not have the baseline's function {listing(sorted(self.dropped))}."
-        if len(self.after.methods) > len(self.before.methods) and self.added:
-            yield f"The baseline does not have the function {listing(sorted(self.added))}."
-        if self.before.version != self.after.version:
-            yield f"Version {self.before.version} saved the baseline, and its rules differ. Save the baseline again."
+        if gone := self.namesakes.keys() - set(map(self._name, self.afters)):
+            labels = sorted(self.namesakes[name].method.label for name in gone)
+            yield f"This report does not have the baseline's {first_labels(labels)}."
+        if diff := first_of(diff for diff in self.diffs if not diff.is_same_kind and diff.after.kinds):
+            old, new = (listing(sorted(map(str, one.kinds))) for one in (diff.before, diff.after))
+            yield f"The baseline is {old} and this is {new}, so we compare only what both can show."
+        if self.earlier.version != self.report.version:
+            yield f"Version {self.earlier.version} saved the baseline, and its rules differ. Save the baseline again."
 
+    def changes(self) -> Changes:
+        def names(key: str) -> set[str]:
+            return set(flatten(diff.names[key] for diff in self.diffs))
 
-class ReportDiff:
-    """What changed since the baseline. Each model is compared with the earlier model of its name."""
-
-    def __init__(self, findings: Findings, baseline: Snapshot) -> None:
-        self.baseline = baseline
-        self.whole = ModelDiff(baseline, SnapshotTaker.whole(findings))
-        earlier = {snapshot.name: snapshot for snapshot in findings.report.baseline_models}
-        self.pairs = [self.whole]
-        self.came: list[str] = []
-        self.went: list[str] = []
-        if earlier and len(earlier) + len(findings.models) > 2:
-            now = {model.name: SnapshotTaker(findings, model.methods).take() for model in findings.models}
-            self.came = [name for name in now if name not in earlier]
-            self.went = [name for name in earlier if name not in now]
-            pairs = [ModelDiff(earlier[name], now[name]) for name in now if name in earlier]
-            # If no name matches, as when a model is split in parts, the two are compared whole.
-            self.pairs = [pair for pair in pairs if pair.has_ops] or self.pairs
-
-    def names(self) -> dict[str, list[str]]:
-        """The causes of all the models, by what became of them. One is fixed only if no model has it any more."""
-        kinds = ("fixed", "new", "remaining", "out_of_sight")
-        names = {kind: set(flatten(getattr(pair, kind) for pair in self.pairs)) for kind in kinds}
-        names["fixed"] -= {*self.whole.after.present, *names["out_of_sight"]}
-        if self.came:
-            names["new"].update(self.whole.new)
-        return {kind: sorted(names[kind]) for kind in kinds}
-
-    def _each(self, tell: Callable[[ModelDiff], Iterable[str]]) -> list[str]:
-        if self.pairs == [self.whole]:
-            return list(tell(self.whole))
-        return [f"{pair.after.name}: {text}" for pair in self.pairs for text in tell(pair)]
-
-    def caveats(self) -> list[str]:
-        caveats = unique(flatten(pair.caveats() for pair in self.pairs))
-        if self.came:
-            caveats.append(f"The baseline does not have {first_few(self.came, 8)}.")
-        if self.went:
-            caveats.append(f"This report does not have the baseline's {first_few(self.went, 8)}.")
-        return caveats
-
-    def lines(self) -> list[str]:
-        lines = self._each(ModelDiff.differences)
-        if self.whole.compares_causes and not (self.whole.before.causes or self.whole.after.causes or lines):
-            lines = ["We found no cause in either."]
-        lines += self._each(self._figure_lines)
-        if any(pair.fixed for pair in self.pairs):
-            lines.append(f"A fix can change the outputs, and we have not checked them. {HOW_TO_COMPARE}")
-        return lines + self.caveats()
-
-    def _figure_lines(self, pair: ModelDiff) -> Iterator[str]:
-        for name, old, new in pair.figures():
-            if old != new:
-                yield f"{name}: from {old} to {new}"
-            elif pair is self.whole:  # Of several models, only what changed is worth a line.
-                yield f"{name}: {new} in both"
+        # A finding is fixed only once no function has it.
+        fixed = names("fixed") - names("out_of_sight") - {name for after in self.afters for name in after.findings}
+        lines = self.each(FunctionDiff.lines) or ["Nothing that we compare has changed."]
+        if names("fixed"):
+            lines.append(f"A fix can change the outputs. {HOW_TO_COMPARE}")
+        old, new = ([] if self.is_one_pair else names_of(one.models) for one in (self.earlier, self.report))
+        return Changes(
+            sorted(fixed),
+            sorted(names("new")),
+            sorted(names("remaining") | names("eased")),
+            sorted(names("out_of_sight")),
+            came=[name for name in new if name not in old],
+            went=[name for name in old if name not in new],
+            lines=[*lines, *self.caveats()],
+        )
 
 
 # -- Gates
 
 
-class BlindSpots:
-    """What the release that saved a baseline could not see in one function. Only that is excused."""
-
-    # The release in which the FLOPs of an op type were first counted as they are now.
-    FLOPS_SINCE: ClassVar = {"einsum": (0, 3), "while_loop": (0, 4)}
-
-    def __init__(self, earlier: Findings, before: list[Graph], after: list[Graph]) -> None:
-        self.version = version_numbers(earlier.report.version)
-        self.is_older = self.version < version_numbers(__version__)
-        self.names = set(names_of(earlier.causes_of(before)))
-        ops = Tally.of(before)
-        self.off_ane = {(op.type, op.output) for op in ops.off_ane}
-        flexible = [graph for graph in before if graph.flexible_inputs]
-        inferred = [graph for graph in after if graph.size_inference == "done"]
-        were_missed = any(graph.unsized_count or graph.largest_refusals is None for graph in flexible)
-        # 0.3.0 took the integers in a weight file for zeros.
-        were_wrong = self.version < (0, 4) and any(graph.internal.has_stored_integers for graph in inferred)
-        self.sizes = self.is_older and flexible and inferred and (were_missed or were_wrong)
-        self.flops = self.sizes or ops.where(lambda op: self.version < self.FLOPS_SINCE.get(op.type, ()))
-
-    def hide(self, finding: Finding) -> bool:
-        if isinstance(finding, Note):
-            return finding.advice is LARGEST_SHAPE and bool(self.sizes)
-        ops = finding.ops
-        is_renamed = finding.name not in self.names and all((op.type, op.output) in self.off_ane for op in ops)
-        is_new_rule = any(self.version < version_numbers(finding.graph.figures_of(op).get("since")) for op in ops)
-        # The file itself shows an axis that is too long whatever the input.
-        needs_inference = any(max(filter(None, op.shape or ()), default=0) <= MAX_AXIS for op in ops)
-        is_inferred = finding.advice in SIZE_RULES and needs_inference
-        return self.is_older and (is_renamed or is_new_rule or bool(self.sizes and is_inferred))
-
-
-Named = TypeVar("Named", bound=ModelResult | MethodResult)
-
-
-class RegressionCheck:
-    """Holds each function against its earlier self, for --no_regression. Minor causes don't count."""
-
-    def __init__(self, earlier: Findings, findings: Findings) -> None:
-        self.earlier = earlier
-        self.findings = findings
-        self.regressions: list[str] = []
-        self.doubts: list[str] = []
-        self.models: list[ModelDiff] = []  # Each model as a whole, with all its findings.
-        all_before = earlier.report.methods
-        twins, added = self._match(earlier.report.models, findings.report.models)
-        if not twins:  # As when a model is split in parts.
-            self._add_model(all_before, findings.report.methods)
-            self._judge(all_before, findings.report.methods)
-            return
-        for old, new in twins:
-            self._add_model(old.methods, new.methods)
-            functions, added_functions = self._match(old.methods, new.methods)
-            for before, after in functions:
-                self._judge([before], [after])
-            for function in added_functions:
-                self._judge_new(old.methods, [function], is_model=False)
-        for model in added:
-            if Tally.of(model.graphs):
-                self._add_model(all_before, model.methods)
-                self._judge_new(all_before, model.methods, is_model=True)
-
-    @staticmethod
-    def _match(earlier: list[Named], now: list[Named]) -> tuple[list[tuple[Named, Named]], list[Named]]:
-        """Pair each with the one of its name, or else with the one that went and is most like it. The rest are new."""
-        went = {one.name: one for one in earlier}
-        twins = [(went.pop(one.name), one) for one in now if one.name in went]
-        came = [one for one in now if one.name not in names_of(earlier)]
-        are_all_renamed = len(came) == len(went)
-        flops = {one: Tally.of(one.graphs).flops for one in [*went.values(), *came]}
-        pairs = product(went.values(), came)
-        for old, new in sorted(pairs, key=lambda pair: abs(flops[pair[0]] - flops[pair[1]])):
-            is_renamed = are_all_renamed or math.isclose(flops[old], flops[new], rel_tol=0.1)
-            if is_renamed and old.name in went and new in came:
-                twins.append((went.pop(old.name), new))
-                came.remove(new)
-        return twins, came
-
-    def _add_model(self, old: list[MethodResult], new: list[MethodResult]) -> None:
-        diff = ModelDiff(SnapshotTaker(self.earlier, old).take(), SnapshotTaker(self.findings, new).take())
-        if diff.has_ops:
-            self.models.append(diff)
-            where = diff.after.name if len(self.findings.models) > 1 else ""
-            self.doubts += [join_given(": ", where, text) for text in diff.doubts()]
-
-    def _judge_new(self, old: list[MethodResult], new: list[MethodResult], is_model: bool) -> None:
-        """A few light ops in another model are no precedent for a cause that holds a new model's work."""
-        taker = SnapshotTaker(self.findings, new, lambda finding: finding.importance > MINOR)
-        heavy = {cause.name for cause in taker.causes if is_model and cause.work >= LEAST_SHARE}
-
-        def is_precedent(finding: Finding) -> bool:
-            return finding.name not in heavy or (isinstance(finding, Cause) and finding.work >= LEAST_SHARE)
-
-        self._tell(new, ModelDiff(SnapshotTaker(self.earlier, old, is_precedent).take(), taker.take()).new_faults())
-
-    def _judge(self, old: list[MethodResult], new: list[MethodResult]) -> None:
-        graphs = flatten(method.graphs for method in new)
-        blind = BlindSpots(self.earlier, flatten(method.graphs for method in old), graphs)
-        taker = SnapshotTaker(self.findings, new, lambda one: one.importance > MINOR and not blind.hide(one))
-        ignored = set(names_of(self.findings.causes_of(graphs))) - set(names_of(taker.causes))
-        after = taker.take()
-        cutting = {cause.name for cause in taker.causes if cause.cuts_main_path}
-
-        def counted_before(finding: Finding) -> bool:
-            """What is left out now is left out there too. A minor cause that has moved onto the main path is new."""
-            graph = finding.graphs[0]
-            was_minor = finding.importance is MINOR and graph.internal.is_traced and graph.result_kind in after.bases
-            return finding.name not in ignored and not (was_minor and finding.name in cutting)
-
-        before = SnapshotTaker(self.earlier, old, counted_before).take()
-        if blind.flops and not before.is_plan:
-            before.share = None
-        self._tell(new, ModelDiff(before, after).regressions())
-
-    def _tell(self, methods: list[MethodResult], texts: Iterable[str]) -> None:
-        is_everything = methods == self.findings.report.methods
-        where = "" if is_everything else first_few(method.label for method in methods)
-        self.regressions += [join_given(": ", where, text) for text in texts]
-
-
 @dataclass
-class Gates:
-    """Judges --min_ane, --min_ane_compute and --no_regression. Suspects and precision risks count in none."""
+class ShareGate:
+    """Judges --min_ane or --min_ane_compute, for each function of a model on its own."""
 
-    findings: Findings
+    FAILS_IT = (COMPILE_FAILED, CORE_ML_FAILED, FALLBACK)  # After one of these, a plan can't be relied on.
 
-    def results(self, changes: ReportDiff | None, earlier: Findings | None) -> Iterator[GateResult]:
-        options = self.findings.options
-        for verdict in self.findings.models.values():
-            if options.min_ane is not None:
-                yield self._share_gate("--min_ane", options.min_ane, verdict, self._share_of_ops)
-            if options.min_ane_compute is not None:
-                yield self._share_gate("--min_ane_compute", options.min_ane_compute, verdict, self._share_of_compute)
-        if options.no_regression and self.findings.models:
-            yield self._no_regression(changes, earlier)
+    flag: str
+    minimum: float
+    measure: Callable[[AneShare], float | None]
+    allows_static: bool
 
-    def _share_gate(
-        self,
-        flag: str,
-        minimum: float,
-        verdict: ModelVerdict,
-        measure: Callable[[ModelResult, str], tuple[float, str] | None],
-    ) -> GateResult:
-        model = verdict.model
-        flag = f"{flag} {minimum:g}"
-        obstacle = self._obstacle(verdict)
-        whose, runs = ("our static check", "can run") if model.unplanned else ("Core ML's plan", "will run")
-        measured = None if obstacle else measure(model, runs)
-        if measured is None:
+    def judge(self, model: ModelResult, findings: Findings) -> GateResult:
+        flag = f"{self.flag} {self.minimum:g}"
+        functions = findings.by_model[model]
+        judged = [one for one in functions if one.has_heavy_ops] or functions
+        results = list(filter(None, map(self._of_function, judged)))
+        if (obstacle := self._obstacle(model, functions)) or not results:
             return GateResult(flag, "can't judge", f"{model.name}: {obstacle or 'It has no work to count.'}", True)
-        share, text = measured
-        text = f"In {model.name}, by {whose}, {text}"
-        unchecked = Unchecked.names(verdict.unchecked + self.findings.skipped)
-        if 100 * share < minimum - 1e-9:
-            return GateResult(flag, "not met", spaced(text, unchecked))
-        if any(graph.compile_failure for graph in model.graphs):
-            detail = f"Core ML reported a failure of the ANE on {model.name}, so its plan can't be relied on."
-            return GateResult(flag, "not met", spaced(detail, unchecked))
-        if doubts := [gap.text for gap in verdict.unchecked if gap.effect is GateEffect.DOUBT]:
-            remedy = f"Make that part of {model.name} checkable, or gate with --no_regression instead."
-            return GateResult(flag, "can't judge", spaced(*doubts, remedy))
-        return GateResult(flag, "met", spaced(text, *self._reservations(model), unchecked))
+        texts = group_by(results, lambda result: result[0])
+        outcome = min(texts, key=get_args(Outcome).index)
+        sentences = [first_few((text for _, text in texts[outcome]), separator=" ")]
+        judged_methods = {one.method for one in judged}
+        if passed_over := [method.name for method in model.methods if method not in judged_methods]:
+            sentences.append(f"We passed over {first_few(passed_over, 8)}, with no heavy op.")
+        sentences += [Unchecked.names(findings.unchecked_in(model) + findings.skipped), *findings.incomplete_files()]
+        return GateResult(flag, outcome, spaced(*sentences))
 
-    def _obstacle(self, verdict: ModelVerdict) -> str | None:
-        model = verdict.model
-        if gap := first_of(gap for gap in verdict.unchecked if gap.effect is GateEffect.NO_RESULT):
+    def _obstacle(self, model: ModelResult, functions: list[Diagnosis]) -> str | None:
+        if gap := first_of(gap for one in functions for gap in one.unchecked if gap.leaves_no_result):
             return gap.text
-        if not self.findings.options.static and any(graph.kind in KINDS_WITH_OPS for graph in model.unplanned):
+        if not self.allows_static and any(graph.kind in KINDS_WITH_OPS for graph in model.unplanned):
             return "There is no plan from Core ML for all of it. To gate on the static check, add --static."
-        if verdict.placed and model.machine.lacks_ane:
+        if model.machine.lacks_ane and any(graph.is_placed for graph in model.graphs):
             return "This Mac has no ANE. Use Apple silicon, or add --static."
         return None
 
-    @staticmethod
-    def _share_of_ops(model: ModelResult, runs: str) -> tuple[float, str] | None:
-        every = Tally.of(model.graphs)
-        if not every:
-            return None
-        on_ane = sum(len(AneShare.ops(graph)) for graph in model.graphs)
-        total = len(every) + len(model.outside)
-        text = f"{on_ane:,} of {plural(total, 'op')} ({percent(on_ane / total)}) {runs} on the ANE."
-        if every.normal or model.outside:
-            text += " This gate also counts normal CPU ops, and steps outside Core ML."
-        compute = AneShare.of(model.graphs)
-        if compute is not None and compute < 0.5 <= on_ane / total:
-            text += f" They are only {percent(compute)} of the work, which --min_ane_compute would judge."
-        return on_ane / total, text
-
-    @staticmethod
-    def _share_of_compute(model: ModelResult, runs: str) -> tuple[float, str] | None:
-        share = AneShare.of(model.graphs)
+    def _of_function(self, diagnosis: Diagnosis) -> tuple[Outcome, str] | None:
+        method = diagnosis.method
+        share = self.measure(AneShare(method))
         if share is None:
-            return None
-        amount = percent(share) if share else "none"
-        every = Tally.of(model.graphs)
-        work = "FLOPs"
-        if not model.unplanned:
-            work = "estimated cost" if every.cost else "FLOPs (the plan has no costs)"
-        if every.normal or model.outside:
-            scope = "leaving out normal CPU ops and steps outside Core ML"
-            return share, f"{scope}, {amount} of the remaining {work} {runs} on the ANE."
-        return share, f"{amount} of the {work} {runs} on the ANE."
+            return ("not met", f"{method.label} runs outside Core ML.") if method.outside else None
+        text = self._text(method, share)
+        if self._falls_short(share):
+            return "not met", text
+        if failure := first_of(one for one in diagnosis.attention if one.advice in self.FAILS_IT):
+            return "not met", f"{failure.title}. So the share of {method.label} can't be relied on."
+        if self._falls_short(self.measure(AneShare(method, diagnosis.at_stake)) or 0):
+            gaps = (gap.text for gap in diagnosis.unchecked if gap.at_stake)
+            return "can't judge", spaced(f"In {method.label}, what is unknown could change the outcome.", *gaps)
+        if any(feature.is_unbounded for graph in method.graphs for feature in graph.inputs):
+            text += " That is at its default shape, since a range has no upper bound."
+        return "met", text
 
-    def _reservations(self, model: ModelResult) -> Iterator[str]:
-        """What a gate that is met should not hide."""
-        if any(graph.has_range for graph in model.unplanned):
-            yield "Its range shape may still keep it all off the ANE."
-        if any(graph.largest_refusals for graph in model.graphs):
-            yield "At its largest shape, more ops can't run on the ANE."
-        if any(graph.prediction_failed for graph in model.graphs):
-            yield f"But Core ML failed at a load or a prediction of {model.name}."
-        if self.findings.fallbacks.keys() & model.methods:
-            yield f"But a measurement suggests that {model.name} fell back from the ANE."
-        if any(graph.defect for graph in model.graphs):
-            yield f"But {model.name} is incomplete, so Core ML may not load it."
+    def _falls_short(self, share: float) -> bool:
+        return 100 * share < self.minimum - 1e-9
 
-    def _no_regression(self, changes: ReportDiff | None, earlier: Findings | None) -> GateResult:
-        flag = "--no_regression"
-        if changes is None or earlier is None:
-            return GateResult(flag, "can't judge", "The baseline could not be read.", True)
-        for graph in self.findings.report.graphs + earlier.report.graphs:
-            if (fault := graph.internal.inference_fault) and not graph.is_placed:
-                return GateResult(
-                    flag, "can't judge", f"The process that infers the sizes of {graph.label} {fault}.", True
-                )
-        check = RegressionCheck(earlier, self.findings)
-        unchecked = Unchecked.names(self.findings.unchecked)
-        baseline = f"The baseline was {changes.baseline.name}."  # A saved report may be opened with another.
-        context = [*changes.caveats(), unchecked]
-        if not check.models or not all(diff.compares_causes or diff.shares for diff in check.models):
-            detail = (
-                "One of the two results shows neither causes nor a share, so we can't compare them. Each needs a plan"
-                " that allows the ANE, or a static check of an ML program."
-            )
-            return GateResult(flag, "can't judge", spaced(detail, unchecked), True)
-        if check.regressions:
-            return GateResult(flag, "not met", spaced(*check.regressions, baseline, *context))
-        if check.doubts:
-            return GateResult(flag, "can't judge", spaced(*check.doubts, baseline, *context))
-        found = f"nothing worse than in {changes.baseline.name}."
-        if news := unique(flatten(change.new + change.new_warnings for change in check.models)):
-            found = (
-                f"{quoted_listing(news)}, which {changes.baseline.name} does not show. But this gate counts no minor"
-                " cause, no warning, and nothing that the baseline's version could not see."
-            )
-        detail = f"By {changes.whole.after.kind_text}, we found {found}"
-        reservations = flatten(self._reservations(model) for model in self.findings.models)
-        return GateResult(flag, "met", spaced(detail, *unique(reservations), *context))
+    def _text(self, method: MethodResult, share: float) -> str:
+        ops = method.ops
+        is_planned = all(graph.is_planned for graph in method.graphs)
+        whose, runs = ("Core ML's plan", "will run") if is_planned else ("our static check", "can run")
+        amount = f"{percent(share)} of the {'estimated cost' if ops.cost else 'FLOPs'}"
+        warning = ""
+        if self.measure is AneShare.of_ops:
+            counts = AneShare(method)
+            amount = f"{len(counts.on_ane):,} of {plural(len(ops) + len(method.outside), 'op')} ({percent(share)})"
+            if (work := counts.of_work()) is not None and work < 0.5 <= share:
+                warning = f"They are only {percent(work)} of the work, which --min_ane_compute would judge."
+        return spaced(f"In {method.label}, by {whose}, {amount} {runs} on the ANE.", warning)
 
 
-class Conclusions(Findings):
-    """Everything that a report shows beyond its facts: the findings, the changes since a baseline, and the gates."""
+def judge_regression(comparison: Comparison | None, findings: Findings) -> GateResult:
+    result = partial(GateResult, "--no_regression")
+    if comparison is None:
+        return result("can't judge", "The baseline could not be read.", True)
+    obstacles = comparison.each(lambda diff: filter(None, [diff.obstacle]))
+    if obstacles or not comparison.diffs:
+        return result("can't judge", spaced("The two results can't be compared.", *obstacles[:3]), True)
+    context = [*comparison.caveats(), Unchecked.names(findings.unchecked), *findings.incomplete_files()]
+    if worse := comparison.each(lambda diff: diff.worse):
+        return result("not met", spaced(*worse, *context))
+    if doubts := comparison.each(lambda diff: diff.doubts):
+        return result("can't judge", spaced(*doubts, "If you accept that, save a new baseline.", *context))
+    return result("met", spaced("No function is worse than in the baseline.", *context))
 
-    def __init__(self, report: Report, options: Options, earlier: Findings | None) -> None:
-        super().__init__(report, options)
-        self.changes = ReportDiff(self, report.baseline) if report.baseline else None
-        self.gates = list(Gates(self).results(self.changes, earlier)) if options.has_gates else report.saved_gates
+
+def judge_gates(findings: Findings, comparison: Comparison | None, options: Options) -> Iterator[GateResult]:
+    minimums = {"--min_ane": options.min_ane, "--min_ane_compute": options.min_ane_compute}
+    for model in findings.report.models:
+        for (flag, minimum), measure in zip(minimums.items(), (AneShare.of_ops, AneShare.of_work), strict=True):
+            if minimum is not None:
+                yield ShareGate(flag, minimum, measure, options.static).judge(model, findings)
+    if options.no_regression and findings.report.models:
+        yield judge_regression(comparison, findings)
 
 
 # ---- 12. Rendering ---------------------------------------------------------------------------------------------------
 
 # What the default report shows, so that it fits on a screen.
-TOP_ROWS = 8
-TOP_METHODS = 4
-TOP_STRETCHES = 5  # Runs of ops on one device.
-TOP_WORDS = 240  # Of the answer and the findings together, so that a static paste stays under 300.
+TOP_OP_TYPES = 8  # Those with an op off the ANE are all shown, however many.
+TOP_DEVICE_BLOCKS = 3  # Markdown folds the device lines of more graphs away. The table of op types adds them up.
 
 # -- What a page is made of
 
@@ -9334,17 +8896,16 @@ class Table:
     """Rows of cells, each cell under the title of its column. A cell may be None, or left out."""
 
     rows: Sequence[Mapping[str, str | None]]
-    top: int | None = None  # Text shows only so many rows.
 
     def __bool__(self) -> bool:
         return bool(self.rows)
 
-    def columns(self, limit: int | None) -> Iterator[tuple[bool, list[str]]]:
-        """Each column that is not empty: whether it has numbers, and its title and first cells."""
+    def columns(self) -> Iterator[tuple[bool, list[str]]]:
+        """Each column that is not empty: whether it has numbers, and its title and cells."""
         for title in unique(flatten(self.rows)):
             cells = [row.get(title) or "" for row in self.rows]
             if any(cells):
-                yield any(re.fullmatch(r"[<>]?[\d,.]+[%x]?", cell) for cell in cells), [title, *cells[:limit]]
+                yield any(re.fullmatch(r"[<>]?[\d,.]+[%x]?", cell) for cell in cells), [title, *cells]
 
 
 Entries = dict[int, tuple[str, dict[str, str]]]  # Findings by number: a title, and lines such as "Why" by their labels.
@@ -9375,7 +8936,7 @@ class OpsView:
         for graph in graphs:
             if rows := [row and f"  {row}" for row in cls._device_lines(graph, show_non_ane)]:
                 lines += ["", f"=== {graph.label} ===", *rows]
-        return Section("Devices", [Verbatim(lines[1:])], folded=len(graphs) > 1, flush=True)
+        return Section("Devices", [Verbatim(lines[1:])], folded=len(graphs) > TOP_DEVICE_BLOCKS, flush=True)
 
     @staticmethod
     def _device_lines(graph: Graph, show_non_ane: bool) -> Iterator[str]:
@@ -9415,179 +8976,214 @@ class OpsView:
         return Section(f"Every op of {graph.label}", [Table(rows)], folded=True)
 
 
-class ModelView:
-    """Where the ops of one model run. To add a line below the verdict, yield it from `details`."""
+class StaticView:
+    """What a static check has in place of the device lines: how much can run on the ANE of each chip."""
 
-    def __init__(self, verdict: ModelVerdict, findings: Findings) -> None:
-        self.verdict = verdict
-        self.model = verdict.model
-        self.forecasts = findings.forecasts
-        self.show_ops = findings.options.show_ops
-        self.shows_route = self.show_ops or verdict.needs_route
+    def __init__(self, diagnoses: list[Diagnosis]) -> None:
+        self.diagnoses = diagnoses
+
+    def blocks(self) -> Iterator[Block]:
+        rows = []
+        forecasts: Lines = []
+        for one in self.diagnoses:
+            graphs = [graph for graph in one.method.graphs if graph.ops.judged and not graph.is_planned]
+            name = one.method.name if len(self.diagnoses) > 1 else None
+            if graphs:
+                rows += [{"Function": name, **row} for row in self._rows(graphs, one.at_stake)]
+                forecasts += self._forecast(graphs, name)
+        yield Table(rows)
+        yield forecasts
+
+    @staticmethod
+    def _rows(graphs: list[Graph], at_stake: list[Op]) -> Iterator[dict[str, str]]:
+        """One row for the M4, and one more for each older chip that differs from the next."""
+        every = Tally.of(graphs)
+        able = {M4.name: Tally(flatten(map(AneShare.able, graphs)))}
+        for chip, older in zip(CHIPS, ("M3", "M2", "M1"), strict=True):
+            able[older] = able[chip.name].without(op for op in every if op.needs_chip == chip.name)
+            if any(graph.weight_bytes > MAX_BYTES_BEFORE_M4 for graph in graphs):
+                able[older] = Tally()
+        for chips in group_by(able, lambda chip: len(able[chip])).values():
+            ops = able[chips[0]]
+            bound = "at most " if ops != ops.without(at_stake) else ""
+            yield {
+                "Can run on the ANE": ", ".join(reversed(chips)),
+                "Ops": f"{bound}{len(ops):,} of {len(every):,}",
+                "FLOPs": bound + percent(ops.flops_share(every) or 0),
+            }
+
+    @staticmethod
+    def _forecast(graphs: list[Graph], function: str | None) -> Iterator[str]:
+        forecasts = list(filter(None, map(Forecast.of, graphs)))
+        if len(forecasts) < len(graphs):
+            return
+        on_ane = Tally.of(graphs).forecast_on("ANE")
+        text = f"{join_given(' of ', 'Our forecast', function)} for an M4: {plural(len(on_ane), 'op')} on the ANE"
+        if switches := sum(graph.ops.switches for graph in graphs):
+            text += f", with {plural(switches, 'switch')} between devices"
+        if not on_ane and all(forecast.is_too_small for forecast in forecasts):
+            text += ", since there is probably too little work"
+        yield f"{text}."
+
+
+class ModelView:
+    """Where the ops of one model run. To add a line below the findings, yield it from `details`."""
+
+    def __init__(self, model: ModelResult, findings: Findings, show_ops: bool) -> None:
+        self.model = model
+        self.findings = findings
+        self.diagnoses = findings.by_model[model]
+        self.placed = [graph for graph in model.graphs if graph.is_placed]
+        self.attention = list_findings(self.diagnoses, NEEDS_ATTENTION)
+        self.show_ops = show_ops
+
+    def tables(self) -> list[Block]:
+        return [*StaticView(self.diagnoses).blocks(), self._type_table()]
 
     def details(self) -> Iterator[str]:
         model = self.model
-        yield from (gap.text for gap in self.verdict.unchecked)
+        yield from (gap.text for gap in self.findings.unchecked_in(model))
         for reason, graphs in group_by(model.graphs, lambda graph: graph.no_plan).items():
             where = first_labels(graph.short_label for graph in graphs)
             if reason:
                 yield f"No plan for {where}: {reason}" if len(model.graphs) > 1 else f"No plan: {reason}"
-        if self.shows_route:
-            yield from self._per_method(self._route)
-        if self.show_ops or not model.graphs:
-            yield from self._per_method(self._steps)
+        for method in model.methods if self.show_ops or not model.graphs else ():
+            if method.outside or len(method.steps) > 1:  # A method that is a single partition reads like a package.
+                steps = ((step.graph and step.graph.part) or step.name for step in method.steps)
+                yield f"The steps of {method.name} are: {first_few(steps, 100, ' > ')}"
         if names := unique(flatten(graph.extracted for graph in model.graphs)):
             yield f"--extract kept {first_few(names, 4)}."
 
-    def _per_method(self, tell: Callable[[MethodResult], str]) -> Iterator[str]:
-        """Say once what several methods share, and name them unless it is all of them."""
-        methods = [method for method in self.model.methods if method.graphs or method.steps]
-        groups = {text: alike for text, alike in group_by(methods, tell).items() if text}
-        for text, alike in list(groups.items())[: None if self.show_ops else TOP_METHODS]:
-            yield text if len(methods) == 1 else f"In {first_few(names_of(alike))}: {text}"
+    def _type_table(self) -> Table:
+        """The op types by their share of the work. Of those that are wholly on the ANE, the light ones are left out."""
+        every = Tally.of(self.placed).placed or Tally.of(self.model.graphs)
+        measure = WorkMeasure(self.placed, every)
+        able = set(flatten(map(AneShare.able, self.model.graphs)))
+        links = self._links()
+        by_type = sorted(
+            every.split(lambda op: op.type).items(), key=lambda one: (-measure.share(one[1]), -len(one[1]))
+        )
+        rows = []
+        others = Tally()
+        for number, (name, ops) in enumerate(by_type):
+            off_ane = ops.where(lambda op: op not in able and (op.device or op.ane_supported is not None))
+            if off_ane or self.show_ops or number < TOP_OP_TYPES:
+                numbers = sorted({links[op] for op in off_ane.without_normal if op in links})
+                link = join_given(", ", *map(str, numbers), "normal" if off_ane.normal else None)
+                rows.append(self._row(name, ops, off_ane, measure) | {"Finding": link})
+            else:
+                others += ops
+        if others:
+            rows.append(self._row(f"({plural(len(by_type) - len(rows), 'other')})", others, Tally(), measure))
+        return Table(rows)
 
-    def _route(self, method: MethodResult) -> str:
-        graphs = [graph for graph in method.graphs if graph.ops]
-        if all(graph.is_placed for graph in graphs):
-            return self._switches(graphs)
-        if all(graph in self.forecasts for graph in graphs):
-            every = Tally.of(graphs)
-            on_ane = f"{len(every.forecast_on('ANE')):,} of {plural(len(every), 'op')}"
-            return spaced(f"Our forecast for an M4 Mac puts {on_ane} on the ANE.", self._switches(graphs))
-        why_not = "We make no forecast where a shape is flexible, a loop runs, or the settings rule out the ANE."
-        return why_not if self.show_ops else ""
+    def _links(self) -> dict[Op, int]:
+        """The number of the cause that keeps each op off the ANE. One about the whole model comes second."""
+        links: dict[Op, int] = {}
+        numbered = list(enumerate(self.findings.listed, 1))
+        for number, finding in sorted(reversed(numbered), key=lambda one: one[1].kind != "excluded"):
+            for part in finding.parts if finding.kind else ():
+                links |= dict.fromkeys(part.held_ops, number)
+        return links
 
-    def _switches(self, graphs: list[Graph]) -> str:
-        count = sum(graph.ops.switches for graph in graphs)
-        if not count:
-            return ""
-        text = f"That makes {plural(count, 'switch')} between devices"
-        stretches = Tally.of(graphs).stretches
-        if not self.show_ops and (len(graphs) > 1 or len(stretches) > TOP_STRETCHES):
-            return f"{text}."
-        return f"{text}. In order: {', '.join(f'{length:,} on the {device}' for device, length in stretches)}."
-
-    @staticmethod
-    def _steps(method: MethodResult) -> str:
-        """A method that is a single partition reads like a package."""
-        names = [(step.graph and step.graph.part) or step.name for step in method.steps]
-        return f"Its steps are: {first_few(names, 100, ' > ')}" if len(names) > 1 or method.outside else ""
-
-    def type_table(self) -> Table:
-        """The op types by device: the heavy ones first, then those that are off the ANE."""
-        verdict = self.verdict
-        every = Tally.of(verdict.placed).placed or Tally.of(verdict.unplaced)
-        has_costs = verdict.has_costs(every)
-        ranked = []
-        for name, ops in every.split(lambda op: op.type).items():
-            share = ops.work_share(every) if has_costs else ops.flops_share(every)
-            is_heavy = (share or 0) >= verdict.NOTABLE_SHARE
-            is_off = bool(ops.without_normal.off_ane)
-            row = {"Op type": name} | {title: f"{len(part):,}" for title, part in self._counts(ops, every).items()}
-            row["Estimated cost" if has_costs else "FLOPs"] = "" if share is None else percent(share)
-            ranked.append(((is_heavy, is_heavy or is_off, share or 0, len(ops)), row))
-        ranked.sort(key=lambda item: item[0], reverse=True)
-        return Table([row for _, row in ranked], None if self.show_ops else TOP_ROWS)
-
-    def _counts(self, ops: Tally, every: Tally) -> dict[str, Tally]:
-        """The columns that count the ops of one type."""
-        if every.placed:
-            return {device: ops.on(device) for device in DEVICES if device != "unknown" or every.on(device)}
-        counts = {"Count": ops}
-        if self.shows_route and all(graph in self.forecasts for graph in self.model.graphs if graph.ops):
-            counts["Forecast on ANE"] = ops.forecast_on("ANE")
-        if every.without_normal.refused:
-            counts["Can't run on ANE"] = ops.without_normal.refused
-        return counts
+    def _row(self, name: str, ops: Tally, off_ane: Tally, measure: WorkMeasure) -> dict[str, str]:
+        counts = {"Count": ops, "Can't run on ANE": off_ane} if ops.judged else {"Count": ops}
+        if self.placed:
+            counts = {device: ops.on(device) for device in DEVICES if device != "unknown" or ops.on(device)}
+        row = {"Op type": name} | {title: f"{len(part):,}" for title, part in counts.items()}
+        if measure.name:
+            row[as_sentence(measure.name).rstrip(".")] = percent(measure.share(ops))
+        return row
 
     def summary_row(self) -> dict[str, str]:
-        verdict = self.verdict
-        every = Tally.of(verdict.graphs)
-        ops = every.without_normal
-        is_placed = ops.placed and not verdict.unplaced  # The count of a part would mislead.
+        graphs = self.model.graphs
+        every = Tally.of(graphs)
         sources = {"plan": "Core ML's plan", "recorded": "recorded plan", "static": "static check"}
+        is_placed = self.placed == graphs and every.placed  # The count of a part would mislead.
         return {
             "Model": self.model.name,
-            "Result from": " + ".join(sorted({sources[graph.source] for graph in verdict.graphs})),
+            "Result from": " + ".join(sorted({sources[graph.source] for graph in graphs})),
             "Ops": f"{len(every):,}",
-            "On ANE": f"{len(ops.on('ANE')):,}" if is_placed else "",
-            "Can't run on ANE": f"{len(ops.refused):,}" if ops.judged else "",
-            "Needs attention": first_few(names_of(verdict.attention), 2),
-            "Not checked": ", ".join(names_of(verdict.unchecked)),
+            "On ANE": f"{len(every.on('ANE')):,}" if is_placed else "",
+            "Can't run on ANE": f"{len(every.without_normal.refused):,}" if every.judged else "",
+            "Needs attention": first_few(names_of(self.attention), 2),
+            "Not checked": ", ".join(names_of(self.findings.unchecked_in(self.model))),
         }
 
 
 class FindingsView:
     """The causes, precision risks, suspects and notes, each in proportion to how much it matters."""
 
-    def __init__(self, findings: Findings, lines_above: list[str]) -> None:
+    def __init__(self, findings: Findings) -> None:
         self.findings = findings
         self.report = findings.report
+        self.numbers = {finding: number for number, finding in enumerate(findings.listed, 1)}
         self.fixes: dict[str, int] = {}  # For each fix, the number of the first finding that has it.
-        self.folded = {number: self._entry(finding, number) for number, finding in enumerate(findings.listed, 1)}
-        self.shown: Entries = {}
-        self._unfold(lines_above)
-
-    def _unfold(self, lines_above: list[str]) -> None:
-        """Show in full the first finding that needs attention, and the others as far as there is room."""
-        findings = self.findings
-        texts = [findings.placement_verdict, *lines_above, *(finding.brief for finding in findings.possible)]
-        # What Core ML itself said is worth a longer paste than our check alone is.
-        room = 2 * TOP_WORDS if any(graph.was_asked for graph in self.report.graphs) else TOP_WORDS
-        for number, _ in enumerate(findings.attention, 1):
-            title, details = self.folded[number]
-            texts += [title, *details.values()]
-            if self.shown and len(" ".join(texts).split()) > room:
-                return
-            self.shown[number] = self.folded.pop(number)
+        self.shown = self._entries(findings.attention)
+        self.folded = self._entries(findings.listed[len(findings.attention) :])
 
     def briefs(self) -> Iterator[str]:
-        """A sentence for each possible finding, and one for all the others that are folded away."""
-        for finding in self.findings.possible:
-            needs_place = finding.advice is TOO_SMALL or len(self.report.models) > 1
-            yield spaced(finding.brief, self._in(finding) if needs_place else "")
-        sentences = []
-        if further := self.findings.attention[len(self.shown) :]:
-            sentences.append(
-                f"For lack of room, we don't show the fix for {quoted_listing(one.name for one in further)}."
-            )
-        if minor := len(MINOR.pick(self.findings.listed)):
-            sentences.append(f"We also made {plural(minor, 'minor finding')}.")
-        options = self.findings.options
-        if self.folded and options.format == "text" and not options.show_ops:
-            sentences.append("Add --show_ops to see every finding in full.")
-        if sentences:
-            yield " ".join(sentences)
+        """A line for each possible finding, with the start of its fix, and one that names all the minor ones."""
+        for finding in POSSIBLE.pick(self.findings.listed):
+            brief = finding.advice.brief.replace("{}", finding.subject) if not finding.kind else ""
+            place = self._in(finding) if len(self.report.models) > 1 else ""
+            sentences = [brief or f"{self._headline(finding)}.", first_sentence(finding.fix), place]
+            yield spaced(f"Possible ({self.numbers[finding]}):", *sentences)
+        names = []
+        for finding in MINOR.pick(self.findings.listed):
+            op_types = first_few(unique(op.type for op in finding.ops)) if finding.kind else ""
+            names.append(f"({self.numbers[finding]}) {join_given(': ', finding.title, op_types)}.")
+        if names:
+            yield spaced("Minor:", *names)
 
     def _in(self, finding: Finding) -> str:
         """The graphs that have a finding, unless all do."""
         is_everywhere = finding.advice is OUTSIDE or len(finding.graphs) == len(self.report.graphs)
         return "" if is_everywhere else f"(In {self.report.where(finding.graphs)}.)"
 
-    def _entry(self, finding: Finding, number: int) -> tuple[str, dict[str, str]]:
-        first = self.fixes.setdefault(finding.fix, number)
-        fix = finding.fix if first == number or not finding.fix else f"The same as for {first}."
-        if isinstance(finding, Note):
-            where = spaced(finding.detail, self._in(finding))
-            return finding.advice.title, {"Where": where, "Why": finding.advice.why, "Fix": fix}
-        if finding.kind == "excluded":
-            return finding.headline, {"Where": self._in(finding), "Why": finding.advice.why, "Fix": fix}
-        if risks := finding.risks:
-            fix = f"First see the findings on what fp16 would bring: {quoted_listing(one.name for one in risks)}. {fix}"
-        if finding.advice is COMPILE_FAILED and any(note.advice in ALL_SUSPECTS for note in self.findings.notes):
-            fix = f"First try the other findings' fixes, and go on only if they fail. {fix}"
-        details = {"Where": self._where(finding), "Why": self._why(finding), "Gain": self._gain(finding), "Fix": fix}
-        return finding.headline, details
+    def _entries(self, findings: list[Finding]) -> Entries:
+        entries = {}
+        for finding in findings:
+            details = {"Where": spaced(finding.detail, self._in(finding)), "Why": finding.advice.why}
+            if isinstance(finding, Cause) and finding.costliest:
+                details = {"Where": self._where(finding), "Why": self._why(finding), "Gain": self._gain(finding)}
+            entries[self.numbers[finding]] = self._headline(finding), details | {"Fix": self._fix(finding)}
+        return entries
+
+    def _headline(self, finding: Finding) -> str:
+        """The title, with the size."""
+        facts = []
+        if isinstance(finding, Cause) and finding.costliest:
+            own_count = sum(len(part.own_ops) for part in finding.parts)
+            helpers = finding.op_count - own_count
+            facts.append(
+                join_given(" and ", plural(own_count, "op"), plural(helpers, "supporting op") if helpers else "")
+            )
+            if measure := WorkMeasure([finding.graph], finding.graph.ops).name:
+                function = finding.graph.method.name if len(self.findings.by_model[finding.graph.model]) > 1 else ""
+                facts.append(join_given(" of ", percent(finding.work), f"the {measure}", function))
+        if finding.cuts and (finding.kind == "refused" or finding.advice is OUTSIDE):
+            facts.append(f"interrupts the ANE {times_text(finding.cuts)}")
+        return f"{finding.title} ({'; '.join(facts)})" if facts else finding.title
+
+    def _fix(self, finding: Finding) -> str:
+        first = self.fixes.setdefault(finding.fix, self.numbers[finding])
+        if finding.fix and first != self.numbers[finding]:
+            return f"The same as for {first}."
+        if isinstance(finding, Cause) and finding.risks:
+            return f"{finding.fix} But first see what fp16 would bring: {quoted_listing(names_of(finding.risks))}."
+        if finding.advice is COMPILE_FAILED and any(one.advice in ALL_SUSPECTS for one in self.findings.attention):
+            return f"First try the other findings' fixes, and go on only if they fail. {finding.fix}"
+        return finding.fix
 
     def _where(self, cause: Cause) -> str:
-        own = cause.ops.where(lambda op: op.rule == cause.name or not cause.helper_count)
-        first, *others = [op for op in cause.costliest if op in own]
+        first, *others = cause.costliest
         text = cause.graph.place(first)
-        if 1 < len(own) == len(cause.graph.ops.without_normal):
+        if 1 < len(cause.own_ops) == len(cause.graph.ops.without_normal):
             text = f"every op, such as {text}" if first.rule == cause.name else "every op"
         elif others:
             numbers = [str(number) for number, op in enumerate(cause.graph.ops, 1) if op in others]
-            if more := len(own) - 1 - len(others):
+            if more := len(cause.own_ops) - len(cause.costliest):
                 numbers.append(f"{more:,} more")
             text += f"; also {agree(len(numbers), 'op', 'ops')} {listing(numbers)}"
         if graph := self.report.where([cause.graph]):
@@ -9597,6 +9193,8 @@ class FindingsView:
         return f"{text}."
 
     def _why(self, cause: Cause) -> str:
+        if cause.detail:
+            return cause.detail
         sentences = [as_sentence(f"Core ML says: {message}") for message in cause.messages[:2]]
         example = cause.costliest[0]
         detail = example.detail if example.rule == cause.name else None
@@ -9744,11 +9342,7 @@ class MeasurementsView:
                 line += ", but its outputs may be wrong"
             yield line
             yield from (observation.text for observation in comparison.observations)
-        if any(timing.output_error for one in self.findings.comparisons for timing in one.timings):
-            yield (
-                "The output error is the size (L2 norm) of the difference from the reference, relative to the"
-                f" reference, for the worst output. Over {MAX_OUTPUT_ERROR:.0%}, we don't recommend the setting."
-            )
+            yield from filter(None, [comparison.recommendation])
 
 
 class AboutView:
@@ -9774,10 +9368,12 @@ class AboutView:
         flags = {"virtual machine": machine.virtual, "Rosetta": machine.rosetta, "no ANE": machine.lacks_ane}
         hardware += [flag for flag, holds in flags.items() if holds]
         units = first_of(filter(None, (graph.compute_units for graph in model.graphs)))
+        recorded_from = first_few(unique(filter(None, (graph.recorded_from for graph in model.graphs))))
         return join_given(
             "; ",
             join_given(", ", *hardware) or "not recorded",
             units and f"planned for {units}",
+            recorded_from and f"recorded by Xcode from {recorded_from}",
             machine.coremltools and f"coremltools {machine.coremltools}",
         )
 
@@ -9825,71 +9421,73 @@ class AboutView:
 
 
 class Page:
-    """The order of the sections, in text and Markdown alike: the answer, the findings, the details, the next step."""
+    """The order of the sections, in text and Markdown alike: the verdict, the counts, the times, the findings."""
 
-    def __init__(self, findings: Conclusions) -> None:
+    def __init__(self, findings: Findings, options: Options) -> None:
         self.findings = findings
         self.report = findings.report
-        self.options = findings.options
-        self.is_text = self.options.format == "text"
-        self.is_long = self.options.show_ops or not self.is_text  # Text can't fold details away, so it leaves them out.
-        self.models = [ModelView(verdict, findings) for verdict in findings.models.values()]
-        self.caveats = [gap.text for gap in findings.skipped]
-        if len(self.models) == 1:
-            self.caveats += self.models[0].details()
-        elif gaps := flatten(view.verdict.unchecked for view in self.models):
-            self.caveats.append(Unchecked.names(gaps))
-        self.found = FindingsView(findings, self.caveats)
+        self.options = options
+        self.is_text = options.format == "text"
+        self.is_long = options.show_ops or not self.is_text  # Text can't fold details away, so it leaves them out.
+        self.models = [ModelView(model, findings, options.show_ops) for model in self.report.models]
 
     def sections(self) -> Iterator[Section]:
         report = self.report
-        graphs = report.graphs
-        devices = OpsView.devices(graphs, self.options.show_non_ane)
-        # In text, a plan of one graph opens as ExecuTorch's script does: with the graph's label, and its device lines.
-        devices_lead = self.is_text and len(graphs) == 1 and graphs[0].is_planned
-        if devices_lead:
-            yield devices
-        yield Section(report.title if self.is_text and not devices_lead else None, self._answer())
-        yield Section("Gates", [[gate.text for gate in self.findings.gates]])
-        if changes := self.findings.changes:
-            title = f"Changes since {changes.baseline.name}, in {changes.whole.after.kind_text}"
-            yield Section(title, [changes.lines()])
-        yield Section("Findings", [self.found.shown])
-        yield Section("Not done", [report.errors])
-        yield from self._tables()
-        if not devices_lead:
-            yield devices
+        yield from self._answer()
+        yield from self._counts()
         measurements = MeasurementsView(self.findings)
         yield from measurements.sections()
+        yield Section("Gates", [[gate.text for gate in report.gates]])
+        if report.changes and report.baseline:
+            yield Section(f"Changes since {report.baseline.get('name')}", [list(report.changes.lines)])
+        found = FindingsView(self.findings)
+        yield Section("Findings", [found.shown, [*found.briefs(), *self._caveats()]])
+        yield Section("Not done", [report.errors])
         if self.is_long:
             yield Section("The times of each partition", list(measurements.timings(measurements.summed)), folded=True)
-            yield Section("More findings", [self.found.folded], folded=True)
+            yield Section("Possible and minor findings in full", [found.folded], folded=True)
             yield AboutView.section(report)
         closing = [] if self.is_long else list(AboutView.model_lines(report))
         closing += AboutView.machine_lines(report)
-        if steps := " ".join(self.findings.next_steps()):
+        how_to_unfold = "--show_ops shows every finding in full." if found.folded and not self.is_long else ""
+        if steps := spaced(how_to_unfold, *self.findings.next_steps()):
             closing.append(f"Next: {steps}")
         yield Section(None, [closing], flush=True)
         if self.options.show_ops:  # These come last, since they are what is cut to fit a comment.
-            yield from map(OpsView.every_op, graphs)
+            yield from map(OpsView.every_op, report.graphs)
 
-    def _answer(self) -> list[Block]:
-        findings = self.findings
+    def _answer(self) -> Iterator[Section]:
+        report = self.report
+        verdict = self.findings.verdict(report.models)
         wording = {"not met": "The gate {} is not met.", "can't judge": "The gate {} can't judge."}
-        gates = unique(wording[gate.outcome].format(gate.flag) for gate in findings.gates if gate.outcome != "met")
-        paragraphs = filter(None, [spaced(*gates, *findings.measured()), findings.placement_verdict])
-        blocks: list[Block] = [[text if place else f"Verdict: {text}"] for place, text in enumerate(paragraphs)]
-        return [*blocks, [*self.caveats, *self.found.briefs(), *findings.incomplete_files()]]
+        gates = unique(wording[gate.outcome].format(gate.flag) for gate in report.gates if gate.outcome != "met")
+        answer = [[f"Verdict: {verdict}"] if verdict else [], gates]
+        devices = OpsView.devices(report.graphs, self.options.show_non_ane)
+        if self.is_text and len(report.graphs) == 1 and report.graphs[0].is_planned:
+            # It then opens as ExecuTorch's script does: with the graph's label, and its device lines.
+            yield from (devices, Section(None, answer))
+        else:
+            yield from (Section(report.title if self.is_text else None, answer), devices)
 
-    def _tables(self) -> Iterator[Section]:
+    def _counts(self) -> Iterator[Section]:
         if len(self.models) == 1:
-            table = self.models[0].type_table()
-            yield Section(None if self.is_text else "Op types", [table], folded=len(table.rows) > 2 * TOP_ROWS)
+            yield Section(None, self.models[0].tables())
             return
         yield Section("Summary", [Table([view.summary_row() for view in self.models])])
         for view in self.models:
-            tables = [view.type_table()] if self.options.show_ops else []
-            yield Section(view.model.name, [[view.verdict.text, *view.details()], *tables], folded=True)
+            tables = view.tables() if view.attention or self.options.show_ops else []
+            lines = [self.findings.verdict([view.model]), *view.details()]
+            yield Section(view.model.name, [lines, *tables], folded=True)
+
+    def _caveats(self) -> Iterator[str]:
+        """What the findings leave open. Of several models, each one's own section has the details."""
+        findings = self.findings
+        yield from (gap.text for gap in findings.skipped)
+        if len(self.models) == 1:
+            yield from self.models[0].details()
+        elif gaps := flatten(one.unchecked for one in findings.diagnoses):
+            yield Unchecked.names(gaps)
+        yield from findings.incomplete_files()
 
 
 # -- Writers
@@ -9950,15 +9548,13 @@ class TextWriter:
     @classmethod
     def _table(cls, table: Table) -> Iterator[str]:
         columns = []
-        for has_numbers, texts in table.columns(table.top):
+        for has_numbers, texts in table.columns():
             cells = list(map(visible, texts))
             width = min(max(map(len, cells)), cls.WIDEST_COLUMN)
             align = str.rjust if has_numbers else str.ljust
             columns.append([align(cell, width) for cell in cells])
         for row in zip(*columns, strict=True):
             yield "   ".join(row).rstrip()
-        if table.top and len(table.rows) > table.top:
-            yield f"... and {len(table.rows) - table.top} more. Add --show_ops to list them."
 
 
 class Markup:
@@ -10057,7 +9653,7 @@ class MarkdownWriter:
 
     @staticmethod
     def _table(table: Table) -> Iterator[str]:
-        has_numbers, columns = zip(*table.columns(None), strict=True)
+        has_numbers, columns = zip(*table.columns(), strict=True)
         for place, row in enumerate(zip(*columns, strict=True)):
             cells = (Markup.inline(visible(text, 600)).replace("|", "\\|") for text in row)
             yield f"| {' | '.join(cells)} |"
@@ -10069,70 +9665,93 @@ class JsonWriter:
     """The report in schema 1, plus its findings, which are for programs and are worked out anew on reading."""
 
     @classmethod
-    def write(cls, report: Report, conclusions: Conclusions | None) -> str:
-        saved = Schema1.write(report) | {"findings": conclusions and cls._findings(conclusions)}
+    def write(cls, report: Report, findings: Findings | None) -> str:
+        saved = Schema1.write(report) | {"findings": findings and cls._findings(findings)}
         text = io.StringIO()  # dumps would hold every piece of the text at once, at several times its size.
         json.dump(saved, text, default=vars, indent=1)
         text.write("\n")
         return text.getvalue()
 
     @classmethod
-    def _findings(cls, findings: Conclusions) -> dict[str, object]:
-        changes = findings.changes
-        unchecked = findings.unchecked
-        notes = [cls._note_text(note, findings.report) for note in findings.notes if note.advice not in WARNINGS]
+    def _findings(cls, findings: Findings) -> dict[str, object]:
+        report = findings.report
+        notes = [one for one in findings.listed if not one.kind and one.advice not in (*RISKS, *ALL_SUSPECTS)]
+        causes = [one for one in findings.all if isinstance(one, Cause)]
+        forecasts = {graph.label: Forecast.of(graph) for graph in report.graphs}
         return {
-            "verdict": spaced(*findings.measured(), findings.placement_verdict, Unchecked.names(unchecked)),
-            "needs_attention": findings.needs_attention,
-            "causes": list(map(cls._cause, findings.causes)),
-            "unchecked": [{"name": gap.name, "graph": gap.label, "detail": gap.detail} for gap in unchecked],
-            "precision_risks": cls._notes(findings, RISKS),
-            "suspects": cls._notes(findings, ALL_SUSPECTS),
-            "notes": notes + findings.incomplete_files(),
+            "verdict": findings.verdict(report.models),
+            "needs_attention": unique(names_of(findings.attention)),
+            "causes": list(map(cls._cause, sorted(causes, key=Finding.order))),
+            "unchecked": [{"name": gap.name, "graph": gap.label, "detail": gap.detail} for gap in findings.unchecked],
+            "precision_risks": cls._warnings(findings, RISKS),
+            "suspects": cls._warnings(findings, ALL_SUSPECTS),
+            "notes": [cls._note_text(note, report) for note in notes] + findings.incomplete_files(),
             "comparisons": list(map(cls._comparison, findings.comparisons)),
             "power": {measurement.label: observation.text for measurement, observation in findings.power.items()},
             "warnings": findings.warnings,
-            "close_calls": [graph.label for graph, forecast in findings.forecasts.items() if forecast.is_close_call],
-            "changes": changes
-            and {**changes.names(), "came": changes.came, "went": changes.went, "lines": changes.lines()},
-            "gates": [{"flag": gate.flag, "outcome": gate.outcome, "detail": gate.detail} for gate in findings.gates],
-            "recommendation": list(findings.recommendation()),
+            "close_calls": [label for label, forecast in forecasts.items() if forecast and forecast.is_close_call],
+            "changes": report.changes,
+            "gates": [{"flag": gate.flag, "outcome": gate.outcome, "detail": gate.detail} for gate in report.gates],
+            "recommendation": list(cls._recommendation(findings)),
         }
 
-    @staticmethod
-    def _note_text(note: Note, report: Report) -> str:
-        graphs = "" if note.advice is OUTSIDE else report.where(note.graphs)
-        title = f"{note.advice.title} (in {graphs}):" if graphs else f"{note.advice.title}:"
-        return spaced(title, note.detail, note.advice.why, note.fix and f"Fix: {note.fix}")
+    @classmethod
+    def _recommendation(cls, findings: Findings) -> Iterator[str]:
+        """What to do, in order: the measured setting, the first fixes, and what to run next."""
+        settings = unique(spaced(one.output_warning, one.recommendation) for one in findings.comparisons)
+        yield from filter(None, settings)
+        fixable = [one for one in findings.listed if one.importance > MINOR]
+        if any(settings):  # A measured setting replaces the advice on compute units.
+            fixable = [
+                one for one in fixable if one.advice not in (*APP_EXCLUSIONS.values(), *PLAN_EXCLUSIONS.values())
+            ]
+        for finding in fixable[:2]:
+            where = f" in {finding.graph.label}" if len(findings.report.models) > 1 else ""
+            yield f"For {finding.name}{where}: {cls._whole_fix(finding)}"
+        yield from findings.next_steps()
 
     @staticmethod
-    def _cause(cause: Cause) -> dict[str, object]:
-        total_cost = cause.graph.ops.cost  # On macOS 14.5, a plan's costs add up to less than 1.
+    def _whole_fix(finding: Finding) -> str:
+        risks = finding.risks if isinstance(finding, Cause) else []
+        return spaced(finding.fix, *(f"{risk.title}. {risk.detail} {risk.advice.why} {risk.fix}" for risk in risks))
+
+    @staticmethod
+    def _note_text(note: Finding, report: Report) -> str:
+        graphs = "" if note.advice is OUTSIDE else report.where(note.graphs)
+        title = f"{note.title} (in {graphs}):" if graphs else f"{note.title}:"
+        return spaced(title, note.detail, note.advice.why, f"Fix: {note.fix}")
+
+    @classmethod
+    def _cause(cls, cause: Cause) -> dict[str, object]:
+        every = cause.graph.ops
+        total_cost = every.cost  # On macOS 14.5, a plan's costs add up to less than 1.
         return {
             "kind": cause.kind,
             "name": cause.name,
-            "reasons": cause.messages or [cause.advice.why],
+            "reasons": cause.messages or [cause.detail or cause.advice.why],
             "source": cause.source,
-            "fix": cause.whole_fix,
+            "fix": cls._whole_fix(cause),
             "graph": cause.graph.label,
             "op_count": cause.op_count,
             "costliest": [replace(op, cost=op.cost and op.cost / total_cost) for op in cause.costliest],
             "origin": cause.origin,
             "depends_on": cause.depends_on,
             "graph_count": len(cause.graphs),
-            "cost_share": cause.cost_share,
-            "flops_share": cause.flops_share,
+            "cost_share": cause.ops.work_share(every) if total_cost else None,
+            "flops_share": cause.ops.flops_share(every),
             "route_ms": cause.route_ms,
-            "loss_ms": cause.loss_ms,
-            "weight": cause.weight,
-            "negligible": cause.is_negligible,
+            "loss_ms": cause.loss_ms and sum(part.loss_ms or 0 for part in cause.parts),
+            "weight": sum(
+                part.held_ops.work_share(part.graph.ops) * (part.graph.ops.flops or 1) for part in cause.parts
+            ),
+            "negligible": cause.kind == "refused" and cause.importance is MINOR,
             "forecast_moved": cause.forecast_moved,
         }
 
     @staticmethod
-    def _notes(findings: Findings, kinds: Sequence[Advice]) -> list[object]:
-        notes = (note for note in findings.notes if note.advice in kinds)
-        return [{"name": one.name, "graph": one.graphs[0].label, "detail": one.detail, "fix": one.fix} for one in notes]
+    def _warnings(findings: Findings, kinds: Sequence[Advice]) -> list[object]:
+        notes = (note for note in findings.all if note.advice in kinds and not note.ops)
+        return [{"name": one.name, "graph": one.graph.label, "detail": one.detail, "fix": one.fix} for one in notes]
 
     @staticmethod
     def _comparison(comparison: TimingComparison) -> dict[str, object]:
@@ -10148,12 +9767,12 @@ class JsonWriter:
         }
 
 
-def render(report: Report, conclusions: Conclusions | None, options: Options) -> str:
-    """Without conclusions, as after a bug in working them out, the report still has Core ML's plan."""
+def render(report: Report, findings: Findings | None, options: Options) -> str:
+    """Without findings, as after a bug in working them out, the report still has Core ML's plan."""
     if options.format == "json":
-        return JsonWriter.write(report, conclusions)
-    if conclusions:
-        sections = list(Page(conclusions).sections())
+        return JsonWriter.write(report, findings)
+    if findings:
+        sections = list(Page(findings, options).sections())
     else:
         sections = [OpsView.devices(report.graphs, options.show_non_ane), Section("Not done", [report.errors])]
     if options.format == "text":
@@ -10170,7 +9789,7 @@ class Arguments:
     @classmethod
     def parse(cls, argv: list[str]) -> Options:
         split = argv.index("--") if "--" in argv else len(argv)
-        flags = [re.sub(r"^--([a-z_-]+)", cls._spelling, word) for word in argv[:split]]
+        flags = [re.sub(r"(?<=^--)[a-z_-]+", lambda flag: flag[0].replace("-", "_"), word) for word in argv[:split]]
         parser = cls._parser()
         parsed = vars(parser.parse_intermixed_args(flags))
         given = {key: value for key, value in parsed.items() if value is not None and value is not False}
@@ -10183,15 +9802,6 @@ class Arguments:
         for complaint in cls._complaints(options):
             parser.error(complaint)
         return options
-
-    @staticmethod
-    def _spelling(flag: re.Match[str]) -> str:
-        """Take dashes for underscores, and keep the abbreviations that later flags have made ambiguous."""
-        name = flag[1].replace("-", "_")
-        for released, shortest in (("min_ane", "mi"), ("power", "p"), ("benchmark", "b")):
-            if name.startswith(shortest) and released.startswith(name):
-                return f"--{released}"
-        return f"--{name}"
 
     @staticmethod
     def _complaints(options: Options) -> Iterator[str]:
@@ -10410,22 +10020,35 @@ class Command:
         self.collector = Collector(options, self.cleanup)
         self.report = self.collector.report
         self.problems = self.collector.problems
-        self.earlier: Findings | None = None  # Those of --baseline.
+        self.earlier: Report | None = None  # That of --baseline.
         self.was_interrupted = False
 
     def run(self) -> int:
         Outputs(self.options).check()
         self._collect()
         self.report.command = self.report.command or Arguments.quote(self.options)
-        conclusions = None
+        findings = None
         with self.problems.attempt("work out the findings"):
-            conclusions = Conclusions(self.report, self.options, self.earlier)
+            findings = self._conclude()
         if self.report.models or self.report.trace:
-            self._deliver(conclusions)
-        gates = conclusions.gates if conclusions and self.options.has_gates else []  # Saved ones are only shown.
+            self._deliver(findings)
+        gates = self.report.gates if self.options.has_gates else []  # Saved ones are only shown.
         for text in [*self.problems.texts, *(gate.text for gate in gates), *self._hints()]:
             Outputs.tell(text)
         return self._status(gates)
+
+    def _conclude(self) -> Findings:
+        """Changes and gates that were saved with the report stay, unless new ones are asked for."""
+        options = self.options
+        report = self.report
+        if options.baseline or options.has_gates:
+            report.gates = []
+        findings = Findings(report)
+        comparison = Comparison(Findings(self.earlier), findings) if self.earlier else None
+        if options.baseline:
+            report.changes = comparison.changes() if comparison else None
+        report.gates += judge_gates(findings, comparison, options)
+        return findings
 
     def _status(self, gates: list[GateResult]) -> int:
         outcomes = {gate.outcome for gate in gates}
@@ -10462,12 +10085,9 @@ class Command:
             for text in earlier.problems.texts:
                 self.problems.add(f"In --baseline: {text}")
             if earlier.report.models:
-                findings = self.earlier = Findings(earlier.report, options)
+                self.earlier = earlier.report
                 name = self.options.names[path] = options.names[path]
-                self.report.baseline = replace(SnapshotTaker.whole(findings), name=name)
-                self.report.baseline_models = [
-                    SnapshotTaker(findings, model.methods).take() for model in findings.models
-                ]
+                self.report.baseline = {"name": name, "version": earlier.report.version}
 
     def _baseline_options(self, path: str) -> Options:
         """An earlier model is planned and timed as the new one is, and nothing else is done with it."""
@@ -10488,16 +10108,16 @@ class Command:
                     restore.callback(signal.signal, number, signal.signal(number, handler))
             yield
 
-    def _deliver(self, conclusions: Conclusions | None) -> None:
+    def _deliver(self, findings: Findings | None) -> None:
         if self.options.save:
             with self.problems.attempt(f"write {self.options.save}"):
-                Outputs.save(Path(self.options.save), self._render(conclusions, replace(self.options, format="json")))
+                Outputs.save(Path(self.options.save), self._render(findings, replace(self.options, format="json")))
         with self.problems.attempt("print the report"):
-            Outputs.show(self._render(conclusions, self.options))
+            Outputs.show(self._render(findings, self.options))
 
-    def _render(self, conclusions: Conclusions | None, options: Options) -> str:
+    def _render(self, findings: Findings | None, options: Options) -> str:
         with self.problems.attempt("write the findings"):
-            return render(self.report, conclusions, options)
+            return render(self.report, findings, options)
         return render(self.report, None, options)
 
     def _hints(self) -> Iterator[str]:

@@ -273,11 +273,11 @@ def test_a_saved_plan_is_not_passed_off_as_one_under_the_default_units(tmp_path)
     assert run(tmp_path / "saved.json", "--compute_units", "cpu_and_ne").status == 1
 
 
-def test_each_of_two_models_is_named_in_the_verdict(tmp_path):
-    model = shutil.copytree(builders.masked(), tmp_path / "Static")
+def test_of_two_models_the_verdict_names_the_one_that_is_worse_off(tmp_path):
+    model = shutil.copytree(builders.fp32(), tmp_path / "Static")
     verdict = run(model, EXAMPLE, "--json").findings["verdict"]
-    assert verdict.startswith("Static: ")
-    assert " mixer.pte: " in verdict
+    assert "most of Static can't run" in verdict
+    assert "2 of 2 models need attention" in verdict
 
 
 def test_a_saved_report_beside_a_model_compares_them(tmp_path):

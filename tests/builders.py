@@ -1,6 +1,7 @@
 """Small models made with coremltools, each once per test run. Copy one before changing it."""
 
 import atexit
+import contextlib
 import functools
 import json
 import shutil
@@ -28,6 +29,15 @@ def spec(*shape, dtype=types.fp16):
 def convert(body, *specs, **options):
     program = mb.program(input_specs=list(specs), opset_version=ct.target.iOS18)(body)
     return ct.convert(program, minimum_deployment_target=ct.target.iOS18, skip_model_load=True, **options)
+
+
+@contextlib.contextmanager
+def editing(package):
+    """Give a package's spec, and write it back afterwards."""
+    (path,) = package.glob("Data/*/*.mlmodel")
+    edited = ct.proto.Model_pb2.Model.FromString(path.read_bytes())
+    yield edited
+    path.write_bytes(edited.SerializeToString())
 
 
 def model(suffix=".mlpackage"):
@@ -128,6 +138,22 @@ def loop():
         return mb.while_loop(_cond=lambda count, value: mb.less(x=count, y=3), _body=step, loop_vars=(0, x))[1]
 
     return convert(body, spec(1, 4))
+
+
+@model()
+def open_ended_loop(body_op):
+    def body(x, steps):
+        def step(count, value):
+            count = mb.add(x=count, y=1)
+            if body_op == "linear":
+                return count, mb.linear(x=value, weight=weight(4, 4))
+            return count, mb.tanh(x=value)
+
+        x = mb.linear(x=x, weight=weight(4, 4096))
+        limit = mb.squeeze(x=steps)
+        return mb.while_loop(_cond=lambda count, value: mb.less(x=count, y=limit), _body=step, loop_vars=(0, x))[1]
+
+    return convert(body, spec(1, 4096), spec(1, dtype=types.int32))
 
 
 @model()

@@ -83,8 +83,9 @@ class Result:
 
 
 def case(name):
-    """A model or a folder of models from tests/cases, by its name without the suffix."""
-    (found,) = (model for model in CASES.glob(f"*/{name}*") if model.stem == name and model.suffix != ".mlperf")
+    """A model or a folder of models from tests/cases, by its name. Only namesakes need their suffix."""
+    models = (model for model in CASES.glob(f"*/{name}*") if model.suffix != ".mlperf")
+    (found,) = (model for model in models if name in (model.stem, model.name))
     return found
 
 

@@ -6,12 +6,34 @@ import struct
 from coremltools.proto import MIL_pb2, Model_pb2
 
 TENSOR = "tensor<fp16, [1, 16, 16]>"
+WIDE = "tensor<fp16, [1, 256, 64, 64]>"
 REFUSAL = 'Unsupported MIL operation "band_part".'
 
 
 def program(*statements, inputs=f"{TENSOR} x", attributes="", result="y"):
     body = "".join(f"            {statement};\n" for statement in statements)
     return f"program(1.3)\n{{\n    func main<ios18>({inputs}){attributes} {{\n{body}        }} -> ({result});\n}}\n"
+
+
+def functions(statements):
+    """A program with a function of one statement for each name."""
+    texts = (program(statement).replace("main", name) for name, statement in statements.items())
+    bodies = (text.removeprefix("program(1.3)\n{").removesuffix("}\n") for text in texts)
+    return "program(1.3)\n{" + "".join(bodies) + "}\n"
+
+
+def chain(path, *kinds):
+    """Write ops in a row, of which four kinds are convs.
+
+    A `conv` is heavy, a `head` has a ninth of its work, and a `tiny` one a 2,000th. The ANE refuses a `wide` one.
+    """
+    weights = {"conv": "256, 256, 3, 3", "head": "256, 256, 1, 1", "tiny": "256, 1, 1, 1", "wide": "256, 4, 1, 17"}
+    statements = []
+    for number, kind in enumerate(kinds):
+        call = f"conv(weight = tensor<fp16, [{weights[kind]}]>([1]), " if kind in weights else f"{kind}("
+        statements.append(f"{WIDE} t{number + 1} = {call}x = t{number})")
+    path.write_text(program(*statements, inputs=f"{WIDE} t0", result=f"t{len(kinds)}"))
+    return path
 
 
 def analysed(statement, selected, message=None, **times):

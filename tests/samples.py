@@ -9,7 +9,6 @@ from tests.harness import ANE_FAILURE, BENCHMARK, CASES, ROOT, Mac, case, run
 WORDING = ROOT / "tests" / "wording"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SAMPLE = re.compile(r"(<!-- sample: (.*?) -->\n```text\n)(.*?)(\n```)", re.DOTALL)
-OPENING = re.compile(r"(<!-- opening: (.*?) -->\n)(.*?)(\n<!-- end)", re.DOTALL)
 LATENCIES = {"ALL": [3], "CPU_AND_NE": [2], "CPU_AND_GPU": [6], "CPU_ONLY": [14]}
 
 # Each has the double's settings, or None for a static check, and the command's arguments.
@@ -40,12 +39,6 @@ def sample(arguments):
     return "\n".join(portable(run(*arguments.split(), cwd=ROOT).out))
 
 
-def opening(arguments):
-    """The start of the Markdown, up to the end of its first finding, as a quotation."""
-    start = re.match(r".*?    - Fix: [^\n]*", sample(arguments), re.DOTALL)[0]
-    return "\n".join(f"> {line}".rstrip() for line in start.splitlines())
-
-
 def main():
     for name in REPORTS:
         with tempfile.TemporaryDirectory() as folder:
@@ -53,7 +46,6 @@ def main():
     for page in PAGES:
         text = page.read_text(encoding="utf-8")
         text = SAMPLE.sub(lambda found: found[1] + sample(found[2]) + found[4], text)
-        text = OPENING.sub(lambda found: found[1] + opening(found[2]) + found[4], text)
         page.write_text(text, encoding="utf-8")
 
 

@@ -47,13 +47,13 @@ def test_weights_over_2_gib_keep_the_whole_model_off_the_ane(size, is_too_large,
     assert {op["forecast"] for op in result.ops} == {"CPU" if is_too_large else "ANE"}
     assert result.gates == ["not met" if is_too_large else "met"] * 2
     assert result.notes("Large model")
-    assert not result.notes("There is too little work")
 
 
 def test_large_weights_lead_the_other_causes_and_are_offered_int8_and_a_split(tmp_path):
     result = run(with_weights(tmp_path, 3 * GIB, "pools1"), "--json")
     assert result.names("causes") == ["weights too large", "wide pool kernel"]
-    assert result.findings["verdict"].startswith("The weights (3.22 GB) are too large")
+    assert "The weights are too large" in result.findings["verdict"]
+    assert result.findings["causes"][0]["reasons"] == ["They take 3.22 GB."]
     for words in ("int8", "bisect_model", "if the last op holds over half of the weights"):
         assert words in result.findings["causes"][0]["fix"]
 
@@ -114,31 +114,6 @@ def test_a_per_channel_scale_is_a_suspect_at_any_granularity(granularity, is_sca
     assert run(tmp_path / "m.mlpackage", "--json").names("suspects") == ["per-channel scale"] * is_scaled
 
 
-def test_a_weight_that_streams_slowly_is_only_possible_and_a_plan_does_not_clear_it(tmp_path):
-    for runner in (run, Mac(tmp_path).run):
-        result = runner(case("stablehlo110_mebibyte.bad"), "--json")
-        assert (len(result.notes("A weight may stream slowly")), result.attention) == (1, [])
-    assert "M3 or M4" in run(case("stablehlo110_mebibyte.bad"), "--markdown").visible
-    assert run(case("stablehlo110_mebibyte.fixed"), "--json").notes("A weight may stream slowly") == []
-
-
-@pytest.mark.parametrize(
-    ("weight", "pieces"),
-    [
-        ("fp16, [2048, 4096]", 2),
-        ("fp16, [2033, 4096]", 2),  # The outputs of a core are rounded up.
-        ("fp16, [2048, 4160]", 2),  # 16 KiB over.
-        ("fp16, [2048, 4161]", None),
-        ("fp16, [4096, 4096]", 3),  # Its halves would be multiples too.
-        ("fp16, [16, 16]", None),
-        ("fp32, [2048, 4096]", None),
-    ],
-)
-def test_which_weights_stream_slowly(weight, pieces, tmp_path):
-    result = run_mil(tmp_path, mil_text.program(f"{TENSOR} y = linear(weight = tensor<{weight}>([1]), x = x)"))
-    assert [f"needs {pieces} pieces" in note for note in result.notes("A weight may")] == [True] * bool(pieces)
-
-
 @pytest.mark.parametrize(
     ("guards", "is_risk"),
     [
@@ -186,10 +161,6 @@ def test_a_pattern_that_working_models_have_is_not_in_the_verdict(name):
     assert "usually" not in run(case(name), "--markdown").out
 
 
-def test_the_verdict_says_that_fp32_between_casts_may_be_deliberate():
-    assert "may be deliberate" in run(case("s3od_patch_embedding.fixed"), "--json").findings["verdict"]
-
-
 # Advice that is possible for the model
 
 
@@ -218,7 +189,7 @@ def test_the_reported_ops_between_layers_are_not_moved_into_the_app():
     (resample,) = run(case("ct1875_resample.bad"), "--json").notes("Older chips")
     cumsum = run(case("hift_fp32.bad"), "--json").named("causes", "cumsum op")["fix"]
     for advice in (resample, cumsum):
-        assert "Cut the model in two there, or run the model on the GPU" in advice
+        assert "Cut the model in two at this op" in advice
 
 
 @pytest.mark.parametrize(
@@ -307,14 +278,14 @@ def test_an_lstm_on_the_main_path_is_unrolled_and_told_what_the_sample_covers(tm
 
 
 def test_no_report_says_both_to_leave_a_model_on_the_cpu_and_to_rewrite_it():
-    too_small = []
+    rewritten = []
     for model in sorted(CASES.glob("[ar]*/*.mlpackage")):
         result = run(model, "--json")
         fixes = [cause["fix"] for cause in refusals(result)]
         if any(fix and "Leave it on the CPU" not in fix for fix in fixes):
             assert "Leave it on the CPU" not in result.out, model.name
-            too_small += [model.stem] * len(result.notes("There is too little work"))
-    assert "yolov5_2526_pools.bad" in too_small
+            rewritten.append(model.stem)
+    assert "yolov5_2526_pools.bad" in rewritten
 
 
 # Settings that the model has already
@@ -351,7 +322,7 @@ def test_a_pte_is_not_offered_bisect_model(tmp_path):
 def test_weights_that_halving_would_not_save_are_not_offered_two_halves(tmp_path):
     findings = run(with_weights(tmp_path, 14 * GIB), "--json").findings
     assert "Halves would still be too large" in findings["causes"][0]["fix"]
-    assert "Apart from that, no op" in findings["verdict"]
+    assert "The weights are too large" in findings["verdict"]
 
 
 def test_a_large_lstm_is_not_called_too_little_work(tmp_path):
@@ -359,4 +330,4 @@ def test_a_large_lstm_is_not_called_too_little_work(tmp_path):
     lstm = f"{steps} y = lstm(weight_hh = {weight}, weight_ih = {weight}, x = x)"
     result = run_mil(tmp_path, mil_text.program(lstm, inputs=f"{steps} x"))
     assert result.named("causes", "lstm op")["fix"].startswith("Unroll")
-    assert not result.notes("There is too little work")
+    assert "too little work" not in result.out

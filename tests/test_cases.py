@@ -120,7 +120,7 @@ def test_indices_from_topk_are_one_cheap_finding(variant, report):
     (cause,) = refusals(report(f"rfdetr1495_topk.{variant}"))
     assert cause["origin"] == "topk"
     assert cause["flops_share"] < 0.01
-    assert "leave these ops" in cause["fix"]
+    assert "Otherwise leave them" in cause["fix"]
 
 
 def test_a_scatter_needs_attention_and_the_ops_that_make_its_indices_do_not(report):
@@ -144,7 +144,7 @@ def test_each_wide_pool_gets_its_own_chain_and_a_neural_network_is_sent_to_an_ml
 def test_sin_needs_an_m3(variant, report):
     result = report(f"mobius61_periodic_activation.{variant}")
     assert {op["type"]: op["needs_chip"] for op in result.ops if op["needs_chip"]} == {"sin": "M3"}
-    assert any("On an M1 or M2, the ANE can't run 2 ops" in note for note in result.notes("Older chips"))
+    assert any("on an M1 or M2, the ANE can't run sin" in note for note in result.notes("Older chips"))
 
 
 # Suspects
@@ -186,11 +186,9 @@ def test_fixed_shapes_are_offered_first():
 
 
 @pytest.mark.parametrize("name", ["et11688_grouped_dilated.bad", "et11688_grouped_dilated.bad_pte"])
-def test_a_rare_suspect_waits_for_a_crash_or_a_request(name, tmp_path):
+def test_a_pattern_with_one_report_is_no_suspect_even_after_a_crash(name, tmp_path):
     crashed = Mac(tmp_path, faults=[{"do": "abort", "stage": "plan"}]).run(case(name), "--json")
-    assert list(suspects(crashed)) == ["grouped dilated conv"]
-    assert list(suspects(run(case(name), "--json", "--show_ops"))) == ["grouped dilated conv"]
-    assert suspects(run(case(name), "--json")) == {}
+    assert (suspects(crashed), crashed.attention) == ({}, ["Core ML failed"])
 
 
 def test_a_plan_on_the_ane_clears_the_suspects_until_a_prediction_fails(tmp_path):

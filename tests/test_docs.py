@@ -23,11 +23,6 @@ def test_a_sample_is_the_whole_output_but_the_machine_line(arguments):
     assert samples.sample(arguments) == SAMPLES[arguments]
 
 
-def test_the_readme_shows_the_real_opening_of_the_markdown():
-    found = samples.OPENING.search(PAGES["README.md"])
-    assert samples.opening(found[2]) == found[3]
-
-
 @pytest.mark.parametrize("name", samples.REPORTS)
 def test_the_wording_of_a_whole_report(name, tmp_path):
     assert samples.report(name, tmp_path) == (samples.WORDING / f"{name}.md").read_text(encoding="utf-8")

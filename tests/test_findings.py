@@ -95,14 +95,8 @@ def test_normal_ops_are_no_cause_but_the_headlines_share_is_the_tables(tmp_path)
     )
     result = run_mil(tmp_path, text)
     assert result.names("causes") == []
-    assert re.findall(r"\d+ of \d+ ops?|[\d.]+%", result.findings["verdict"]) == ["1 of 2 ops", "10.0%", "90.0%"]
-
-
-def test_the_padded_axis_is_only_in_the_json_and_in_the_long_report():
-    (note,) = run(builders.narrow(), "--json").notes("Memory")
-    assert "column fp16[1,512,128,1] takes 4.06 MB more" in note
-    assert "4.06 MB" in run(builders.narrow(), "--show_ops").prose
-    assert "4.06 MB" not in run(builders.narrow()).prose
+    assert re.findall(r"\d+ of \d+ ops?|[\d.]+%", result.findings["verdict"]) == ["1 of 2 ops", "10.0%"]
+    assert "which is normal" in result.findings["verdict"]
 
 
 @pytest.mark.parametrize(

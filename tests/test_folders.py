@@ -103,7 +103,7 @@ def test_a_model_and_its_zip_are_one_model_but_a_zip_of_another_is_not_skipped(t
     shutil.copy(EXAMPLE, tmp_path / "m.pte")
     with zipfile.ZipFile(tmp_path / "m.pte.zip", "w") as archive:
         archive.write(PTE / "conv.pte", "m.pte")
-    assert names(tmp_path) == ["m.pte", "m.pte (2)", "w.mlpackage"]
+    assert names(tmp_path) == ["m.pte", "m.pte (m.pte)", "w.mlpackage"]
 
 
 def test_a_zip_whose_weights_are_a_symlink_is_still_checked(tmp_path):

@@ -26,7 +26,7 @@ def convs(tmp_path, *kinds, tensor=BIG, channels=256):
 def test_it_is_labelled_as_ours_sets_no_device_and_prints_no_time(tmp_path):
     model = convs(tmp_path, "conv", "acos", "conv")
     out = run(model).out
-    assert "  Our forecast for an M4 Mac puts 2 of 3 ops on the ANE." in out
+    assert "  Our forecast for an M4: 2 ops on the ANE, with 2 switches between devices." in out
     assert not re.search(r"\bms\b", out)
     assert [(op["forecast"], op["device"]) for op in run(model, "--json").ops] == [
         ("ANE", None),
@@ -74,13 +74,13 @@ def test_one_op_that_holds_a_small_model_on_the_cpu(tmp_path):
 
 def test_a_model_that_is_too_small_is_told_so_and_passes_the_gates():
     result = run(builders.small_matmul(), "--static", "--min_ane", 100, "--min_ane_compute", 100, "--json")
-    assert result.notes("There is too little work")
-    assert result.status == 0
+    assert (result.status, result.attention, result.notes()) == (0, [], [])
+    assert "0 ops on the ANE, since there is probably too little work" in run(builders.small_matmul()).out
 
 
 @pytest.mark.parametrize("model", [builders.ranged, lambda: PTE / "enumerated_shapes.pte", builders.loop])
 def test_there_is_none_where_it_would_mean_nothing(model):
-    assert "We make no forecast" in run(model(), "--show_ops").prose
+    assert "forecast" not in run(model()).prose
     assert {op["forecast"] for op in run(model(), "--json").ops} == {None}
 
 
@@ -90,9 +90,8 @@ def test_a_plan_has_no_forecast(tmp_path):
     assert "forecast" not in mac.run(builders.masked()).out
 
 
-def test_only_the_partition_that_is_too_small_is_told_so():
-    (note,) = run(case("seg_parts"), "--json").notes("There is too little work")
-    assert re.findall(r"partition \d", note) == ["partition 2"]
+def test_one_small_partition_does_not_make_a_model_too_small():
+    assert "too little work" not in run(case("seg_parts")).out
 
 
 @pytest.mark.parametrize(("perm", "ratio"), [([0, 2, 1, 3], 68.8 / 87.4), ([0, 1, 3, 2], 68.8 / 2.44)])

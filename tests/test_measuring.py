@@ -59,7 +59,7 @@ def test_each_verdict_and_the_setting_to_use(medians, fastest, verdicts, setting
     )
     assert [verdict for verdict in every if verdict in out] == verdicts
     assert f"Fastest Config: {fastest}" in out
-    assert f"configuration.computeUnits = {setting}`" in out.split("===")[2]  # In the first section.
+    assert f"configuration.computeUnits = {setting}`" in " ".join(out.split())
     assert "Warning" not in out
 
 
@@ -204,7 +204,7 @@ def test_power_verdicts(settings, verdict, tmp_path):
     mac = Mac(tmp_path, **settings)
     out = mac.run(builders.masked(), "--power", "--markdown").out
     assert verdict in out.split("### Power Check")[1]
-    assert ("fell back" in out.splitlines()[2]) == verdict.startswith("Suspect")
+    assert ("hints at a fallback" in out.splitlines()[2]) == verdict.startswith("Suspect")
     assert all("-n" in call["arguments"] for call in mac.calls("powermetrics"))
 
 
@@ -349,7 +349,7 @@ def test_power_alone_is_a_suspicion_and_with_the_times_a_verdict(tmp_path):
     assert "does not prove it" in alone["verdict"]
     assert "--benchmark" in alone["recommendation"][0]
     both = mac.run(builders.masked(), *BENCHMARK, "--power", "--json").json["findings"]
-    assert "silently fell back" in both["verdict"]
+    assert "a silent fallback" in both["verdict"]
 
 
 def test_the_predictions_of_a_model_share_one_cache_which_goes_when_it_is_done(tmp_path):

@@ -205,7 +205,7 @@ def test_an_unresolved_input_of_an_int32_op_is_the_int32(tmp_path):
 
 def test_an_unknown_message_is_never_cut(tmp_path):
     message = "A refusal that nobody has seen before, which goes on for a good deal more than sixty characters."
-    assert message.rstrip(".") in findings(tmp_path, message)["verdict"]
+    assert findings(tmp_path, message)["needs_attention"] == [message.rstrip(".")]
 
 
 @pytest.mark.parametrize("how", ["noise", "raise"])

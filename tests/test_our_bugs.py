@@ -14,7 +14,7 @@ PLACES = {
     "a rule": (tool.RefusalTests, "op_type"),
     "the FLOP count": (tool.FlopCount, "of"),
     "the findings": (tool.CauseFinder, "find"),
-    "the page": (tool.ModelView, "type_table"),
+    "the page": (tool.ModelView, "tables"),
 }
 
 

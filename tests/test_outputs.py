@@ -64,8 +64,8 @@ def test_an_error_over_a_fifth_rules_a_setting_out(scale, verdict, tmp_path):
 def test_the_fault_leads_the_verdict_and_points_to_the_comparators(tmp_path):
     out = benchmark(tmp_path, {"CPU_AND_NE": {"scale": 0.5}}, form="--markdown").out
     verdict = out.splitlines()[2]
-    assert verdict.startswith("Verdict: The outputs are probably wrong under CPU_AND_NE")
-    assert "MLModelComparator" in out.splitlines()[-1]
+    assert verdict.startswith("Verdict: The outputs may be wrong under CPU_AND_NE")
+    assert "MLModelComparator" in out
     assert "| 50.0% |" in out
     assert "The ANE is working" not in out
 
@@ -104,7 +104,7 @@ def test_where_the_gpu_and_the_ane_agree_against_the_cpu_no_side_is_taken(tmp_pa
     result = benchmark(tmp_path, {"CPU_ONLY": {"scale": 3}})
     assert by_units(result, "agrees_with_gpu")["cpu_and_ne"]
     assert comparison(result)["recommended"] is None
-    assert result.findings["verdict"].startswith("The outputs of the GPU and the ANE agree with each other")
+    assert "The outputs of the GPU and the ANE agree with each other" in result.notes("The outputs may be wrong")[0]
 
 
 def test_outputs_unlike_the_cpus_are_not_taken_for_a_fallback_to_it(tmp_path):
@@ -144,8 +144,9 @@ def test_outputs_that_go_wrong_are_a_regression(tmp_path):
 def test_a_setting_that_crashed_is_in_the_verdict_and_beside_a_gate(tmp_path):
     mac = Mac(tmp_path, faults=[{"do": "abort", "stage": "load", "units": "CPU_AND_NE"}])
     findings = mac.run(builders.masked(), *BENCHMARK, "--min_ane", 50, "--json").findings
-    assert findings["verdict"].startswith("No prediction could be timed under CPU_AND_NE")
+    assert findings["verdict"].startswith("Core ML failed")
     assert "Core ML failed" in findings["gates"][0]["detail"]
+    assert findings["gates"][0]["outcome"] == "not met"
 
 
 def test_a_state_that_drifts_raises_no_alarm(tmp_path):

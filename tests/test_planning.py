@@ -72,7 +72,7 @@ def test_compute_units_without_the_ane_are_the_cause_and_no_op_is_blamed(tmp_pat
     assert {(op["device"], op["ane_supported"], op["reason"]) for op in result.ops} == {("GPU", None, None)}
     findings = result.json["findings"]
     assert [cause["name"] for cause in findings["causes"]] == ["--compute_units cpu_and_gpu"]
-    assert "not allowed to use the ANE" in findings["verdict"]
+    assert "not allowed to use the Neural Engine" in findings["verdict"]
     assert len(mac.calls("plan")) == 1
 
 
@@ -96,7 +96,7 @@ def test_a_mac_that_cannot_plan_says_why_and_prints_the_static_check(settings, w
     mac = Mac(tmp_path, **settings)
     result = mac.run(EXAMPLE)
     assert (result.status, result.err.count(words), result.prose.count(words)) == (1, 1, 1)
-    assert "This is a static check of the file." in result.prose
+    assert "Verdict: By our static check" in result.prose
     assert not mac.calls("plan")
 
 
@@ -148,7 +148,7 @@ def test_core_ml_is_not_given_a_folder_that_would_abort_it(tmp_path):
     result = mac.run(model)
     assert (result.status, mac.calls("plan")) == (1, [])
     assert "No plan: coremldata.bin is missing" in result.out
-    assert "No op that matters breaks a known limit" in result.out
+    assert "Core ML gave no plan. Our static check found no op" in result.out
 
 
 def test_weights_that_are_an_lfs_pointer_are_named_when_the_plan_fails(tmp_path):
@@ -191,7 +191,7 @@ def test_what_core_ml_printed_survives_its_crash(tmp_path):
         report["graphs"][0]["no_plan"]
         == "Core ML crashed (SIGABRT). The last thing it printed was: ANECCompile() FAILED"
     )
-    assert "--compute_units cpu_only" in report["findings"]["recommendation"][-1]
+    assert report["findings"]["needs_attention"] == ["ANE compile failure"]
 
 
 def test_an_error_without_words_is_still_an_error(tmp_path):
@@ -218,7 +218,7 @@ def test_a_crashed_plan_gets_no_placement_verdict(units, tmp_path):
     mac = Mac(tmp_path, faults=[{"do": "abort", "stage": "plan"}])
     findings = mac.run(builders.masked(), "--compute_units", units, "--json").json["findings"]
     assert findings["verdict"].startswith("Core ML failed on this model.")
-    assert "static check of the file, since Core ML gave no plan" in findings["verdict"]
+    assert "By our static check" in findings["verdict"]
     assert [(cause["name"], cause["source"]) for cause in findings["causes"]] == [("band_part op", "static")]
 
 
@@ -226,8 +226,7 @@ def test_a_failure_that_core_ml_printed_leads_the_verdict_whatever_the_plan_says
     mac = Mac(tmp_path, faults=[{"do": "noise", "stage": "plan", "words": "ANECCompile() FAILED"}])
     result = mac.run(builders.masked(), "--json")
     assert {op["device"] for op in result.ops} == {"ANE"}
-    assert result.findings["verdict"].startswith("Core ML reported a failure of the Neural Engine")
-    assert "reported a failure" in mac.run(builders.masked()).out.splitlines()[4]
+    assert result.findings["verdict"].startswith("The Neural Engine (ANE) failed")
 
 
 def test_a_twin_that_reuses_core_mls_cache_gets_the_reasons_and_another_model_does_not(tmp_path):

@@ -143,7 +143,7 @@ def test_an_export_with_the_same_op_names_does_not_get_anothers_plan(changes, di
     result = run(builders.masked(), "--plan", bundle, "--json")
     assert (result.status, result.json["graphs"][0]["source"]) == ((1, "static") if difference else (0, "recorded"))
     assert (difference or "") in result.err
-    assert "first_try" in (result.err or result.findings["verdict"])
+    assert "first_try" in (result.err or run(builders.masked(), "--plan", bundle).out)
 
 
 def test_a_recording_with_another_kernel_size_is_refused(tmp_path):
@@ -207,4 +207,4 @@ def test_an_op_that_the_plan_leaves_out_keeps_its_place(tmp_path):
 def test_the_device_is_named_without_an_article(tmp_path):
     plan = xcode.rows(run(builders.masked(), "--json").ops)
     verdict = run(xcode.write(tmp_path, plan, phone="MacBook Pro"), "--json").findings["verdict"]
-    assert "from net on MacBook Pro." in verdict
+    assert "recorded plan from MacBook Pro puts" in verdict

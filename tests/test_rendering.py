@@ -66,9 +66,9 @@ def test_names_stay_text(name, tmp_path):
 
 def test_markdown_leads_with_the_verdict_and_ends_with_the_command():
     out = run(EXAMPLE, "--markdown", "--static").out
-    assert out.startswith("## CoreML Profile: mixer.pte\n\nVerdict: Part of this model")
-    assert re.findall(r"^### (.*)", out, re.MULTILINE) == ["Findings", "Op types"]
-    first_screen = "\n".join(out.splitlines()[:20])
+    assert out.startswith("## CoreML Profile: mixer.pte\n\nVerdict: By our static check, part of this model")
+    assert re.findall(r"^### (.*)", out, re.MULTILINE) == ["Findings"]
+    first_screen = "\n".join(out.splitlines()[:30])
     for fact in ("static check", "cumsum next to mix", "Fix: Put the axis last"):
         assert fact in first_screen
     assert out.count("triangular") == 1
@@ -89,8 +89,7 @@ def test_5000_ops_fit_on_a_screen_and_in_a_comment(tmp_path):
     path.write_text(mil_text.long_analytics(5000))
     out = run(path).out
     assert len(out.splitlines()) < 40
-    assert "999 switches" in out
-    assert "In order" not in out  # The route would not fit whole.
+    assert "interrupts the ANE 499 times" in out
     assert "cut to fit" not in run(path, "--markdown").out
     markdown = run(path, "--markdown", "--show_ops").out
     assert len(markdown) < 65_536
@@ -113,13 +112,12 @@ def test_markdown_always_fits_and_says_what_it_cut(name, graphs, ops, tmp_path):
     assert out.count("<details>") == out.count("</details>")
 
 
-def test_many_causes_are_cut_to_the_top_few(tmp_path):
+@pytest.mark.parametrize("form", [[], ["--markdown"]])
+def test_however_many_causes_there_are_no_fix_is_withheld(form, tmp_path):
     kinds = ["acos", "atanh", "band_part", "cumsum", "lstm", "mod", "non_zero", "one_hot", "scatter", "tan"]
     (tmp_path / "m.mil").write_text(mil_text.program(*(f"{mil_text.TENSOR} y = {kind}(x = x)" for kind in kinds)))
-    out = run(tmp_path / "m.mil").out
-    assert out.count("   Fix:") == 2
-    assert '"scatter op" and "tan op"' in " ".join(out.split())
-    assert run(tmp_path / "m.mil", "--markdown").out.count(" (1 op, ") >= len(kinds)
+    attention = run(tmp_path / "m.mil", "--json").attention
+    assert run(tmp_path / "m.mil", *form).visible.count(" Fix: ") == len(attention) >= 9
 
 
 def test_a_report_with_only_the_contracts_fields_opens(tmp_path):
@@ -179,7 +177,7 @@ def test_the_machine_line_has_the_tools_version(form):
 def test_text_and_markdown_have_one_order_of_sections(tmp_path):
     mac = Mac(tmp_path, refused=["cumsum"])
     flags = [EXAMPLE, *BENCHMARK, "--baseline", EXAMPLE, "--no_regression", "--show_ops"]
-    parts = ["Verdict:", "Gates", "Changes since", "Findings", "Op type ", "ANE:  ", "Unit Comparison", "Machine:"]
+    parts = ["Verdict:", "ANE:  ", "Op type ", "Unit Comparison", "Gates", "Changes since", "Findings", "Machine:"]
     for out in (mac.run(*flags).out, mac.run(*flags, "--markdown").out):
         assert sorted(parts, key=out.index) == parts
 

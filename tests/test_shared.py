@@ -113,7 +113,8 @@ def test_recorded_routes_are_priced_as_the_study_found(name, route_ms):
 
 def test_a_costly_lookup_on_the_cpu_is_in_the_headline():
     verdict = run(RECORDED / "in_context/embedding.analytics.mil", "--json").findings["verdict"]
-    assert re.findall(r"[\d.]+%", verdict) == ["4.1%", "95.9%"]
+    assert re.findall(r"[\d.]+%", verdict) == ["4.1%"]
+    assert "which is normal" in verdict
 
 
 def test_a_compiled_pipelines_image_scaling_is_normal():
@@ -236,7 +237,7 @@ def test_the_pastes_of_models_that_ship_are_short():
 
 
 def test_a_shipped_models_loops_hold_their_bodies_work():
-    assert "15.5% of the FLOPs" in run(shipped("deepfilternet3"), "--json").findings["verdict"]
+    assert "15.5% of the FLOPs" in run(shipped("deepfilternet3")).prose
 
 
 def test_katagos_bounded_softplus_is_no_risk():
@@ -244,4 +245,4 @@ def test_katagos_bounded_softplus_is_no_risk():
 
 
 def test_a_shipped_models_scatters_are_counted_apart_from_their_loops_counters():
-    assert "scatter (5 ops and 25 supporting ops" in run(shipped("deepfilternet3"), "--json").findings["verdict"]
+    assert "scatter (5 ops and 25 supporting ops" in run(shipped("deepfilternet3")).prose

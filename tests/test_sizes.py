@@ -55,13 +55,14 @@ def test_an_enumerated_shape_is_no_fix():
 
 
 @pytest.mark.parametrize(
-    ("default", "largest", "causes", "notes"),
-    [(8, 32_768, [], 0), (8, 32_769, [], 1), (32_769, 40_000, ["oversized axis"], 0)],
+    ("default", "largest", "reason"),
+    [(8, 32_768, None), (8, 32_769, "At the largest shape"), (32_769, 40_000, "The ANE allows an axis")],
 )
-def test_the_default_shape_gives_the_causes_and_the_largest_a_note(default, largest, causes, notes):
+def test_a_refusal_at_any_declared_shape_is_a_cause(default, largest, reason):
     result = run(doubled(default, largest), "--json")
-    assert (result.names("causes"), result.names("unchecked")) == (causes, [])
-    assert len(result.notes("At the largest shape")) == notes
+    assert (result.names("causes"), result.names("unchecked")) == (["oversized axis"] * bool(reason), [])
+    assert result.attention == result.names("causes")
+    assert all(cause["reasons"][0].startswith(reason) for cause in result.findings["causes"])
 
 
 def test_a_cause_that_moves_to_the_largest_shape_is_not_fixed():
@@ -122,9 +123,9 @@ def test_a_cause_that_is_now_unchecked_is_not_fixed_and_the_gate_cannot_judge(no
 
 
 @pytest.mark.parametrize("gate", ["--min_ane", "--min_ane_compute"])
-def test_unchecked_sizes_alone_leave_a_share_gate_its_status(gate, no_inference):
+def test_unknown_sizes_of_heavy_ops_leave_a_share_gate_unable_to_judge(gate, no_inference):
     result = run(case("long_enum"), "--static", gate, 50, "--json")
-    assert (result.status, result.gates) == (0, ["met"])
+    assert (result.status, result.gates) == (1, ["can't judge"])
     assert "tensor sizes" in result.findings["gates"][0]["detail"]
 
 

@@ -1,24 +1,19 @@
 """How much each finding matters, and what the verdict and the paste then say of it."""
 
+import json
+
 import pytest
 
 from tests import builders, mil_text, xcode
 from tests.harness import BENCHMARK, EXAMPLE, PTE, ROOT, Mac, case, run, run_mil
-from tests.mil_text import TENSOR, analysed, recording
+from tests.mil_text import TENSOR, WIDE, analysed, recording
 
-WIDE = "tensor<fp16, [1, 256, 64, 64]>"
 SLOW_ON_THE_CPU = {"ALL": [3], "CPU_AND_NE": [2], "CPU_AND_GPU": [6], "CPU_ONLY": [14]}
-ALL_CLEAR = "We found nothing"
+ALL_CLEAR = "found no op that keeps"
 
 
 def chain(folder, *kinds):
-    """Ops in a row. A `conv` is heavy, a `head` has a ninth of its work, and a `tiny` conv a 2,000th."""
-    weights = {"conv": "256, 256, 3, 3", "head": "256, 256, 1, 1", "tiny": "256, 1, 1, 1"}
-    statements = []
-    for number, kind in enumerate(kinds):
-        call = f"conv(weight = tensor<fp16, [{weights[kind]}]>([1]), " if kind in weights else f"{kind}("
-        statements.append(f"{WIDE} t{number + 1} = {call}x = t{number})")
-    return run_mil(folder, mil_text.program(*statements, inputs=f"{WIDE} t0", result=f"t{len(kinds)}"))
+    return run(mil_text.chain(folder / "model.mil", *kinds), "--json")
 
 
 def plan(folder, model, rows):
@@ -85,14 +80,14 @@ def test_a_mask_that_is_computed_between_heavy_ops_is_beside_the_main_path(tmp_p
     )
     result = run_mil(tmp_path, text)
     assert (result.names("causes"), result.attention) == (["int32 tensors"], [])
-    assert "1 minor finding" in run(tmp_path / "model.mil").prose
+    assert "Minor: (1) Ops work on int32: mul, cast." in run(tmp_path / "model.mil").prose
 
 
 def test_a_refused_loop_holds_the_work_of_all_its_bodys_runs():
     result = run(case("gru_loop"), "--json")
     assert {op["flops"] for op in result.ops if op["type"] == "linear"} == {100 * 2 * 32 * 32}
     assert result.attention == ["scatter op"]
-    assert "88.7% of the FLOPs" in result.findings["verdict"]
+    assert "88.7% of the FLOPs" in run(case("gru_loop")).prose
 
 
 def test_indices_from_topk_are_only_possible_until_a_plan_shows_them(tmp_path):
@@ -128,7 +123,7 @@ def test_a_light_refusal_that_takes_the_rest_with_it_needs_attention(tmp_path):
 def test_a_tiny_partition_is_weighed_against_its_whole_method():
     result = run(case("seg_parts"), "--json")
     assert result.named("causes", "large conv kernel")["flops_share"] == pytest.approx(0.227, abs=0.001)
-    assert "(1 op, 12.0% of the FLOPs)" in result.findings["verdict"]
+    assert "(1 op; 12.0% of the FLOPs)" in run(case("seg_parts")).prose
 
 
 def test_steps_outside_core_ml_need_attention_between_partitions():
@@ -151,12 +146,12 @@ def test_a_report_that_a_release_saved_is_judged_by_the_order_of_its_ops():
         ("mobius61_periodic_activation.bad_short", "M1 or M2, the ANE can't run sin"),
     ],
 )
-def test_a_possible_finding_is_one_visible_sentence_and_no_all_clear(name, words):
+def test_a_possible_finding_is_one_visible_line_and_no_all_clear(name, words):
     result = run(case(name), "--markdown")
     verdict = run(case(name), "--json").findings["verdict"]
     assert result.visible.count(words) == 1
     assert words not in verdict
-    assert ALL_CLEAR not in verdict
+    assert "possible problem" in verdict or "Needs attention" in verdict
     assert result.out.count("Fix:") > result.visible.count("Fix:")
 
 
@@ -177,7 +172,7 @@ def test_a_suspect_needs_attention_once_its_symptom_shows(settings, flags, needs
     assert ("state width" in result.attention) == needs_attention
 
 
-@pytest.mark.parametrize(("scale", "attention"), [(1, []), (0, ["sum of squares", "wrong outputs"])])
+@pytest.mark.parametrize(("scale", "attention"), [(1, []), (0, ["wrong outputs", "sum of squares"])])
 def test_a_sum_of_squares_needs_attention_once_the_outputs_differ(scale, attention, tmp_path):
     mac = Mac(tmp_path, latencies=SLOW_ON_THE_CPU, outputs={"CPU_AND_NE": {"scale": scale}})
     assert mac.run(case("et19523_rmsnorm.bad"), *BENCHMARK, "--json").attention == attention
@@ -191,23 +186,24 @@ def test_a_failed_run_needs_attention_though_no_rule_explains_it(settings, name,
 
 
 def test_a_limit_of_older_chips_is_minor_where_it_would_not_matter(tmp_path):
-    assert ALL_CLEAR in chain(tmp_path, "sin", "conv", "conv").findings["verdict"]
+    assert "possible problem" not in chain(tmp_path, "sin", "conv", "conv").findings["verdict"]
     assert "1 possible problem" in chain(tmp_path, "conv", "sin", "conv").findings["verdict"]
 
 
-def test_a_flag_for_display_changes_no_verdict():
-    model = case("fluidaudio679_scatter_cache.fixed")
-    plain, long = (run(model, case("et11688_grouped_dilated.bad"), *flags, "--json") for flags in ([], ["--show_ops"]))
-    assert plain.findings["verdict"] == long.findings["verdict"]
+def test_a_flag_for_display_changes_nothing_that_is_found(tmp_path):
+    models = [case("fluidaudio679_scatter_cache.bad"), case("et11688_grouped_dilated.bad"), builders.narrow()]
+    for runner in (run, Mac(tmp_path, prefer="CPU").run):
+        plain, long = (runner(*models, "--baseline", models[0], *flags, "--json") for flags in ([], ["--show_ops"]))
+        assert plain.findings == long.findings
 
 
 # The verdict and the paste
 
 
 def test_what_may_be_the_authors_choice_is_called_that():
-    assert "may be deliberate" in run(case("katago_accumulate.fixed"), "--json").findings["verdict"]
-    assert "perhaps on purpose" in run(PTE / "llm_int4_cpu_only.pte", "--json").findings["verdict"]
-    assert "deliberate" not in run(builders.fp32(), "--json").findings["verdict"]
+    for model in (case("katago_accumulate.fixed"), case("s3od_patch_embedding.fixed"), PTE / "llm_int4_cpu_only.pte"):
+        assert "on purpose" in run(model).prose
+    assert "on purpose" not in run(builders.fp32()).prose
 
 
 def test_what_is_unchecked_stays_visible_and_is_no_all_clear():
@@ -222,19 +218,9 @@ def test_a_report_with_nothing_to_fix_ends_with_the_next_command(form, tmp_path)
     mac = Mac(tmp_path, latencies=SLOW_ON_THE_CPU)
     static = run(model, *form)
     assert ALL_CLEAR in static.prose
-    assert static.prose.count("was not run") == 1
-    assert static.prose.endswith("add `--benchmark`.")
+    assert static.prose.endswith("to get Core ML's plan.")
     assert mac.run(model, *form).prose.endswith("add `--benchmark`.")
     assert mac.run(model, *BENCHMARK, *form).prose.endswith("`--trace`.")
-
-
-@pytest.mark.parametrize(
-    ("name", "is_shown"),
-    [("pools1", True), ("einsum_attention", False), ("scores_argmax", False), ("banned_logit", True)],
-)
-def test_the_forecast_is_shown_only_where_it_tells_something(name, is_shown):
-    assert ("our forecast" in run(case(name)).out.lower()) == is_shown
-    assert "Our forecast" in run(case(name), "--show_ops").out
 
 
 def test_a_close_call_is_not_called_too_little_work(tmp_path):
@@ -242,17 +228,17 @@ def test_a_close_call_is_not_called_too_little_work(tmp_path):
     statement = f"{small} y = conv(weight = tensor<fp16, [64, 64, 5, 5]>([1]), x = x)"
     result = run_mil(tmp_path, mil_text.program(statement, inputs=f"{small} x"))
     assert (result.ops[0]["forecast"], result.findings["close_calls"]) == ("CPU", ["model.mil"])
-    assert "forecast" not in run(tmp_path / "model.mil").out.lower()
+    assert "too little work" not in run(tmp_path / "model.mil").out
 
 
 def test_the_model_that_is_worst_off_leads_a_summary():
     verdict = run(case("einsum_attention"), case("scores_argmax"), case("pools1"), "--json").findings["verdict"]
-    assert verdict.startswith("1 of 3 models needs attention. This is the first to look at. pools1.mlpackage:")
+    assert "part of pools1.mlpackage can't run" in verdict
+    assert verdict.endswith("In all, 1 of 3 models needs attention.")
 
 
-def test_a_cut_before_a_light_head_counts_if_the_work_comes_back_to_the_ane(tmp_path):
+def test_a_cut_before_a_light_head_counts(tmp_path):
     result = chain(tmp_path, *["conv"] * 15, "acos", "head")
-    assert [op["forecast"] for op in result.ops[-3:]] == ["ANE", "CPU", "ANE"]
     assert result.ops[-1]["flops"] < 0.01 * sum(op["flops"] for op in result.ops)
     assert result.attention == ["acos op"]
 
@@ -275,24 +261,24 @@ def test_the_main_path_does_not_lead_through_a_shape(tmp_path):
     assert (result.names("causes"), result.attention) == (["int32 tensors"], [])
 
 
-def test_too_little_work_is_said_of_the_partitions_that_have_it():
-    assert "so it will probably stay on the CPU.\n" in run(PTE / "three_partitions.pte", "--markdown").visible
+@pytest.mark.parametrize(("tiny_device", "attention"), [("ANE", ["acos op"]), ("CPU", [])])
+def test_a_cut_before_a_tiny_layer_counts_if_the_plan_goes_back_to_the_ane_for_it(tiny_device, attention, tmp_path):
+    text = mil_text.chain(tmp_path / "m.mil", "conv", "acos", "tiny").read_text()
+    rows = {"t2": refused(1e-6), "t3": {"preferred": tiny_device, "weight": 1e-6}}
+    assert plan(tmp_path, mil_text.compiled(tmp_path / "m.mlmodelc", text), rows).attention == attention
 
 
-def test_a_partition_with_next_to_none_of_the_work_may_stay_on_the_cpu_unremarked():
-    result = run(case("seg_parts"), "--json")
-    assert result.notes("There is too little work")
-    assert "too little work" not in run(case("seg_parts"), "--markdown").visible
+def test_the_forecast_decides_nothing(tmp_path):
+    """A saved report is judged the same once its forecast is turned on its head, or taken out."""
+    models = [case(name) for name in ("pools1", "scores_argmax", "seg_parts", "llama_ane", "small_lstm")]
+    report = run(*models, "--json").json
 
+    def decisions(forecast, costs):
+        for op in (op for graph in report["graphs"] for op in graph["ops"]):
+            op |= {"forecast": forecast, "forecast_cost": costs}
+        (tmp_path / "saved.json").write_text(json.dumps(report))
+        found = run(tmp_path / "saved.json", "--static", "--min_ane_compute", 95, "--json").findings
+        causes = [(cause["name"], cause["negligible"], cause["fix"]) for cause in found["causes"]]
+        return found["verdict"], found["needs_attention"], causes, found["gates"]
 
-def test_a_forecast_that_keeps_most_of_the_work_on_the_cpu_is_no_all_clear(tmp_path):
-    """The refusal is minor. The last op is so costly on the CPU that it goes to the ANE, but it has few FLOPs."""
-    small, large = "tensor<fp16, [1, 256, 256]>", "tensor<fp16, [1, 16, 256, 256]>"
-    statements = [
-        f"{small} a = matmul(x = x, y = x)",
-        f"{small} b = acos(x = a)",
-        f"{large} y = upsample_bilinear(x = b)",
-    ]
-    result = run_mil(tmp_path, mil_text.program(*statements, inputs=f"{small} x"))
-    assert [op["forecast"] for op in result.ops] == ["CPU", "CPU", "ANE"]
-    assert "most of the work stays on the CPU" in result.findings["verdict"]
+    assert decisions("CPU", {"ANE": 9, "CPU": 0}) == decisions("ANE", {"ANE": 0, "CPU": 9}) == decisions(None, {})
