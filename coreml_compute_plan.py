@@ -695,9 +695,11 @@ Figure = Literal[
     # Marks that choose its fix.
     "add",  # These two are a scatter's mode.
     "update",
+    "cache write",  # It writes into a tensor that the model takes and gives back, or makes the indices for that.
     "channel scale",
     "flattened",
     "long input",
+    "tied weight",  # A token lookup has the same weight.
     # Values that its fix quotes.
     "convs",
     "inner_axis",
@@ -1501,6 +1503,7 @@ class Files(dict[str, Span]):
 # -- A Core ML model as its file has it: Package > Function > Node > Tensor
 
 Shape = tuple[int | None, ...]  # None is a flexible axis.
+BYTES_PER_VALUE = {"fp32": 4, "int32": 4, "RGB": 4, "BGR": 4, "bool": 1, "int8": 1, "uint8": 1}  # The others take 2.
 
 
 def count_values(shape: Iterable[int | None]) -> float:
@@ -1521,6 +1524,7 @@ class Tensor(NamedTuple):
     storage: str = ""  # How a weight is compressed, such as "4-bit, blocks of 32".
     per_block: bool = False
     channel_scaled: bool = False  # It is a palette with a scale for each channel on top.
+    palette_group: int = 0  # How many channels share a palette, if the weight has several.
     parts: tuple[str, ...] = ()  # The names of what a compressed weight is made from.
     loop_variable: int | None = None  # For an input of a nested block: which of them it is.
 
@@ -1531,6 +1535,10 @@ class Tensor(NamedTuple):
     @property
     def size(self) -> float:
         return count_values(self.shape)
+
+    @property
+    def byte_count(self) -> float:
+        return self.size * BYTES_PER_VALUE.get(self.dtype, 2)
 
     @property
     def longest_axis(self) -> int:
@@ -1628,9 +1636,9 @@ class Function:
         return sorted(sizes, key=lambda storage: (-sizes[storage], storage))
 
     @property
-    def output_texts(self) -> list[str]:
+    def output_tensors(self) -> list[Tensor]:
         tensors = {tensor.name: tensor for node in self.nodes for tensor in node.outputs}
-        return [spaced(name, tensors.get(name, NO_TENSOR).text) for name in self.outputs]
+        return [tensors.get(name, Tensor(name)) for name in self.outputs]
 
     def with_shapes(self, shapes: Shapes) -> Function:
         """A copy whose flexible tensors have the given shapes."""
@@ -1687,8 +1695,10 @@ class Compression:
     @classmethod
     def weight(cls, node: Node, tensor: Tensor) -> Tensor:
         parts = tuple(flatten((arg.name, *arg.parts[:4]) for arg in node.args.values()))
+        group = max((arg.palette_group for arg in node.args.values()), default=0)
         if "lut" in node.args:
             storage, per_block = cls._palette(node.args["lut"].shape, tensor.shape)
+            group = max(cls._groups(node.args["lut"].shape[:-2], tensor.shape), default=0)
         elif "scale" in node.args:
             storage, per_block = cls._scaled(node, tensor.shape)
         else:
@@ -1698,7 +1708,9 @@ class Compression:
         # Quantisation scales integers. This scales floats: a palette's values, before or after the lookup.
         scales_a_palette = node.arg("data").is_float and sum(count != 1 for count in node.arg("scale").shape) == 1
         scaled = scales_a_palette or any(arg.channel_scaled for arg in node.args.values())
-        return tensor._replace(const=True, storage=storage, per_block=per_block, channel_scaled=scaled, parts=parts)
+        return tensor._replace(
+            const=True, storage=storage, per_block=per_block, channel_scaled=scaled, palette_group=group, parts=parts
+        )
 
     @staticmethod
     def _groups(counts: Shape, shape: Shape) -> list[int]:
@@ -2766,6 +2778,8 @@ class FileHeader:
         self.text = Span.decode(self.head).lstrip()
 
     def is_package(self) -> bool:
+        if self.is_compiled() and "Data" not in self.names:  # A compiled model may have a stray manifest.
+            return False
         if self.suffix == ".mlpackage" and self.names & {"Manifest.json", "Data"}:
             return True
         manifest = self.path / "Manifest.json"  # Other things have one too.
@@ -3004,6 +3018,9 @@ FP16_MAX = 65_504
 MAX_SOFTPLUS_INPUT = math.log(32_768)  # 10.397. KataGo bounds its input there.
 # Our choice. Returning 5.7 million scores was 5 ms slower than an argmax in the model; a vocabulary's are far fewer.
 MAX_RETURNED_SCORES = 500_000
+MAX_UNROLLED_STEPS = 100  # Our choice. A cell has about 20 ops, and a model of 2,024 ops is known to load well.
+LARGE_IO_BYTES = 16e6  # 22.7 MB of logits cost an iPhone 16 5 ms a prediction (react-native-executorch issue 1459).
+LEAST_PALETTE_GROUP = 8  # The coremltools guide advises groups of 8 or 16 channels.
 FP16_INFINITY_FROM = 1e38  # coremltools turns a constant this large into infinity. A smaller one keeps its op in fp32.
 SLOW_LOAD_MS = 30_000  # Our choice: a wait that an app's users would not sit through.
 # Published errors against fp32: 2.5% in healthy ANE runs, 14% in a tolerated loss, and 22% or more in broken runs.
@@ -3017,6 +3034,7 @@ LEAST_SHARE_BEYOND_A_CUT = 0.001
 RELABELLING_OPS = ("reshape", "reshape_like", "expand_dims", "squeeze", "flatten2d", "identity")
 # Published plans have these on the ANE far past MAX_AXIS: a reshape at 480,000, and an add at 67,072.
 ANY_AXIS_OPS = (*RELABELLING_OPS, "add")
+WRITE_OPS = ("slice_update", "scatter", "scatter_along_axis", "scatter_nd")
 # These only pass an fp32 tensor on. Casts were measured; the other two compute nothing themselves.
 FP32_PASSING_OPS = ("cast", "while_loop", "cond")
 INDEX_MAKERS = ("topk", "reduce_argmax", "reduce_argmin", "argsort", "non_zero", "non_maximum_suppression")
@@ -3086,7 +3104,7 @@ class Fix:
     text: str
     outputs: str
     code: str = ""  # The heading of its snippet in docs/causes.md.
-    worked: str = ""  # The fix in this op's own numbers. Each $name is one of the figures that the op's test gives.
+    worked: str = ""  # The fix in this op's own numbers. Here and in `text`, $name is one of the op's figures.
     pte_text: str = ""  # Replaces `text` for a .pte, where ExecuTorch's way differs from coremltools'.
     origins: Sequence[str | None] = ()  # If there are any, it suits only a tensor of one of these origins.
     mark: Figure | None = None  # If there is one, it suits only an op that has this among its figures.
@@ -3111,6 +3129,7 @@ class Advice:
         self.brief = brief  # For a possible finding: one short sentence. In it and in the title, {} is what was seen.
 
 
+STATIC_EXPORTER = "`examples/apple/coreml/llama/export_static_llm_coreml.py`"
 COMPILE_SPECS = "CoreMLBackend.generate_compile_specs"
 SHORT_AXIS = f"{MAX_SIDE_BEFORE_M4:,} (which also suits chips before the M4)"
 
@@ -3123,12 +3142,12 @@ STORE_AS_BUFFER = Fix(
     origins=[FROM_CONSTANTS],
 )
 ONE_LAYER = "The sample code covers one layer in one direction, so apply it to each layer and each direction in turn."
-UNROLL_LOOP = Fix(
-    "Unroll the loop for a fixed number of steps. If it is a recurrent layer, write its cell with `linear`, `sigmoid`"
-    f" and `tanh`, and the same weights. {ONE_LAYER}",
-    ROUNDED,
-    "gru",
-    origins=["while_loop"],
+LEAVE_STEPS_ON_CPU = Fix(
+    "Leave this layer on the CPU, or cut the model there, so that the parts around it are models of their own."
+    f" Unrolling it is worth trying only for a fixed number of steps, up to about {MAX_UNROLLED_STEPS}.",
+    SAME,
+    keeps_op=True,
+    when=lambda graph, op: not op.extent or op.extent > MAX_UNROLLED_STEPS,
 )
 BETWEEN_LAYERS = "Cut the model in two at this op, which lies between layers, or run the model on the GPU."
 COMPUTE_FIRST = Fix(
@@ -3148,7 +3167,6 @@ REPLACE_ACTIVATION = Fix(
 )
 INDEX_FIXES = (
     STORE_AS_BUFFER,
-    UNROLL_LOOP,
     Fix(
         "Compute in the app what these ops make from an integer input, such as a mask, and pass it in as fp16.",
         ROUNDED,
@@ -3230,7 +3248,8 @@ FIXED_SHAPES = (
         PADDED,
         "Fixed shapes",
         pte_text="Use fixed shapes. Make one method for each size, and pad the input in the app. If you can't, try"
-        " `CoreMLBackend.generate_enumerated_shapes_compile_spec` with `CoreMLPartitioner(lower_full_graph=True)`.",
+        " `CoreMLBackend.generate_enumerated_shapes_compile_spec` with `CoreMLPartitioner(lower_full_graph=True)`."
+        " For fixed shapes, export_llama takes `--disable_dynamic_shape`.",
     ),
 )
 BLEND = Fix(
@@ -3249,7 +3268,7 @@ SCATTER_FIXES = [
 LAYERS = ("linear", "matmul", "conv")
 SPLIT_HEAD = Fix(
     f"Return this layer's result as separate outputs of at most {SHORT_AXIS}. Join them in the app, and compute there"
-    " any op that follows, such as a softmax. A weight that it shares with the embedding is then stored twice.",
+    " any op that follows, such as a softmax.",
     SAME,
     "A vocabulary head",
     worked="Its $length values make $pieces outputs.",
@@ -3321,7 +3340,7 @@ REFUSED_OPS = {
     ],
     "reduce_argmax": RANKING_FIXES,
     "argsort": RANKING_FIXES,
-    **{op: [Fix(UNROLL_CELL, ROUNDED, op)] for op in RECURRENT_OPS},
+    **{op: [LEAVE_STEPS_ON_CPU, Fix(UNROLL_CELL, ROUNDED, op)] for op in RECURRENT_OPS},
     "scatter": SCATTER_FIXES,
     "scatter_along_axis": SCATTER_FIXES,
     "scatter_nd": SCATTER_FIXES,
@@ -3341,15 +3360,7 @@ REFUSED_OPS = {
     "sliding_windows": [Fix("Stack one strided slice for each element of the window.", SAME, "sliding_windows")],
 }
 OP_RULES = {
-    op: Advice(
-        f"{op} op",
-        f"The ANE can't run {op}",
-        f"The ANE has no {op} op.",
-        STORE_AS_BUFFER,
-        UNROLL_LOOP,
-        *fixes,
-        *MOVE_OUT,
-    )
+    op: Advice(f"{op} op", f"The ANE can't run {op}", f"The ANE has no {op} op.", STORE_AS_BUFFER, *fixes, *MOVE_OUT)
     for op, fixes in REFUSED_OPS.items()
 }
 
@@ -3363,6 +3374,10 @@ PER_CHANNEL = (
     "At 4 bits that loses accuracy (one small LLM's perplexity went from 58 to 95); 8 bits lose less, at nearly twice"
     " the size."
 )
+PER_CHANNEL_FLAGS = (
+    "That is `--coreml-quantize c4w` in export_llama, `backend.coreml.quantize=c4w` in export_llm, and"
+    " `--linear_quantize c4w` in export_static_llm_coreml."
+)
 DELIBERATE = "These ops may be fp32 on purpose, to keep the outputs right."
 # A message of Core ML's gets the first rule that matches it. REFUSAL_TESTS has the static check's test of a rule.
 RULES = (
@@ -3372,8 +3387,10 @@ RULES = (
         "Ops compute in fp32",
         "The ANE computes only in fp16.",
         Fix(
-            f"{DELIBERATE} If not, one of their constants may be too large for fp16, so that coremltools kept them in"
-            " fp32. Look for a mask value such as -1e9, and use -1e4 instead.",
+            f"See whether a constant passes {FP16_MAX:,}, which makes coremltools keep its op in fp32: $large_constant."
+            " Give a mask a fill of -1e4, and rescale a variance or a scale along with the layer before it. If none is"
+            " that large, these ops may be fp32 on purpose, through an `op_selector` or a cast, to keep the outputs"
+            " right.",
             LOSSY,
             mark="large_constant",
             when=lambda graph, op: graph.computes_in_fp16,
@@ -3390,8 +3407,8 @@ RULES = (
             f" {FP16_MAX:,} then overflows.",
             LOSSY,
             "fp32 compute",
-            pte_text=f"Export again with `{COMPILE_SPECS}(compute_precision=ct.precision.FLOAT16)`. Any value over"
-            f" {FP16_MAX:,} then overflows.",
+            pte_text=f"Export again with `{COMPILE_SPECS}(compute_precision=ct.precision.FLOAT16)`, which is"
+            f" `--dtype fp16` in export_static_llm_coreml. Any value over {FP16_MAX:,} then overflows.",
         ),
         message="fp32",
     ),
@@ -3402,7 +3419,8 @@ RULES = (
         "The ANE allows one scale or palette per channel, not per block.",
         replace(NO_CHANNEL_SCALE, mark="channel scale"),
         Fix(
-            f'Set `"granularity": "per_channel"` in the `op_linear_quantizer_config` of your export. {PER_CHANNEL}',
+            'Set `"granularity": "per_channel"` in the `op_linear_quantizer_config` of your export.'
+            f" {PER_CHANNEL_FLAGS} {PER_CHANNEL}",
             LOSSY,
             when=lambda graph, op: "per_block" in graph.compile_specs.get("op_linear_quantizer_config", ""),
         ),
@@ -3413,8 +3431,8 @@ RULES = (
             f" scikit-learn. {PER_CHANNEL}",
             LOSSY,
             "Per-block weights",
-            pte_text="Quantise per channel: give torchao `granularity=PerAxis(0)` in place of `PerGroup`, or give"
-            f" export_llm `backend.coreml.quantize=c4w backend.coreml.ios=18`. {PER_CHANNEL}",
+            pte_text="Quantise per channel: give torchao `granularity=PerAxis(0)` in place of `PerGroup`."
+            f" {PER_CHANNEL_FLAGS} {PER_CHANNEL}",
         ),
         message="per-cout",
     ),
@@ -3448,6 +3466,11 @@ RULES = (
             "Moving the front end keeps the outputs the same. Chunks change them if the model has attention or norms.",
             "A long input, with the front end apart",
             origins=[FROM_INPUT],
+        ),
+        replace(
+            SPLIT_HEAD,
+            text=f"{SPLIT_HEAD.text} The weight that it shares with the embedding is then stored twice.",
+            when=lambda graph, op: SPLIT_HEAD.when(graph, op) and "tied weight" in graph.figures_of(op),
         ),
         SPLIT_HEAD,
         Fix(
@@ -3611,6 +3634,39 @@ ALL_RULES = (*OP_RULES.values(), *RULES)
 RULES_BY_NAME = {rule.name: rule for rule in ALL_RULES}
 SIZE_RULES = (LONG_AXIS, LONG_MATMUL)  # These can't be checked where a tensor's size is unknown.
 
+# -- Patterns of several refused ops, which are one cause
+
+LOOP = Advice(
+    "refused loop",
+    "The ANE can't run a loop",
+    "A loop counts its runs in int32, so the ANE runs neither the loop nor its body.",
+    LEAVE_STEPS_ON_CPU,
+    Fix(
+        "Unroll the loop. If it is a recurrent layer, write its cell with `linear`, `sigmoid` and `tanh`, and the same"
+        f" weights. {ONE_LAYER}",
+        ROUNDED,
+        "gru",
+    ),
+)
+# Tried on export_llama with ExecuTorch 1.4.1. A report names this cause after the rule that refuses the write.
+SELECT_NEW_ROW = "write the new row with a one-hot mask, as `torch.where(one_hot, row, cache)`."
+CACHE_WRITE = Advice(
+    INT32.name,
+    "A cache is written at an int32 position",
+    "The model takes this tensor, writes into it and gives it back. The ANE can't do that at a position that varies.",
+    Fix(
+        f"Build a mask from the position, and {SELECT_NEW_ROW} Or make the cache a state (iOS 18), and write it with a"
+        " slice, so that it is no longer passed in and out.",
+        SAME,
+        "A cache write",
+        pte_text=f"For an LLM, export with ExecuTorch's {STATIC_EXPORTER}, which is made for the ANE and has a runner"
+        f" of its own. To keep your exporter, {SELECT_NEW_ROW} Or make the cache a state, with"
+        " `CoreMLPartitioner(take_over_mutable_buffer=True)`, if your runtime was built with states. export_llama has"
+        ' no flag for either: see "Export a Llama" in this tool\'s docs/guide.md.',
+    ),
+)
+CACHE_WRITE_RULES = (INT32.name, *(f"{op} op" for op in WRITE_OPS))
+
 # -- What older chips refuse
 
 
@@ -3677,8 +3733,9 @@ APP_EXCLUSIONS = {
         f"The .pte's setting compute_units={units} rules out the ANE",
         "The app runs it as it was exported, perhaps on purpose. The rest of this report is about a run with the ANE.",
         Fix(
-            f"Export again with `{COMPILE_SPECS}(compute_unit=ct.ComputeUnit.CPU_AND_NE)`, or give export_llm"
-            " `backend.coreml.compute_units=cpu_and_ne`. From ExecuTorch 1.3, the app can instead set it at load, with"
+            f"Export again with `{COMPILE_SPECS}(compute_unit=ct.ComputeUnit.CPU_AND_NE)`. That is"
+            " `--coreml-compute-units cpu_and_ne` in export_llama, and `backend.coreml.compute_units=cpu_and_ne` in"
+            " export_llm. From ExecuTorch 1.3, the app can instead set it at load, with"
             " `LoadOptionsBuilder::setComputeUnit`.",
             OTHER_DEVICE,
         ),
@@ -3841,6 +3898,9 @@ UNFUSE_ATTENTION = Fix(
     ' with `attn_implementation="eager"`, and make its fill finite too: it uses the lowest float, which can give NaN.',
     "With a finite fill, the outputs should stay the same, but compare them on an input with padding.",
     "Fused attention with a mask",
+    pte_text="Write it with `matmul` and `softmax`, and fill any mask with a finite value such as -1e4. For an LLM,"
+    f' ExecuTorch\'s {STATIC_EXPORTER} does that. export_llama has no safe flag for it: see "Export a Llama" in'
+    " this tool's docs/guide.md.",
 )
 STATE_WIDTH_STEP = 32
 AS_INPUT_AND_OUTPUT = "pass it as an input and an output, in place of `register_buffer`."
@@ -3948,7 +4008,8 @@ RISKS = (
         "infinite mask",
         "A mask times infinity can give NaN",
         "0 times infinity is NaN. transformers builds masks this way with `torch.finfo(dtype).min`, which coremltools"
-        " up to 9.0 turns into infinity in fp16. Later versions don't, but a file that has it stays at risk.",
+        " up to 9.0 turns into infinity in fp16. Later versions don't, but a file that has it stays at risk. The"
+        " NaN can show on one device only, so right outputs on another don't clear it.",
         Fix(
             "Multiply by -1e4 instead, or build the mask in the app and pass it in.",
             "The outputs stay the same, unless an attention score is in the thousands.",
@@ -4010,6 +4071,39 @@ SLOW_LOAD = Advice(
         OTHER_DEVICE,
     ),
 )
+# react-native-executorch issue 1459, and yolo-ios-app 322. ExecuTorch's static LLM exporter is built to avoid this.
+LARGE_IO = Advice(
+    "large inputs and outputs",
+    "Large inputs and outputs",
+    "Copying them takes time wherever the ops run: 22.7 MB of logits cost an iPhone 16 5 ms.",
+    Fix("Use fp16 inputs and outputs, and return only what the app needs, such as a cache's new rows.", LOSSY),
+    brief="{}, which takes time.",
+)
+# plantid saw twice the time with the same placement, and the coremltools guide says that more palettes are slower.
+SMALL_PALETTES = Advice(
+    "small palette groups",
+    "Small palette groups",
+    "More palettes are slower: one such model took twice the time, with every op on the same device.",
+    Fix(
+        "Palettise again with a `group_size` of 8 or 16. Start from the original model.",
+        f"This changes the outputs, and may lose accuracy. {HOW_TO_COMPARE}",
+    ),
+    brief=f"The weights have palettes for groups of under {LEAST_PALETTE_GROUP} channels, which can be slow.",
+)
+# Whisper gained 1.3 times (whisper.cpp pull request 1716) and DistilBERT 6, but a ViT 1.1, and GPT-2 lost. Nearly every
+# transformer has the pattern, so it is shown only where a measurement found the ANE in use but no faster than the GPU.
+ATTENTION_LAYOUT = Advice(
+    "attention layout",
+    "The layout of attention",
+    "Apple's layout has made some transformers 1.3 to 6 times faster on the ANE. Others gained nothing, and it can"
+    " slow the GPU.",
+    Fix(
+        "Try Apple's layout for attention, from ml-ane-transformers. It has 1x1 convs on `[batch, channels, 1, length]`"
+        " in place of `linear` layers, and takes one head at a time.",
+        ROUNDED,
+    ),
+    brief="The ANE is no faster than the GPU here, and attention works on all heads at once.",
+)
 DEFAULT_SHAPE = Advice(
     "default shape",
     "The plan covers only the default shape",
@@ -4029,7 +4123,9 @@ OUTSIDE = Advice(
     "The model runs {} outside Core ML",
     "Core ML's plan does not cover them, and each one interrupts Core ML.",
     Fix(
-        "These steps copy the buffers that the model changes. Pass each buffer as an input and an output instead.",
+        "These steps copy back the buffers that the model changes, such as caches. To save the copies, make the"
+        " buffers states, with `CoreMLPartitioner(take_over_mutable_buffer=True)`. Or return only a cache's new rows,"
+        f" and store them in the app, as ExecuTorch's {STATIC_EXPORTER} does.",
         SAME,
         when=lambda graph, op: all(step.name.startswith("aten::copy_") for step in graph.model.outside),
     ),
@@ -4204,6 +4300,30 @@ class Dataflow:
                 written.add(node.arg("x").name)
         return written
 
+    @cached_property
+    def cache_writes(self) -> set[str]:
+        """The results of the writes into a tensor that the model takes and gives back, and the indices of those.
+
+        input ---> [cast, reshape or an earlier write] ---> slice_update or scatter ---> [the same] ---> output
+        """
+        passing = (*WRITE_OPS, "cast", *RELABELLING_OPS)
+        nodes = [node for node in self.function.nodes if node.type in passing and node.arg("mode").word != "add"]
+        targets = {node.name: node.args.get("data", node.arg("x")).name for node in nodes}
+        taken = set(names_of(self.function.inputs))
+        for name, target in targets.items():
+            if target in taken:
+                taken.add(name)
+        returned = set(self.function.outputs)
+        names = set()
+        for node in reversed(self.function.nodes):
+            if node.name in returned and node.name in taken and node.name in targets:
+                returned.add(targets[node.name])
+                if node.type in WRITE_OPS:
+                    names.add(node.name)
+            if node.name in names:
+                names.update(tensor.name for tensor in node.operands if not tensor.is_float)
+        return names
+
     def data_operands(self, node: Node) -> list[Tensor]:
         """An op's operands, without the indices that may be int32: those of an inner slice, or of a state write."""
         is_inner_slice = node.type in ("slice_by_index", "slice_by_size") and len(self.function.nodes) > 1
@@ -4236,6 +4356,10 @@ class Dataflow:
             if all(reader.type.startswith("reduce_") or reader.name in names for reader in self.readers[name]):
                 names.add(name)
         return names
+
+    @cached_property
+    def lookup_tables(self) -> set[str]:
+        return {node.arg("x").name for node in self.function.nodes if node.type == "gather" and node.arg("x").const}
 
     @cached_property
     def conv1d_tensors(self) -> set[str]:
@@ -4482,17 +4606,15 @@ class RefusalTests(OpInContext):
         if not tensors or self.type in FP32_PASSING_OPS:
             return None
         detail = f"{self.role(tensors[0])} is {tensors[0].text}. {FP32.why}"
-        for name, tensor in self.node.args.items():
-            if self._may_overflow_fp16(tensor):
-                return Offence(detail, tensors, figures={"large_constant": name})
+        if names := [tensor.name or name for name, tensor in self.node.args.items() if self._may_overflow_fp16(tensor)]:
+            return Offence(detail, tensors, figures={"large_constant": first_few(names, 4)})
         return Offence(detail, tensors)
 
     def _may_overflow_fp16(self, tensor: Tensor) -> bool:
-        """We read only scalars. Of the larger constants, one that is added or selected may be a mask."""
+        """We read only scalars. Any other constant may be too large, but for the trained weights of a layer."""
         if tensor.number is not None:
             return FP16_MAX < abs(tensor.number) < FP16_INFINITY_FROM
-        is_table = tensor.const and tensor.is_float and sum(axis != 1 for axis in tensor.shape) > 1
-        return is_table and self.type in ("add", "sub", "select", "scaled_dot_product_attention")
+        return tensor.const and tensor.is_float and self.type not in (*LAYERS, "conv_transpose", *RECURRENT_OPS)
 
     def per_block(self) -> Offence | None:
         for tensor in self.node.args.values():
@@ -4525,14 +4647,17 @@ class RefusalTests(OpInContext):
         tensors = self.longer_than(MAX_AXIS)
         if not tensors:
             return None
-        length = tensors[0].longest_axis
+        longest = max(tensors, key=lambda tensor: tensor.longest_axis)
+        length = longest.longest_axis
         origin = self.flow.lineage(tensors).axis_origin
         figures = self._length_figures(length)
         if origin in RELABELLING_OPS and all(tensor.name in self.flow.only_reduced for tensor in tensors):
             figures["flattened"] = ""
         if HEAVY_OP.search(self.type) and tensors[0] in self.node.operands:
             figures["long input"] = ""
-        detail = f"{self.role(tensors[0])} has an axis of {length:,}. The ANE allows {MAX_AXIS:,}."
+        if any(tensor.name in self.flow.lookup_tables for tensor in self.node.args.values()):
+            figures["tied weight"] = ""
+        detail = f"{self.role(longest)} has an axis of {length:,}. The ANE allows {MAX_AXIS:,}."
         return Offence(detail, tensors, origin, figures)
 
     def long_side(self) -> Offence | None:
@@ -4545,7 +4670,8 @@ class RefusalTests(OpInContext):
             if length > MAX_SIDE_BEFORE_M4 and not self.longer_than(MAX_AXIS):
                 detail = f"{self.role(tensor)} is {tensor.text}."
                 figures: Figures = {"side": detail, **self._length_figures(length)}
-                if self.type == "linear" and length == sides[-1]:
+                is_summed_over = tensor is not self.node.result and length == FlopCount.inner_axis(self.node)
+                if self.type in ("linear", "matmul") and is_summed_over:
                     figures["long input"] = ""
                 return Offence(detail, [tensor], figures=figures)
         return None
@@ -4677,7 +4803,7 @@ class PatternTests(OpInContext):
     def infinite_mask(self) -> str | None:
         for tensor in self.node.args.values():
             if abs(tensor.number or 0) >= FP16_INFINITY_FROM:
-                return f"It multiplies by {tensor.number:.2g}."
+                return f"It multiplies by {join_given(', which is ', tensor.name, f'{tensor.number:.2g}')}."
         return None
 
     def masked_attention(self) -> str | None:
@@ -4703,12 +4829,29 @@ class PatternTests(OpInContext):
         is_scaled = any(tensor.channel_scaled for tensor in self.node.args.values())
         return "Its weight was made with `enable_per_channel_scale=True`." if is_scaled else None
 
+    def small_palettes(self) -> str | None:
+        for tensor in self.node.args.values():
+            if 0 < tensor.palette_group < LEAST_PALETTE_GROUP and not tensor.per_block:
+                return f"Its weight is stored as {tensor.storage}."
+        return None
+
+    def attention_layout(self) -> str | None:
+        """Match fused attention, or the scores of a written-out one, if it has several heads in one tensor.
+
+        query, key ---> matmul ---> [scale and mask] ---> softmax
+        """
+        is_attention = self.type != "matmul" or (len(self.node.operands) == 2 and self.flow.type_counts["softmax"])
+        heads = count_values(self.node.result.shape[:-2])
+        return f"It works on {heads:,.0f} heads at once." if is_attention and heads > 1 else None
+
 
 # For each suspect, precision risk or note that lies in one op: the op types that can have it, and its test.
 PATTERN_TESTS: dict[Advice, tuple[Sequence[str], Callable[[PatternTests], str | None]]] = {
     CONCAT_STATE: (["write_state"], PatternTests.concat_state),
     LONG_STRIDE: (["conv_transpose"], PatternTests.long_stride),
     CHANNEL_SCALE: ([*LAYERS, "conv_transpose", "gather"], PatternTests.channel_scale),
+    SMALL_PALETTES: (LAYERS, PatternTests.small_palettes),
+    ATTENTION_LAYOUT: (["matmul", "scaled_dot_product_attention"], PatternTests.attention_layout),
     SUM_OF_SQUARES: (["reduce_mean", "reduce_sum", "reduce_sum_square"], PatternTests.sum_of_squares),
     INFINITE_MASK: (["mul"], PatternTests.infinite_mask),
     SOFTPLUS: (["softplus"], PatternTests.softplus),
@@ -4754,10 +4897,13 @@ class StaticCheck:
                 self.graph.mark(op, "strided kernel")
             if node.is_unsized:
                 self.graph.mark(op, "unsized")
+            if op.is_refused and node.name in self.flow.cache_writes:
+                self.graph.mark(op, "cache write")
             if op.is_off_ane or op.needs_chip:
                 self._locate(op)
         self.graph.unsized_ops = sum(node.is_unsized for node in self.nodes.values())
         self._find_patterns()
+        self._note_large_io()
         if self.function.largest_shapes:
             self._check_largest(Dataflow(self.function.with_shapes(self.function.largest_shapes)))
         ops = {node: op for op, node in self.nodes.items()}
@@ -4768,7 +4914,7 @@ class StaticCheck:
         for loop, body in self.flow.bodies.items():
             if loop.type != "while_loop":
                 continue
-            runs = self.flow.runs(loop)
+            runs = ops[loop].extent = self.flow.runs(loop)
             if runs or not any(ops[node].is_heavy for node in body):
                 self.graph.mark(ops[loop], "runs counted")
             for node in body:
@@ -4855,6 +5001,15 @@ class StaticCheck:
                 self.graph.patterns[advice.name] = f"{sightings[0].place}. {sightings[0].detail}"
         self.graph.risks = risks
 
+    def _note_large_io(self) -> None:
+        """A state stays inside Core ML, so it does not count."""
+        function = self.flow.function
+        taken = sum(Tensor("", one.dtype, tuple(one.shape)).byte_count for one in function.inputs if not one.is_state)
+        given = sum(tensor.byte_count for tensor in function.output_tensors)
+        if taken + given >= LARGE_IO_BYTES:
+            detail = f"{size_text(taken)} go in and {size_text(given)} come out at each prediction."
+            self.graph.patterns[LARGE_IO.name] = detail
+
     def _check_largest(self, flow: Dataflow) -> None:
         """Find what is refused at the largest allowed shape, and not at the default one."""
         found: dict[Advice, dict[Op, str]] = defaultdict(dict)
@@ -4921,15 +5076,12 @@ class Route:
 class Roofline:
     """Our estimate of what Core ML thinks an op costs on an M4: its bytes or its FLOPs, over a rate."""
 
-    BYTES_PER_VALUE: ClassVar = {"fp32": 4, "int32": 4, "bool": 1, "int8": 1, "uint8": 1}  # The others take 2.
     FITTED_TYPES = ("linear", "conv", "conv_transpose")  # Core ML's own rates for these are not public.
 
     @classmethod
     def cost(cls, node: Node, flops: float) -> dict[str, float]:
         """The cost on each device, in multiples of one switch, so that nobody takes it for a latency."""
-        size = sum(
-            tensor.size * cls.BYTES_PER_VALUE.get(tensor.dtype, 2) for tensor in (*node.args.values(), node.result)
-        )
+        size = sum(tensor.byte_count for tensor in (*node.args.values(), node.result))
         bounds = cls._bounds(node, size, flops)
         switch_ns = SWITCH_MS * 1e6
         return {
@@ -4944,7 +5096,7 @@ class Roofline:
             return [(flops, LINEAR_FLOP_RATE)]
         if node.type in cls.FITTED_TYPES:
             return [(flops, cls._conv_rate(node, flops / size))]
-        if node.type in ("add", "mul") and cls.BYTES_PER_VALUE.get(node.result.dtype) == 4:
+        if node.type in ("add", "mul") and BYTES_PER_VALUE.get(node.result.dtype) == 4:
             return [(size, WIDE_ADD_BYTE_RATE)]
         if node.type == "transpose" and node.arg("perm").ints[-1:] not in ((), (-1,), (len(node.result.shape) - 1,)):
             return [(size, LAST_AXIS_TRANSPOSE_BYTE_RATE)]
@@ -6179,7 +6331,7 @@ class ModelBuilder:
             switch_ms=function.switch_ms,
             unreadable=bool(function.unreadable),
             defect=package.defect or function.unreadable,
-            outputs=function.output_texts,
+            outputs=[spaced(tensor.name, tensor.text) for tensor in function.output_tensors],
             weights=function.weights,
             export_route=package.export_route,
             multifunction=bool(package.default) and len(package.functions) > 1,
@@ -7510,16 +7662,17 @@ class Remedy(NamedTuple):
         op = op or Op("")
         return cls(advice, first_of(fix for fix in advice.fixes if fix.suits(graph, op)), graph.method.is_pte)
 
-    def text(self, figures: Iterable[Figures] = ()) -> str:
+    def text(self, figures: Sequence[Figures] = ()) -> str:
         """The fix in whole sentences, worked out for the figures of some ops."""
         fix = self.fix
         if fix is None:
             return ""
+        text = fix.pte_text if self.is_pte and fix.pte_text else fix.text
         worked = []
         for values in figures:
             with suppress(KeyError):  # This op lacks a figure, so the general words have to do.
                 worked.append(string.Template(fix.worked).substitute(**values))
-        text = fix.pte_text if self.is_pte and fix.pte_text else fix.text
+        text = string.Template(text).safe_substitute(**figures[0]) if figures else text
         code = fix.code and f'Sample code: "{fix.code}" in this tool\'s docs/causes.md.'
         return spaced(text, *unique(worked), fix.outputs, code)
 
@@ -7547,8 +7700,8 @@ class Finding:
 
     @classmethod
     def note(cls, graph: Graph, advice: Advice, detail: str, subject: str = "", ops: Sequence[Op] = ()) -> Finding:
-        """Its fix is for the first of the ops."""
-        return cls(graph, Remedy.of(advice, graph, *ops[:1]), Tally(ops), detail, subject)
+        """Its fix is for the first of the ops. Without a subject, its detail serves as one."""
+        return cls(graph, Remedy.of(advice, graph, *ops[:1]), Tally(ops), detail, subject or detail.removesuffix("."))
 
     @staticmethod
     def merged(findings: Iterable[Finding]) -> list[Finding]:
@@ -7563,7 +7716,7 @@ class Finding:
         """The costliest comes first. But a consequence comes after its causes, and a warning after any cause."""
         loss_ms = sum(part.loss_ms or 0 for part in self.parts)
         is_consequence = self.advice in (NEIGHBOUR, EDGE)
-        work = self.work
+        work = max(self.work, LEAST_SHARE) if self.cuts else self.work
         if self.advice is RANGE_SHAPE:  # Every op on a flexible axis is at stake, not just those that compute it.
             work += self.graph.ops.flexible.work_share(self.graph.ops)
         return not self.overrides_plan, not self.kind, is_consequence, -loss_ms, -work
@@ -7601,6 +7754,8 @@ class Finding:
     @cached_property
     def own_ops(self) -> Tally:
         """Those that break its rule, without those that only go with them, as the ops that use an argmax do."""
+        if self.advice is LOOP:
+            return self.ops.loops or self.ops
         return self.ops.where(lambda op: op.rule == self.name) or self.ops
 
     @property
@@ -7612,7 +7767,7 @@ class Finding:
 
     @property
     def fix(self) -> str:
-        return self.remedy.text(map(self.graph.figures_of, self.ops[:1]))
+        return self.remedy.text([self.graph.figures_of(op) for op in self.ops[:1]])
 
 
 # -- Causes
@@ -7653,7 +7808,16 @@ class Cause(Finding):
 
     @property
     def fix(self) -> str:
-        return self.remedy.text(map(self.graph.figures_of, self.costliest))
+        """It is worked out for its costliest ops, unless it has to hold for them all."""
+        figures = list(map(self.graph.figures_of, self.costliest))
+        every = (part.graph.figures_of(op) for part in self.parts for op in part.ops)
+        if self.advice is LONG_AXIS:
+            figures = [max(every, key=lambda one: one.get("length", "").zfill(30), default={})]
+        elif self.advice is FP32:
+            figures = [
+                {"large_constant": first_few(unique(filter(None, (one.get("large_constant") for one in every))))}
+            ]
+        return self.remedy.text(figures)
 
     @property
     def risks(self) -> list[Finding]:
@@ -7709,17 +7873,36 @@ class Explainer:
         self.is_too_heavy = graph.is_placed and StaticCheck.is_too_heavy(graph)
         self.flexible_shape = Remedy.of(RANGE_SHAPE if graph.has_range else FLEXIBLE_SHAPE, graph)
         self.unexplained = Remedy.of(self._likeliest_refusal(), graph)
-        # The integers that a refused op or loop makes go away with it, so the ops that use them are of its cause.
-        makers = (op for op in reversed(self.ops.refused) if op.type in OP_RULES)
-        self.makers: dict[str | None, Op] = {op.origin: op for op in makers if op.origin in (op.type, "while_loop")}
+        refused = self.ops.refused
+        # The integers that a refused op makes go away with it, so the ops that use them are of its cause.
+        makers = (op for op in reversed(refused) if op.type in OP_RULES and op.origin == op.type)
+        self.makers: dict[str | None, Op] = {op.type: op for op in makers}
+        self.longest_loop = max(refused.loops, key=lambda loop: loop.extent or math.inf, default=None)
+        self.with_large_constant = first_of(graph.marked("large_constant"))
+        self.cache_writes = graph.marked("cache write").where(lambda op: op.type in WRITE_OPS)
 
     def of_refused(self, op: Op) -> tuple[Remedy, Origin | None]:
         """Ops with the same remedy and origin are one cause."""
+        return self._of_pattern(op) or self._of_rule(op)
+
+    def _of_pattern(self, op: Op) -> tuple[Remedy, Origin | None] | None:
+        """For an op that is part of a refused loop, or of a cache write."""
+        if self.longest_loop and "while_loop" in (op.origin, op.type):
+            return Remedy.of(LOOP, self.graph, self.longest_loop), Origin("while_loop")
+        is_cache_write = "cache write" in self.graph.figures_of(op) and op.rule in CACHE_WRITE_RULES
+        if is_cache_write and self.cache_writes and op.origin != FROM_SHAPE:
+            name = first_of(write.rule for write in self.cache_writes if write.rule in CACHE_WRITE_RULES) or INT32.name
+            return Remedy.of(self._named(CACHE_WRITE, name, CACHE_WRITE.title), self.graph), FROM_INPUT
+        return None
+
+    def _of_rule(self, op: Op) -> tuple[Remedy, Origin | None]:
         if op.rule in (INT32.name, GATHER_INDICES.name):
             op = self.makers.get(op.origin, op)
         rule = RULES_BY_NAME.get(op.rule or "")
         if op.origin == FROM_SHAPE or rule is FLEXIBLE_SHAPE:
             return self.flexible_shape, FROM_SHAPE
+        if rule is FP32:  # One constant can keep the ops around its own in fp32 too.
+            return Remedy.of(FP32, self.graph, self.with_large_constant), None
         if rule is UNSUPPORTED_OP:
             rule = self._named(rule, f"{op.type} op", f"The ANE can't run {op.type}")
         if rule and self._is_best_left:
@@ -7893,12 +8076,12 @@ class NoteFinder:
                 others = f", and {seen.op_count - 1:,} more like it" if seen.op_count > 1 else ""
                 yield self.note(risk, f"{lead}{seen.place}{others}. {seen.detail}", plural(seen.op_count, "op"))
 
-    def suspects(self) -> Iterator[Finding]:
-        """For those that lie in one op, the static check left the details on the graph."""
+    def patterns(self, wanted: Iterable[Advice]) -> Iterator[Finding]:
+        """Of some suspects and notes, those that the graph has. For most, the static check left the details on it."""
         details = self.graph.patterns | {advice.name: detail for advice, detail in self._suspects_in_inputs()}
-        for advice in ALL_SUSPECTS if self.graph.has_failed else SUSPECTS:
+        for advice in wanted:
             if detail := details.get(advice.name):
-                yield self.note(advice, detail, detail.removesuffix("."))
+                yield self.note(advice, detail)
 
     def _suspects_in_inputs(self) -> Iterator[tuple[Advice, str]]:
         graph = self.graph
@@ -7920,14 +8103,13 @@ class NoteFinder:
         elif graph.has_failed:
             yield self.note(CORE_ML_FAILED, "At a load or a prediction." if graph.prediction_failed else "At the plan.")
         if graph.is_placed and graph.flexible_inputs and not suspects:
-            subject = f"The plan is for the default shape, {graph.default_shapes}"
-            yield self.note(DEFAULT_SHAPE, f"{subject}.", subject)
+            yield self.note(DEFAULT_SHAPE, f"The plan is for the default shape, {graph.default_shapes}.")
         if graph.states and not graph.is_planned and not any(one.advice in STATE_SUSPECTS for one in suspects):
             yield self.note(STATEFUL, f"The model keeps state in {first_few(names_of(graph.states))}.")
         size = max(graph.size_bytes or 0, graph.weight_bytes)
         if size > MAX_PHONE_BYTES:
-            subject = f"The Core ML model takes {size_text(size)}"
-            yield self.note(LARGE_MODEL, f"{subject}.", subject)
+            yield self.note(LARGE_MODEL, f"The Core ML model takes {size_text(size)}.")
+        yield from self.patterns([LARGE_IO, SMALL_PALETTES])
         yield from self._chips()
         yield from self._slow_load()
 
@@ -8029,6 +8211,7 @@ class TimingComparison:
         self.method = method
         self.parts = parts
         self.is_sum = len(parts) > 1
+        self.has_open_cause = False  # Some refused ops need attention. Diagnosis sets it, once that is known.
         self.timings = [self._summed(units) for units in UNITS] if self.is_sum else parts[0].timings
         self.ran = {timing.compute_units: timing for timing in self.timings if timing.ms}
         self.fastest = min(self.ran, key=lambda units: self.ran[units].ms, default=None)
@@ -8080,6 +8263,17 @@ class TimingComparison:
         """Neither is faster, in runs steady enough that a real difference would have shown."""
         are_steady = all(units in self.ran and not self.ran[units].is_noisy for units in (first, second))
         return are_steady and not self.gain(first, second) and not self.gain(second, first)
+
+    @property
+    def is_ane_no_faster_than_gpu(self) -> bool:
+        """Though it is in use: the times show it at work, or the plan uses it and nothing suggests a fallback."""
+        is_planned = self.planned.on("ANE").work_share(self.planned) > 0.5
+        is_in_use = self.evidence == "works" or (is_planned and self.evidence != "fallback")
+        return (
+            is_in_use
+            and {"cpu_and_ne", "cpu_and_gpu"} <= self.ran.keys()
+            and not self.gain("cpu_and_ne", "cpu_and_gpu")
+        )
 
     @property
     def speedup_over_all(self) -> float | None:
@@ -8166,11 +8360,15 @@ class TimingComparison:
         if self.output_warning:
             choice += ", the best setting without that fault"
         if all(graph.app_compute_units == units for graph in self.method.graphs):
-            return f"{choice}, as the .pte already does."
-        if self.method.is_pte:
-            return f"{choice}: export with `{COMPILE_SPECS}(compute_unit={name})`."
-        swift = f"configuration.computeUnits = .{self.SWIFT_UNITS[units]}"
-        return f"{choice}: that is `{swift}` in Swift, and `compute_units={name}` in Python."
+            choice += ", as the .pte already does."
+        elif self.method.is_pte:
+            choice += f": export with `{COMPILE_SPECS}(compute_unit={name})`."
+        else:
+            swift = f"configuration.computeUnits = .{self.SWIFT_UNITS[units]}"
+            choice += f": that is `{swift}` in Swift, and `compute_units={name}` in Python."
+        if self.has_open_cause and (units in UNITS_WITHOUT_ANE or self.gain(units, "cpu_and_ne")):
+            choice += " Fixing the cause that keeps ops off the ANE may change that."
+        return choice
 
     @property
     def result(self) -> str:
@@ -8312,6 +8510,8 @@ class Diagnosis:
         self.findings = [*self._of_method(), *flatten(map(self._of_graph, method.graphs))]
         self.triage.weigh(self.findings)
         self.attention = Finding.merged(NEEDS_ATTENTION.pick(self.findings))
+        if self.comparison:
+            self.comparison.has_open_cause = any(one.kind == "refused" for one in self.attention)
 
     @property
     def has_heavy_ops(self) -> bool:
@@ -8336,8 +8536,10 @@ class Diagnosis:
             yield from causes.hidden()
         notes = NoteFinder(graph)
         is_cleared = graph.ops.on("ANE") and not self.triage.shows_symptom(graph)  # It does compile for the ANE.
-        suspects = [] if is_cleared else list(notes.suspects())
+        suspects = [] if is_cleared else list(notes.patterns(ALL_SUSPECTS if graph.has_failed else SUSPECTS))
         yield from chain(notes.risks(), suspects, notes.notes(suspects))
+        if self.comparison and self.comparison.is_ane_no_faster_than_gpu:
+            yield from notes.patterns([ATTENTION_LAYOUT])
 
 
 # -- The answer
@@ -9197,7 +9399,7 @@ class FindingsView:
             return cause.detail
         sentences = [as_sentence(f"Core ML says: {message}") for message in cause.messages[:2]]
         example = cause.costliest[0]
-        detail = example.detail if example.rule == cause.name else None
+        detail = example.detail if RULES_BY_NAME.get(example.rule or "") is cause.advice else None
         if detail or not example.core_ml_message:
             sentences.append(as_sentence(detail or cause.advice.why))
         if cause.advice in SIZE_RULES and cause.graph.flexible_inputs:
@@ -9214,13 +9416,11 @@ class FindingsView:
             flexible = cause.graph.flexible_inputs
             culprits = [feature for feature in flexible if feature.name in cause.depends_on] or flexible
             return f"The model takes {first_few([one.signature for one in culprits])}." if culprits else None
-        if cause.origin == FROM_INPUT:
+        if cause.origin == FROM_INPUT and inputs:
             return f"It comes from the {agree(len(cause.depends_on), 'input', 'inputs')} {inputs}."
         if cause.origin == FROM_FLOATS:
             return f"The integers are made from floats that depend on {inputs}."
-        if cause.origin == "while_loop":
-            return "It is part of a loop, which then can't run there either."
-        if cause.origin not in (None, cause.costliest[0].type):
+        if cause.origin not in (None, FROM_INPUT, cause.costliest[0].type):
             return f"It comes from an earlier {cause.origin} op."
         return None
 

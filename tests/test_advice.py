@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import re
 import shutil
 
 import coremltools as ct
@@ -11,9 +12,8 @@ from coremltools.converters.mil import Builder as mb
 
 from tests import builders, mil_text
 from tests.harness import BENCHMARK, CASES, PTE, Mac, case, refusals, run, run_mil
-from tests.mil_text import TENSOR, analysed, recording
+from tests.mil_text import TENSOR, WIDE, analysed, recording
 
-WIDE = "tensor<fp16, [1, 256, 64, 64]>"
 CONV = "conv(weight = tensor<fp16, [256, 256, 3, 3]>([1]), x = {})"
 GIB = 1 << 30
 
@@ -331,3 +331,120 @@ def test_a_large_lstm_is_not_called_too_little_work(tmp_path):
     result = run_mil(tmp_path, mil_text.program(lstm, inputs=f"{steps} x"))
     assert result.named("causes", "lstm op")["fix"].startswith("Unroll")
     assert "too little work" not in result.out
+
+
+# Fixes that name the real thing
+
+
+def test_an_fp32_op_beside_a_stored_constant_is_first_told_of_that_constant():
+    fix = run(case("norm_variance"), "--json").named("causes", "fp32 compute")["fix"]
+    assert fix.startswith("See whether a constant passes 65,504")
+    assert fix.index("batch_norm_0_variance_0") < fix.index("op_selector")
+
+
+def test_an_infinite_mask_names_its_constant_and_warns_of_a_test_on_one_device():
+    prose = run(case("mask_infinite")).prose
+    assert "It multiplies by mul_0_y_0, which is -inf" in prose
+    assert "on one device only" in prose
+
+
+def test_chunks_are_counted_from_the_longest_axis():
+    fix = run(case("two_long_axes"), "--json").named("causes", "oversized axis")["fix"]
+    assert re.findall(r"at least (\d+) chunks", fix) == ["21"]
+
+
+def test_a_matmul_whose_input_is_too_long_for_older_chips_has_its_input_split():
+    (note,) = run(case("arcface_normalize.bad"), "--json").notes("Older chips")
+    assert "Split this layer's input" in note
+    assert "embedding" not in note
+
+
+@pytest.mark.parametrize("table", ["head", "other"])
+def test_an_embedding_is_spoken_of_only_where_the_head_shares_its_weight(table, tmp_path):
+    weight = "tensor<fp16, [100000, 16]>"
+    statements = [
+        *(f"{weight} {name} = const()[val = {weight}([0])]" for name in ("head", "other")),
+        f"tensor<fp16, [1, 16]> a = gather(x = {table}, indices = ids)",
+        "tensor<fp16, [1, 100000]> y = linear(x = a, weight = head)",
+    ]
+    result = run_mil(tmp_path, mil_text.program(*statements, inputs="tensor<int32, [1]> ids"))
+    assert ("embedding" in result.named("causes", "oversized axis")["fix"]) == (table == "head")
+
+
+@pytest.mark.parametrize(
+    ("name", "cause", "is_unrolled"),
+    [("long_lstm", "lstm op", False), ("gru_loop", "refused loop", True), ("gru_range", "refused loop", False)],
+)
+def test_only_a_known_and_modest_number_of_steps_is_unrolled(name, cause, is_unrolled):
+    fix = run(case(name), "--json").named("causes", cause)["fix"]
+    assert fix.startswith("Unroll" if is_unrolled else "Leave this layer on the CPU, or cut the model there")
+
+
+@pytest.mark.parametrize("name", ["gru_fixed", "loop_counter_first", "loop_counter_second"])
+def test_a_refused_loop_is_called_a_loop_and_its_runs_are_counted(name):
+    result = run(case(name), "--json")
+    assert result.attention == result.names("causes") == ["refused loop"]
+    (loop,) = result.named("causes", "refused loop")["costliest"]
+    assert (loop["type"], loop["extent"]) == ("while_loop", 100)
+
+
+def test_a_compiled_model_with_a_stray_manifest_is_read():
+    result = run(case("stray_manifest"), "--json")
+    assert (result.status, result.json["models"][0]["format"], bool(result.ops)) == (0, "mlmodelc", True)
+
+
+# On the ANE, but slow
+
+
+def test_whole_caches_that_go_in_and_out_are_a_possible_finding():
+    assert "Possible (1): 268 MB go in and 268 MB come out at each prediction" in run(case("whole_caches")).prose
+
+
+@pytest.mark.parametrize(
+    ("inputs", "is_told"),
+    [
+        ("tensor<fp32, [2000, 2000]> x", True),
+        ("tensor<fp16, [2000, 2000]> x", False),
+        ("state<tensor<fp16, [9000, 9000]>> x", False),
+    ],
+)
+def test_inputs_and_outputs_are_large_from_16_mb_without_states(inputs, is_told, tmp_path):
+    result = run_mil(tmp_path, mil_text.program("tensor<fp16, [1]> y = reduce_max(x = x)", inputs=inputs))
+    assert bool(result.notes("Large inputs and outputs")) == is_told
+
+
+@pytest.mark.parametrize(("twin", "count"), [("bad", 1), ("fixed", 0)])
+def test_small_palette_groups_are_a_possible_finding_that_a_plan_does_not_clear(twin, count, tmp_path):
+    for runner in (run, Mac(tmp_path).run):
+        result = runner(case(f"bioclip_grouped_palette.{twin}"), "--json")
+        assert (len(result.notes("Small palette groups")), result.attention) == (count, [])
+
+
+@pytest.mark.parametrize(
+    ("twin", "ane_ms", "settings", "is_told"),
+    [
+        ("bad", 8, {}, True),
+        ("bad", 6, {}, True),
+        ("bad", 3, {}, False),  # It beats the GPU.
+        ("bad", 14, {}, False),  # It runs like the CPU, so the ANE may not be in use.
+        ("bad", 13, {"prefer": "CPU"}, False),
+        ("bad", None, {}, False),
+        ("fixed", 8, {}, False),
+    ],
+)
+def test_the_layout_of_attention_is_told_only_after_a_measurement(twin, ane_ms, settings, is_told, tmp_path):
+    mac = Mac(
+        tmp_path, latencies={"ALL": [6], "CPU_AND_NE": [ane_ms], "CPU_AND_GPU": [6], "CPU_ONLY": [14]}, **settings
+    )
+    result = mac.run(case(f"whisper1716_layout.{twin}"), *(BENCHMARK if ane_ms else []), "--json")
+    assert bool(result.notes("The layout of attention")) == is_told
+
+
+@pytest.mark.parametrize(
+    ("refused", "ane_ms", "is_told"), [(["band_part"], 9, True), (["band_part"], 2, False), ([], 9, False)]
+)
+def test_a_recommendation_of_another_device_says_that_fixing_a_cause_may_change_it(refused, ane_ms, is_told, tmp_path):
+    mac = Mac(
+        tmp_path, refused=refused, latencies={"ALL": [9], "CPU_AND_NE": [ane_ms], "CPU_AND_GPU": [4], "CPU_ONLY": [14]}
+    )
+    assert ("may change that" in mac.run(builders.masked(), *BENCHMARK).prose) == is_told

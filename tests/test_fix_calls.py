@@ -256,11 +256,33 @@ def test_the_compile_specs_take_every_setting_that_a_benchmark_can_recommend(uni
     assert {spec.key: spec.value for spec in specs}["compute_units"] == units.encode()
 
 
-@each_call(r"CoreMLPartitioner\(")
+@each_call(r"CoreMLPartitioner\(lower_full_graph")
 def test_the_partitioner_leaves_no_step_outside(call, exporter):
     skipping = exporter.partitioner(skip_ops_for_coreml_delegation=["aten.relu.default"])
-    assert exporter.check(skipping).notes(script.OUTSIDE.title)
-    assert not exporter.check(exporter.evaluate(call)).notes(script.OUTSIDE.title)
+    assert exporter.check(skipping).notes("The model runs")
+    assert not exporter.check(exporter.evaluate(call)).notes("The model runs")
+
+
+@each_call(r"CoreMLPartitioner\(take_over_mutable_buffer")
+def test_the_partitioner_makes_a_cache_a_state(call, exporter):
+    torch = exporter.torch
+
+    class Cached(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("cache", torch.zeros(8, 64))
+
+        def forward(self, row):
+            self.cache.add_(row)
+            return self.cache.relu()
+
+    def steps(**options):
+        partitioner = exporter.partitioner(compile_specs=exporter.ios18_specs(), **options)
+        result = exporter.check(partitioner, torch.export.export(Cached(), (torch.ones(1, 64),)))
+        return [step["name"] for step in result.json["methods"][0]["steps"]]
+
+    assert "aten::copy_" in steps(take_over_mutable_buffer=False)
+    assert steps(**keywords(call.removeprefix("CoreMLPartitioner(").removesuffix(")"))) == ["CoreMLBackend"]
 
 
 @each_call(r"CoreMLBackend\.generate_enumerated_shapes_compile_spec$")

@@ -107,7 +107,7 @@ def test_a_mask_value_is_blamed_only_if_it_is_too_large_for_fp16(constant, is_bl
         f'{wide} b = cast(x = a, dtype = string("fp32"))',
         f"{wide} y = mul(x = b, y = fp32({constant.hex()}))",
     )
-    assert ("-1e9" in run_mil(tmp_path, text).named("causes", "fp32 compute")["fix"]) == is_blamed
+    assert ("a constant passes 65,504" in run_mil(tmp_path, text).named("causes", "fp32 compute")["fix"]) == is_blamed
 
 
 def test_a_risk_is_numbered_as_the_plan_lists_its_op(tmp_path):

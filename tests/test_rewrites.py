@@ -68,6 +68,9 @@ REFUSALS = {
     "gru": Case({"scatter op"}, STEPS | {"gru": nn.GRU(8, 16)}),
     "rnn": Case({"rnn op"}, STEPS | {"rnn": nn.RNN(8, 16)}),
     "scatter": Case({"scatter_along_axis op"}, {"cache": noise(64, 32), "row": noise(1, 32), "position": whole(5)}),
+    "A cache write": Case(
+        {"scatter_along_axis op"}, {"cache": noise(64, 32), "row": noise(1, 32), "position": whole(5)}
+    ),
     "Overlap-add": Case({"scatter_along_axis op"}, {"frames": noise(1, 16, 10)}),
     "non_zero": Case({"non_zero op"}, {"x": noise(1025, 8), "scores": span(1)}),
     "one_hot": Case({"one_hot op"}, {"labels": whole(*range(10)), "layer": nn.Linear(10, 8)}),

@@ -213,7 +213,7 @@ SHIPPED = {
     "gapfill_unet": [],
     "SAM2_1SmallImageEncoderFLOAT16": [],
     "distilbert_ane": ["fp32 compute"],
-    "deepfilternet3": ["scatter op"],
+    "deepfilternet3": ["refused loop"],
 }
 
 
@@ -244,5 +244,5 @@ def test_katagos_bounded_softplus_is_no_risk():
     assert run(shipped("katago_29x29"), "--json").names("precision_risks") == []
 
 
-def test_a_shipped_models_scatters_are_counted_apart_from_their_loops_counters():
-    assert "scatter (5 ops and 25 supporting ops" in run(shipped("deepfilternet3")).prose
+def test_a_shipped_models_loops_are_called_loops():
+    assert "can't run a loop (5 ops and 25 supporting ops" in run(shipped("deepfilternet3")).prose

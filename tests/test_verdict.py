@@ -86,7 +86,7 @@ def test_a_mask_that_is_computed_between_heavy_ops_is_beside_the_main_path(tmp_p
 def test_a_refused_loop_holds_the_work_of_all_its_bodys_runs():
     result = run(case("gru_loop"), "--json")
     assert {op["flops"] for op in result.ops if op["type"] == "linear"} == {100 * 2 * 32 * 32}
-    assert result.attention == ["scatter op"]
+    assert result.attention == ["refused loop"]
     assert "88.7% of the FLOPs" in run(case("gru_loop")).prose
 
 
