@@ -53,12 +53,12 @@ import types
 import zipfile
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, redirect_stderr, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from enum import IntEnum, auto
 from functools import cache, cached_property, partial
 from importlib import import_module
-from itertools import chain, filterfalse, groupby, pairwise, product, zip_longest
+from itertools import chain, filterfalse, groupby, pairwise, product, takewhile, zip_longest
 from os.path import abspath, dirname, exists, expanduser, isdir, isfile, lexists, realpath
 from pathlib import Path
 from statistics import median
@@ -214,10 +214,6 @@ def listing(names: Iterable[str]) -> str:
     return join_given(" and ", ", ".join(others), last)
 
 
-def quoted_listing(names: Iterable[str]) -> str:
-    return listing(f'"{name}"' for name in names)
-
-
 def counted_listing(names: Iterable[str]) -> str:
     """Each name once, the commonest first, as "linear (2 times), relu"."""
     counts = Counter(names).most_common()
@@ -270,6 +266,24 @@ def os_error_text(error: OSError) -> str:
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return FULL_DISK
     return f"{error.strerror or error}."
+
+
+def bug_text(error: Exception) -> str:
+    """What to tell the user of an exception that we did not expect."""
+    frames = traceback.extract_tb(error.__traceback__)
+    ours = [f"{frame.name} (line {frame.lineno})" for frame in frames if frame.filename == frames[0].filename]
+    message = shorten(Privacy.message(f"{type(error).__name__}: {error}"), 200)
+    return (
+        f"This is a bug in this script, not in your model. Please report it to {PROGRAM} with these details: version"
+        f" {__version__}, Python {platform.python_version()}, {message}, in {' > '.join(ours[-3:])}."
+    )
+
+
+def tell(message: str) -> None:
+    try:
+        print(f"{PROGRAM}: {printable(message)}", file=sys.stderr)
+    except OSError:
+        sys.stderr = io.StringIO()  # Or Python's flush at exit would fail too, and change the exit status.
 
 
 # -- Paths
@@ -347,6 +361,7 @@ HEAVY_OP = re.compile(
     r"(?<![a-z])((de)?conv(olution)?(\dd)?|q?linear(?!_activation)|inner_?[pP]roduct|(add|addb|baddb|b)?mm|(add)?mv"
     r"|matmul|batchedMatmul|einsum|attention|sdpa|lstm|(uni|bi)DirectionalLSTM|gru|rnn|simpleRecurrent)(?![a-z\d])"
 )
+names_heavy_op = cache(HEAVY_OP.search)
 
 
 @dataclass
@@ -367,6 +382,7 @@ class Options:
     power: bool = False
     trace: str | None = None
     trace_command: Sequence[str] = ()
+    trace_settings: Sequence[str] = ()  # Each NAME=value that stands before that command.
     plan: Sequence[str] = ()
     baseline: str | None = None
     min_ane: float | None = None
@@ -449,7 +465,7 @@ class Op:
 
     @property
     def is_heavy(self) -> bool:
-        return bool(HEAVY_OP.search(self.type))
+        return bool(names_heavy_op(self.type))
 
     @property
     def is_normal(self) -> bool:
@@ -679,6 +695,9 @@ class Internal:
     weight_bytes: int | None = None  # Of its Core ML model's weight files.
     inference_fault: str | None = None  # How size inference ended, if it gave no answer.
     has_stored_integers: bool = False  # Only 0.4.0 filled it.
+    plan_failed: bool = False  # Through a fault of Core ML's, at the compile or at the plan itself.
+    # By compute units: where Core ML first crashed, raised, timed out or printed a failure. A compile has no units.
+    failures: dict[str, Literal["plan", "run"]] = field(default_factory=dict)
 
 
 # What the findings need to know of an op, beyond its fields. A mark has no value.
@@ -794,8 +813,13 @@ class Graph:
 
     @property
     def has_failed(self) -> bool:
-        """Core ML itself failed on it, at a plan, a load or a prediction."""
-        return bool(self.compile_failure or self.prediction_failed or (self.no_plan and self.compute_units))
+        """Core ML itself failed on it, at a compile, a plan, a load or a prediction."""
+        return bool(self.compile_failure or self.prediction_failed or self.internal.plan_failed)
+
+    @property
+    def has_failed_with_ane(self) -> bool:
+        """It failed where the ANE was allowed, so the ANE may be to blame."""
+        return bool(self.compile_failure or self.internal.failures.keys() - UNITS_WITHOUT_ANE)
 
     @property
     def has_range(self) -> bool:
@@ -904,7 +928,7 @@ class Step:
     @property
     def is_heavy(self) -> bool:
         """Another backend's partition could hold anything."""
-        return self.kind == "delegate" or bool(HEAVY_OP.search(self.name))
+        return self.kind == "delegate" or bool(names_heavy_op(self.name))
 
 
 @dataclass(eq=False)
@@ -1218,11 +1242,11 @@ class Schema1:
 
     @classmethod
     def write(cls, report: Report) -> dict[str, object]:
-        places: dict[Graph | None, int] = {graph: place for place, graph in enumerate(report.graphs)}
+        indices: dict[Graph | None, int] = {graph: index for index, graph in enumerate(report.graphs)}
         methods = []
         for method in report.methods:
             if method.is_pte:  # The other methods follow from their graphs.
-                steps = [vars(step) | {"graph": places.get(step.graph)} for step in method.steps]
+                steps = [vars(step) | {"graph": indices.get(step.graph)} for step in method.steps]
                 methods.append({"model": method.model.name, "name": method.name, "steps": steps})
         measured = {measurement.graphs[0]: measurement for measurement in report.measurements}
         return {
@@ -1287,12 +1311,24 @@ class Schema1:
         measurement = from_json(Measurement, saved | {"graphs": [graph]})
         require(all(len(axis) == 2 for feature in graph.inputs for axis in feature.ranges), DAMAGED)
         require(all(timing.compute_units in UNITS for timing in measurement.timings), DAMAGED)
+        if "failures" not in saved.get("internal", {}):
+            self._migrate_failures(graph, measurement)
         method.graphs.append(graph)
         if measurement.timings or measurement.power or measurement.timed_inputs:
             method.measurements.append(measurement)
         elif method.is_pipeline and method.measurements:
             method.measurements[0].graphs.append(graph)
         return graph
+
+    @staticmethod
+    def _migrate_failures(graph: Graph, measurement: Measurement) -> None:
+        """Up to 0.4.0, a graph without a plan kept its compute units only if Core ML was at fault."""
+        if graph.no_plan and graph.compute_units:
+            graph.internal.plan_failed = True
+            graph.internal.failures[graph.compute_units] = "plan"
+        for timing in measurement.timings:
+            if timing.error and graph.prediction_failed:
+                graph.internal.failures.setdefault(timing.compute_units, "run")
 
 
 # ---- 4. Readers ------------------------------------------------------------------------------------------------------
@@ -1581,8 +1617,8 @@ class Node:
         return op_type == "const" or op_type.startswith("constexpr_")
 
     @staticmethod
-    def arg_name(parameter: str, place: int) -> str:
-        return f"{parameter}.{place}" if place else parameter
+    def arg_name(parameter: str, index: int) -> str:
+        return f"{parameter}.{index}" if index else parameter
 
     def arg(self, name: str) -> Tensor:
         return self.args.get(name, NO_TENSOR)
@@ -1671,6 +1707,8 @@ class Package:
     inputs: Sequence[Feature] = ()  # Of the whole model: a pipeline is not fed by stage.
     default: str | None = None  # Set only in a multifunction model.
     spec: Span | None = None  # Its protobuf. A compiled model has none.
+    header: str = "coremldata.bin"  # The file that describes its functions: its protobuf, if it has one.
+    specification: int = 0  # The version of Core ML's format that it needs.
     converter: list[str] = field(default_factory=list)
     export_route: str | None = None
     defect: str | None = None  # A missing file that Core ML needs and the static check does not.
@@ -1766,7 +1804,7 @@ class Scope(dict[str, Tensor]):
 # -- Protobuf: .mlmodel and .mlpackage
 
 
-class Coremltools:
+class CoremltoolsFiles:
     """The parts of coremltools that can be had without importing it, which takes seconds."""
 
     @staticmethod
@@ -1779,7 +1817,7 @@ class Coremltools:
 
     @staticmethod
     def version() -> str | None:
-        if folder := Coremltools.folder():
+        if folder := CoremltoolsFiles.folder():
             with suppress(OSError, IndexError):
                 return str(re.findall(r'__version__ = "(.+?)"', (folder / "version.py").read_text("utf-8"))[0])
         return None
@@ -1787,7 +1825,7 @@ class Coremltools:
     @staticmethod
     @cache
     def proto(name: str) -> Any:
-        folder = Coremltools.folder()
+        folder = CoremltoolsFiles.folder()
         if folder is None:
             raise ComputePlanError("can't be read without coremltools. Run `pip install coremltools`.")
         package = sys.modules.setdefault("_coremltools_proto", types.ModuleType("_coremltools_proto"))
@@ -1810,7 +1848,7 @@ class Protobuf:
     @classmethod
     def read(cls, span: Span, message_name: str) -> Any:
         require(not span.is_lfs_pointer, LFS_ADVICE)
-        message = getattr(Coremltools.proto("Model"), message_name)()
+        message = getattr(CoremltoolsFiles.proto("Model"), message_name)()
         with span.path.open("rb") as file:
             file.seek(span.offset)
             data = cls(file)._without_weights(span.offset + span.size, message.DESCRIPTOR)
@@ -1894,7 +1932,7 @@ class Description:
                 function.inputs = described.get(function.name, package.inputs) or function.inputs
         if described:
             package.default = description.defaultFunctionName or next(iter(described))
-            order = {name: place for place, name in enumerate(described)}
+            order = {name: index for index, name in enumerate(described)}
             package.functions.sort(key=lambda function: order.get(function.name, len(order)))
         metadata = description.metadata.userDefined
         if version := metadata.get(cls.METADATA + "version"):
@@ -1996,9 +2034,9 @@ class ProgramReader(Scope):
     def _args(self, inputs: Any) -> dict[str, Tensor]:
         args = {}
         for parameter in sorted(inputs):  # A protobuf map has another order in each process.
-            for place, binding in enumerate(inputs[parameter].arguments):
+            for index, binding in enumerate(inputs[parameter].arguments):
                 tensor = self.get(binding.name, NO_TENSOR) if binding.name else self._constant(binding.value)
-                args[Node.arg_name(parameter, place)] = tensor
+                args[Node.arg_name(parameter, index)] = tensor
         return args
 
     def _tensor(self, named: Any) -> Tensor:
@@ -2050,10 +2088,18 @@ class SpecReader:
         paths = {key: "Data/" + Files.checked_path(item["path"]) for key, item in manifest["itemInfoEntries"].items()}
         return cls._read_spec(files, paths[manifest["rootModelIdentifier"]], ".mlpackage")
 
+    @staticmethod
+    def with_default(header: Path, function: str) -> bytes:
+        """The spec with another default function."""
+        spec = CoremltoolsFiles.proto("Model").Model.FromString(header.read_bytes())
+        spec.description.defaultFunctionName = function
+        return bytes(spec.SerializeToString())
+
     @classmethod
     def _read_spec(cls, files: Files, root: str, suffix: str) -> Package:
         spec = Protobuf.read(files.usable(root), "Model")
-        package = Package(suffix, files, list(cls._functions(spec)), spec=files[root])
+        package = Package(suffix, files, list(cls._functions(spec)), spec=files[root], header=root)
+        package.specification = spec.specificationVersion
         require(package.functions, DAMAGED)
         Description.fill(package, spec.description)
         folder = posixpath.dirname(root)
@@ -2243,8 +2289,8 @@ class MilReader:
         args = {}
         for parameter, value in self._pairs(text).items():
             members = self.MEMBER.findall(value) if value.startswith("(") else [value]
-            for place, member in enumerate(members):
-                args[Node.arg_name(parameter, place)] = self._value(member)
+            for index, member in enumerate(members):
+                args[Node.arg_name(parameter, index)] = self._value(member)
         return args
 
     def _value(self, text: str) -> Tensor:
@@ -2298,6 +2344,7 @@ class CompiledReader:
 
     MARKS = ("coremldata.bin", "model.mil", "model.espresso.net")
     # The layout of coremldata.bin is undocumented: a model type, a name, a gap, and the ModelDescription.
+    # The gap opens with the specification's version, and the description has its length before it.
     NAME_LENGTH_AT, NAME_AT, GAP = 0x1C, 0x24, 32
 
     def __init__(self) -> None:
@@ -2321,14 +2368,28 @@ class CompiledReader:
                 metadata = json.loads(files["metadata.json"].text(MAX_INDEX))[0]
                 package.default = str(metadata["defaultFunctionName"]) or package.default
         with suppress(Exception):  # Without it, the MIL's own inputs stand.
-            Description.fill(package, self._description(files["coremldata.bin"]))
+            header = files["coremldata.bin"]
+            description = self._description(header)
+            Description.fill(package, Protobuf.read(description, "ModelDescription"))
+            package.specification = header.number("Q", description.offset - header.offset - 8 - self.GAP)
         return package
 
-    def _description(self, data: Span) -> Any:
-        size_at = self.NAME_AT + data.number("Q", self.NAME_LENGTH_AT) + self.GAP
-        size = data.number("Q", size_at)
+    @classmethod
+    def _description(cls, header: Span) -> Span:
+        size_at = cls.NAME_AT + header.number("Q", cls.NAME_LENGTH_AT) + cls.GAP
+        size = header.number("Q", size_at)
         require(size, DAMAGED)
-        return Protobuf.read(data.part(size_at + 8, size), "ModelDescription")
+        return header.part(size_at + 8, size)
+
+    @classmethod
+    def with_default(cls, header: Path, function: str) -> bytes:
+        """coremldata.bin with another default function. Where a protobuf has a field twice, the later one counts."""
+        with reading(header.name):
+            old = cls._description(Span.of_file(header))
+        default = CoremltoolsFiles.proto("Model").ModelDescription(defaultFunctionName=function)
+        new: bytes = old.head(old.size) + default.SerializeToString()
+        data = header.read_bytes()
+        return data[: old.offset - 8] + struct.pack("<Q", len(new)) + new + data[old.offset + old.size :]
 
     def _functions(self, files: Files, folder: str, stage: str) -> Iterator[Function]:
         """Yield the functions of each stage, and note the weight files that they name."""
@@ -2360,7 +2421,7 @@ class CompiledReader:
                 return [network]
         with reading("coremldata.bin"):  # It opens with the number of the model's type in Model.proto.
             number = files["coremldata.bin"].number("I", 0)
-            kind = Coremltools.proto("Model").Model.DESCRIPTOR.fields_by_number[number].name
+            kind = CoremltoolsFiles.proto("Model").Model.DESCRIPTOR.fields_by_number[number].name
         require(kind not in (ML_PROGRAM, *SpecReader.NETWORKS), "model.mil or model.espresso.net is missing.")
         return [Function(kind=kind)]
 
@@ -3022,6 +3083,8 @@ MAX_UNROLLED_STEPS = 100  # Our choice. A cell has about 20 ops, and a model of 
 LARGE_IO_BYTES = 16e6  # 22.7 MB of logits cost an iPhone 16 5 ms a prediction (react-native-executorch issue 1459).
 LEAST_PALETTE_GROUP = 8  # The coremltools guide advises groups of 8 or 16 channels.
 FP16_INFINITY_FROM = 1e38  # coremltools turns a constant this large into infinity. A smaller one keeps its op in fp32.
+# A version of Core ML's format, its opset, and the macOS that it needs (coremltools' Globals.hpp), newest first.
+NEWER_FORMATS = ((10, "ios26", 26), (9, "ios18", 15))
 SLOW_LOAD_MS = 30_000  # Our choice: a wait that an app's users would not sit through.
 # Published errors against fp32: 2.5% in healthy ANE runs, 14% in a tolerated loss, and 22% or more in broken runs.
 MAX_OUTPUT_ERROR = 0.2
@@ -3776,18 +3839,14 @@ COMPILE_FAILED = Advice(
     "ANE compile failure",
     "The ANE failed on the whole model",
     "When that happens, Core ML runs the model on the CPU or the GPU instead, or fails to load it.",
-    Fix(
-        f"To find the part that fails, run this on each half from {BISECT}. {BISECT_LIMIT}",
-        ONLY_A_TEST,
-        when=lambda graph, op: graph.can_be_bisected,
-    ),
-    Fix(
-        "To rule out the states, export a copy that passes them as inputs and outputs. Then export fewer layers, to"
-        " find the part that fails.",
-        ONLY_A_TEST,
-        when=lambda graph, op: graph.states,
-    ),
-    Fix("To find the part that fails, export a copy with fewer layers.", ONLY_A_TEST),
+    Fix("Try the fixes of any other findings. Then export a copy with fewer layers, to find the part.", ONLY_A_TEST),
+)
+# sidekick: after a failed compile, Core ML can take an older loader, and use the ANE all the same.
+PRINTED_FAILURE = Advice(
+    COMPILE_FAILED.name,
+    "Core ML printed a failure of the ANE",
+    "It may then recover and use the ANE all the same, or run the model elsewhere. `--benchmark` shows which.",
+    *COMPILE_FAILED.fixes,
 )
 UNEXPLAINED = Advice(
     "unexplained refusal",
@@ -3889,7 +3948,7 @@ FALLBACK = Advice(
     "A plan is only Core ML's intention. If a load fails on the ANE, the model runs elsewhere with no error.",
     Fix("Look for `ANECCompile() FAILED` in the app's log, and record `--trace` to see what runs.", ONLY_A_TEST),
 )
-FAILURES = (COMPILE_FAILED, CORE_ML_FAILED, WRONG_OUTPUTS, FALLBACK)
+FAILURES = (COMPILE_FAILED, PRINTED_FAILURE, CORE_ML_FAILED, WRONG_OUTPUTS, FALLBACK)
 
 # -- Suspects: patterns that made a load or a prediction fail for others. Each has counter-examples.
 
@@ -4214,7 +4273,7 @@ class Dataflow:
     def __init__(self, function: Function) -> None:
         self.function = function
         self.makers = {tensor.name: node for node in function.nodes for tensor in node.outputs}
-        self.bits = {feature.name: self.RANDOM_BIT << place for place, feature in enumerate(function.inputs, 1)}
+        self.bits = {feature.name: self.RANDOM_BIT << index for index, feature in enumerate(function.inputs, 1)}
         self.flexible_bits = sum(self.bits[feature.name] for feature in function.inputs if feature.is_flexible)
         self.type_counts = Counter(node.type for node in function.nodes)
         # Many ops depend on the same inputs, and share one list of their names.
@@ -4392,13 +4451,13 @@ class Modules:
     def __init__(self, flow: Dataflow) -> None:
         nodes = flow.function.nodes
         self.uses = Counter(tensor.name for node in nodes for tensor in node.args.values() if tensor.const)
-        self.places: dict[str, str | None] = {}  # By an op's first output. None is a module with no name.
+        self.names: dict[str, str | None] = {}  # By an op's first output. None is a module with no name.
         self.owners: set[str] = set()  # The ops that are in their module, and not just next to it.
         weighted = [(node, self._own_module(node)) for node in nodes]
         lookups = {module for node, module in weighted if node.type == "gather"}
         for node, module in weighted:
             if module or any(tensor.const and tensor.is_float and tensor.size > 1 for tensor in node.args.values()):
-                self.places[node.name] = module
+                self.names[node.name] = module
             if module and (node.type == "gather" or module not in lookups):  # A tied head only borrows its weight.
                 self.owners.add(node.name)
         self._spread(flow)
@@ -4414,15 +4473,15 @@ class Modules:
 
     def _spread(self, flow: Dataflow) -> None:
         """Give each op without weights the module of the nearest op with weights, even if that one has no name."""
-        pending = deque(name for name in self.places if name)
+        pending = deque(name for name in self.names if name)
         while pending:
             name = pending.popleft()
             node = flow.makers[name]
             makers = [flow.makers[tensor.name] for tensor in node.operands if tensor.name in flow.makers]
             readers = flatten(flow.readers[tensor.name] for tensor in node.outputs)
             for neighbour in makers + readers:
-                if neighbour.name and neighbour.name not in self.places:
-                    self.places[neighbour.name] = self.places[name]
+                if neighbour.name and neighbour.name not in self.names:
+                    self.names[neighbour.name] = self.names[name]
                     pending.append(neighbour.name)
 
 
@@ -4653,7 +4712,7 @@ class RefusalTests(OpInContext):
         figures = self._length_figures(length)
         if origin in RELABELLING_OPS and all(tensor.name in self.flow.only_reduced for tensor in tensors):
             figures["flattened"] = ""
-        if HEAVY_OP.search(self.type) and tensors[0] in self.node.operands:
+        if names_heavy_op(self.type) and tensors[0] in self.node.operands:
             figures["long input"] = ""
         if any(tensor.name in self.flow.lookup_tables for tensor in self.node.args.values()):
             figures["tied weight"] = ""
@@ -4722,7 +4781,7 @@ class RefusalTests(OpInContext):
         """Pools that do the work of one with odd sides, at stride 1. Their paddings have to add up to its padding."""
         most_padding = (WIDEST_MAX_POOL - 1) // 2
         count = math.ceil(kernel[-1] // 2 / most_padding)
-        paddings = Counter(tuple((size // 2 + place) // count for size in kernel) for place in range(count))
+        paddings = Counter(tuple((size // 2 + index) // count for size in kernel) for index in range(count))
         pools = []
         for padding, times in paddings.items():
             size = "x".join(str(2 * side + 1) for side in padding)
@@ -4979,7 +5038,7 @@ class StaticCheck:
 
     def _locate(self, op: Op) -> None:
         if op.output:
-            op.module = self._modules.places.get(op.output)
+            op.module = self._modules.names.get(op.output)
             op.in_module = op.output in self._modules.owners
 
     def _sighting(self, advice: Advice, details: dict[Op, str]) -> Sighting:
@@ -5177,12 +5236,13 @@ class Forecast:
 
 WORKER_FLAG = "--worker"
 Process = subprocess.Popen[bytes]
-SCRIPT_CODE = sys._getframe().f_code  # A script that was piped into Python has only this to start a worker from.
+SCRIPT_CODE = sys._getframe().f_code  # A worker starts from this, since a script that was piped in has no file.
 
 # -- The messages
 
-# Why a request failed. It is "Core ML" if that raised, crashed or was killed.
-Fault = Literal["Core ML", "timeout", "no library", "no inputs", "no start", "full disk"]
+# Why a request failed. It is "Core ML" if that raised, crashed or was killed, and "compile" if it did so, or timed out,
+# before the model was compiled. "ours" is a bug in this script, or an input that we could not make.
+Fault = Literal["Core ML", "timeout", "compile", "ours", "no library", "no start", "full disk"]
 
 
 @dataclass
@@ -5191,7 +5251,11 @@ class Compilation:
 
     source: str
     compiled: str
-    only_function: str | None = None  # The one function to keep: a plan covers only the default function.
+    function: str | None = None  # Which of several is meant.
+
+    @classmethod
+    def of(cls, source: Path, function: str | None = None) -> Compilation:
+        return cls(str(source), str(source.with_suffix(".mlmodelc")), function)
 
 
 @dataclass
@@ -5199,7 +5263,6 @@ class Prediction:
     """One function of one model, and what to feed it."""
 
     model: Compilation
-    function: str | None
     inputs: Sequence[Feature]
     table_rows: dict[str, int]  # For an input of token ids, the rows of its table.
     npz: str | None
@@ -5253,15 +5316,22 @@ class Reply:
 
     @property
     def blames_core_ml(self) -> bool:
-        return self.fault in ("Core ML", "timeout")
+        return self.fault in ("Core ML", "timeout", "compile")
 
     @property
-    def ops(self) -> list[PlannedOp]:
-        return flatten(function.ops for function in self.functions)
+    def has_failed(self) -> bool:
+        """Core ML failed under the compute units that were asked for."""
+        return self.fault in ("Core ML", "timeout") or bool(self.compile_failure)
 
     @property
-    def placements(self) -> Counter[object]:
-        return Counter((op.operator, op.output, op.device, op.ane_supported) for op in self.ops)
+    def is_placed(self) -> bool:
+        return any(function.is_placed for function in self.functions)
+
+    def note_failure(self, graph: Graph, units: str, stage: Literal["plan", "run"]) -> None:
+        graph.compile_failure = graph.compile_failure or self.compile_failure
+        graph.timed_out |= self.fault == "timeout" and units not in UNITS_WITHOUT_ANE
+        if self.has_failed:
+            graph.internal.failures.setdefault(units, stage)
 
 
 class Mailbox:
@@ -5275,12 +5345,18 @@ class Mailbox:
 
     @property
     def worker_command(self) -> list[str]:
-        script = Path(globals().get("__file__", "")).absolute()
-        if not script.is_file():
-            script = self.folder / "worker.pyc"
-            script.write_bytes(importlib.util.MAGIC_NUMBER.ljust(16, b"\0") + marshal.dumps(SCRIPT_CODE))
+        """It runs a copy of this script: macOS can keep a traced program from opening a file in ~/Downloads."""
+        script = self.folder / "worker.pyc"
+        script.write_bytes(importlib.util.MAGIC_NUMBER.ljust(16, b"\0") + marshal.dumps(SCRIPT_CODE))
         # -u unbuffers C's stdout too, where Core ML's messages would otherwise be lost in a crash.
         return [sys.executable, "-u", str(script), WORKER_FLAG, str(self.folder)]
+
+    def take_over_output(self) -> None:
+        """For the worker: leave its process id here, and print to the log, even if xctrace started it."""
+        (self.folder / f"{os.getpid()}.pid").touch()
+        with self.log.open("ab") as log:
+            os.dup2(log.fileno(), 1)
+            os.dup2(log.fileno(), 2)
 
     def _path(self, kind: type) -> Path:
         return self.folder / f"{kind.__name__.lower()}.json"
@@ -5424,7 +5500,7 @@ class ShapeInference:
                 yield from self._outputs(nested)
 
 
-class NativeCoreML:
+class NativeLibrary:
     """coremltools, with its native library."""
 
     def __init__(self) -> None:
@@ -5436,33 +5512,9 @@ class NativeCoreML:
     def compile(self, model: Compilation) -> str:
         if exists(model.compiled):
             return model.compiled
-        with self._scratch() as folder:
-            stem = os.path.join(folder, Path(model.compiled).stem)
-            source = model.source
-            if model.only_function:
-                source = stem + ".mlpackage"
-                self._save_alone(model.source, model.only_function, source)
-            os.rename(self.ct.models.utils.compile_model(source, destination_path=stem + ".mlmodelc"), model.compiled)
+        draft = os.path.join(tempfile.mkdtemp(), Path(model.compiled).name)  # So that it appears whole or not at all.
+        os.rename(self.ct.models.utils.compile_model(model.source, destination_path=draft), model.compiled)
         return model.compiled
-
-    @staticmethod
-    @contextmanager
-    def _scratch() -> Iterator[str]:
-        """A temp folder that also catches coremltools' own copies of the weights, which it keeps until exit."""
-        outer = tempfile.tempdir
-        with tempfile.TemporaryDirectory() as folder:
-            tempfile.tempdir = folder
-            try:
-                yield folder
-            finally:
-                tempfile.tempdir = outer
-
-    def _save_alone(self, source: str, function: str, target: str) -> None:
-        descriptor = self.ct.models.utils.MultiFunctionDescriptor()
-        descriptor.add_function(source, src_function_name=function, target_function_name="main")
-        descriptor.default_function_name = "main"
-        with self._scratch(), redirect_stderr(io.StringIO()):  # Its progress bars would end up in an error.
-            self.ct.models.utils.save_multifunction(descriptor, target)
 
     def has_ane(self) -> bool | None:
         with suppress(Exception):
@@ -5484,11 +5536,13 @@ class PlanWalker:
     """Turns an MLComputePlan into plain records."""
 
     plan: Any
+    only: str | None = None  # The one function to walk.
 
     def functions(self, structure: Any, stage: str = "") -> Iterator[PlannedFunction]:
         if structure.program is not None:
             for name, function in structure.program.functions.items():
-                yield PlannedFunction(stage, name, list(self._operations(function.block)))
+                if self.only in (None, name):
+                    yield PlannedFunction(stage, name, list(self._operations(function.block)))
         elif structure.neuralnetwork is not None:
             usage_of = self.plan.get_compute_device_usage_for_neuralnetwork_layer
             layers = structure.neuralnetwork.layers
@@ -5576,13 +5630,13 @@ class InputMaker:
 class Predictor:
     """A loaded model, its inputs and its clock."""
 
-    def __init__(self, library: NativeCoreML, prediction: Prediction, units: str, inputs: dict[str, object]) -> None:
+    def __init__(self, library: NativeLibrary, prediction: Prediction, units: str, inputs: dict[str, object]) -> None:
         self.inputs = inputs
         self.first_outputs: dict[str, Any] | None = None  # Only these compare: later ones depend on the states.
         self.clock = "wall"
         path = library.compile(prediction.model)
         start = perf_counter()
-        self.model = library.load_model(path, units, prediction.function)
+        self.model = library.load_model(path, units, prediction.model.function)
         self.load_ms = self._elapsed_ms(start, "get_load_duration_in_nano_seconds")
         self.state = None
         if any(feature.is_state for feature in prediction.inputs):
@@ -5640,27 +5694,35 @@ class Worker:
     def serve(self) -> NoReturn:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's own handler can't run while Core ML holds the GIL.
         tempfile.tempdir = str(self.mailbox.folder)
+        self.mailbox.take_over_output()
         library = None
         try:
             request = self._next_request()
             if request.sizings:
                 self._infer_shapes(request)
-            library = NativeCoreML()
+            library = NativeLibrary()
             while request.plan:
                 self.mailbox.post(self._plan(library, request.plan, request.units))
                 request = self._next_request()
             self._predict(library, request)
-        except ComputePlanError as error:
-            self.mailbox.post(Reply(fault="no inputs", error=str(error)))
         except Exception as error:
-            # Core ML's errors are printed dictionaries. We unwrap one that has only a description.
-            text = re.sub(r'^\s*\{\s*NSLocalizedDescription = "(.*)";\s*\}\s*$', r"\1", str(error))
-            text = text.replace('\\"', '"') or repr(error)
-            self.mailbox.post(Reply(fault="Core ML" if library else "no library", error=text))
+            self.mailbox.post(self._blame(error) if library else Reply(fault="no library", error=str(error)))
         os._exit(0)  # Core ML can crash while Python frees its objects, so we skip that.
+
+    @staticmethod
+    def _blame(error: Exception) -> Reply:
+        if type(error) is RuntimeError:  # The native library raises each of Core ML's errors as this.
+            # They are printed dictionaries. We unwrap one that has only a description.
+            text = re.sub(r'^\s*\{\s*NSLocalizedDescription = "(.*)";\s*\}\s*$', r"\1", str(error))
+            return Reply(fault="Core ML", error=text.replace('\\"', '"') or repr(error))
+        if isinstance(error, ComputePlanError | OSError | MemoryError):
+            return Reply(fault="ours", error=str(error) or repr(error))
+        return Reply(fault="ours", error=bug_text(error))
 
     def _next_request(self) -> Request:
         while not self.mailbox.has(Request):
+            if not self.mailbox.folder.exists():  # The parent was stopped just as it started us, and has cleaned up.
+                os._exit(1)
             sleep(Mailbox.POLL_SECONDS)
         return self.mailbox.take(Request)
 
@@ -5672,17 +5734,19 @@ class Worker:
             self.mailbox.post(Reply(sizings=request.sizings))
             request = self._next_request()
 
-    def _plan(self, library: NativeCoreML, model: Compilation, units: str) -> Reply:
+    def _plan(self, library: NativeLibrary, model: Compilation, units: str) -> Reply:
         reply = Reply(has_ane=library.has_ane())
         path = library.compile(model)
         start = perf_counter()
         plan = library.load_plan(path, units)
         reply.load_ms = (perf_counter() - start) * 1e3
         self.kept.append(plan)
-        reply.functions = list(PlanWalker(plan).functions(plan.model_structure))
+        reply.functions = list(PlanWalker(plan, model.function).functions(plan.model_structure))
+        if not reply.is_placed:  # Core ML may have planned another function, and then the plan is not empty.
+            reply.functions = list(PlanWalker(plan).functions(plan.model_structure))
         return reply
 
-    def _predict(self, library: NativeCoreML, request: Request) -> None:
+    def _predict(self, library: NativeLibrary, request: Request) -> None:
         for prediction in request.predictions:
             try:
                 inputs = InputMaker(prediction).make()
@@ -5751,12 +5815,13 @@ class WorkerProcess:
 
     NO_SPACE = r"No space left on device|Dis[ck] quota exceeded|isn.t enough space"
 
-    def __init__(self, folder: Path, home: Path | None) -> None:
+    def __init__(self, folder: Path, home: Path | None, user_temps: Iterable[Path] = ()) -> None:
         self.mailbox = Mailbox(folder)
-        self.variables = {}
+        self.user_temps = user_temps
+        self.variables = {"TMPDIR": str(folder)}
         if home:  # Then Core ML's cache, and with it analytics.mil, lands there.
             home.mkdir(exist_ok=True)
-            self.variables = {"CFFIXED_USER_HOME": str(home), "TMPDIR": str(folder)}
+            self.variables["CFFIXED_USER_HOME"] = str(home)
         self.child: Process | None = None
         self.running = ExitStack()
         self.log_offset = 0
@@ -5787,6 +5852,10 @@ class WorkerProcess:
 
     def close(self) -> None:
         self.stop()
+        # The GPU leaves a scratch folder for each process in the user's temp folder, whatever TMPDIR says.
+        for temp, worker in product(self.user_temps, self.mailbox.folder.glob("*.pid")):
+            for scratch in temp.glob(f"com.apple.MetalPerformanceShadersGraph/mpsgraph-{worker.stem}-*"):
+                shutil.rmtree(scratch, ignore_errors=True)
         shutil.rmtree(self.mailbox.folder, ignore_errors=True)
 
     def post(self, request: Request) -> None:
@@ -5822,6 +5891,8 @@ class WorkerProcess:
         return reply
 
     def _death(self, status: int | None, timeout: float) -> tuple[Fault, str]:
+        if self.child is None:  # xctrace ran it, and does not say how it ended.
+            return "ours", "They ended without an answer. If they were still running, raise --timeout."
         if self.mailbox.has(Request):
             how = f"within {timeout:g} s. Raise --timeout" if status is None else f"(status {status})"
             return "no start", f"The Python process that was to call Core ML did not start {how}."
@@ -5882,7 +5953,7 @@ class Mac:
     @classmethod
     def machine(cls) -> Machine:
         machine = Machine(f"{platform.system()} {platform.machine()}", python=platform.python_version())
-        machine.coremltools = Coremltools.version()
+        machine.coremltools = CoremltoolsFiles.version()
         if version := re.search(r"^\d+(\.\d+)*$", cls.probe("sw_vers", "-productVersion"), re.MULTILINE):
             machine.macos = version[0]
             machine.build = cls.probe("sw_vers", "-buildVersion") or None
@@ -5900,6 +5971,11 @@ class Mac:
         machine.rosetta = sysctl("sysctl.proc_translated") == "1"
         if "Intel" in chip and not machine.rosetta:
             machine.has_ane = False
+
+    @classmethod
+    def user_temps(cls) -> set[Path]:
+        """The temp folder that macOS gives the user, and the one in TMPDIR, which is usually the same."""
+        return set(map(Path, filter(None, (cls.probe("getconf", "DARWIN_USER_TEMP_DIR"), tempfile.gettempdir()))))
 
     @classmethod
     def note_conditions(cls, machine: Machine) -> None:
@@ -5960,8 +6036,8 @@ class PowerMeter:
 
 
 TRACE_WARNING = (
-    "Take care before you share this trace. It holds the environment variables of the program that it recorded, which"
-    " may include API tokens."
+    "Take care before you share this trace. It holds your user name and paths, the traced command's arguments, and"
+    " any variable that you gave it."
 )
 
 
@@ -5969,10 +6045,8 @@ class Xcode:
     """The tools that come only with full Xcode."""
 
     TIME_LIMIT_STATUS = 54  # xctrace ended the program at the time limit. The trace is good.
-    # A trace holds the whole environment of the process that it recorded.
-    SECRET = re.compile(
-        r"(?i)TOKEN|SECRET|PASS|KEY|CREDENTIAL|AUTH|COOKIE|SESSION|PRIVATE|WEBHOOK|_(PAT|PWD|DSN|UR[IL])$"
-    )
+    # A trace holds the whole environment of the process that it recorded, so that gets only these variables.
+    HARMLESS_VARIABLES = ("PATH", "HOME", "USER", "LOGNAME", "SHELL", "LANG", "LC_ALL", "LC_CTYPE", "DEVELOPER_DIR")
     NEEDED = (
         "--trace needs full Xcode, not only its command line tools. Install it, then select it with"
         " `sudo xcode-select -s /Applications/Xcode.app`, or set DEVELOPER_DIR."
@@ -5998,13 +6072,13 @@ class Xcode:
 
     @classmethod
     def record(
-        cls, template: list[str], path: str, command: list[str], env: dict[str, str], seconds: float, is_ours: bool
+        cls, template: list[str], path: str, command: list[str], settings: list[str], seconds: float, temp: Path
     ) -> None:
-        """Trace a command. The user's own command may need its secrets, so only ours runs without them."""
-        inherited = {name: value for name, value in os.environ.items() if not (is_ours and cls.SECRET.search(name))}
+        """Trace a command, to which `settings` gives further variables, each as NAME=value."""
+        inherited = {name: os.environ[name] for name in cls.HARMLESS_VARIABLES if name in os.environ}
+        inherited["TMPDIR"] = str(temp)  # xctrace leaves files of several GB in its temp folder.
         arguments = [*template, "--output", abspath(path), "--time-limit", f"{math.ceil(seconds)}s"]
-        for name, value in env.items():
-            arguments += ["--env", f"{name}={value}"]
+        arguments += flatten(["--env", setting] for setting in settings)
         arguments += ["--no-prompt", "--launch", "--", *command]
         # After the time limit, or a Ctrl-C, xctrace needs a while to save the trace. A second Ctrl-C does not wait.
         status, output = Mac.run(
@@ -6047,20 +6121,13 @@ class Problems:
         except MemoryError:
             self.add(f"Could not {what}: there is not enough memory.")
         except Exception as error:
-            frames = traceback.extract_tb(error.__traceback__)
-            ours = [f"{frame.name} (line {frame.lineno})" for frame in frames if frame.filename == frames[0].filename]
-            message = shorten(Privacy.message(f"{type(error).__name__}: {error}"), 200)
-            text = (
-                f"Could not {what}. This is a bug in this script, not in your model. Please report it to {PROGRAM}"
-                f" with these details: version {__version__}, Python {platform.python_version()}, {message}, in"
-                f" {' > '.join(ours[-3:])}."
-            )
+            text = f"Could not {what}. {bug_text(error)}"
             self.bugs.add(text)
             self.add(text)
 
 
 @contextmanager
-def progress(what: str, place: str = "1 of 1") -> Iterator[None]:
+def progress(what: str, position: str = "1 of 1") -> Iterator[None]:
     """On a terminal, show one line that says what is running and for how long."""
     start = monotonic()
 
@@ -6069,7 +6136,7 @@ def progress(what: str, place: str = "1 of 1") -> Iterator[None]:
             print(f"\r\033[K{line[: shutil.get_terminal_size().columns - 1]}", end="", file=sys.stderr, flush=True)
 
     def tick() -> None:
-        show(f"[{place}, {monotonic() - start:.0f} s] {printable(what)}")
+        show(f"[{position}, {monotonic() - start:.0f} s] {printable(what)}")
 
     with ExitStack() as cleanup:
         if sys.stderr and sys.stderr.isatty():
@@ -6104,8 +6171,8 @@ class Job:
     container: Literal["pte", "zip"] | None  # The file that it lies in, from which --extract can unpack it.
     functions: dict[Graph, Function] = field(default_factory=dict)
     copy: Path | None = None  # Ours, once Core ML needs one.
-    private_home: bool = False  # Set once a plan has used the ANE with a private home, so predictions may too.
-    place: str = ""  # Among all the jobs, as "2 of 5".
+    needs_real_home: bool = False  # A plan worked only in the user's own home, so the predictions run there too.
+    position: str = ""  # Among all the jobs, as "2 of 5".
 
     @property
     def model(self) -> ModelResult:
@@ -6128,7 +6195,7 @@ class Workspace:
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.temp))
 
-    def copy_for_core_ml(self, job: Job) -> Compilation:
+    def copy_for_core_ml(self, job: Job) -> Path:
         """Core ML gets a copy: it needs the right suffix and no symlinks, and coremltools rewrites manifests."""
         if job.package.aborts_core_ml:
             raise ComputePlanError(job.package.defect)
@@ -6140,7 +6207,22 @@ class Workspace:
                 for span in job.package.files.values():
                     if span.size:
                         os.truncate(span.path, 0)
-        return Compilation(str(job.copy), str(job.copy.with_suffix(".mlmodelc")))
+        return job.copy
+
+    @contextmanager
+    def variant(self, job: Job, name: str, edit: Callable[[Path], bytes]) -> Iterator[Path]:
+        """A further copy, with an edited header. Its other files are hard links, so it takes no time and no space.
+
+        Each has a path of its own, since Core ML's cache goes by that.
+        """
+        with tempfile.TemporaryDirectory(dir=self.temp) as folder:
+            copy = Path(folder, name + job.package.suffix)
+            shutil.copytree(self.copy_for_core_ml(job), copy, copy_function=os.link)
+            header = copy / FileName.to_native(job.package.header)
+            data = edit(header)
+            header.unlink()
+            header.write_bytes(data)
+            yield copy
 
     def release(self, job: Job) -> None:
         if job.copy:
@@ -6162,7 +6244,7 @@ class Workspace:
         self.extract_folder = folder
         for job in jobs:
             if job.container:
-                with progress(f"Extracting {job.name}", job.place):
+                with progress(f"Extracting {job.name}", job.position):
                     self.keep(job.package.files, job.name + job.package.suffix, job.functions)
 
     def keep(self, content: Files | Path, name: str, graphs: Iterable[Graph]) -> None:
@@ -6365,7 +6447,7 @@ class InputPath(NamedTuple):
     hint: str = ""  # What may explain an error in reading it.
 
     @classmethod
-    def given(cls, typed: str) -> InputPath:
+    def typed(cls, typed: str) -> InputPath:
         path = Path(typed)
         name = Privacy.path(typed)
         folders = [Privacy.path(folder) for folder in reversed(path.parents) if folder.name]
@@ -6398,62 +6480,62 @@ class Loader:
 
     def load(self, paths: list[str]) -> None:
         for number, typed in enumerate(paths, 1):
-            place = InputPath.given(typed)
+            given = InputPath.typed(typed)
             file_count = len(self.files)
-            with progress(f"Reading {place.name}", f"{number} of {len(paths)}"):
-                self._load(place, must_hold_a_model=True)
+            with progress(f"Reading {given.name}", f"{number} of {len(paths)}"):
+                self._load(given, must_hold_a_model=True)
             models = flatten(file.report.models for file in self.files[file_count:])
             if any(model.format == XcodeReader.FORMAT for model in models):  # Also under another suffix.
                 self.problems.names[typed] = Privacy.XCODE_REPORT
 
-    def _load(self, place: InputPath, must_hold_a_model: bool) -> None:
-        inner_places = None
-        with self.problems.attempt(f"read {place.shown}"):
-            inner_places = self._read(place, must_hold_a_model)
-        if inner_places is None:
-            self.skipped.append(Privacy.own_message(place.shown, self.problems.names))
-        for inner in inner_places or ():
+    def _load(self, given: InputPath, must_hold_a_model: bool) -> None:
+        inner_paths = None
+        with self.problems.attempt(f"read {given.shown}"):
+            inner_paths = self._read(given, must_hold_a_model)
+        if inner_paths is None:
+            self.skipped.append(Privacy.own_message(given.shown, self.problems.names))
+        for inner in inner_paths or ():
             self._load(inner, must_hold_a_model=inner.path.suffix.lower() in MODEL_SUFFIXES)
 
-    def _read(self, place: InputPath, must_hold_a_model: bool) -> list[InputPath]:
+    def _read(self, given: InputPath, must_hold_a_model: bool) -> list[InputPath]:
         """Read a model or a report. For a folder or a zip, return what is to be read in it."""
         try:
-            with reading(place.shown):
-                found = Format.of(place.path)
+            with reading(given.shown):
+                found = Format.of(given.path)
                 if found is ZIP:
-                    place = self._unzip(place)
-                    found = Format.of(place.path)
+                    given = self._unzip(given)
+                    found = Format.of(given.path)
                 if not found.read:
-                    return self._search(place, must_hold_a_model)
-                files = Files.of(place.path)
-                twins = (Files.of(path) for path in place.unzipped if path.exists())
-                if place.zips and found.suffix and any(map(files.are_same_as, twins)):
+                    return self._search(given, must_hold_a_model)
+                files = Files.of(given.path)
+                twins = (Files.of(path) for path in given.unzipped if path.exists())
+                if given.zips and found.suffix and any(map(files.are_same_as, twins)):
                     return []  # It also lies unzipped beside its zip.
                 content = found.read(files)
         except ComputePlanError as error:
-            raise ComputePlanError(spaced(str(error), place.hint)) from None
-        model = ModelResult(place.name, found.name, place.path.stat().st_size, self.machine)
+            raise ComputePlanError(spaced(str(error), given.hint)) from None
+        model = ModelResult(given.name, found.name, given.path.stat().st_size, self.machine)
         try:  # This is outside `reading`, so that a bug of ours is not blamed on the file.
-            self._add(content, ModelBuilder(model, place.zips > 0, self.sources, self.traits), place.folders)
+            self._add(content, ModelBuilder(model, given.zips > 0, self.sources, self.traits), given.folders)
         except ComputePlanError as error:
-            raise ComputePlanError(f"{place.shown} {error}") from None
+            raise ComputePlanError(f"{given.shown} {error}") from None
         return []
 
     @staticmethod
-    def _search(place: InputPath, must_hold_a_model: bool) -> list[InputPath]:
-        paths = FolderSearch(place.path).find()
+    def _search(given: InputPath, must_hold_a_model: bool) -> list[InputPath]:
+        paths = FolderSearch(given.path).find()
         if must_hold_a_model and not paths:
             raise ComputePlanError(f"holds no model. Give a {', '.join(MODEL_SUFFIXES)}, or a folder with some.")
-        if not place.zips:
-            place = place._replace(unzipped=[path for path in paths if path.suffix.lower() != ".zip"])
-        return list(map(place.inner, paths))
+        if not given.zips:
+            given = given._replace(unzipped=[path for path in paths if path.suffix.lower() != ".zip"])
+        return list(map(given.inner, paths))
 
-    def _unzip(self, place: InputPath) -> InputPath:
-        MAX_ZIPS.check(place.zips + 1)
+    def _unzip(self, given: InputPath) -> InputPath:
+        MAX_ZIPS.check(given.zips + 1)
         folder = self.workspace.new_folder()
-        with Zip(place.path) as archive:
+        with Zip(given.path) as archive:
             hint = self.SYMLINK_HINT if archive.unpack(folder) else ""
-        return place._replace(path=folder, name=re.sub(r"(?i)\.zip$", "", place.name), zips=place.zips + 1, hint=hint)
+        return given._replace(path=folder, name=re.sub(r"(?i)\.zip$", "", given.name), zips=given.zips + 1, hint=hint)
 
     def _add(self, content: Content, builder: ModelBuilder, folders: list[str]) -> None:
         if isinstance(content, Report):
@@ -6492,7 +6574,7 @@ class Loader:
         names = UniqueNames("{}_{}")
         for number, job in enumerate(self.jobs, 1):
             job.name = names.take(job.name)
-            job.place = f"{number} of {len(self.jobs)}"
+            job.position = f"{number} of {len(self.jobs)}"
 
     def _name_models(self) -> None:
         """Where a saved model and a fresh one share a name, the fresh one keeps it."""
@@ -6575,7 +6657,7 @@ class Sizer:
 
 
 @dataclass
-class CoreML:
+class Dispatcher:
     """Gives work to workers, and remembers what can't be asked of this Mac."""
 
     machine: Machine
@@ -6594,6 +6676,10 @@ class CoreML:
         """The predictions of a model share Core ML's cache there."""
         return self.workspace.temp / "home"
 
+    @cached_property
+    def user_temps(self) -> set[Path]:
+        return Mac.user_temps()
+
     def require_reachable(self) -> None:
         require(not self.unreachable, self.unreachable)
 
@@ -6603,6 +6689,17 @@ class CoreML:
                 "This Mac is a virtual machine, where Core ML can hang unless it is kept to the CPU."
                 " Use a real Mac, or `--compute_units cpu_only`. For a gate, use `--static`."
             )
+
+    def require_loadable(self, job: Job) -> None:
+        """A model that is too new fails like a broken one, so it must not get as far as Core ML."""
+        opsets = {function.opset for function in job.package.functions}
+        for specification, opset, macos in NEWER_FORMATS:
+            is_needed = job.package.specification >= specification or opset in opsets
+            if is_needed and version_numbers(self.machine.macos) < (macos,):
+                raise ComputePlanError(
+                    f"This model needs macOS {macos} or later, and this is {self.machine.macos}. Update macOS, or"
+                    " convert the model for an earlier deployment target."
+                )
 
     def require_no_timeout(self, job: Job, units: str, is_plan: bool) -> None:
         """After one ANE timeout, skip this model's ANE timings but plan its other partitions. After two, stop."""
@@ -6618,7 +6715,7 @@ class CoreML:
         """
         worker = self._planner(private_home)
         before = {path: path.stat().st_mtime_ns for path in worker.mailbox.folder.rglob("analytics.mil")}
-        reply = self._judged(worker.ask(request, self.timeout), job, request.units)
+        reply = self._judged(worker.ask(request, self.timeout), job, request)
         cached = sorted(worker.mailbox.folder.rglob("analytics.mil"))
         written = [path for path in cached if path.stat().st_mtime_ns != before.get(path)]
         files = [Path(shutil.copy(path, self.workspace.new_folder())) for path in written or cached]
@@ -6634,7 +6731,9 @@ class CoreML:
             self.stop_planners()
         if private_home not in self.planners:
             folder = self.workspace.new_folder()
-            self.planners[private_home] = WorkerProcess(folder, folder / "home" if private_home else None)
+            self.planners[private_home] = WorkerProcess(
+                folder, folder / "home" if private_home else None, self.user_temps
+            )
         return self.planners[private_home]
 
     def stop_planners(self) -> None:
@@ -6645,11 +6744,12 @@ class CoreML:
 
     def predictor(self, private_home: bool) -> closing[WorkerProcess]:
         self.require_reachable()
-        return closing(WorkerProcess(self.workspace.new_folder(), self.prediction_home if private_home else None))
+        home = self.prediction_home if private_home else None
+        return closing(WorkerProcess(self.workspace.new_folder(), home, self.user_temps))
 
     def predict(self, job: Job, request: Request, meanwhile: Callable[[], None] | None) -> Reply:
         """`meanwhile` is called while a sustained request goes on predicting."""
-        with self.predictor(job.private_home) as worker:
+        with self.predictor(not job.needs_real_home) as worker:
             reply = worker.ask(request, self.timeout)
             if meanwhile and not reply.fault:
                 meanwhile()
@@ -6657,13 +6757,19 @@ class CoreML:
                     reply = worker.read_reply(self.timeout)
         if reply.fault:  # A cache entry that is half written aborts every later load.
             self.drop_cache()
-        return self._judged(reply, job, request.units)
+        return self._judged(reply, job, request)
 
     def drop_cache(self) -> None:
         shutil.rmtree(self.prediction_home, ignore_errors=True)
 
-    def _judged(self, reply: Reply, job: Job, units: str) -> Reply:
-        """Learn from a fault what not to ask again."""
+    def _judged(self, reply: Reply, job: Job, request: Request) -> Reply:
+        """Settle whose fault a failure is, and learn from it what not to ask again."""
+        units = request.units
+        model = request.plan or request.predictions[0].model
+        if reply.blames_core_ml and not exists(model.compiled):
+            reply.fault = "compile"
+        if reply.fault == "compile" or units in UNITS_WITHOUT_ANE:  # Whatever Core ML printed, the ANE had no part.
+            reply.compile_failure = None
         if reply.fault == "no library":
             # From Python 3.14 on, only a pre-release has the native library.
             flags = "--pre -U" if version_numbers(self.machine.python) >= (3, 14) else "-U --only-binary coremltools"
@@ -6674,7 +6780,6 @@ class CoreML:
             self.require_reachable()
         if reply.fault == "timeout" and units not in UNITS_WITHOUT_ANE:
             self.hung.append(job)
-            next(iter(job.functions)).timed_out = True
             reply.error += (
                 " ANECompilerService may still be at work on it and can fill the disk, so check Activity Monitor."
             )
@@ -6684,10 +6789,10 @@ class CoreML:
 class Planner:
     """Takes Core ML's plans, and gives them to the graphs."""
 
-    def __init__(self, core_ml: CoreML, units: str) -> None:
-        self.core_ml = core_ml
-        self.machine = core_ml.machine
-        self.workspace = core_ml.workspace
+    def __init__(self, dispatcher: Dispatcher, units: str) -> None:
+        self.dispatcher = dispatcher
+        self.machine = dispatcher.machine
+        self.workspace = dispatcher.workspace
         self.problems = self.workspace.problems
         self.units = units
 
@@ -6697,97 +6802,93 @@ class Planner:
 
     def plan(self, job: Job) -> None:
         """A failure of this model is recorded on its graphs. One that lies with the Mac is raised."""
-        for only_function, graphs in self._groups(job):
+        groups = self._groups(job)
+        for function, graphs in groups:
             macos = self.machine.macos
             if version_numbers(macos) < (14, 4):  # There, coremltools 8 would wait for ever.
                 raise ComputePlanError(f"Core ML's plan needs macOS 14.4 or later, and this is {macos}. Update macOS.")
-            self.core_ml.require_safe(self.units)
-            self.core_ml.require_reachable()
+            self.dispatcher.require_safe(self.units)
+            self.dispatcher.require_reachable()
             try:
-                with progress(f"Planning {graphs[0].label}", job.place):
-                    self._plan(job, only_function, graphs)
+                with progress(f"Planning {graphs[0].label}", job.position):
+                    self._plan(job, function, graphs, is_last=graphs is groups[-1][1])
             except OSError as error:
                 self._fail(graphs, f"Could not hand it to Core ML: {os_error_text(error)}")
             except ComputePlanError as error:
-                self.core_ml.require_reachable()
+                self.dispatcher.require_reachable()
                 self._fail(graphs, str(error))
 
     @staticmethod
     def _groups(job: Job) -> list[tuple[str | None, list[Graph]]]:
-        """The graphs that each plan covers, with the name of their function if it has to be planned alone."""
+        """The graphs that each plan covers. A plan is of the default function, so any other comes with its name."""
         groups = defaultdict(list)
         for graph, function in job.functions.items():
             if function.kind in KINDS_WITH_OPS:
-                is_covered = job.package.is_default(function) or job.package.suffix != ".mlpackage"
+                is_covered = job.package.is_default(function) or function.unreadable or "" in job.package.files
                 groups[None if is_covered else function.name].append(graph)
-        # The whole model comes last, so that its compiled copy is not on the disk while the others are made.
+        # The model as it is comes last, so that its compiled copy is not on the disk while the others are made.
         return sorted(groups.items(), key=lambda group: group[0] is None)
 
-    def _fail(self, graphs: list[Graph], reason: str, blames_core_ml: bool = False) -> None:
+    def _fail(self, graphs: list[Graph], reason: str) -> None:
         for graph in graphs:
             graph.source = "static"
             graph.no_plan = reason
-            graph.compute_units = self.units if blames_core_ml else None
             self.problems.add(f"No plan for {graph.label}: {reason}", is_in_report=True)
 
-    def _plan(self, job: Job, only_function: str | None, graphs: list[Graph]) -> None:
-        self.core_ml.require_no_timeout(job, self.units, is_plan=True)
-        name = join_given(".", job.name, only_function and FileName.safe(only_function))
-        model = self.workspace.copy_for_core_ml(job)
-        if only_function:
-            model = Compilation(model.source, str(self.workspace.new_folder() / f"{name}.mlmodelc"), only_function)
-        reply, files = self._take(job, Request(self.units, plan=model))
-        if job.package.spec and exists(model.compiled):
-            self.workspace.keep(Path(model.compiled), f"{name}.mlmodelc", graphs)
-        if only_function:
-            shutil.rmtree(model.compiled, ignore_errors=True)
+    def _plan(self, job: Job, function: str | None, graphs: list[Graph], is_last: bool) -> None:
+        self.dispatcher.require_loadable(job)
+        self.dispatcher.require_no_timeout(job, self.units, is_plan=True)
+        name = join_given(".", job.name, function and FileName.safe(function))
+        with ExitStack() as stack:
+            copy = self.workspace.copy_for_core_ml(job)
+            if function:
+                with_default = SpecReader.with_default if job.package.spec else CompiledReader.with_default
+                copy = stack.enter_context(self.workspace.variant(job, name, partial(with_default, function=function)))
+            model = Compilation.of(copy, function)
+            reply, files = self._take(job, Request(self.units, plan=model))
+            if is_last and job.package.spec and exists(model.compiled):  # Each compiled copy has every function.
+                self.workspace.keep(Path(model.compiled), f"{name}.mlmodelc", job.functions)
         for graph in graphs:
-            graph.compile_failure = reply.compile_failure
+            graph.compute_units = self.units
+            graph.internal.plan_failed = reply.blames_core_ml
+            reply.note_failure(graph, self.units, "plan")
         if reply.fault:
-            self._fail(graphs, spaced(job.package.defect, reply.error), reply.blames_core_ml)
+            self._fail(graphs, spaced(job.package.defect, reply.error))
             return
         recordings = self._recordings(files)
         for graph in graphs:
-            function = job.functions[graph]
-            planned = self._planned_function(function, reply, by_name=not (only_function or function.unreadable))
-            if planned.is_placed or only_function or job.package.is_default(function):
-                recording = self._recording_of(graph, function, recordings, reply.reused_cache)
+            source = job.functions[graph]
+            planned = self._planned_function(source, reply)
+            if planned.is_placed or job.package.is_default(source):
+                recording = self._recording_of(graph, source, recordings, reply.reused_cache)
                 self._give(graph, planned, recording, reply)
-                stage = function.stage and f"stage{FileName.safe(function.stage)}"
+                stage = source.stage and f"stage{FileName.safe(source.stage)}"
                 if recording:
                     self.workspace.keep(recordings[recording], join_given(".", name, stage, "analytics.mil"), [graph])
             else:
-                graph.no_plan = "coremltools plans only the default function of a compiled model. Give the .mlpackage."
+                graph.no_plan = "Core ML plans only a model's default function, and did not take this one for it."
 
     def _take(self, job: Job, request: Request) -> tuple[Reply, list[Path]]:
-        """Plan with a private home, which yields analytics.mil. Where that answer is in doubt, ask again without."""
-        first, files = self.core_ml.plan(job, request, private_home=True)
-        if first.has_ane and self.machine.has_ane is None:  # A "no" may be the private home's doing.
-            self.machine.has_ane = True
-        if first.fault in ("timeout", "full disk") or self._is_credible(first):
-            job.private_home |= any(op.device == "ANE" for op in first.ops)
-            return first, files
-        second, _ = self.core_ml.plan(job, request, private_home=False)
-        if self.machine.has_ane is None:
-            self.machine.has_ane = second.has_ane
-        if second.fault and not first.fault:
-            if second.fault == "timeout":
-                self.problems.add(f"The plan of {job.model.name} could not be confirmed: {second.error}")
-            return first, files
-        if first.placements != second.placements:
-            return second, []
-        second.compile_failure = second.compile_failure or first.compile_failure
-        second.reused_cache = first.reused_cache
-        return second, files
+        """Plan in a private home, which yields analytics.mil and leaves nothing behind.
 
-    def _is_credible(self, reply: Reply) -> bool:
-        """An empty plan, or one that rules the ANE out for every op, may be the private home's doing."""
-        return any(op.ane_supported if self.ane_allowed else op.device for op in reply.ops)
+        An empty or a failed plan may be that home's doing, so only then do we ask again, in the user's own.
+        """
+        reply, files = self.dispatcher.plan(job, request, private_home=True)
+        if not reply.is_placed and reply.fault in (None, "Core ML", "compile"):
+            second, _ = self.dispatcher.plan(job, request, private_home=False)
+            if second.is_placed:
+                job.needs_real_home = True
+                reply, files = second, []
+            elif second.fault == "timeout":
+                self.problems.add(f"The second try at a plan of {job.model.name} failed: {second.error}")
+        if self.machine.has_ane is None:
+            self.machine.has_ane = reply.has_ane
+        return reply, files
 
     @staticmethod
-    def _planned_function(function: Function, reply: Reply, by_name: bool) -> PlannedFunction:
+    def _planned_function(function: Function, reply: Reply) -> PlannedFunction:
         offered = [planned for planned in reply.functions if planned.stage == function.stage]
-        if by_name:
+        if not function.unreadable:  # Or we don't know its name.
             offered = [planned for planned in offered if planned.name == function.name]
         return max(offered, key=lambda planned: planned.is_placed, default=PlannedFunction("", "", []))
 
@@ -6821,7 +6922,6 @@ class Planner:
 
     def _give(self, graph: Graph, planned: PlannedFunction, recording: Function | None, reply: Reply) -> None:
         graph.source = "plan"
-        graph.compute_units = self.units
         if self.ane_allowed:
             graph.plan_ms = reply.load_ms
         if not planned.is_placed:
@@ -6912,9 +7012,9 @@ class PlanJoiner:
     def _give(plan: Graph, graph: Graph) -> None:
         rows = [PlannedOp(op.operator or op.type, op.output, op.device, op.ane_supported, op.cost) for op in plan.ops]
         planned = {(op.type, op.output) for op in plan.ops}
-        for place, op in enumerate(graph.ops):
+        for index, op in enumerate(graph.ops):
             if (op.type, op.output) not in planned:  # It keeps its place in the report, with no device.
-                rows.insert(place, PlannedOp(op.type, op.output))
+                rows.insert(index, PlannedOp(op.type, op.output))
         OpBuilder.apply_plan(graph, rows, plan.ops, ane_allowed=True)
         graph.source = "recorded"
         graph.compute_units = plan.compute_units
@@ -7136,7 +7236,7 @@ class OutputComparison:
 class Meter:
     """Runs predictions for --benchmark and --power."""
 
-    core_ml: CoreML
+    dispatcher: Dispatcher
     problems: Problems
     options: Options
 
@@ -7144,20 +7244,20 @@ class Meter:
     WARMUP_SECONDS = 1  # From idle, the ANE needs 0.3 s of work to reach its clock, and is up to 2.8 times slower.
 
     def measure(self, target: Target) -> None:
-        self.core_ml.stop_planners()  # Nothing else of ours runs during a measurement.
+        self.dispatcher.stop_planners()  # Nothing else of ours runs during a measurement.
         if self.options.benchmark:
             self._benchmark(target)
         if self.options.power and self._idle_mw is not None:
-            with progress(f"Sampling power: {target.measurement.label}", target.job.place):
+            with progress(f"Sampling power: {target.measurement.label}", target.job.position):
                 target.measurement.power = self._power(target, self._idle_mw)
-        Mac.note_conditions(self.core_ml.machine)
+        Mac.note_conditions(self.dispatcher.machine)
 
     def _benchmark(self, target: Target) -> None:
         measurement = target.measurement
-        with tempfile.TemporaryDirectory(dir=self.core_ml.workspace.temp) as folder:
+        with tempfile.TemporaryDirectory(dir=self.dispatcher.workspace.temp) as folder:
             outputs = OutputComparison(Path(folder))
             for units in UNITS:
-                with progress(f"Timing {units.upper()}: {measurement.label}", target.job.place):
+                with progress(f"Timing {units.upper()}: {measurement.label}", target.job.position):
                     measurement.timings.append(self._timing(target, units, outputs))
             with self.problems.attempt("compare the outputs"):
                 outputs.judge(measurement, [target.job.functions[graph] for graph in measurement.graphs])
@@ -7192,18 +7292,19 @@ class Meter:
         return power
 
     def _predict(self, target: Target, request: Request, meanwhile: Callable[[], None] | None = None) -> Reply:
-        reply = self.core_ml.predict(target.job, request, meanwhile)
+        reply = self.dispatcher.predict(target.job, request, meanwhile)
         graph = target.measurement.graphs[0]
-        graph.compile_failure = graph.compile_failure or reply.compile_failure
+        reply.note_failure(graph, request.units, "run")
         graph.prediction_failed |= reply.blames_core_ml
         if reply.fault:
             raise ComputePlanError(spaced(target.job.package.defect, reply.error))  # A defect may be the cause.
         return reply
 
     def request(self, targets: list[Target], units: str) -> Request:
-        self.core_ml.require_safe(units)
+        self.dispatcher.require_safe(units)
         for target in targets:
-            self.core_ml.require_no_timeout(target.job, units, is_plan=False)
+            self.dispatcher.require_loadable(target.job)
+            self.dispatcher.require_no_timeout(target.job, units, is_plan=False)
         warmup = self.WARMUP_RUNS if self.options.warmup is None else self.options.warmup
         predictions = list(map(self._prediction, targets))
         return Request(units, predictions=predictions, warmup=warmup, iterations=self.options.iterations)
@@ -7215,8 +7316,13 @@ class Meter:
         graph = measurement.graphs[0]
         function = graph.function if job.package.default and not graph.unreadable else None
         table_rows = Edges(Dataflow(job.functions[graph])).table_rows
-        npz = self.options.inputs and abspath(self.options.inputs)
-        return Prediction(self.core_ml.workspace.copy_for_core_ml(job), function, inputs, table_rows, npz, given)
+        model = Compilation.of(self.dispatcher.workspace.copy_for_core_ml(job), function)
+        return Prediction(model, inputs, table_rows, self._npz, given)
+
+    @cached_property
+    def _npz(self) -> str | None:
+        """Our copy of --inputs, which a traced worker can open wherever the user keeps that file."""
+        return self.options.inputs and str(shutil.copy(self.options.inputs, self.dispatcher.workspace.new_folder()))
 
 
 class Tracer:
@@ -7237,11 +7343,11 @@ class Tracer:
         found = shutil.which(executable)
         if not found:
             raise ComputePlanError(f"--trace can't run {program}: there is no such program.")
-        self._record([abspath(found), *arguments], {})
+        self._record([abspath(found), *arguments], {"TMPDIR": tempfile.gettempdir()})  # Its own files are not ours.
 
     def trace_predictions(self, targets: list[Target]) -> None:
         request = self.meter.request(targets, self.options.compute_units)
-        with self.meter.core_ml.predictor(all(target.job.private_home for target in targets)) as worker:
+        with self.meter.dispatcher.predictor(not any(target.job.needs_real_home for target in targets)) as worker:
             with progress("Loading for the trace"):  # A first run keeps the ANE compile out of the trace.
                 reply = worker.ask(request, self.options.timeout * len(targets))
             if reply.fault:
@@ -7250,34 +7356,40 @@ class Tracer:
             worker.post(request)
             inherited = {name: value for name, value in os.environ.items() if name == "PYTHONPATH"}
             self._record(worker.mailbox.worker_command, inherited | worker.variables)
-            if worker.read_reply(0).fault:  # xctrace does not say how its program fared.
-                raise ComputePlanError(
-                    "The traced predictions did not finish, so the trace may be short. Try a longer --timeout."
-                )
+            if error := worker.read_reply(0).error:
+                raise ComputePlanError(f"The traced predictions failed, so the trace may be short. {error}")
 
-    def _record(self, command: list[str], env: dict[str, str]) -> None:
+    def _record(self, command: list[str], variables: dict[str, str]) -> None:
+        settings = [f"{name}={value}" for name, value in variables.items()] + list(self.options.trace_settings)
+        temp = self.meter.dispatcher.workspace.new_folder()
+        earlier_leftovers = self._leftovers()
         trace = Trace(Privacy.path(self.path), ", ".join(self.template[1::2]))
         try:
             with progress("Recording the trace"):
-                is_ours = not self.options.trace_command
-                Xcode.record(self.template, self.path, command, env, self.options.timeout, is_ours)
+                Xcode.record(self.template, self.path, command, settings, self.options.timeout, temp)
         except KeyboardInterrupt:  # The natural way to end the trace of an app.
             if exists(self.path):
                 self.report.trace = trace
             raise
+        finally:
+            for path in self._leftovers() - earlier_leftovers:  # It could be another recording's, so it stays.
+                tell(f"xctrace left {path} ({size_text(path.stat().st_size)}). Delete it if you don't need it.")
         self.report.trace = trace
+
+    def _leftovers(self) -> set[Path]:
+        return set(flatten(temp.glob("*.ktrace") for temp in self.meter.dispatcher.user_temps))
 
 
 class MacWork:
     """The work that takes a Mac. It goes one Core ML model at a time, so that only one's copies are on the disk."""
 
-    def __init__(self, options: Options, core_ml: CoreML) -> None:
+    def __init__(self, options: Options, dispatcher: Dispatcher) -> None:
         self.options = options
-        self.core_ml = core_ml
-        self.workspace = core_ml.workspace
+        self.dispatcher = dispatcher
+        self.workspace = dispatcher.workspace
         self.problems = self.workspace.problems
-        self.planner = Planner(core_ml, options.compute_units)
-        self.meter = Meter(core_ml, self.problems, options)
+        self.planner = Planner(dispatcher, options.compute_units)
+        self.meter = Meter(dispatcher, self.problems, options)
         self.writes_swift = bool(self.workspace.extract_folder) and Xcode.is_installed()
 
     def run(self, report: Report, jobs: list[Job], targets: list[Target]) -> None:
@@ -7288,7 +7400,7 @@ class MacWork:
             with self.problems.attempt("find Xcode"):
                 tracer = Tracer(self.meter, report, options.trace)
         with ExitStack() as stack:
-            stack.callback(self.core_ml.stop_planners)
+            stack.callback(self.dispatcher.stop_planners)
             if options.power and targets:
                 stack.enter_context(PowerMeter.authorised())
             targets_of = group_by(targets, lambda target: target.job)
@@ -7296,7 +7408,7 @@ class MacWork:
                 self._work_on(job, targets_of.get(job, []))
                 if not tracer or options.trace_command:  # Otherwise one trace is to cover all the models.
                     self.workspace.release(job)
-                    self.core_ml.drop_cache()
+                    self.dispatcher.drop_cache()
         if tracer:
             with self.problems.attempt("record the trace"):
                 if options.trace_command:
@@ -7312,14 +7424,14 @@ class MacWork:
                 self._write_swift(job)
         if job.copy and job.package.suffix == ".mlpackage" and job.copy.with_suffix(".mlmodelc").exists():
             shutil.rmtree(job.copy)  # From here on, the compiled model is all that is needed.
-        if (self.options.benchmark or self.options.power) and not self.core_ml.unreachable:
+        if (self.options.benchmark or self.options.power) and not self.dispatcher.unreachable:
             for target in targets:
                 with self.problems.attempt("measure"):
                     self.meter.measure(target)
 
     def _write_swift(self, job: Job) -> None:
         """It is an extra of --extract, so a failure costs only the file."""
-        source = self.workspace.copy_for_core_ml(job).source
+        source = str(self.workspace.copy_for_core_ml(job))
         folder = self.workspace.new_folder()
         command = ("xcrun", "coremlcompiler", "generate", source, str(folder), "--language", "Swift")
         Mac.run(*command, timeout=self.options.timeout)
@@ -7383,7 +7495,7 @@ class Collector:
             with self.problems.attempt("use --plan"):
                 self._join_plans(machine)
         elif machine.macos and not options.static:
-            MacWork(options, CoreML(machine, self.workspace, options.timeout)).run(self.report, self.jobs, targets)
+            MacWork(options, Dispatcher(machine, self.workspace, options.timeout)).run(self.report, self.jobs, targets)
         self._note_idle_flags(machine)
 
     def _check(self, graph: Graph, source: GraphSource) -> None:
@@ -7754,9 +7866,8 @@ class Finding:
     @cached_property
     def own_ops(self) -> Tally:
         """Those that break its rule, without those that only go with them, as the ops that use an argmax do."""
-        if self.advice is LOOP:
-            return self.ops.loops or self.ops
-        return self.ops.where(lambda op: op.rule == self.name) or self.ops
+        own = self.ops.loops if self.advice is LOOP else self.ops.where(lambda op: op.rule == self.name)
+        return own or self.ops
 
     @property
     def held_ops(self) -> Tally:
@@ -7826,6 +7937,10 @@ class Cause(Finding):
         return Finding.merged(flatten(NoteFinder(graph).risks("fp32") for graph in graphs))
 
     @property
+    def overrides_plan(self) -> bool:
+        return super().overrides_plan and not self.is_guess
+
+    @property
     def is_guess(self) -> bool:
         """We inferred it, since Core ML's plan gave no reason."""
         return self.source == "likely" and self.advice not in (UNEXPLAINED, OLD_FORMAT, NEEDS_MODEL)
@@ -7870,7 +7985,7 @@ class Explainer:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.ops = graph.ops
-        self.is_too_heavy = graph.is_placed and StaticCheck.is_too_heavy(graph)
+        self.is_too_heavy = StaticCheck.is_too_heavy(graph)
         self.flexible_shape = Remedy.of(RANGE_SHAPE if graph.has_range else FLEXIBLE_SHAPE, graph)
         self.unexplained = Remedy.of(self._likeliest_refusal(), graph)
         refused = self.ops.refused
@@ -7924,17 +8039,17 @@ class Explainer:
         graph = self.graph
         if self.is_too_heavy:
             return HEAVY_WEIGHTS
+        if graph.compile_failure and not self.ops.on("ANE"):
+            return COMPILE_FAILED
         if graph.has_range:
-            return COMPILE_FAILED if graph.compile_failure else RANGE_SHAPE
+            return RANGE_SHAPE
         if graph.kind == NEURAL_NETWORK:
             return OLD_FORMAT
         if graph.model.format == XcodeReader.FORMAT:
             return NEEDS_MODEL
         # A failed compile shows as a plan in which no op supports the ANE, for no reason of the ops' own.
         all_refused = not self.ops.supported and len(self.ops.where(lambda op: not op.reason)) > 1
-        if graph.compile_failure or all_refused:
-            return COMPILE_FAILED
-        return UNEXPLAINED
+        return COMPILE_FAILED if all_refused else UNEXPLAINED
 
     def of_not_chosen(self, ops: Tally, follows_refusals: bool) -> Advice:
         """Core ML gives no reason for an op that the ANE supports, so this is an inference."""
@@ -8099,7 +8214,7 @@ class NoteFinder:
     def notes(self, suspects: list[Finding]) -> Iterator[Finding]:
         graph = self.graph
         if graph.compile_failure:
-            yield self.note(COMPILE_FAILED, as_sentence(f"Core ML printed: {graph.compile_failure}"))
+            yield self.note(PRINTED_FAILURE, as_sentence(f"Core ML printed: {graph.compile_failure}"))
         elif graph.has_failed:
             yield self.note(CORE_ML_FAILED, "At a load or a prediction." if graph.prediction_failed else "At the plan.")
         if graph.is_placed and graph.flexible_inputs and not suspects:
@@ -8373,12 +8488,10 @@ class TimingComparison:
     @property
     def result(self) -> str:
         """The times, in a sentence."""
-        if not self.fastest:
-            return "No prediction could be timed."
-        if self.recommended:
-            best = self.ran[self.recommended]
-            return f"The best measured setting is {best.compute_units.upper()}, at {three_digits(best.ms)} ms."
-        return f"A prediction takes {three_digits(self.ran[self.fastest].ms)} ms at best."
+        if not self.recommended:
+            return "The measurements give no setting to recommend."
+        best = self.ran[self.recommended]
+        return f"The best measured setting is {best.compute_units.upper()}, at {three_digits(best.ms)} ms."
 
 
 def measurement_warnings(report: Report) -> Iterator[str]:
@@ -8473,7 +8586,7 @@ class Triage:
     def shows_symptom(self, graph: Graph) -> bool:
         """Whether Core ML or a measurement shows what a suspect does: a failure, or most of the work off the ANE."""
         ops = graph.ops.without_normal.placed.judged
-        return graph.has_failed or self.has_fallback or ops.off_ane.work_share(ops) > 0.5
+        return graph.has_failed_with_ane or self.has_fallback or ops.off_ane.work_share(ops) > 0.5
 
     def _of_note(self, note: Finding, has_wrong_outputs: bool) -> Importance:
         advice = note.advice
@@ -8498,6 +8611,8 @@ class Diagnosis:
         self.ops = method.ops
         self.unchecked = list(Coverage(method, has_recording).gaps())
         self.at_stake = flatten(gap.at_stake for gap in self.unchecked)
+        has_no_result = any(gap.leaves_no_result for gap in self.unchecked)
+        self.is_mostly_unknown = has_no_result or Tally(self.at_stake).work_share(self.ops) > 0.5
         self.comparison = TimingComparison.of(method)
         timed = self.comparison.evidence if self.comparison else None
         self.power = {
@@ -8536,7 +8651,7 @@ class Diagnosis:
             yield from causes.hidden()
         notes = NoteFinder(graph)
         is_cleared = graph.ops.on("ANE") and not self.triage.shows_symptom(graph)  # It does compile for the ANE.
-        suspects = [] if is_cleared else list(notes.patterns(ALL_SUSPECTS if graph.has_failed else SUSPECTS))
+        suspects = [] if is_cleared else list(notes.patterns(ALL_SUSPECTS if graph.has_failed_with_ane else SUSPECTS))
         yield from chain(notes.risks(), suspects, notes.notes(suspects))
         if self.comparison and self.comparison.is_ane_no_faster_than_gpu:
             yield from notes.patterns([ATTENTION_LAYOUT])
@@ -8610,10 +8725,8 @@ class Verdict:
         subject = self._subject
         if off := [one.work for one in self.attention if one.kind and not one.overrides_plan]:
             return f"By our static check, {'most' if sum(off) > 0.5 else 'part'} of {subject} can't run on the ANE."
-        for one in self.told:
-            has_no_result = any(gap.leaves_no_result for gap in one.unchecked)
-            if has_no_result or Tally(one.at_stake).work_share(one.ops) > 0.5:
-                return f"Our static check can't tell whether {subject} can run on the ANE."
+        if any(one.is_mostly_unknown for one in self.told):
+            return f"Our static check can't tell whether {subject} can run on the ANE."
         return f"Our static check found no op that keeps {subject} off the ANE."
 
     def _reason(self) -> str | None:
@@ -8637,9 +8750,9 @@ class Verdict:
         if len(self.models) > 1:
             count = len({one.method.model for one in self.troubled})
             return f"In all, {count} of {len(self.models)} models {agree(count, 'needs', 'need')} attention."
-        count = len(list_findings(self.troubled, NEEDS_ATTENTION))
         if len(self.troubled) > 1:
             return f"In all, {len(self.troubled):,} functions need attention."
+        count = len(NEEDS_ATTENTION.pick(list_findings(self.troubled)))
         return f"In all, {count} findings need attention." if count > 1 else None
 
     def _measured(self) -> Iterator[str]:
@@ -8662,15 +8775,14 @@ class WorkMeasure:
         return (ops.cost if self.by_cost else ops.flops) / (self.total or 1)
 
 
-def list_findings(diagnoses: list[Diagnosis], least: Importance = MINOR) -> list[Finding]:
+def list_findings(diagnoses: list[Diagnosis]) -> list[Finding]:
     """The findings that a reader is told of, those that matter most first. A note that repeats a cause is left out."""
     told: list[Finding] = []
     for finding in Finding.merged(flatten(one.findings for one in diagnoses)):
         is_repeat = not finding.kind and any(one.kind and one.name == finding.name for one in told)
         if finding.kind != "normal" and not is_repeat:
             told.append(finding)
-    told += flatten(finding.risks for finding in told if isinstance(finding, Cause))
-    return [finding for finding in told if finding.importance >= least]
+    return told + flatten(finding.risks for finding in told if isinstance(finding, Cause))
 
 
 class Findings:
@@ -8750,6 +8862,7 @@ class Standing:
         self.ops = diagnosis.ops
         self.kinds = {graph.result_kind for graph in method.graphs}
         self.op_types = Counter(op.type for op in self.ops)
+        self.inputs = flatten(graph.inputs for graph in method.graphs)
         # By name. Of several with one name, the one that matters most comes last, and so stays.
         ranked = [one for one in Finding.merged(diagnosis.findings)[::-1] if one.advice not in (EDGE, NEEDS_MODEL)]
         self.findings = {self.SAME_FINDING.get(one.name, one.name): one for one in ranked}
@@ -8870,8 +8983,8 @@ class FunctionDiff:
         before = self.before
         after = self.after
         # A share from another chip, or from FLOPs of which only one side knows the sizes, is in another measure.
-        are_alike = self.is_same_kind and bool(before.least_share) == bool(after.least_share or not after.share)
-        reasons = self.worse if are_alike or before.share == before.least_share == 0 else self.doubts
+        are_alike = self.is_same_kind and before.diagnosis.is_mostly_unknown == after.diagnosis.is_mostly_unknown
+        reasons = self.worse if are_alike else self.doubts
         rise = 0.0
         if before.share is not None and after.share is not None:
             rise = after.share - before.share
@@ -8886,9 +8999,8 @@ class FunctionDiff:
         after = self.after
         gaps = [gap for gap in after.diagnosis.unchecked if gap.at_stake]
         has_more_at_stake = after.least_share < before.least_share - self.TOLERANCE
-        inputs_before, inputs_after = (flatten(graph.inputs for graph in one.method.graphs) for one in (before, after))
-        has_changed = after.ops.flops < before.ops.flops or inputs_after != inputs_before
-        if gaps and (has_more_at_stake or (has_changed and after.share and not after.least_share)):
+        has_changed = after.ops.flops < before.ops.flops or after.inputs != before.inputs
+        if gaps and (has_more_at_stake or (has_changed and after.diagnosis.is_mostly_unknown)):
             self.doubts.append(f"Work may have left the ANE unseen. {Unchecked.names(gaps)}")
 
     def lines(self) -> Iterator[str]:
@@ -8986,8 +9098,6 @@ class Comparison:
 class ShareGate:
     """Judges --min_ane or --min_ane_compute, for each function of a model on its own."""
 
-    FAILS_IT = (COMPILE_FAILED, CORE_ML_FAILED, FALLBACK)  # After one of these, a plan can't be relied on.
-
     flag: str
     minimum: float
     measure: Callable[[AneShare], float | None]
@@ -9026,8 +9136,10 @@ class ShareGate:
         text = self._text(method, share)
         if self._falls_short(share):
             return "not met", text
-        if failure := first_of(one for one in diagnosis.attention if one.advice in self.FAILS_IT):
-            return "not met", f"{failure.title}. So the share of {method.label} can't be relied on."
+        if any(graph.has_failed_with_ane for graph in method.graphs):
+            return "not met", f"Core ML failed on {method.label} with the ANE allowed, so its share can't be relied on."
+        if "fallback" in diagnosis.evidence:
+            return "not met", f"A measurement showed that {method.label} fell back from the ANE."
         if self._falls_short(self.measure(AneShare(method, diagnosis.at_stake)) or 0):
             gaps = (gap.text for gap in diagnosis.unchecked if gap.at_stake)
             return "can't judge", spaced(f"In {method.label}, what is unknown could change the outcome.", *gaps)
@@ -9178,11 +9290,11 @@ class OpsView:
         return Section(f"Every op of {graph.label}", [Table(rows)], folded=True)
 
 
+@dataclass
 class StaticView:
     """What a static check has in place of the device lines: how much can run on the ANE of each chip."""
 
-    def __init__(self, diagnoses: list[Diagnosis]) -> None:
-        self.diagnoses = diagnoses
+    diagnoses: list[Diagnosis]
 
     def blocks(self) -> Iterator[Block]:
         rows = []
@@ -9236,7 +9348,7 @@ class ModelView:
         self.findings = findings
         self.diagnoses = findings.by_model[model]
         self.placed = [graph for graph in model.graphs if graph.is_placed]
-        self.attention = list_findings(self.diagnoses, NEEDS_ATTENTION)
+        self.attention = NEEDS_ATTENTION.pick(list_findings(self.diagnoses))
         self.show_ops = show_ops
 
     def tables(self) -> list[Block]:
@@ -9373,9 +9485,7 @@ class FindingsView:
         if finding.fix and first != self.numbers[finding]:
             return f"The same as for {first}."
         if isinstance(finding, Cause) and finding.risks:
-            return f"{finding.fix} But first see what fp16 would bring: {quoted_listing(names_of(finding.risks))}."
-        if finding.advice is COMPILE_FAILED and any(one.advice in ALL_SUSPECTS for one in self.findings.attention):
-            return f"First try the other findings' fixes, and go on only if they fail. {finding.fix}"
+            return f"{finding.fix} But first see what fp16 would bring: {listing(names_of(finding.risks))}."
         return finding.fix
 
     def _where(self, cause: Cause) -> str:
@@ -9854,10 +9964,10 @@ class MarkdownWriter:
     @staticmethod
     def _table(table: Table) -> Iterator[str]:
         has_numbers, columns = zip(*table.columns(), strict=True)
-        for place, row in enumerate(zip(*columns, strict=True)):
+        for index, row in enumerate(zip(*columns, strict=True)):
             cells = (Markup.inline(visible(text, 600)).replace("|", "\\|") for text in row)
             yield f"| {' | '.join(cells)} |"
-            if place == 0:
+            if index == 0:
                 yield f"| {' | '.join('--:' if is_number else '---' for is_number in has_numbers)} |"
 
 
@@ -9941,9 +10051,7 @@ class JsonWriter:
             "flops_share": cause.ops.flops_share(every),
             "route_ms": cause.route_ms,
             "loss_ms": cause.loss_ms and sum(part.loss_ms or 0 for part in cause.parts),
-            "weight": sum(
-                part.held_ops.work_share(part.graph.ops) * (part.graph.ops.flops or 1) for part in cause.parts
-            ),
+            "weight": cause.work * (cause.graph.method.ops.flops or 1),
             "negligible": cause.kind == "refused" and cause.importance is MINOR,
             "forecast_moved": cause.forecast_moved,
         }
@@ -9996,7 +10104,8 @@ class Arguments:
         given["models"] = given.get("models", []) + given.pop("model_path")
         options = Options(**given, given=frozenset(given))
         if options.trace:
-            options.trace_command = argv[split + 1 :]
+            options.trace_settings = list(takewhile(re.compile(r"\w+=").match, argv[split + 1 :]))
+            options.trace_command = argv[split + 1 + len(options.trace_settings) :]
         else:
             options.models += argv[split + 1 :]
         for complaint in cls._complaints(options):
@@ -10101,7 +10210,9 @@ class Arguments:
         add("--inputs", metavar="FILE.npz", help="real input values, by name (default: made-up values)")
         add("--power", action="store_true", help="measure the ANE's power draw while predicting (needs sudo)")
         add(
-            "--trace", metavar="OUT.trace", help="record an Instruments trace of the predictions, or of `-- COMMAND...`"
+            "--trace",
+            metavar="OUT.trace",
+            help="record an Instruments trace of the predictions, or of `-- [NAME=value]... COMMAND...`",
         )
         return parser
 
@@ -10200,13 +10311,6 @@ class Outputs:
             if error.errno != errno.EPIPE:
                 raise
 
-    @staticmethod
-    def tell(message: str) -> None:
-        try:
-            print(f"{PROGRAM}: {printable(message)}", file=sys.stderr)
-        except OSError:
-            sys.stderr = io.StringIO()  # Or Python's flush at exit would fail too, and change the exit status.
-
 
 STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")  # Windows lacks the last.
 
@@ -10225,6 +10329,10 @@ class Command:
 
     def run(self) -> int:
         Outputs(self.options).check()
+        with self._on_stop_signals(signal.default_int_handler):  # So that no half-written file is left either.
+            return self._run()
+
+    def _run(self) -> int:
         self._collect()
         self.report.command = self.report.command or Arguments.quote(self.options)
         findings = None
@@ -10234,7 +10342,7 @@ class Command:
             self._deliver(findings)
         gates = self.report.gates if self.options.has_gates else []  # Saved ones are only shown.
         for text in [*self.problems.texts, *(gate.text for gate in gates), *self._hints()]:
-            Outputs.tell(text)
+            tell(text)
         return self._status(gates)
 
     def _conclude(self) -> Findings:
@@ -10262,10 +10370,9 @@ class Command:
 
     def _collect(self) -> None:
         try:
-            with self._on_stop_signals(signal.default_int_handler):
-                self.collector.collect()
-                if self.options.baseline and self.report.models:
-                    self._collect_baseline(self.options.baseline)
+            self.collector.collect()
+            if self.options.baseline and self.report.models:
+                self._collect_baseline(self.options.baseline)
         except KeyboardInterrupt:
             self.problems.add("Interrupted, so the report has only what had finished.")
             self.was_interrupted = True
@@ -10326,6 +10433,8 @@ class Command:
         has_kept = any(graph.extracted for graph in report.graphs)
         if self.collector.workspace.extract_folder and not self.problems.texts and not has_kept:
             yield "--extract had nothing to keep, since no model was unpacked or compiled."
+        if options.given & {"warmup", "iterations"} and not options.measurements:
+            yield "--warmup and --iterations have no effect without --benchmark, --power or --trace."
         if options.trace and exists(options.trace):  # Even a failed recording can leave one.
             yield TRACE_WARNING
         if report.trace and options.trace and dirname(options.trace):  # The report leaves out its folder.
@@ -10368,10 +10477,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return Command(Arguments.parse(argv)).run()
     except ComputePlanError as error:
-        Outputs.tell(str(error))
+        tell(str(error))
         return 1
     except MemoryError:
-        Outputs.tell("There is not enough memory to report on this model.")
+        tell("There is not enough memory to report on this model.")
         return 1
     except KeyboardInterrupt:
         return 130

@@ -130,6 +130,11 @@ def test_wrong_usage_is_exit_2(flags):
     assert (result.status, result.out) == (2, "")
 
 
+@pytest.mark.parametrize("flag", ["--warmup", "--iterations"])
+def test_a_flag_for_timing_without_a_measurement_is_not_ignored_in_silence(flag):
+    assert "no effect without --benchmark" in run(EXAMPLE, flag, 5).err
+
+
 def test_no_model_is_exit_2_and_version_is_exit_0():
     assert run().status == 2
     assert run("--worker").status == 2

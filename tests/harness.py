@@ -151,24 +151,35 @@ def snapshot(path):
 class Mac:
     """A fake Mac. Nothing that it reports is a result of Core ML's.
 
-    Settings for Core ML: refused (op types, or "*"), prefer (a device), weight, placed (constant types that get a
-    device), replay (rows of a plan.tsv), analytics (the file's text, in which {model} is the model's name), ane,
-    library, pillow, broken_python, latencies (ms per compute unit), load_ms, ramp (the ANE starts slow), clock,
-    outputs (see fake_outputs.py), reuses_cache (only the first plan writes analytics.mil), and faults: dicts with
-    `do` (abort, kill, hang, raise, noise, flood, empty) and, to narrow them, stage (compile,
-    plan, load, predict), units, private and model; `words` is what Core ML says.
+    Settings for Core ML: refused (op types, or "*"), prefer (a device), least_ops (a graph with fewer stays on the
+    CPU), weight, placed (constant types that get a device), replay (rows of a plan.tsv), analytics (the file's text,
+    in which {model} is the model's name), ane, library, pillow, broken_python, latencies (ms per compute unit),
+    load_ms, ramp (the ANE starts slow), clock, outputs (see fake_outputs.py), reuses_cache (only the first plan writes
+    analytics.mil), keeps_default (it plans the first function, whatever the default), odd_structure (one that the
+    script does not expect), and faults.
+
+    A fault is a dict with `do`: abort, kill, hang, raise, noise, flood, empty, refuse (a plan supports no op on the
+    ANE) or corrupt (the outputs are wrong). `words` is what Core ML says. These narrow it: stage (compile, plan, load,
+    predict), units, private, traced, model (a part of its path), op (an output that the function must have), depth
+    (how many ops it must have) and flexible.
+
     Settings for the commands: macos, sysctl, pmset, password, sudo_refusal, samplers, idle_mw, busy_mw, power_text,
-    xcode, templates, instruments, xctrace_status, xctrace_words, xctrace_saves_in.
+    xcode, templates, instruments, xctrace_status, xctrace_words, xctrace_saves_in, xctrace_ignores_tmpdir.
     """
 
     def __init__(self, tmp_path, **settings):
         self.folder = tmp_path / "mac"
         self.temp = self.folder / "temp"
         self.temp.mkdir(parents=True)
+        self.user_temp = self.folder / "user_temp"  # macOS's own for this user, which TMPDIR does not move.
+        self.user_temp.mkdir()
+        self.home = self.folder / "home"
         (self.folder / "config.json").write_text(json.dumps(settings))
         (self.folder / "calls.jsonl").touch()
         for name in COMMANDS:
-            self.install(name, f'exec "{sys.executable}" -S "{DOUBLE}/fake_commands.py" {name} "$@"')
+            program = f'"{sys.executable}" -S "{DOUBLE}/fake_commands.py" {name}'
+            self.install(name, f'FAKE_MAC="{self.folder}" exec {program} "$@"')
+        self.install_probe("getconf", {"DARWIN_USER_TEMP_DIR": f"{self.user_temp}/"})
         self.install_probe("sw_vers", {"-productVersion": settings.get("macos", "27.0.1"), "-buildVersion": "26A434"})
         self.install_probe("sysctl", SYSCTL | settings.get("sysctl", {}))
         self.install_probe("pmset", PMSET | settings.get("pmset", {}))
@@ -214,6 +225,8 @@ class Mac:
 
     def assert_clean(self):
         assert list(self.temp.iterdir()) == []
+        scratches = {int(folder.name.split("-")[1]) for folder in self.user_temp.glob("*/mpsgraph-*")}
+        assert scratches.isdisjoint(call["pid"] for call in self.calls())
         assert [call for call in self.calls() if alive(call["pid"])] == []
 
 

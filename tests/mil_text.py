@@ -64,13 +64,15 @@ def analytics(message=REFUSAL):
     )
 
 
-def compiled(folder, text, functions=()):
+def compiled(folder, text, functions=(), specification=0):
     """An .mlmodelc whose description has only the names of its functions, the first being the default."""
     description = Model_pb2.ModelDescription(functions=[{"name": name} for name in functions])
     description.defaultFunctionName = next(iter(functions), "")
     data = description.SerializeToString()
     folder.mkdir()
-    (folder / "coremldata.bin").write_bytes(struct.pack("<I24xQ7s32xQ", 502, 7, b"generic", len(data)) + data)
+    (folder / "coremldata.bin").write_bytes(
+        struct.pack("<I24xQ7sQ24xQ", 502, 7, b"generic", specification, len(data)) + data + bytes(16 * len(functions))
+    )
     (folder / "model.mil").write_text(text)
     return folder
 

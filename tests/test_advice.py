@@ -315,8 +315,10 @@ def test_a_model_with_fixed_inputs_is_not_told_to_fix_them(tmp_path):
 
 
 def test_a_pte_is_not_offered_bisect_model(tmp_path):
-    mac = Mac(tmp_path, faults=[{"do": "noise", "stage": "plan", "words": "ANECCompile() FAILED"}])
-    assert "bisect_model" not in mac.run(PTE / "conv.pte").out
+    report = run(PTE / "conv.pte", "--json").json
+    report["graphs"][0]["internal"]["weight_bytes"] = 3 * GIB
+    (tmp_path / "large.json").write_text(json.dumps(report))
+    assert "bisect_model" not in run(tmp_path / "large.json", "--json").named("causes", "weights too large")["fix"]
 
 
 def test_weights_that_halving_would_not_save_are_not_offered_two_halves(tmp_path):

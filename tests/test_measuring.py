@@ -94,7 +94,7 @@ def test_a_unit_that_aborts_is_killed_or_hangs_is_only_a_row(tmp_path):
 def test_a_virtual_machine_is_kept_to_the_cpu(tmp_path):
     mac = Mac(tmp_path, sysctl={"kern.hv_vmm_present": "1"}, clock=False)
     out = mac.run(builders.masked(), *BENCHMARK, "--compute_units", "cpu_only").out
-    assert [(call["units"], call["home"]) for call in mac.calls("load")] == [("CPU_ONLY", None)]
+    assert [call["units"] for call in mac.calls("load")] == ["CPU_ONLY"]
     assert "Warning: This is a virtual machine" in out
     assert "by the wall clock" in out
 

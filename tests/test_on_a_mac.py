@@ -52,6 +52,12 @@ def test_every_graph_gets_a_plan(model):
         assert (graph["source"], {op["device"] for op in graph["ops"]} - {None}) == ("plan", {"CPU"})
 
 
+def test_every_function_of_a_compiled_model_gets_a_plan(tmp_path):
+    run(builders.multifunction(), "--compute_units", "cpu_only", "--extract", tmp_path)
+    graphs = run(tmp_path / "multifunction.mlmodelc", "--compute_units", "cpu_only").json["graphs"]
+    assert {graph["function"]: graph["source"] for graph in graphs} == {"prefill": "plan", "decode": "plan"}
+
+
 def test_apples_compiled_model_reads_as_its_source(tmp_path):
     source = run(builders.loop(), "--compute_units", "cpu_only", "--extract", tmp_path)
     compiled = run(tmp_path / "loop.mlmodelc", "--static")

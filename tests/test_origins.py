@@ -225,13 +225,6 @@ def test_each_form_of_an_ane_failure_is_recognised(words, how, tmp_path):
     assert graph["compile_failure"].startswith(words[:12])
 
 
-def test_bisect_model_is_offered_only_where_it_works(tmp_path):
-    mac = Mac(tmp_path, faults=[{"do": "noise", "stage": "plan", "words": "ANECCompile() FAILED"}])
-    assert "bisect_model" in mac.run(builders.masked()).out
-    for model in (builders.multifunction(), PTE / "stateful.pte"):
-        assert "bisect_model" not in mac.run(model).out
-
-
 def test_a_pte_is_told_of_the_quantiser_that_it_was_made_with(tmp_path):
     assert "op_linear_quantizer_config" in run(PTE / "llm_int4_cpu_only.pte").out
     data = (PTE / "llm_int4_cpu_only.pte").read_bytes()

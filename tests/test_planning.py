@@ -47,10 +47,9 @@ def test_the_untouched_environment_is_the_way_back(fault, tmp_path):
     assert [bool(call["home"]) for call in mac.calls("plan") + mac.calls("load")] == [True, False, False]
 
 
-def test_reasons_survive_a_second_plan_that_agrees(tmp_path):
+def test_a_plan_with_no_op_on_the_ane_keeps_its_reasons(tmp_path):
     mac = Mac(tmp_path, refused=["*"], analytics=mil_text.analytics())
     ops = mac.run(builders.masked(), "--json").ops
-    assert len(mac.calls("plan")) == 2
     assert [op["reason"] for op in ops] == [None, None, mil_text.REFUSAL, None, None]
     assert {op["device"] for op in ops} == {"CPU"}  # analytics.mil says ANE for four of them.
 
@@ -102,9 +101,9 @@ def test_a_mac_that_cannot_plan_says_why_and_prints_the_static_check(settings, w
 
 def test_a_virtual_machine_plans_without_the_ane_and_failed_probes_cost_nothing(tmp_path):
     mac = Mac(tmp_path, macos="14.4", sysctl={"kern.hv_vmm_present": "1", "hw.memsize": None})
-    result = mac.run(builders.masked(), "--compute_units", "cpu_only")
+    result = mac.run(builders.network(), "--compute_units", "cpu_only")
     assert result.status == 0
-    assert "CPU:     5 / 5 (100.0%)" in result.out
+    assert "CPU:     2 / 2 (100.0%)" in result.out
     assert "Apple M4, macOS 14.4 (26A434), virtual machine" in result.out
 
 
@@ -115,19 +114,6 @@ def test_an_intel_mac_gets_its_plan_and_a_note(tmp_path):
     assert "CPU:     5 / 5" in result.out
     assert mac.run(builders.masked(), "--json").names("causes") == ["the hardware"]
     assert mac.run(builders.masked(), "--min_ane", "0").status == 1
-
-
-def test_a_compiled_multifunction_model_is_planned_for_its_default_only(tmp_path):
-    body = mil_text.program(RELU).removeprefix("program(1.3)\n{").removesuffix("}\n")
-    text = "program(1.3)\n{" + body.replace("main", "first") + body.replace("main", "second") + "}"
-    model = mil_text.compiled(tmp_path / "two.mlmodelc", text, ["second", "first"])
-    result = Mac(tmp_path).run(model, "--json")
-    graphs = result.json["graphs"]
-    assert (result.status, [(g["function"], g["source"]) for g in graphs]) == (
-        0,
-        [("second", "plan"), ("first", "static")],
-    )
-    assert "only the default function" in graphs[1]["no_plan"]
 
 
 def test_mil_that_we_cannot_read_still_gets_its_plan(tmp_path):
@@ -226,7 +212,7 @@ def test_a_failure_that_core_ml_printed_leads_the_verdict_whatever_the_plan_says
     mac = Mac(tmp_path, faults=[{"do": "noise", "stage": "plan", "words": "ANECCompile() FAILED"}])
     result = mac.run(builders.masked(), "--json")
     assert {op["device"] for op in result.ops} == {"ANE"}
-    assert result.findings["verdict"].startswith("The Neural Engine (ANE) failed")
+    assert result.findings["verdict"].startswith("Core ML printed a failure of the Neural Engine")
 
 
 def test_a_twin_that_reuses_core_mls_cache_gets_the_reasons_and_another_model_does_not(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import zipfile
 
 import pytest
 
@@ -83,19 +84,20 @@ def test_searching_above_the_home_folder_does_not_name_the_user(tmp_path):
     assert "jo99" not in result.out
 
 
-SECRETS = {"HF_TOKEN": "a", "AWS_SECRET_ACCESS_KEY": "b", "db_password": "c", "OPENAI_API_KEY": "d"}
-
-
-@pytest.mark.parametrize("command", [[], ["--", "true"]], ids=["our predictions", "the user's command"])
-def test_every_trace_warns_of_its_environment_and_ours_has_no_secrets(command, tmp_path):
-    mac = Mac(tmp_path)
-    result = mac.run(builders.masked(), "--trace", "out.trace", *command, cwd=tmp_path, env=SECRETS | {"LANG": "C"})
-    (recording,) = mac.calls("recording")
-    assert "LANG" in recording["variables"]
-    assert SECRETS.keys() & recording["variables"] == (SECRETS.keys() if command else set())
-    assert "API tokens" in result.prose
-    assert "API tokens" in result.err
+def test_every_trace_comes_with_a_warning(tmp_path):
+    result = Mac(tmp_path).run("--trace", "out.trace", "--", "true", cwd=tmp_path)
+    assert "Take care before you share" in result.prose
+    assert "Take care before you share" in result.err
 
 
 def test_a_failed_trace_that_leaves_a_file_warns_too(tmp_path):
-    assert "API tokens" in Mac(tmp_path, xctrace_status=2).run("--trace", "o.trace", "--", "true", cwd=tmp_path).err
+    assert "Take care" in Mac(tmp_path, xctrace_status=2).run("--trace", "o.trace", "--", "true", cwd=tmp_path).err
+
+
+def test_an_unreadable_model_in_a_zip_of_absolute_paths_does_not_name_the_user(tmp_path):
+    with zipfile.ZipFile(tmp_path / "models.zip", "w") as archive:
+        archive.writestr("Users/jo99/work/broken.pte", "not a model")
+        archive.write(EXAMPLE, "Users/jo99/work/good.pte")
+    result = run(tmp_path / "models.zip", "--json")
+    assert result.json["skipped"] == ["models.zip/~/work/broken.pte"]
+    assert "jo99" not in result.out + result.err

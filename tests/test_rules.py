@@ -122,3 +122,18 @@ def test_the_number_of_states_is_a_suspect_only_after_a_failure(twin, tmp_path):
     assert run(model, "--json", "--show_ops").names("suspects") == []
     mac = Mac(tmp_path, faults=[{"do": "noise", "stage": "plan", "words": "ANECCompile() FAILED"}])
     assert "fewer layers" in mac.run(model, "--json").named("suspects", "many states")["fix"]
+
+
+@pytest.mark.parametrize(
+    ("layer", "is_heavy"),
+    [
+        *((name, True) for name in ("innerProduct", "convolution3d", "batchedMatmul", "uniDirectionalLSTM")),
+        *((name, True) for name in ("biDirectionalLSTM", "simpleRecurrent", "inner_product", "deconvolution")),
+        *((name, False) for name in ("linear_activation", "upsample_bilinear", "activation", "softmax")),
+    ],
+)
+def test_which_ops_are_heavy(layer, is_heavy, tmp_path):
+    """An op cuts the main path only between two heavy ones."""
+    statements = [f"{mil_text.WIDE} t{n + 1} = {kind}(x = t{n})" for n, kind in enumerate([layer, "acos", layer])]
+    (tmp_path / "m.mil").write_text(mil_text.program(*statements, inputs=f"{mil_text.WIDE} t0", result="t3"))
+    assert ("interrupts the ANE once" in run(tmp_path / "m.mil").prose) == is_heavy

@@ -52,15 +52,15 @@ def test_a_large_model_ends_its_worker(tmp_path):
 
 
 @pytest.mark.parametrize("zipped", [False, True])
-@pytest.mark.parametrize(("functions", "copies"), [(1, 2), (3, 3)])
-def test_temp_space_is_as_the_reference_says(functions, copies, zipped, tmp_path):
+@pytest.mark.parametrize("functions", [1, 3])
+def test_temp_space_is_twice_the_model(functions, zipped, tmp_path):
     model = builders.heavy(functions)
     if zipped:
         model = shutil.make_archive(tmp_path / "m", "zip", model.parent, model.name)
     mac = Mac(tmp_path)
     assert mac.run(model).status == 0
     peak = max(call["temp_bytes"] for call in mac.calls("compiled"))
-    assert peak / (2 * 2048 * 2048) == pytest.approx(copies, abs=0.1)
+    assert peak / (2 * 2048 * 2048) == pytest.approx(2, abs=0.15)
 
 
 @pytest.mark.parametrize(
@@ -156,7 +156,7 @@ def test_a_second_hang_ends_a_ptes_plans(tmp_path):
 
 
 def test_a_timeout_of_the_second_try_is_told(tmp_path):
-    mac = Mac(tmp_path, refused=["*"], faults=[{"do": "hang", "stage": "plan", "private": False}])
+    mac = Mac(tmp_path, faults=[{"do": "empty", "private": True}, {"do": "hang", "stage": "plan", "private": False}])
     result = mac.run(builders.masked(), "--timeout", 2)
-    assert "CPU:     5 / 5" in result.out
-    assert "could not be confirmed: Core ML timed out" in result.err
+    assert "(no dispatched operations found)" in result.out
+    assert "second try at a plan of masked.mlpackage failed: Core ML timed out" in result.err

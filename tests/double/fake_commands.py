@@ -89,10 +89,15 @@ def xcrun(arguments):
     else:
         os.mkdir(after(arguments, "--output"))
         settings = [arguments[place + 1].split("=", 1) for place, word in enumerate(arguments) if word == "--env"]
-        inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | dict(settings)
+        command = arguments[arguments.index("--launch") + 2 :]
+        scratch = path("user_temp") if CONFIG.get("xctrace_ignores_tmpdir") else os.environ["TMPDIR"]
+        with open(os.path.join(scratch, "instrumentsXYZ.ktrace"), "wb") as file:
+            file.write(bytes(2000))
         try:
-            log("recording", variables=list(inherited))
-            subprocess.run(arguments[arguments.index("--launch") + 2 :], env=inherited | dict(settings), check=False)
+            log("recording", variables=variables, command=command)
+            quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}  # xctrace keeps its target's output.
+            subprocess.run(command, env=variables | {"FAKE_TRACED": "1"}, check=False, **quiet)
         except KeyboardInterrupt:
             time.sleep(CONFIG.get("xctrace_saves_in", 0))
         open(os.path.join(after(arguments, "--output"), "saved"), "w").close()

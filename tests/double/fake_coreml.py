@@ -16,6 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import fake_checks
 import fake_outputs
 import fake_state
 from fake_state import CONFIG, log
@@ -34,13 +35,33 @@ def __getattr__(name):
     return ModelProxy
 
 
-def misbehave(stage, path, units=None):
-    """Act out the faults that apply. Give True if the plan should be empty."""
-    home = os.environ.get("CFFIXED_USER_HOME")
-    facts = {"stage": stage, "units": units, "private": bool(home)}
+def faults(stage, path, units=None, function=None):
+    """The faults that apply to one call."""
+    facts = {"stage": stage, "units": units, "private": "CFFIXED_USER_HOME" in os.environ}
+    facts["traced"] = "FAKE_TRACED" in os.environ
     for fault in CONFIG.get("faults", []):
-        if any(fault.get(key, value) != value for key, value in facts.items()) or fault.get("model", "") not in path:
-            continue
+        is_this_call = all(fault.get(key, value) == value for key, value in facts.items())
+        if is_this_call and fault.get("model", "") in path and lies_in(fault, Path(path), function):
+            yield fault
+
+
+def lies_in(fault, compiled, function):
+    """Whether the function has what a fault needs: a certain op, enough ops, or a flexible input."""
+    if fault.keys().isdisjoint({"op", "depth", "flexible"}):
+        return True
+    spec = read_spec(compiled / "spec.pb")
+    source = spec.mlProgram.functions[function or spec.description.defaultFunctionName or "main"]
+    ops = [op for op in source.block_specializations[source.opset].operations if not op.type.startswith("const")]
+    has_op = "op" not in fault or any(output.name == fault["op"] for op in ops for output in op.outputs)
+    is_flexible = any(axis.HasField("unknown") for one in source.inputs for axis in one.type.tensorType.dimensions)
+    return has_op and len(ops) >= fault.get("depth", 0) and fault.get("flexible", is_flexible) == is_flexible
+
+
+def misbehave(stage, path, units=None, function=None):
+    """Act out the faults that apply. Give "empty", "refuse" or "corrupt" for one that is the caller's to act out."""
+    for fault in faults(stage, path, units, function):
+        if fault["do"] in ("empty", "refuse", "corrupt"):
+            return fault["do"]
         words = fault.get("words", "").format(path=path, home=Path.home())
         if fault["do"] == "raise":
             raise RuntimeError(f'{{\n    NSLocalizedDescription = "{words}";\n}}')
@@ -57,29 +78,38 @@ def misbehave(stage, path, units=None):
             signal.signal(signal.SIGINT, signal.SIG_IGN)
             log("hang")
             ctypes.PyDLL(None).sleep(120)
-        elif fault["do"] == "empty":
-            return True
         os.kill(os.getpid(), {"abort": signal.SIGABRT, "kill": signal.SIGKILL}[fault["do"]])
-    return False
+    return None
 
 
 def cache_entry(path, units):
-    """Core ML's cache goes by the compiled model's path and the compute units. Only a private one is acted out."""
+    """Core ML's cache goes by the compiled model's path and the compute units."""
     key = hashlib.sha256(f"{path} {units}".encode()).hexdigest()
-    home = os.environ.get("CFFIXED_USER_HOME")
-    return home and Path(home, "Library/Caches/python/com.apple.e5rt.e5bundlecache/26A434", key, "H16G.bundle")
+    home = os.environ.get("CFFIXED_USER_HOME", fake_state.path("home"))
+    return Path(home, "Library/Caches/python/com.apple.e5rt.e5bundlecache/26A434", key, "H16G.bundle")
 
 
 def specialise(path, units):
     """The slow step of a load or a plan, which a cache hit skips."""
     entry = cache_entry(path, units)
-    if entry and not entry.exists():
+    if not entry.exists():
         entry.mkdir(parents=True)
         log("specialise", units=units, entry=str(entry))
+    if "GPU" in UNITS[units]:  # It ignores TMPDIR.
+        scratch = f"user_temp/com.apple.MetalPerformanceShadersGraph/mpsgraph-{os.getpid()}-2026-01-05_10_00_00-1"
+        Path(fake_state.path(scratch)).mkdir(parents=True, exist_ok=True)
+
+
+def refuse_if_too_new(specification):
+    newest = {"14": 8, "15": 9}.get(CONFIG.get("macos", "27").split(".")[0], 10)
+    if specification > newest:
+        raise RuntimeError("The model is intended for a newer version of Xcode.")
 
 
 def temp_bytes():
-    return sum(file.stat().st_size for file in Path(fake_state.path("temp")).rglob("*") if file.is_file())
+    """Hard links to one file count once."""
+    files = (file.stat() for file in Path(fake_state.path("temp")).rglob("*") if file.is_file())
+    return sum({file.st_ino: file.st_size for file in files}.values())
 
 
 class _MLCPUComputeDeviceProxy:
@@ -129,20 +159,31 @@ def read_description(compiled):
 def coremldata(spec):
     description = spec.description.SerializeToString()
     number = spec.DESCRIPTOR.fields_by_name[spec.WhichOneof("Type")].number
-    return struct.pack("<I24xQ7s32xQ", number, 7, b"generic", len(description)) + description
+    return (
+        struct.pack("<I24xQ7sQ24xQ", number, 7, b"generic", spec.specificationVersion, len(description)) + description
+    )
 
 
 class _MLComputePlanProxy:
     """An op's proxy is its row: the preferred device, the supported ones and the weight."""
 
-    def __init__(self, compiled, units, empty):
+    def __init__(self, compiled, units, fault):
         self.allowed = [name for name in UNITS[units].split() if name != "ANE" or CONFIG.get("ane", True)]
-        self.empty = empty
+        self.empty = fault == "empty"
+        self.refuses_all = fault == "refuse" or "*" in CONFIG.get("refused", [])
+        is_small = "least_ops" in CONFIG and not lies_in({"depth": CONFIG["least_ops"]}, compiled, None)
+        self.preferred = "CPU" if is_small else CONFIG.get("prefer", "ANE")
+        description = read_description(compiled)
+        self.default = description.defaultFunctionName or "main"
+        if CONFIG.get("keeps_default") and description.functions:
+            self.default = description.functions[0].name
         self.replayed = {row["output"]: row for row in CONFIG.get("replay", [])}
         if (compiled / "spec.pb").exists():
             self.model_structure = self.from_spec(read_spec(compiled / "spec.pb"))
         else:
             self.model_structure = self.from_mil(compiled)
+        if CONFIG.get("odd_structure"):
+            self.model_structure = object()
 
     def row(self, kind, output, planned):
         if kind.startswith("const") and kind not in CONFIG.get("placed", []):
@@ -152,9 +193,9 @@ class _MLComputePlanProxy:
             weight = None if row["weight"] == "-" else float(row["weight"])
             usage = row["preferred"], row["supported"].split(","), weight
             return row["operator"], None if row["preferred"] == "-" else usage
-        refused = kind in CONFIG.get("refused", []) or "*" in CONFIG.get("refused", [])
+        refused = kind in CONFIG.get("refused", []) or self.refuses_all
         supported = [name for name in self.allowed if name != "ANE" or not refused]
-        preferred = CONFIG.get("prefer", "ANE")
+        preferred = self.preferred
         usage = preferred if preferred in [*supported, "unknown"] else "CPU", supported, CONFIG.get("weight", 0.1)
         return f"ios18.{kind}", usage if planned and not self.empty else None
 
@@ -187,9 +228,8 @@ class _MLComputePlanProxy:
         kind = spec.WhichOneof("Type")
         body = getattr(spec, kind)
         if kind == "mlProgram":  # Only the default function gets devices.
-            default = spec.description.defaultFunctionName or "main"
             blocks = {name: f.block_specializations[f.opset] for name, f in body.functions.items()}
-            return self.program({name: self.block(block, name == default) for name, block in blocks.items()})
+            return self.program({name: self.block(block, name == self.default) for name, block in blocks.items()})
         if kind.startswith("pipeline"):
             stages = [(f"model{n}", self.from_spec(m)) for n, m in enumerate(getattr(body, "pipeline", body).models)]
             return plan.MLModelStructure(None, None, plan.MLModelStructurePipeline(stages))
@@ -208,11 +248,11 @@ class _MLComputePlanProxy:
 
         if not (compiled / "model.mil").exists():
             return plan.MLModelStructure(plan.MLModelStructureNeuralNetwork([]), None, None)
-        default, blocks = read_description(compiled).defaultFunctionName or "main", {}
+        blocks = {}
         for text in (compiled / "model.mil").read_text().split(" func ")[1:]:
             name = re.match(r"\w+", text)[0]
             found = re.findall(r"^ +(?:[^=\n]*?> (\w+)[^=\n]*= )?(\w+)\(", text, re.MULTILINE)
-            operations = [self.operation(kind, [output] * bool(output), name == default) for output, kind in found]
+            operations = [self.operation(kind, [output] * bool(output), name == self.default) for output, kind in found]
             blocks[name] = plan.MLModelStructureProgramBlock([], operations, [])
         return self.program(blocks)
 
@@ -268,11 +308,11 @@ def check_input(feature, value):
 
 class ModelProxy:
     def __init__(self, path, units, function, hints, asset):
-        self.path, self.units, self.predictions = path, units, 0
+        self.path, self.units, self.function, self.predictions = path, units, function, 0
         log("load", units=units, function=function, home=os.environ.get("CFFIXED_USER_HOME"))
         if not path.endswith(".mlmodelc"):
             raise RuntimeError("Unable to load model: it is not compiled.")
-        misbehave("load", path, units)
+        misbehave("load", path, units, function)
         specialise(path, units)
         self.busy_since = None
         description = read_description(Path(path))
@@ -282,7 +322,7 @@ class ModelProxy:
         self.description = functions.get(function or description.defaultFunctionName, description)
 
     def predict(self, data, state):
-        misbehave("predict", self.path, self.units)
+        is_corrupt = misbehave("predict", self.path, self.units, self.function) == "corrupt"
         if bool(self.description.state) != isinstance(state, _State):
             raise RuntimeError("The input feature must be an MLState.")
         wanted = [f for f in self.description.input if f.name in data or not f.type.isOptional]
@@ -300,7 +340,7 @@ class ModelProxy:
         if self.predictions == 1:
             Path(fake_state.path("busy")).write_text(str(os.getpid()))
         time.sleep(0.001)
-        return fake_outputs.make(self.description.output, self.units, self.predictions)
+        return fake_outputs.make(self.description.output, self.units, self.predictions, is_corrupt)
 
     def newState(self):
         return _State()
@@ -323,9 +363,12 @@ class ModelProxy:
         if any(part.is_symlink() or part.name.startswith("._") for part in source.rglob("*")):
             raise RuntimeError("Failed to read model package.")
         spec_file = next(source.glob("Data/*/*.mlmodel")) if source.is_dir() else source
+        spec = read_spec(spec_file)
+        refuse_if_too_new(spec.specificationVersion)
+        fake_checks.check_program(spec)
         compiled = Path(tempfile.mkdtemp(".mlmodelc", source.stem + "_"))
         shutil.copyfile(spec_file, compiled / "spec.pb")
-        (compiled / "coremldata.bin").write_bytes(coremldata(read_spec(spec_file)))
+        (compiled / "coremldata.bin").write_bytes(coremldata(spec))
         for weights in source.glob("Data/*/weights"):
             shutil.copytree(weights, compiled / "weights")
         entries = list(Path(fake_state.path("temp")).rglob("H16G.bundle"))
@@ -341,13 +384,15 @@ class ModelProxy:
         log("plan", path=path, units=units, home=home, importable=heavy)
         if not Path(path, "coremldata.bin").exists():
             os.abort()
-        empty = misbehave("plan", path, units)
+        header = Path(path, "coremldata.bin").read_bytes()
+        refuse_if_too_new(struct.unpack_from("<Q", header, 0x24 + struct.unpack_from("<Q", header, 0x1C)[0])[0])
+        fault = misbehave("plan", path, units)
         specialise(path, units)
         is_cached = home and CONFIG.get("reuses_cache") and any(Path(home).rglob("analytics.mil"))
         if home and "analytics" in CONFIG and not is_cached:
             text = CONFIG["analytics"].replace("{model}", Path(path).stem)
             (cache_entry(path, units) / "analytics.mil").write_text(text)
-        return MLComputePlan(_MLComputePlanProxy(Path(path), units, empty))
+        return MLComputePlan(_MLComputePlanProxy(Path(path), units, fault))
 
     @staticmethod
     def get_all_compute_devices():

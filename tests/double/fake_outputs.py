@@ -18,8 +18,9 @@ BASE = 0.7311  # A value that tests can look for in a report, where it must not 
 INTEGER_CLASS = 0x20000
 
 
-def make(descriptions, units, prediction):
-    return {described.name: one(described, units, prediction) for described in descriptions}
+def make(descriptions, units, prediction, is_corrupt):
+    outputs = {described.name: one(described, units, prediction) for described in descriptions}
+    return {name: -value for name, value in outputs.items()} if is_corrupt else outputs
 
 
 def changes(name, units):
