@@ -9,6 +9,7 @@
     python coreml_compute_plan.py model.pte                     the report
     python coreml_compute_plan.py model.pte --markdown          the same, to paste into a GitHub issue
     python coreml_compute_plan.py model.pte --benchmark         with timings under each compute unit
+    python coreml_compute_plan.py model.pte --bisect            the op at which a failure begins
     python coreml_compute_plan.py new.pte --baseline old.pte    what a change did
 
 MODEL is a .pte, .mlpackage, .mlmodelc or .mlmodel, or a folder or .zip that holds some. It can also be Xcode's
@@ -53,7 +54,7 @@ import types
 import zipfile
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from enum import IntEnum, auto
 from functools import cache, cached_property, partial
@@ -95,7 +96,7 @@ if sys.version_info < (3, 10):  # noqa: UP036 (the python3 that ships with macOS
 #  7. Routes, and our forecast of them
 #  8. The worker process                   Every call to Core ML.
 #  9. The Mac                              System commands: the hardware, power and traces.
-# 10. Collecting                           Reads, plans and measures.
+# 10. Collecting                           Reads, plans, measures and bisects.
 # 11. Findings                             The causes, how much each matters, the verdict and the gates.
 # 12. Rendering                            Text, Markdown and JSON.
 # 13. The command and the library
@@ -155,10 +156,6 @@ def plural(number: int, noun: str) -> str:
         return f"1 {noun}"
     ending = "es" if noun.endswith("ch") else "s"
     return f"{number:,} {noun}{ending}"
-
-
-def times_text(number: int) -> str:
-    return "once" if number == 1 else f"{number:,} times"
 
 
 def agree(number: int, singular: str, several: str) -> str:
@@ -380,6 +377,7 @@ class Options:
     shape: Sequence[tuple[str, list[int]]] = ()
     inputs: str | None = None
     power: bool = False
+    bisect: bool = False
     trace: str | None = None
     trace_command: Sequence[str] = ()
     trace_settings: Sequence[str] = ()  # Each NAME=value that stands before that command.
@@ -402,7 +400,8 @@ class Options:
 
     @property
     def measurements(self) -> list[str]:
-        flags = {"--benchmark": self.benchmark, "--power": self.power, "--trace": self.trace}
+        """The given flags that run the model, or copies of it, and so need a Mac."""
+        flags = {"--benchmark": self.benchmark, "--power": self.power, "--trace": self.trace, "--bisect": self.bisect}
         return [flag for flag, is_given in flags.items() if is_given]
 
     @property
@@ -687,6 +686,32 @@ class Sighting:
     dtype: str
 
 
+SymptomKind = Literal["failure", "refusal", "wrong outputs"]
+
+
+@dataclass
+class BisectStep:
+    """One copy of a graph that --bisect tried."""
+
+    last_op: int | None  # The number of the op after which it was cut. None for the copy with fixed shapes.
+    result: Literal["symptom", "clean", "can't tell"] = "can't tell"
+    detail: str = ""  # What Core ML said, or why we can't tell.
+
+
+@dataclass
+class Bisection:
+    """What --bisect saw."""
+
+    symptom: SymptomKind
+    compute_units: str
+    outcome: Literal["found", "flexible shape", "can't tell"] = "can't tell"
+    ops: Sequence[str] = ()  # The outputs of the ops that remain in question.
+    steps: list[BisectStep] = field(default_factory=list)
+    detail: str = ""  # The last of those ops and its tensors, or else the arguments that fix the shapes.
+    longest_clean: int = 0  # These two are the numbers of the last ops of two cuts.
+    shortest_failing: int | None = None
+
+
 @dataclass
 class Internal:
     """Working values of a graph. They are saved under one key, so that none of them becomes a promise."""
@@ -696,8 +721,9 @@ class Internal:
     inference_fault: str | None = None  # How size inference ended, if it gave no answer.
     has_stored_integers: bool = False  # Only 0.4.0 filled it.
     plan_failed: bool = False  # Through a fault of Core ML's, at the compile or at the plan itself.
-    # By compute units: where Core ML first crashed, raised, timed out or printed a failure. A compile has no units.
-    failures: dict[str, Literal["plan", "run"]] = field(default_factory=dict)
+    # By compute units: where Core ML first crashed, raised or printed a failure, or that it timed out.
+    failures: dict[str, Literal["plan", "run", "timeout"]] = field(default_factory=dict)
+    had_no_symptom: bool = False  # For --bisect to search for.
 
 
 # What the findings need to know of an op, beyond its fields. A mark has no value.
@@ -718,7 +744,6 @@ Figure = Literal[
     "channel scale",
     "flattened",
     "long input",
-    "tied weight",  # A token lookup has the same weight.
     # Values that its fix quotes.
     "convs",
     "inner_axis",
@@ -751,6 +776,7 @@ class Graph:
     prediction_failed: bool = False  # Through a fault of Core ML's.
     plan_ms: float | None = None  # How long the plan took, if it allowed the ANE.
     timed_out: bool = False  # At a plan or a load that allowed the ANE.
+    bisection: Bisection | None = None
 
     # What the file says of it.
     kind: str = ML_PROGRAM
@@ -803,8 +829,11 @@ class Graph:
         return self.is_planned or bool(self.no_plan)
 
     @property
-    def result_kind(self) -> ResultKind:
-        return ResultKind(True, self.model.machine.name, self.compute_units) if self.is_planned else ResultKind()
+    def basis(self) -> str:
+        """What its result rests on. Shares compare only between results with the same basis."""
+        if self.is_planned:
+            return join_given(" under ", f"a plan on {self.model.machine.name or 'some machine'}", self.compute_units)
+        return "a static check"
 
     @property
     def is_placed(self) -> bool:
@@ -820,6 +849,10 @@ class Graph:
     def has_failed_with_ane(self) -> bool:
         """It failed where the ANE was allowed, so the ANE may be to blame."""
         return bool(self.compile_failure or self.internal.failures.keys() - UNITS_WITHOUT_ANE)
+
+    @property
+    def timings(self) -> list[Timing]:
+        return flatten(one.timings for one in self.method.measurements if one.graphs[0] is self)
 
     @property
     def has_range(self) -> bool:
@@ -980,10 +1013,6 @@ class ModelResult:
         return flatten(method.graphs for method in self.methods)
 
     @property
-    def unplanned(self) -> list[Graph]:
-        return [graph for graph in self.graphs if not graph.is_planned]
-
-    @property
     def outside(self) -> list[Step]:
         return flatten(method.outside for method in self.methods)
 
@@ -991,24 +1020,6 @@ class ModelResult:
     def why_empty(self) -> str:
         """For a .pte without a Core ML partition."""
         return CORE_AI if any(step.name == "CoreAIBackend" for step in self.outside) else NO_PARTITION
-
-    @property
-    def measurements(self) -> list[Measurement]:
-        return flatten(method.measurements for method in self.methods)
-
-
-@dataclass(frozen=True)
-class ResultKind:
-    """A static check, or a plan on some chip. Shares and switches compare only between results of one kind."""
-
-    is_plan: bool = False
-    chip: str | None = None
-    compute_units: str | None = None
-
-    def __str__(self) -> str:
-        if self.is_plan:
-            return join_given(" under ", f"a plan on {self.chip or 'an unnamed machine'}", self.compute_units)
-        return "a static check"
 
 
 @dataclass
@@ -1068,7 +1079,7 @@ class Report:
 
     @property
     def measurements(self) -> list[Measurement]:
-        return flatten(model.measurements for model in self.models)
+        return flatten(method.measurements for method in self.methods)
 
     @property
     def title(self) -> str:
@@ -1154,6 +1165,12 @@ class Tally(list[Op]):
     @property
     def heavy(self) -> Tally:
         return self.where(lambda op: op.is_heavy)
+
+    @property
+    def is_silently_refused(self) -> bool:
+        """Most of the work is, with no message of Core ML's and no rule of ours to say why."""
+        silent = self.placed.refused.where(lambda op: not op.reason)
+        return (silent.flops_share(self) or silent.work_share(self)) > 0.5
 
     @property
     def flexible(self) -> Tally:
@@ -1312,23 +1329,16 @@ class Schema1:
         require(all(len(axis) == 2 for feature in graph.inputs for axis in feature.ranges), DAMAGED)
         require(all(timing.compute_units in UNITS for timing in measurement.timings), DAMAGED)
         if "failures" not in saved.get("internal", {}):
-            self._migrate_failures(graph, measurement)
+            # Up to 0.4.0, a graph without a plan kept its compute units only if Core ML was at fault.
+            graph.internal.plan_failed = bool(graph.no_plan and graph.compute_units)
+            if graph.has_failed:
+                graph.internal.failures[graph.compute_units or "all"] = "plan"
         method.graphs.append(graph)
         if measurement.timings or measurement.power or measurement.timed_inputs:
             method.measurements.append(measurement)
         elif method.is_pipeline and method.measurements:
             method.measurements[0].graphs.append(graph)
         return graph
-
-    @staticmethod
-    def _migrate_failures(graph: Graph, measurement: Measurement) -> None:
-        """Up to 0.4.0, a graph without a plan kept its compute units only if Core ML was at fault."""
-        if graph.no_plan and graph.compute_units:
-            graph.internal.plan_failed = True
-            graph.internal.failures[graph.compute_units] = "plan"
-        for timing in measurement.timings:
-            if timing.error and graph.prediction_failed:
-                graph.internal.failures.setdefault(timing.compute_units, "run")
 
 
 # ---- 4. Readers ------------------------------------------------------------------------------------------------------
@@ -1670,6 +1680,10 @@ class Function:
             if tensor.is_float and len(tensor.shape) > 1:
                 sizes[tensor.storage or tensor.dtype] += tensor.size
         return sorted(sizes, key=lambda storage: (-sizes[storage], storage))
+
+    @property
+    def fp32_op_count(self) -> int:
+        return sum(node.result.dtype == "fp32" and node.type != "cast" for node in self.nodes)
 
     @property
     def output_tensors(self) -> list[Tensor]:
@@ -2040,10 +2054,10 @@ class ProgramReader(Scope):
         return args
 
     def _tensor(self, named: Any) -> Tensor:
-        return Tensor(named.name, *self._type(named.type))
+        return Tensor(named.name, *self.type_of(named.type))
 
     def _constant(self, value: Any, name: str = "") -> Tensor:
-        constant = Tensor(name, *self._type(value.type), const=True)
+        constant = Tensor(name, *self.type_of(value.type), const=True)
         stored = value.immediateValue.tensor
         if value.HasField("blobFileValue"):
             self.function.blobs.add(value.blobFileValue.fileName)
@@ -2058,7 +2072,7 @@ class ProgramReader(Scope):
         return constant._replace(number=first_of(stored.floats.values))
 
     @classmethod
-    def _type(cls, value_type: Any) -> tuple[str, Shape]:
+    def type_of(cls, value_type: Any) -> tuple[str, Shape]:
         if value_type.HasField("stateType"):
             value_type = value_type.stateType.wrappedType
         if not value_type.HasField("tensorType"):
@@ -2089,11 +2103,16 @@ class SpecReader:
         return cls._read_spec(files, paths[manifest["rootModelIdentifier"]], ".mlpackage")
 
     @staticmethod
-    def with_default(header: Path, function: str) -> bytes:
-        """The spec with another default function."""
+    def load(header: Path, function: str) -> Any:
+        """The whole spec, to be edited. If it has several functions, that one becomes the default."""
         spec = CoremltoolsFiles.proto("Model").Model.FromString(header.read_bytes())
-        spec.description.defaultFunctionName = function
-        return bytes(spec.SerializeToString())
+        if spec.description.functions:
+            spec.description.defaultFunctionName = function
+        return spec
+
+    @classmethod
+    def with_default(cls, header: Path, function: str) -> bytes:
+        return bytes(cls.load(header, function).SerializeToString())
 
     @classmethod
     def _read_spec(cls, files: Files, root: str, suffix: str) -> Package:
@@ -2364,9 +2383,6 @@ class CompiledReader:
         package.aborts_core_ml = bool(files.defect(["coremldata.bin"]))
         if names_of(unstaged) not in ([], ["main"]):
             package.default = unstaged[0].name
-            with suppress(Exception):
-                metadata = json.loads(files["metadata.json"].text(MAX_INDEX))[0]
-                package.default = str(metadata["defaultFunctionName"]) or package.default
         with suppress(Exception):  # Without it, the MIL's own inputs stand.
             header = files["coremldata.bin"]
             description = self._description(header)
@@ -3530,11 +3546,6 @@ RULES = (
             "A long input, with the front end apart",
             origins=[FROM_INPUT],
         ),
-        replace(
-            SPLIT_HEAD,
-            text=f"{SPLIT_HEAD.text} The weight that it shares with the embedding is then stored twice.",
-            when=lambda graph, op: SPLIT_HEAD.when(graph, op) and "tied weight" in graph.figures_of(op),
-        ),
         SPLIT_HEAD,
         Fix(
             "Return the pieces as separate outputs, and join them only in the app.",
@@ -3599,16 +3610,10 @@ RULES = (
         "A max pool is too wide",
         f"The ANE allows a max pool {WIDEST_MAX_POOL} wide.",
         Fix(
-            "Replace it with smaller max pools in a row.",
-            SAME,
-            "A wide max_pool",
-            worked="The $kernel pool becomes $pools.",
-            mark="pools",
-        ),
-        Fix(
             "Replace it with smaller max pools in a row. The sample code covers odd kernels that pad by half.",
             SAME,
             "A wide max_pool",
+            worked="The $kernel pool becomes $pools.",
         ),
         message="Pool kernel",
     ),
@@ -3834,12 +3839,13 @@ RANGE_SHAPE = Advice(
     *FIXED_SHAPES,
     brief="An input's shape is a range, which keeps some models off the ANE.",
 )
+FIND_THE_OP = "In an .mlpackage or a .pte, `--bisect` finds the op at which the fault begins."
 # In public reports, a failed compile shows as a message, or as a plan in which the ANE supports no op.
 COMPILE_FAILED = Advice(
     "ANE compile failure",
     "The ANE failed on the whole model",
     "When that happens, Core ML runs the model on the CPU or the GPU instead, or fails to load it.",
-    Fix("Try the fixes of any other findings. Then export a copy with fewer layers, to find the part.", ONLY_A_TEST),
+    Fix(f"Try the fixes of any other findings. {FIND_THE_OP}", ONLY_A_TEST),
 )
 # sidekick: after a failed compile, Core ML can take an older loader, and use the ANE all the same.
 PRINTED_FAILURE = Advice(
@@ -3930,14 +3936,14 @@ CORE_ML_FAILED = Advice(
     "Core ML failed",
     "Core ML failed on this model",
     "Your app would probably fail in the same way.",
-    Fix("Try `--compute_units cpu_only`. If that works, suspect the ANE's or the GPU's compiler.", ONLY_A_TEST),
+    Fix(f"If it works with `--compute_units cpu_only`, suspect the ANE or the GPU. {FIND_THE_OP}", ONLY_A_TEST),
 )
 WRONG_OUTPUTS = Advice(
     "wrong outputs",
     "The outputs may be wrong under {}",
     "Each device rounds and overflows in its own way, and Core ML raises no error for that.",
     Fix(
-        "To find the op at fault, use `MLModelComparator`, or `MLModelValidator` for a NaN, from"
+        f"{FIND_THE_OP} To compare the ops one by one, use `MLModelComparator`, or `MLModelValidator` for a NaN, from"
         " `coremltools.models.ml_program.experimental.debugging_utils` (coremltools 8.3 or later).",
         ONLY_A_TEST,
     ),
@@ -3948,7 +3954,30 @@ FALLBACK = Advice(
     "A plan is only Core ML's intention. If a load fails on the ANE, the model runs elsewhere with no error.",
     Fix("Look for `ANECCompile() FAILED` in the app's log, and record `--trace` to see what runs.", ONLY_A_TEST),
 )
-FAILURES = (COMPILE_FAILED, PRINTED_FAILURE, CORE_ML_FAILED, WRONG_OUTPUTS, FALLBACK)
+BISECTED = Advice(
+    "bisection",
+    "{}",
+    "Core ML was given the model cut short at several ops. The op may be at fault only together with those before it.",
+    Fix(
+        "Write the ops in question in another way, or cut the model there and run the rest on the GPU. To report the"
+        " fault, attach the cut that `--extract` keeps. It holds the model's weights.",
+        MAY_CHANGE,
+    ),
+)
+# A report names this cause after the suspect that it proves.
+FLEXIBLE_SHAPE_AT_FAULT = Advice(
+    RANGE_SHAPE.name,
+    "The flexible shape is at fault: a copy with fixed shapes works",
+    "--bisect made that copy, and no op changed its precision in it.",
+    Fix(
+        "Use fixed shapes, and pad the input in the app. This writes such a copy of a package:"
+        ' `ct.utils.materialize_dynamic_shape_mlmodel(ct.models.MLModel("model.mlpackage", skip_model_load=True),'
+        ' destination_path="fixed.mlpackage", {})`.',
+        PADDED,
+        "Fixed shapes",
+    ),
+)
+FAILURES = (BISECTED, COMPILE_FAILED, PRINTED_FAILURE, CORE_ML_FAILED, WRONG_OUTPUTS, FALLBACK)
 
 # -- Suspects: patterns that made a load or a prediction fail for others. Each has counter-examples.
 
@@ -4417,10 +4446,6 @@ class Dataflow:
         return names
 
     @cached_property
-    def lookup_tables(self) -> set[str]:
-        return {node.arg("x").name for node in self.function.nodes if node.type == "gather" and node.arg("x").const}
-
-    @cached_property
     def conv1d_tensors(self) -> set[str]:
         convs = (node for node in self.function.nodes if node.type in ("conv", "conv_transpose"))
         return {tensor.name for node in convs for tensor in node.activations if len(tensor.shape) == 3}
@@ -4461,6 +4486,10 @@ class Modules:
             if module and (node.type == "gather" or module not in lookups):  # A tied head only borrows its weight.
                 self.owners.add(node.name)
         self._spread(flow)
+
+    def locate(self, op: Op) -> None:
+        op.module = self.names.get(op.output or "")
+        op.in_module = op.output in self.owners
 
     def _own_module(self, node: Node) -> str | None:
         for tensor in node.args.values():
@@ -4714,8 +4743,6 @@ class RefusalTests(OpInContext):
             figures["flattened"] = ""
         if names_heavy_op(self.type) and tensors[0] in self.node.operands:
             figures["long input"] = ""
-        if any(tensor.name in self.flow.lookup_tables for tensor in self.node.args.values()):
-            figures["tied weight"] = ""
         detail = f"{self.role(longest)} has an axis of {length:,}. The ANE allows {MAX_AXIS:,}."
         return Offence(detail, tensors, origin, figures)
 
@@ -4959,7 +4986,7 @@ class StaticCheck:
             if op.is_refused and node.name in self.flow.cache_writes:
                 self.graph.mark(op, "cache write")
             if op.is_off_ane or op.needs_chip:
-                self._locate(op)
+                self._modules.locate(op)
         self.graph.unsized_ops = sum(node.is_unsized for node in self.nodes.values())
         self._find_patterns()
         self._note_large_io()
@@ -5036,14 +5063,9 @@ class StaticCheck:
     def _modules(self) -> Modules:
         return Modules(self.flow)
 
-    def _locate(self, op: Op) -> None:
-        if op.output:
-            op.module = self._modules.names.get(op.output)
-            op.in_module = op.output in self._modules.owners
-
     def _sighting(self, advice: Advice, details: dict[Op, str]) -> Sighting:
         first = next(iter(details))
-        self._locate(first)
+        self._modules.locate(first)
         return Sighting(advice.name, len(details), self.graph.place(first), details[first], first.dtype or "")
 
     def _find_patterns(self) -> None:
@@ -5252,6 +5274,15 @@ class Compilation:
     source: str
     compiled: str
     function: str | None = None  # Which of several is meant.
+    # With these, the source is first replaced by a copy whose main function is that one, with those inputs fixed.
+    function_to_fix: str = ""
+    fixed_inputs: Sequence[Feature] = ()
+
+    @property
+    def fixing_arguments(self) -> dict[str, object]:
+        """For coremltools' materialize_dynamic_shape_mlmodel, which fails unless its result has a main function."""
+        shapes = {feature.name: tuple(feature.shape) for feature in self.fixed_inputs}
+        return {"function_name_to_materialization_map": {"main": shapes}, "source_function_name": self.function_to_fix}
 
     @classmethod
     def of(cls, source: Path, function: str | None = None) -> Compilation:
@@ -5311,12 +5342,17 @@ class Reply:
     fault: Fault | None = None  # After one, the answers above are empty.
     error: str = ""
     # The parent adds these.
+    timed_out: bool = False  # Even during the compile.
     compile_failure: str | None = None
-    reused_cache: bool = False  # For a plan: Core ML wrote no new analytics.mil.
 
     @property
     def blames_core_ml(self) -> bool:
         return self.fault in ("Core ML", "timeout", "compile")
+
+    @property
+    def is_core_mls_answer(self) -> bool:
+        """It came from Core ML, and in time, even if it is an error."""
+        return self.fault in (None, "Core ML", "compile") and not self.timed_out
 
     @property
     def has_failed(self) -> bool:
@@ -5331,7 +5367,7 @@ class Reply:
         graph.compile_failure = graph.compile_failure or self.compile_failure
         graph.timed_out |= self.fault == "timeout" and units not in UNITS_WITHOUT_ANE
         if self.has_failed:
-            graph.internal.failures.setdefault(units, stage)
+            graph.internal.failures.setdefault(units, "timeout" if self.timed_out else stage)
 
 
 class Mailbox:
@@ -5512,9 +5548,21 @@ class NativeLibrary:
     def compile(self, model: Compilation) -> str:
         if exists(model.compiled):
             return model.compiled
+        if model.fixed_inputs:
+            self._fix_shapes(model)
         draft = os.path.join(tempfile.mkdtemp(), Path(model.compiled).name)  # So that it appears whole or not at all.
         os.rename(self.ct.models.utils.compile_model(model.source, destination_path=draft), model.compiled)
         return model.compiled
+
+    def _fix_shapes(self, model: Compilation) -> None:
+        try:
+            source = self.ct.models.MLModel(model.source, skip_model_load=True)
+            # Saving removes the package that is there, and so only our links to its files.
+            self.ct.utils.materialize_dynamic_shape_mlmodel(
+                source, destination_path=model.source, **model.fixing_arguments
+            )
+        except Exception as error:  # It takes no image input, for one.
+            raise RuntimeError(f"coremltools could not fix the shapes: {error}") from error
 
     def has_ane(self) -> bool | None:
         with suppress(Exception):
@@ -5582,7 +5630,6 @@ class InputMaker:
 
     def __init__(self, prediction: Prediction) -> None:
         self.np = import_module("numpy")
-        self.random = self.np.random.default_rng(0)
         self.prediction = prediction
 
     def make(self) -> dict[str, object]:
@@ -5598,19 +5645,20 @@ class InputMaker:
     def _invent(self, feature: Feature) -> Any:
         """Values that a model is sure to accept: attend to everything, start at position 0, stay in the table."""
         name = feature.name.lower()
+        random = self.np.random.default_rng(list(feature.name.encode()))  # So that a cut gets the same values.
         shape = feature.shape or [1]
         table_rows = self.prediction.table_rows.get(feature.name)
         is_whole = table_rows or feature.is_integer or re.search(r"(^|_)(ids?|tokens?)$", name)
         if feature.is_image:
-            return self.random.integers(0, 256, shape if feature.dtype in GREY_IMAGES else [*shape, 3])
+            return random.integers(0, 256, shape if feature.dtype in GREY_IMAGES else [*shape, 3])
         if "mask" in name:
             return self.np.ones(shape)
         if not is_whole:
-            return self.random.random(shape, dtype="float32")
+            return random.random(shape, dtype="float32")
         if re.search("pos|type|segment|index|offset", name):
             return self.np.zeros(shape)
         if table_rows:  # Half the table, as some models add an offset; int16 at most, as converters narrow to it.
-            return self.random.integers(0, max(1, min(table_rows // 2, 1 << 14)), shape)
+            return random.integers(0, max(1, min(table_rows // 2, 1 << 14)), shape)
         return self.np.ones(shape)
 
     def _convert(self, feature: Feature, array: Any) -> object:
@@ -5818,7 +5866,7 @@ class WorkerProcess:
     def __init__(self, folder: Path, home: Path | None, user_temps: Iterable[Path] = ()) -> None:
         self.mailbox = Mailbox(folder)
         self.user_temps = user_temps
-        self.variables = {"TMPDIR": str(folder)}
+        self.variables = {"TMPDIR": str(folder), "TQDM_DISABLE": "1"}  # A progress bar would end up in an error.
         if home:  # Then Core ML's cache, and with it analytics.mil, lands there.
             home.mkdir(exist_ok=True)
             self.variables["CFFIXED_USER_HOME"] = str(home)
@@ -6185,6 +6233,7 @@ class Workspace:
 
     cleanup: ExitStack
     problems: Problems
+    needs_files_again: bool  # --bisect copies a model a second time.
     extract_folder: Path | None = None
 
     @cached_property
@@ -6203,7 +6252,7 @@ class Workspace:
             copy = self.new_folder() / (job.name + job.package.suffix)
             job.package.files.copy_to(copy)
             job.copy = copy
-            if job.container == "zip":  # We no longer need what we unzipped, so its space is given back.
+            if job.container == "zip" and not self.needs_files_again:  # The space of what we unzipped is given back.
                 for span in job.package.files.values():
                     if span.size:
                         os.truncate(span.path, 0)
@@ -6224,6 +6273,11 @@ class Workspace:
             header.write_bytes(data)
             yield copy
 
+    def as_default(self, job: Job, name: str, function: str | None) -> AbstractContextManager[Path]:
+        """A copy whose default is that function, if the model has several."""
+        with_default = SpecReader.with_default if job.package.spec else CompiledReader.with_default
+        return self.variant(job, name, partial(with_default, function=function) if function else Path.read_bytes)
+
     def release(self, job: Job) -> None:
         if job.copy:
             shutil.rmtree(job.copy.parent, ignore_errors=True)
@@ -6236,7 +6290,7 @@ class Workspace:
         require(folder.is_dir() or not lexists(folder), f"--extract needs a folder, and {path} is not one.")
         folder.mkdir(parents=True, exist_ok=True)
         for existing, job in product(os.listdir(folder), jobs):
-            suffixes = r"mlmodelc|analytics\.mil|swift" + ("|mlpackage|mlmodel" if job.container else "")
+            suffixes = r"mlmodelc|analytics\.mil|swift|cut\.mlpackage" + ("|mlpackage|mlmodel" if job.container else "")
             if re.fullmatch(rf"{re.escape(job.name)}(\.[\w-]+)?\.({suffixes})", existing, re.IGNORECASE):
                 raise ComputePlanError(
                     f"{path} already holds {existing}, and --extract never overwrites. Use another folder."
@@ -6709,20 +6763,14 @@ class Dispatcher:
             raise ComputePlanError("We did not try, since this model has already timed out with the ANE.")
 
     def plan(self, job: Job, request: Request, private_home: bool) -> tuple[Reply, list[Path]]:
-        """Return the reply, and copies of the analytics.mil files that Core ML wrote meanwhile.
-
-        If it wrote none, it may have reused a twin model's cache entry, so the earlier files are returned instead.
-        """
+        """Return the reply, and the analytics.mil files that Core ML wrote meanwhile, moved out of its cache."""
         worker = self._planner(private_home)
-        before = {path: path.stat().st_mtime_ns for path in worker.mailbox.folder.rglob("analytics.mil")}
         reply = self._judged(worker.ask(request, self.timeout), job, request)
-        cached = sorted(worker.mailbox.folder.rglob("analytics.mil"))
-        written = [path for path in cached if path.stat().st_mtime_ns != before.get(path)]
-        files = [Path(shutil.copy(path, self.workspace.new_folder())) for path in written or cached]
+        written = sorted(worker.mailbox.folder.rglob("analytics.mil"))
+        files = [path.rename(self.workspace.new_folder() / path.name) for path in written]
         self.planned_bytes += job.package.files.size
         if reply.fault or reply.compile_failure or self.planned_bytes > self.BYTES_PER_WORKER:
             self.stop_planners()
-        reply.reused_cache = not written
         return reply, files
 
     def _planner(self, private_home: bool) -> WorkerProcess:
@@ -6765,6 +6813,7 @@ class Dispatcher:
     def _judged(self, reply: Reply, job: Job, request: Request) -> Reply:
         """Settle whose fault a failure is, and learn from it what not to ask again."""
         units = request.units
+        reply.timed_out = reply.fault == "timeout"
         model = request.plan or request.predictions[0].model
         if reply.blames_core_ml and not exists(model.compiled):
             reply.fault = "compile"
@@ -6842,8 +6891,7 @@ class Planner:
         with ExitStack() as stack:
             copy = self.workspace.copy_for_core_ml(job)
             if function:
-                with_default = SpecReader.with_default if job.package.spec else CompiledReader.with_default
-                copy = stack.enter_context(self.workspace.variant(job, name, partial(with_default, function=function)))
+                copy = stack.enter_context(self.workspace.as_default(job, name, function))
             model = Compilation.of(copy, function)
             reply, files = self._take(job, Request(self.units, plan=model))
             if is_last and job.package.spec and exists(model.compiled):  # Each compiled copy has every function.
@@ -6858,9 +6906,9 @@ class Planner:
         recordings = self._recordings(files)
         for graph in graphs:
             source = job.functions[graph]
-            planned = self._planned_function(source, reply)
+            planned = self.planned_function(source, reply)
             if planned.is_placed or job.package.is_default(source):
-                recording = self._recording_of(graph, source, recordings, reply.reused_cache)
+                recording = self._recording_of(source, recordings)
                 self._give(graph, planned, recording, reply)
                 stage = source.stage and f"stage{FileName.safe(source.stage)}"
                 if recording:
@@ -6874,7 +6922,7 @@ class Planner:
         An empty or a failed plan may be that home's doing, so only then do we ask again, in the user's own.
         """
         reply, files = self.dispatcher.plan(job, request, private_home=True)
-        if not reply.is_placed and reply.fault in (None, "Core ML", "compile"):
+        if not reply.is_placed and reply.is_core_mls_answer:
             second, _ = self.dispatcher.plan(job, request, private_home=False)
             if second.is_placed:
                 job.needs_real_home = True
@@ -6886,7 +6934,7 @@ class Planner:
         return reply, files
 
     @staticmethod
-    def _planned_function(function: Function, reply: Reply) -> PlannedFunction:
+    def planned_function(function: Function, reply: Reply) -> PlannedFunction:
         offered = [planned for planned in reply.functions if planned.stage == function.stage]
         if not function.unreadable:  # Or we don't know its name.
             offered = [planned for planned in offered if planned.name == function.name]
@@ -6902,9 +6950,7 @@ class Planner:
         return recordings
 
     @staticmethod
-    def _recording_of(
-        graph: Graph, function: Function, recordings: Iterable[Function], are_earlier: bool
-    ) -> Function | None:
+    def _recording_of(function: Function, recordings: Iterable[Function]) -> Function | None:
         """The recording that shares most tensors with a function. A pipeline leaves a file for each stage."""
         tensors = {tensor for node in function.nodes for tensor in node.outputs}
 
@@ -6914,10 +6960,6 @@ class Planner:
         best = max(recordings, key=lambda one: (shared(one), one.name == function.name), default=None)
         if best is None or (function.stage and not shared(best)):
             return None
-        if are_earlier:  # It was written for another model, so it serves only if that one is this one's twin.
-            has_same_ops = [node.outputs for node in best.nodes] == [node.outputs for node in function.nodes]
-            if not has_same_ops or any(Traits.of(graph, function).differences(Traits.of(graph, best))):
-                return None
         return best
 
     def _give(self, graph: Graph, planned: PlannedFunction, recording: Function | None, reply: Reply) -> None:
@@ -7036,6 +7078,10 @@ class Target(NamedTuple):
     inputs: Sequence[Feature]  # At the shapes to run with.
     given: list[str]  # The inputs that --inputs has.
 
+    @property
+    def graph(self) -> Graph:
+        return self.measurement.graphs[0]
+
 
 class InputChoice:
     """Applies --shape and --inputs wherever they fit. Each must fit somewhere."""
@@ -7069,7 +7115,7 @@ class InputChoice:
                 targets += [self._target(job, [graph], graph.inputs) for graph in job.functions]
         self._require_all_used()
         for target in targets:
-            target.measurement.graphs[0].method.measurements.append(target.measurement)
+            target.graph.method.measurements.append(target.measurement)
         return targets
 
     def _target(self, job: Job, graphs: list[Graph], inputs: Sequence[Feature]) -> Target:
@@ -7248,7 +7294,7 @@ class Meter:
         if self.options.benchmark:
             self._benchmark(target)
         if self.options.power and self._idle_mw is not None:
-            with progress(f"Sampling power: {target.measurement.label}", target.job.position):
+            with progress(f"Sampling power: {target.graph.label}", target.job.position):
                 target.measurement.power = self._power(target, self._idle_mw)
         Mac.note_conditions(self.dispatcher.machine)
 
@@ -7270,7 +7316,7 @@ class Meter:
                 request.warmup_seconds = self.WARMUP_SECONDS
             reply = self._predict(target, request)
         except ComputePlanError as error:
-            self.problems.add(f"No {units.upper()} timing for {target.measurement.label}: {error}", is_in_report=True)
+            self.problems.add(f"No {units.upper()} timing for {target.graph.label}: {error}", is_in_report=True)
             return Timing(units, error=str(error))
         outputs.sizes[units] = reply.output_sizes
         return Timing.of_runs(units, reply.runs_ms, reply.load_ms, reply.clock)
@@ -7288,12 +7334,12 @@ class Meter:
             self._predict(target, request, lambda: power.busy_mw.update(PowerMeter.sample()))
         except ComputePlanError as error:
             power = Power(power.compute_units, idle_mw, error=str(error))
-            self.problems.add(f"No power reading for {target.measurement.label}: {error}", is_in_report=True)
+            self.problems.add(f"No power reading for {target.graph.label}: {error}", is_in_report=True)
         return power
 
     def _predict(self, target: Target, request: Request, meanwhile: Callable[[], None] | None = None) -> Reply:
         reply = self.dispatcher.predict(target.job, request, meanwhile)
-        graph = target.measurement.graphs[0]
+        graph = target.graph
         reply.note_failure(graph, request.units, "run")
         graph.prediction_failed |= reply.blames_core_ml
         if reply.fault:
@@ -7380,6 +7426,288 @@ class Tracer:
         return set(flatten(temp.glob("*.ktrace") for temp in self.meter.dispatcher.user_temps))
 
 
+# -- Experiments: --bisect
+
+
+class Symptom(NamedTuple):
+    """What --bisect searches for."""
+
+    kind: SymptomKind
+    units: str  # Under which it shows.
+    needs_run: bool  # A plan does not show it.
+
+    @classmethod
+    def of(cls, graph: Graph) -> Symptom | None:
+        """The first that a graph shows. A compile that we killed delays the next ones, so a timeout gives none."""
+        failures = graph.internal.failures
+        if "timeout" in failures.values():
+            return None
+        wrong = [timing.compute_units for timing in graph.timings if timing.has_bad_outputs]
+        suspected = ("cpu_and_ne", "all", "cpu_and_gpu")
+        if "cpu_only" not in failures and (units := first_of(filter(failures.get, suspected))):
+            return cls("failure", units, needs_run=failures[units] == "run")
+        if graph.ops.is_silently_refused and not StaticCheck.is_too_heavy(graph):
+            return cls("refusal", graph.compute_units or suspected[0], needs_run=False)
+        if "cpu_only" not in [*wrong, *failures] and wrong:
+            return cls("wrong outputs", min(wrong, key=suspected.index), needs_run=True)
+        return None
+
+
+class Cutter:
+    """Cuts one function of a spec short. The new outputs are the tensors that the rest would have read."""
+
+    def __init__(self, header: Path, function: str) -> None:
+        self.spec = SpecReader.load(header, function)
+        self.function = self.spec.mlProgram.functions[function]
+        self.block = self.function.block_specializations[self.function.opset]
+        described = (one for one in self.spec.description.functions if one.name == function)
+        self.description = next(described, self.spec.description)
+
+    def cut(self, kept_count: int) -> bytes:
+        """Keep that many ops of the outermost block, not counting constants."""
+        operations = self.block.operations
+        kept = [(index, op) for index, op in enumerate(operations) if not Node.is_constant(op.type)][:kept_count]
+        end = kept[-1][0] + 1
+        wanted = {*self._reads(operations[end:]), *self.block.outputs}
+        del operations[end:], self.block.outputs[:], self.description.output[:]
+        for result in flatten(op.outputs for _, op in kept):
+            if result.name in wanted and result.type.HasField("tensorType"):
+                self._add_output(result)
+        used = set(self._reads(operations))
+        for inputs in (self.function.inputs, self.description.input, self.description.state):
+            for unused in [one for one in inputs if one.name not in used]:
+                inputs.remove(unused)
+        # A classifier's labels go with its last op, which no cut keeps.
+        self.description.predictedFeatureName = self.description.predictedProbabilitiesName = ""
+        return bytes(self.spec.SerializeToString())
+
+    @classmethod
+    def _reads(cls, operations: Iterable[Any]) -> Iterator[str]:
+        for op in operations:
+            yield from (binding.name for argument in op.inputs.values() for binding in argument.arguments)
+            for nested in op.blocks:
+                yield from chain(cls._reads(nested.operations), nested.outputs)
+
+    def _add_output(self, result: Any) -> None:
+        """An output is fp32, int32 or, from iOS 16, fp16. One with a flexible axis is described without a shape."""
+        dtype, shape = ProgramReader.type_of(result.type)
+        if dtype not in ("fp32", "int32", "fp32" if self.function.opset == "CoreML5" else "fp16"):
+            result = self._add_cast(result)
+        self.block.outputs.append(result.name)
+        array = {
+            "dataType": Protobuf.enum_name(result.type.tensorType, "dataType"),
+            "shape": () if None in shape else shape,
+        }
+        self.description.output.add(name=result.name, type={"multiArrayType": array})
+
+    def _add_cast(self, source: Any) -> Any:
+        fp32 = {
+            "type": {"tensorType": {"dataType": "STRING"}},
+            "immediateValue": {"tensor": {"strings": {"values": ["fp32"]}}},
+        }
+        inputs = {"x": {"arguments": [{"name": source.name}]}, "dtype": {"arguments": [{"value": fp32}]}}
+        (result,) = self.block.operations.add(type="cast", inputs=inputs, outputs=[source]).outputs
+        result.name += "_as_cut_output"
+        result.type.tensorType.dataType = "FLOAT32"
+        return result
+
+
+@dataclass
+class Trial:
+    """Has Core ML try one copy of a graph, and judges whether that shows the symptom."""
+
+    meter: Meter
+    target: Target
+    symptom: Symptom
+    model: Compilation
+    stayed_on_cpu: bool = False
+
+    @cached_property
+    def outputs(self) -> OutputComparison:
+        return OutputComparison(Path(self.model.source).parent)
+
+    @cached_property
+    def function(self) -> Function:
+        functions = SpecReader.read_package(Files.of(Path(self.model.source))).functions
+        return next(function for function in functions if self.model.function in (None, function.name))
+
+    def judge(self, step: BisectStep) -> None:
+        """A copy is guilty only if it works under CPU_ONLY, and clean only if it really left the CPU."""
+        symptom = self.symptom
+        tested = plan = self.ask(symptom.units, is_run=False)
+        if symptom.needs_run and plan.fault != "compile":
+            tested = self.ask(symptom.units, is_run=True)
+        step.detail = tested.compile_failure or tested.error or plan.error
+        if tested.fault and not tested.has_failed:  # It did not compile.
+            return
+        ops = self._planned_ops(plan)
+        work = ops.heavy or ops
+        shows_symptom: bool | None = tested.has_failed if symptom.kind == "failure" else ops.is_silently_refused
+        if shows_symptom or symptom.kind == "wrong outputs":
+            if error := self.ask("cpu_only", symptom.needs_run).error:
+                step.detail = f"It fails under CPU_ONLY too: {error}"
+                return
+            if symptom.kind == "wrong outputs":
+                shows_symptom = self._has_wrong_outputs()
+        if shows_symptom:
+            step.result = "symptom"
+        elif shows_symptom is None or tested.has_failed or plan.has_failed:
+            step.detail = step.detail or "Its outputs could not be compared."
+        elif work.where(lambda op: op.device in ("ANE", "GPU")).work_share(work) > 0.5:
+            step.result = "clean"
+        else:
+            self.stayed_on_cpu = plan.is_placed
+            step.detail = "It stayed on the CPU, or got no plan."
+
+    def ask(self, units: str, is_run: bool) -> Reply:
+        """Always in the private home. A timeout or a full disk ends the search."""
+        dispatcher = self.meter.dispatcher
+        job = replace(self.target.job, needs_real_home=False)
+        if is_run:
+            request = replace(self.meter.request([self.target], units), outputs_file=self.outputs.file(units))
+            (prediction,) = request.predictions
+            prediction.model = self.model
+            prediction.inputs = [one for one in prediction.inputs if one.name in names_of(self.function.inputs)]
+            reply = dispatcher.predict(job, request, None)
+            self.outputs.sizes[units] = reply.output_sizes
+        else:
+            reply, _ = dispatcher.plan(job, Request(units, plan=self.model), private_home=True)
+        require(reply.is_core_mls_answer, f"--bisect stopped early: {reply.error}")
+        return reply
+
+    def _planned_ops(self, plan: Reply) -> Tally:
+        """Each op keeps its FLOPs from the whole model, and any reason that the report gives for refusing it."""
+        known = {op.output: op for op in self.target.graph.ops}
+        ops = Tally()
+        for row in Planner.planned_function(self.function, plan).ops:
+            op = known.get(row.output) or Op(row.operator)
+            ops.append(replace(op, device=row.device, ane_supported=row.ane_supported, cost=None))
+        return ops.placed
+
+    def _has_wrong_outputs(self) -> bool | None:
+        """None if they can't be compared, or if the CPU's are not finite either."""
+        tested, reference = Timing(self.symptom.units), Timing("cpu_only")
+        self.outputs.judge(Measurement([], [tested, reference]), [self.function])
+        return tested.has_bad_outputs if tested.outputs and not reference.has_bad_outputs else None
+
+
+class Bisector:
+    """Searches one graph for the op at which its symptom begins. The graph has the result so far after each step."""
+
+    SPARE_STEPS = 4  # Beyond the log2 of the ops. Each step is a compile for the ANE.
+
+    def __init__(self, meter: Meter, target: Target, symptom: Symptom, source: GraphSource) -> None:
+        self.workspace = meter.dispatcher.workspace
+        self.job = target.job
+        self.graph = target.graph
+        self.symptom = symptom
+        self.function = source.function
+        self.nodes = dict(zip(source.ops, source.function.nodes, strict=True))
+        self.function_name = self.job.package.default and self.graph.function  # Only one of several needs its name.
+        self.name = join_given(".", self.job.name, self.function_name and FileName.safe(self.function_name))
+        self.flexible_inputs = [one for one in target.inputs if one.is_flexible]
+        self.trial = partial(Trial, meter, target, symptom)
+        self.result = Bisection(symptom.kind, symptom.units)
+
+    def run(self) -> None:
+        if self.symptom.kind == "failure" and not self.symptom.needs_run and self._fails_on_cpu():
+            self.graph.internal.had_no_symptom = True
+            return
+        self.graph.bisection = self.result
+        if self.flexible_inputs:
+            self._try_fixed_shapes()
+        if self.result.outcome == "flexible shape":
+            return
+        try:
+            self._halve()
+        finally:
+            self._conclude()
+
+    def _fails_on_cpu(self) -> bool:
+        with self.workspace.as_default(self.job, self.name, self.function_name) as copy:
+            reply = self.trial(Compilation.of(copy, self.function_name)).ask("cpu_only", is_run=False)
+        reply.note_failure(self.graph, "cpu_only", "plan")
+        return reply.has_failed
+
+    def _try_fixed_shapes(self) -> None:
+        """coremltools also turns fp32 ops into fp16, and then that could be what cured the copy."""
+        with self.workspace.variant(self.job, f"{self.name}.fixed", Path.read_bytes) as copy:
+            model = Compilation.of(copy, self.function_name and "main")
+            trial = self.trial(replace(model, function_to_fix=self.graph.function, fixed_inputs=self.flexible_inputs))
+            step = self._step(trial, None)
+            if step.result == "clean" and trial.function.fp32_op_count != self.function.fp32_op_count:
+                step.result = "can't tell"
+                step.detail = "Some ops changed their precision."
+        if step.result == "clean":
+            self.result.outcome = "flexible shape"
+            self.result.detail = f"**{trial.model.fixing_arguments}"
+
+    @cached_property
+    def _cuts(self) -> dict[int, int]:
+        """For the number of each op that a cut can end with, how many outer ops it keeps. A loop is kept whole."""
+        numbers = {op: number for number, op in enumerate(self.graph.ops, 1)}
+        last_ops = {}
+        kept_count = 0
+        for op, node in self.nodes.items():
+            kept_count += node.depth == 0
+            if op in numbers and node.type != "classify":
+                last_ops[kept_count] = numbers[op]
+        return {number: count for count, number in last_ops.items()}
+
+    def _cut(self, last_op: int) -> AbstractContextManager[Path]:
+        return self.workspace.variant(
+            self.job, f"{self.name}.cut", lambda header: Cutter(header, self.graph.function).cut(self._cuts[last_op])
+        )
+
+    def _halve(self) -> None:
+        """Even the cut that keeps every op has to show the symptom before it counts, since it is not the model."""
+        untried = sorted(self._cuts)
+        choices = untried
+        while choices and len(self.result.steps) < int(math.log2(len(self.graph.ops))) + self.SPARE_STEPS:
+            last_op = choices[len(choices) // 2]
+            with self._cut(last_op) as copy:
+                trial = self.trial(Compilation.of(copy, self.function_name))
+                result = self._step(trial, last_op).result
+            shorter = [number for number in untried if number < last_op]
+            longer = [number for number in untried if number > last_op]
+            if result == "symptom":
+                self.result.shortest_failing = last_op
+                choices = untried = shorter
+            elif result == "clean":
+                self.result.longest_clean = last_op
+                choices = untried = longer
+            elif trial.stayed_on_cpu:  # A shorter cut would stay there too.
+                choices = untried = longer
+            else:
+                untried = shorter + longer
+                choices = longer or shorter
+
+    def _step(self, trial: Trial, last_op: int | None) -> BisectStep:
+        step = BisectStep(last_op)
+        self.result.steps.append(step)
+        what = f"a cut after op {last_op:,}" if last_op else "a copy with fixed shapes"
+        tell(f"Bisecting {self.graph.label}, step {len(self.result.steps)}: {what}")
+        trial.judge(step)
+        trial.meter.dispatcher.drop_cache()
+        return step
+
+    def _conclude(self) -> None:
+        result = self.result
+        in_question = self.graph.ops[result.longest_clean : result.shortest_failing]
+        result.ops = [op.output or op.type for op in in_question]
+        if not result.shortest_failing:
+            return
+        if result.longest_clean:
+            result.outcome = "found"
+        op = in_question[-1]
+        Modules(Dataflow(self.function)).locate(op)
+        node = self.nodes[op]
+        inputs = first_few((spaced(one.name, one.text) for one in node.args.values() if one.shape), 6)
+        result.detail = f"{self.graph.place(op)}. It takes {inputs or 'scalars'}, and gives {op.tensor or 'no tensor'}."
+        with self._cut(result.shortest_failing) as copy:
+            self.workspace.keep(copy, copy.name, [self.graph])
+
+
 class MacWork:
     """The work that takes a Mac. It goes one Core ML model at a time, so that only one's copies are on the disk."""
 
@@ -7416,6 +7744,26 @@ class MacWork:
                 elif targets:
                     tracer.trace_predictions(targets)
 
+    def bisect(self, target: Target, source: GraphSource) -> None:
+        """It comes after the static check, which explains some refusals."""
+        graph = target.graph
+        is_cuttable = (
+            target.job.package.suffix == ".mlpackage" and graph.kind == ML_PROGRAM and not source.function.stage
+        )
+        require(
+            is_cuttable,
+            f"--bisect needs one ML program in an .mlpackage or a .pte, and {graph.model.name} is not that.",
+        )
+        symptom = Symptom.of(graph)
+        graph.internal.had_no_symptom = not symptom
+        if symptom:
+            self.workspace.release(target.job)  # A copy that is still there for a trace has lost its package.
+            try:
+                Bisector(self.meter, target, symptom, source).run()
+            finally:
+                self.dispatcher.stop_planners()
+                self.workspace.release(target.job)
+
     def _work_on(self, job: Job, targets: list[Target]) -> None:
         with self.problems.attempt("plan"):
             self.planner.plan(job)
@@ -7446,9 +7794,11 @@ class Collector:
         self.options = options
         self.report = Report()
         self.problems = Problems(self.report, options.names)
-        self.workspace = Workspace(cleanup, self.problems)
+        self.workspace = Workspace(cleanup, self.problems, options.bisect)
         self.sizer = Sizer(self.workspace, options.timeout)
         self.jobs: list[Job] = []
+        self.targets: list[Target] = []
+        self.mac_work: MacWork | None = None
 
     def collect(self) -> None:
         self.report.machine = Mac.machine()
@@ -7463,6 +7813,11 @@ class Collector:
                 if not graph.internal.is_traced:
                     with self.problems.attempt("finish the static check"):
                         MainPath.guess(graph)
+        if self.options.bisect and self.mac_work:
+            for target in self.targets:
+                with self.problems.attempt("bisect"):
+                    self.mac_work.bisect(target, loader.sources[target.graph])
+        self.targets.clear()
         self.jobs = []  # They hold each file's own graphs, which take more memory than the report.
 
     def _read(self, loader: Loader) -> None:
@@ -7480,9 +7835,8 @@ class Collector:
     def _ask_core_ml(self, machine: Machine) -> None:
         """A wrong option raises before any long work."""
         options = self.options
-        targets = []
         if options.measurements and self.jobs:
-            targets = InputChoice(options).targets(self.jobs)
+            self.targets = InputChoice(options).targets(self.jobs)
         if options.extract and self.report.models:
             with self.problems.attempt(f"extract to {options.extract}"):
                 self.workspace.extract(self.jobs, options.extract)
@@ -7495,7 +7849,8 @@ class Collector:
             with self.problems.attempt("use --plan"):
                 self._join_plans(machine)
         elif machine.macos and not options.static:
-            MacWork(options, Dispatcher(machine, self.workspace, options.timeout)).run(self.report, self.jobs, targets)
+            self.mac_work = MacWork(options, Dispatcher(machine, self.workspace, options.timeout))
+            self.mac_work.run(self.report, self.jobs, self.targets)
         self._note_idle_flags(machine)
 
     def _check(self, graph: Graph, source: GraphSource) -> None:
@@ -7790,7 +8145,7 @@ class Remedy(NamedTuple):
 
 
 CauseKind = Literal["excluded", "refused", "not chosen", "normal"]
-CauseSource = Literal["coreml", "likely", "static", "setting"]
+CauseSource = Literal["coreml", "likely", "static", "setting", "experiment"]
 
 
 @dataclass(eq=False)
@@ -7801,7 +8156,7 @@ class Finding:
     remedy: Remedy
     ops: Tally  # Those that it concerns, if its importance goes by them.
     detail: str = ""  # What was seen, and where. A cause shows that by its ops instead.
-    subject: str = ""  # What stands for {} in its advice's title and brief.
+    subject: str = ""  # What stands for {} in the words of its advice.
     kind: CauseKind | None = None
     loss_ms: float | None = None  # By Core ML's estimates: its ops' own time, plus what a better route would save.
     others: Sequence[Finding] = ()  # The same finding in further graphs, once they have been merged.
@@ -7831,12 +8186,12 @@ class Finding:
         work = max(self.work, LEAST_SHARE) if self.cuts else self.work
         if self.advice is RANGE_SHAPE:  # Every op on a flexible axis is at stake, not just those that compute it.
             work += self.graph.ops.flexible.work_share(self.graph.ops)
-        return not self.overrides_plan, not self.kind, is_consequence, -loss_ms, -work
+        return self.advice is not BISECTED, not self.overrides_plan, not self.kind, is_consequence, -loss_ms, -work
 
     @property
     def key(self) -> object:
-        """Findings with the same key are reported as one."""
-        return self.kind, self.name, self.remedy.fix
+        """Findings with the same key are reported as one. Each search of --bisect has a result of its own."""
+        return self.kind, self.name, self.remedy.fix, self.advice is BISECTED and self.graph
 
     @property
     def advice(self) -> Advice:
@@ -7928,7 +8283,7 @@ class Cause(Finding):
             figures = [
                 {"large_constant": first_few(unique(filter(None, (one.get("large_constant") for one in every))))}
             ]
-        return self.remedy.text(figures)
+        return self.remedy.text(figures).replace("{}", self.subject)
 
     @property
     def risks(self) -> list[Finding]:
@@ -7994,7 +8349,8 @@ class Explainer:
         self.makers: dict[str | None, Op] = {op.type: op for op in makers}
         self.longest_loop = max(refused.loops, key=lambda loop: loop.extent or math.inf, default=None)
         self.with_large_constant = first_of(graph.marked("large_constant"))
-        self.cache_writes = graph.marked("cache write").where(lambda op: op.type in WRITE_OPS)
+        writes = (op for op in graph.marked("cache write") if op.type in WRITE_OPS)
+        self.cache_rule = first_of(op.rule for op in writes if op.rule in CACHE_WRITE_RULES)
 
     def of_refused(self, op: Op) -> tuple[Remedy, Origin | None]:
         """Ops with the same remedy and origin are one cause."""
@@ -8005,9 +8361,8 @@ class Explainer:
         if self.longest_loop and "while_loop" in (op.origin, op.type):
             return Remedy.of(LOOP, self.graph, self.longest_loop), Origin("while_loop")
         is_cache_write = "cache write" in self.graph.figures_of(op) and op.rule in CACHE_WRITE_RULES
-        if is_cache_write and self.cache_writes and op.origin != FROM_SHAPE:
-            name = first_of(write.rule for write in self.cache_writes if write.rule in CACHE_WRITE_RULES) or INT32.name
-            return Remedy.of(self._named(CACHE_WRITE, name, CACHE_WRITE.title), self.graph), FROM_INPUT
+        if is_cache_write and self.cache_rule and op.origin != FROM_SHAPE:
+            return Remedy.of(self.named(CACHE_WRITE, self.cache_rule, CACHE_WRITE.title), self.graph), FROM_INPUT
         return None
 
     def _of_rule(self, op: Op) -> tuple[Remedy, Origin | None]:
@@ -8019,19 +8374,19 @@ class Explainer:
         if rule is FP32:  # One constant can keep the ops around its own in fp32 too.
             return Remedy.of(FP32, self.graph, self.with_large_constant), None
         if rule is UNSUPPORTED_OP:
-            rule = self._named(rule, f"{op.type} op", f"The ANE can't run {op.type}")
+            rule = self.named(rule, f"{op.type} op", f"The ANE can't run {op.type}")
         if rule and self._is_best_left:
             return Remedy(rule, LEAVE_ON_CPU, is_pte=False), op.origin
         if rule:
             return Remedy.of(rule, self.graph, op), op.origin
         if op.reason:  # A message that no rule knows is a cause of its own, whatever the sizes in it.
             name = re.sub(r"\b\d+\b", "N", op.reason).rstrip(".")
-            return Remedy.of(self._named(UNEXPLAINED, name, f'Core ML says "{name}"'), self.graph), None
+            return Remedy.of(self.named(UNEXPLAINED, name, f'Core ML says "{name}"'), self.graph), None
         return self.unexplained, FROM_SHAPE if self.unexplained.advice is RANGE_SHAPE else None
 
     @staticmethod
     @cache  # So that ops with one message share one piece of advice.
-    def _named(advice: Advice, name: str, title: str) -> Advice:
+    def named(advice: Advice, name: str, title: str) -> Advice:
         return Advice(name, title, advice.why, *advice.fixes)
 
     def _likeliest_refusal(self) -> Advice:
@@ -8244,13 +8599,34 @@ class NoteFinder:
 
     def _slow_load(self) -> Iterator[Finding]:
         graph = self.graph
-        timings = flatten(one.timings for one in graph.method.measurements if one.graphs[0] is graph)
-        loads_ms = [timing.load_ms for timing in timings if graph.model.machine.allows_ane(timing.compute_units)]
+        loads_ms = [one.load_ms for one in graph.timings if graph.model.machine.allows_ane(one.compute_units)]
         slowest = max(filter(None, [graph.plan_ms, *loads_ms]), default=0)
         if graph.timed_out:
             yield self.note(SLOW_LOAD, "Core ML was still preparing the model for the ANE when we stopped it.")
         elif slowest >= SLOW_LOAD_MS:
             yield self.note(SLOW_LOAD, f"Core ML took {slowest / 1e3:,.0f} s to prepare the model for the ANE.")
+
+
+def bisection_finding(graph: Graph, result: Bisection) -> Finding:
+    """Say what was seen. The fault may need an op's company, so no op is called broken."""
+    if result.outcome == "flexible shape":
+        suspect = RANGE_SHAPE if graph.has_range else ENUMERATED_SHAPES
+        advice = Explainer.named(FLEXIBLE_SHAPE_AT_FAULT, suspect.name, FLEXIBLE_SHAPE_AT_FAULT.title)
+        return Cause(graph, Remedy.of(advice, graph), graph.ops, "", result.detail, "excluded", source="experiment")
+    goes_wrong = {"failure": "fails", "refusal": "is refused", "wrong outputs": "gives wrong outputs"}[result.symptom]
+    clean, failing = result.longest_clean, result.shortest_failing
+    if not failing:
+        seen = f"The model {goes_wrong}, but --bisect can't tell at which op"
+    elif not clean:
+        seen = f"A cut after op {failing:,} already {goes_wrong}, but --bisect can't tell where that begins"
+    else:
+        added = f"op {failing:,} ({graph.ops[failing - 1].type}) is"
+        if failing > clean + 1:
+            added = f"ops {clean + 1:,} to {failing:,} are"
+        seen = f"The model works up to op {clean:,}, and {goes_wrong} once {added} added"
+    doubts = (f"One step could not tell: {step.detail}" for step in result.steps if step.result == "can't tell")
+    detail = spaced(result.detail, first_of(doubts) if len(result.ops) > 1 else None)
+    return Finding.note(graph, BISECTED, detail, seen)
 
 
 # -- Measurements
@@ -8508,8 +8884,7 @@ def measurement_warnings(report: Report) -> Iterator[str]:
         yield from (text for text, holds in conditions.items() if holds)
     noisy = set()
     for timing in flatten(measurement.timings for measurement in measured):
-        has_outlier = (timing.max_ms or 0) > 3 * (timing.min_ms or 0)
-        if (timing.is_noisy or has_outlier) and not timing.is_xcodes:
+        if timing.is_noisy and not timing.is_xcodes:
             noisy.add(timing.compute_units.upper())
     if noisy:
         remedy = "Close other programs, or raise --warmup and --iterations."
@@ -8622,7 +8997,11 @@ class Diagnosis:
         }
         self.evidence = {timed, *(observation.evidence for observation in self.power.values())}
         self.triage = Triage(method, "fallback" in self.evidence)
-        self.findings = [*self._of_method(), *flatten(map(self._of_graph, method.graphs))]
+        self.findings = list(self._of_method())
+        for graph in method.graphs:
+            seen = [bisection_finding(graph, graph.bisection)] if graph.bisection else []
+            # What the experiment proved replaces our guesses of the same name.
+            self.findings += seen + [one for one in self._of_graph(graph) if one.name not in names_of(seen)]
         self.triage.weigh(self.findings)
         self.attention = Finding.merged(NEEDS_ATTENTION.pick(self.findings))
         if self.comparison:
@@ -8666,6 +9045,7 @@ class Verdict:
     It is about the function that is worst off or, if nothing needs attention, about them all.
     """
 
+    MOST_WORDS = 48  # Spelling out "ANE" once makes it 50.
     LONGEST_TITLE = 80  # One that quotes Core ML can be far longer.
 
     def __init__(self, diagnoses: list[Diagnosis]) -> None:
@@ -8687,7 +9067,10 @@ class Verdict:
         if kinds and set(kinds).isdisjoint(KINDS_WITH_OPS):
             return f"This model is made of {listing(kinds)}, so it has no ops to place on a device."
         sentences = [self._lead(), self._plan() if self.placed else self._static_result(), self._reason(), self._rest()]
-        text = spaced(*list(filter(None, sentences))[:3], first_of(self._measured()))
+        told = list(filter(None, sentences))[:3]
+        if len(" ".join(told).split()) > self.MOST_WORDS:
+            told = told[:2]
+        text = spaced(*told, first_of(self._measured()))
         return re.sub(r"(?<=[Tt]he )ANE\b", "Neural Engine (ANE)", text, count=1)
 
     @property
@@ -8826,8 +9209,13 @@ class Findings:
     def next_steps(self) -> Iterator[str]:
         """What to run next, where this report is not the last word."""
         graphs = [graph for graph in self.report.graphs if graph.ops]
-        if self.report.errors or all(graph.no_plan for graph in graphs):  # An error has its own remedy.
-            return
+        unsearched = (graph for graph in graphs if graph.model.format in ("mlpackage", "pte") and not graph.bisection)
+        if any(Symptom.of(graph) for graph in unsearched if not graph.method.is_pipeline):
+            yield "To find the op at fault, run this on a Mac with `--bisect`."
+        elif not self.report.errors and not all(graph.no_plan for graph in graphs):  # An error has its own remedy.
+            yield from self._further_runs(graphs)
+
+    def _further_runs(self, graphs: list[Graph]) -> Iterator[str]:
         plans = [graph for graph in graphs if graph.source == "plan"]
         sparse = [graph for graph in plans if 2 * len(graph.ops.placed) < len(graph.ops)]
         if not all(graph.was_asked for graph in graphs):
@@ -8860,11 +9248,13 @@ class Standing:
         self.diagnosis = diagnosis
         self.method = method = diagnosis.method
         self.ops = diagnosis.ops
-        self.kinds = {graph.result_kind for graph in method.graphs}
+        self.basis = " and ".join(sorted({graph.basis for graph in method.graphs}))
         self.op_types = Counter(op.type for op in self.ops)
         self.inputs = flatten(graph.inputs for graph in method.graphs)
         # By name. Of several with one name, the one that matters most comes last, and so stays.
-        ranked = [one for one in Finding.merged(diagnosis.findings)[::-1] if one.advice not in (EDGE, NEEDS_MODEL)]
+        ranked = [
+            one for one in Finding.merged(diagnosis.findings)[::-1] if one.advice not in (EDGE, NEEDS_MODEL, BISECTED)
+        ]
         self.findings = {self.SAME_FINDING.get(one.name, one.name): one for one in ranked}
         self.cause_names = {one.name for one in ranked if one.kind}
         causes = group_by((one for one in diagnosis.findings if one.kind), lambda cause: cause.importance is MINOR)
@@ -8895,14 +9285,10 @@ class Standing:
         names = {self.SAME_FINDING.get(one.name, one.name) for one in hidden}
         return name in names or (self.hides_causes and finding.kind == "refused")
 
-    def leaves_unchecked(self, finding: Finding) -> bool:
-        return any(finding.advice in gap.hides for gap in self.diagnosis.unchecked)
-
     def figures(self) -> Iterator[tuple[str, str]]:
         """What "Changes" counts, by name. A name includes all that has to be equal for two values to compare."""
-        basis = " and ".join(sorted(map(str, self.kinds)))
         if self.share is not None:
-            yield f"Work on the ANE by {basis}, without minor causes", percent(self.share)
+            yield f"Work on the ANE by {self.basis}, without minor causes", percent(self.share)
         yield "Interruptions of the ANE", f"{self.cuts:,}"
         if size := self.method.model.size_bytes:
             yield "Size", size_text(size)
@@ -8925,7 +9311,7 @@ class FunctionDiff:
         self.before = before
         self.after = after
         self.is_namesake = is_namesake
-        self.is_same_kind = before.kinds == after.kinds
+        self.has_same_basis = before.basis == after.basis
         self.obstacle = after.obstacle or before.obstacle
         self.worse: list[str] = []  # The reasons that fail the gate,
         self.doubts: list[str] = []  # and those that keep it from judging.
@@ -8939,12 +9325,12 @@ class FunctionDiff:
     def _judge_findings(self) -> None:
         before = self.before
         for name, finding in self.after.findings.items():
-            was_there = name in before.findings or before.hid(name, finding)
-            is_excused = before.needs_attention(name) or before.hid(name, finding)
-            if finding.importance is NEEDS_ATTENTION and not is_excused:
+            was_hidden = before.hid(name, finding)
+            was_there = name in before.findings or was_hidden
+            if finding.importance is NEEDS_ATTENTION and not (was_hidden or before.needs_attention(name)):
                 self.names["new"].append(finding.name)
                 # These follow from where a plan puts the ops, which another kind of result may see otherwise.
-                is_sure = self.is_same_kind or finding.advice not in (*NOT_CHOSEN, *ALL_SUSPECTS)
+                is_sure = self.has_same_basis or finding.advice not in (*NOT_CHOSEN, *ALL_SUSPECTS)
                 (self.worse if is_sure else self.doubts).append(f'The finding "{finding.name}" now needs attention.')
             elif finding.importance < NEEDS_ATTENTION and before.needs_attention(name):
                 self.names["eased"].append(finding.name)
@@ -8958,11 +9344,10 @@ class FunctionDiff:
         for name, finding in self.before.findings.items():
             if name in self.after.findings or not self.is_namesake:
                 continue
-            if self.after.leaves_unchecked(finding):
-                self.names["out_of_sight"].append(finding.name)
-                if finding.importance is NEEDS_ATTENTION:
-                    self.doubts.append(f'The finding "{finding.name}" may now lie in what was not checked.')
-            elif not self._would_show(finding):
+            is_unchecked = any(finding.advice in gap.hides for gap in self.after.diagnosis.unchecked)
+            if is_unchecked and finding.importance is NEEDS_ATTENTION:
+                self.doubts.append(f'The finding "{finding.name}" may now lie in what was not checked.')
+            if is_unchecked or not self._would_show(finding):
                 self.names["out_of_sight"].append(finding.name)
             elif finding.name in self.before.cause_names:
                 self.names["fixed"].append(finding.name)
@@ -8977,13 +9362,13 @@ class FunctionDiff:
         if finding.kind == "refused" and len(after.method.outside) > len(self.before.method.outside):
             return False  # Its ops may only have left Core ML.
         is_in_the_file = finding.advice in (*REFUSAL_TESTS, *OP_RULES.values(), *APP_EXCLUSIONS.values(), *RISKS)
-        return (self.is_same_kind or is_in_the_file) and not after.hides_causes
+        return (self.has_same_basis or is_in_the_file) and not after.hides_causes
 
     def _judge_share_and_cuts(self) -> None:
         before = self.before
         after = self.after
         # A share from another chip, or from FLOPs of which only one side knows the sizes, is in another measure.
-        are_alike = self.is_same_kind and before.diagnosis.is_mostly_unknown == after.diagnosis.is_mostly_unknown
+        are_alike = self.has_same_basis and before.diagnosis.is_mostly_unknown == after.diagnosis.is_mostly_unknown
         reasons = self.worse if are_alike else self.doubts
         rise = 0.0
         if before.share is not None and after.share is not None:
@@ -9064,9 +9449,9 @@ class Comparison:
         if gone := self.namesakes.keys() - set(map(self._name, self.afters)):
             labels = sorted(self.namesakes[name].method.label for name in gone)
             yield f"This report does not have the baseline's {first_labels(labels)}."
-        if diff := first_of(diff for diff in self.diffs if not diff.is_same_kind and diff.after.kinds):
-            old, new = (listing(sorted(map(str, one.kinds))) for one in (diff.before, diff.after))
-            yield f"The baseline is {old} and this is {new}, so we compare only what both can show."
+        if diff := first_of(diff for diff in self.diffs if not diff.has_same_basis and diff.after.basis):
+            bases = f"The baseline is {diff.before.basis} and this is {diff.after.basis}"
+            yield f"{bases}, so we compare only what both can show."
         if self.earlier.version != self.report.version:
             yield f"Version {self.earlier.version} saved the baseline, and its rules differ. Save the baseline again."
 
@@ -9122,7 +9507,7 @@ class ShareGate:
     def _obstacle(self, model: ModelResult, functions: list[Diagnosis]) -> str | None:
         if gap := first_of(gap for one in functions for gap in one.unchecked if gap.leaves_no_result):
             return gap.text
-        if not self.allows_static and any(graph.kind in KINDS_WITH_OPS for graph in model.unplanned):
+        if not self.allows_static and any(graph.ops and not graph.is_planned for graph in model.graphs):
             return "There is no plan from Core ML for all of it. To gate on the static check, add --static."
         if model.machine.lacks_ane and any(graph.is_placed for graph in model.graphs):
             return "This Mac has no ANE. Use Apple silicon, or add --static."
@@ -9361,12 +9746,14 @@ class ModelView:
             where = first_labels(graph.short_label for graph in graphs)
             if reason:
                 yield f"No plan for {where}: {reason}" if len(model.graphs) > 1 else f"No plan: {reason}"
+        if all(graph.internal.had_no_symptom for graph in model.graphs) and model.graphs:
+            yield "--bisect had no symptom to search for. It leaves out timeouts, and faults that CPU_ONLY has too."
         for method in model.methods if self.show_ops or not model.graphs else ():
             if method.outside or len(method.steps) > 1:  # A method that is a single partition reads like a package.
                 steps = ((step.graph and step.graph.part) or step.name for step in method.steps)
                 yield f"The steps of {method.name} are: {first_few(steps, 100, ' > ')}"
         if names := unique(flatten(graph.extracted for graph in model.graphs)):
-            yield f"--extract kept {first_few(names, 4)}."
+            yield f"--extract kept {first_few(names, 6)}."
 
     def _type_table(self) -> Table:
         """The op types by their share of the work. Of those that are wholly on the ANE, the light ones are left out."""
@@ -9477,7 +9864,7 @@ class FindingsView:
                 function = finding.graph.method.name if len(self.findings.by_model[finding.graph.model]) > 1 else ""
                 facts.append(join_given(" of ", percent(finding.work), f"the {measure}", function))
         if finding.cuts and (finding.kind == "refused" or finding.advice is OUTSIDE):
-            facts.append(f"interrupts the ANE {times_text(finding.cuts)}")
+            facts.append("interrupts the ANE " + agree(finding.cuts, "once", f"{finding.cuts:,} times"))
         return f"{finding.title} ({'; '.join(facts)})" if facts else finding.title
 
     def _fix(self, finding: Finding) -> str:
@@ -9536,14 +9923,11 @@ class FindingsView:
 
     @staticmethod
     def _gain(cause: Cause) -> str:
-        if cause.remedy.fix and cause.remedy.fix.keeps_op:
+        fix = cause.remedy.fix
+        if not cause.route_ms or (fix and fix.keeps_op):
             return ""
-        if cause.route_ms:
-            before, after = map(three_digits, cause.route_ms)
-            return f"By Core ML's estimates, fixing it takes a prediction from {before} to {after} ms."
-        if (cause.forecast_moved or 0) > cause.op_count:
-            return f"By our forecast, fixing it moves {cause.forecast_moved:,} ops to the ANE."
-        return ""
+        before, after = map(three_digits, cause.route_ms)
+        return f"By Core ML's estimates, fixing it takes a prediction from {before} to {after} ms."
 
 
 class MeasurementsView:
@@ -9747,7 +10131,6 @@ class Page:
         yield from self._counts()
         measurements = MeasurementsView(self.findings)
         yield from measurements.sections()
-        yield Section("Gates", [[gate.text for gate in report.gates]])
         if report.changes and report.baseline:
             yield Section(f"Changes since {report.baseline.get('name')}", [list(report.changes.lines)])
         found = FindingsView(self.findings)
@@ -9769,9 +10152,7 @@ class Page:
     def _answer(self) -> Iterator[Section]:
         report = self.report
         verdict = self.findings.verdict(report.models)
-        wording = {"not met": "The gate {} is not met.", "can't judge": "The gate {} can't judge."}
-        gates = unique(wording[gate.outcome].format(gate.flag) for gate in report.gates if gate.outcome != "met")
-        answer = [[f"Verdict: {verdict}"] if verdict else [], gates]
+        answer = [[f"Verdict: {verdict}"] if verdict else [], [f"Gate {gate.text}" for gate in report.gates]]
         devices = OpsView.devices(report.graphs, self.options.show_non_ane)
         if self.is_text and len(report.graphs) == 1 and report.graphs[0].is_planned:
             # It then opens as ExecuTorch's script does: with the graph's label, and its device lines.
@@ -9795,8 +10176,6 @@ class Page:
         yield from (gap.text for gap in findings.skipped)
         if len(self.models) == 1:
             yield from self.models[0].details()
-        elif gaps := flatten(one.unchecked for one in findings.diagnoses):
-            yield Unchecked.names(gaps)
         yield from findings.incomplete_files()
 
 
@@ -10114,20 +10493,20 @@ class Arguments:
 
     @staticmethod
     def _complaints(options: Options) -> Iterator[str]:
-        about_models = {"benchmark", "power", "plan", "baseline", "min_ane", "min_ane_compute"}
+        about_models = {"benchmark", "power", "bisect", "plan", "baseline", "min_ane", "min_ane_compute"}
         needs_model = options.given & about_models or not options.trace_command
         if needs_model and not options.models:
             yield "give a MODEL, such as a .pte, .mlpackage or .mlmodelc"
         if "" in (*options.models, options.save, options.extract, options.trace, *options.plan, options.baseline):
             yield "a path is empty"
         if options.static and options.measurements:
-            yield "--static runs no Core ML, so it can't go with --benchmark, --power or --trace"
+            yield "--static runs no Core ML, so it can't go with --benchmark, --power, --trace or --bisect"
         if options.plan and (options.measurements or options.given & {"static", "compute_units"}):
-            yield "--plan can't go with --static, --compute_units, --benchmark, --power or --trace"
+            yield "--plan can't go with --static, --compute_units, --benchmark, --power, --trace or --bisect"
         if options.no_regression and not options.baseline:
             yield "--no_regression needs --baseline"
         if (options.shape or options.inputs) and not options.measurements:
-            yield "--shape and --inputs need --benchmark, --power or --trace; a plan is of the default shape"
+            yield "--shape and --inputs need --benchmark, --power, --trace or --bisect; a plan is of the default shape"
         if options.trace and not options.trace.rstrip("/").endswith(".trace"):
             yield f"--trace needs a name that ends in .trace, such as {options.trace.rstrip('/')}.trace"
 
@@ -10164,7 +10543,7 @@ class Arguments:
             "--timeout",
             type=seconds,
             metavar="SECONDS",
-            help="the time limit for each plan, timing, trace or size inference (default: 900)",
+            help="the time limit for each plan, timing, trace, cut or size inference (default: 900)",
         )
         add("--version", action="version", version=f"{PROGRAM} {__version__}")
         add = parser.add_argument_group("gates for CI (exit 3 if not met, and 1 if they can't judge)").add_argument
@@ -10208,6 +10587,7 @@ class Arguments:
             help="run a flexible input at this shape",
         )
         add("--inputs", metavar="FILE.npz", help="real input values, by name (default: made-up values)")
+        add("--bisect", action="store_true", help="cut the model to find the op at which a failure or a fault begins")
         add("--power", action="store_true", help="measure the ANE's power draw while predicting (needs sudo)")
         add(
             "--trace",
@@ -10242,7 +10622,7 @@ class Arguments:
         names = options.names
         words = [PROGRAM, *map(names.__getitem__, options.models)]
         planning = ("compute_units", "function", "static", "min_ane", "min_ane_compute", "no_regression", "timeout")
-        for flag in (*planning, "benchmark", "warmup", "iterations", "power"):
+        for flag in (*planning, "benchmark", "warmup", "iterations", "power", "bisect"):
             value = getattr(options, flag)
             if value is True:
                 words.append(f"--{flag}")

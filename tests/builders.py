@@ -14,6 +14,8 @@ from coremltools.converters.mil import Builder as mb
 from coremltools.converters.mil.mil import get_new_symbol, types
 from coremltools.models import datatypes, neural_network, pipeline
 
+from coreml_compute_plan import Cutter
+
 FOLDER = Path(tempfile.mkdtemp())
 atexit.register(shutil.rmtree, FOLDER, ignore_errors=True)
 
@@ -38,6 +40,13 @@ def editing(package):
     edited = ct.proto.Model_pb2.Model.FromString(path.read_bytes())
     yield edited
     path.write_bytes(edited.SerializeToString())
+
+
+def cut(package, function, kept_count, target):
+    """Write what --bisect would make of a package."""
+    (header,) = shutil.copytree(package, target).glob("Data/*/*.mlmodel")
+    header.write_bytes(Cutter(header, function).cut(kept_count))
+    return target
 
 
 def model(suffix=".mlpackage"):
@@ -154,6 +163,26 @@ def open_ended_loop(body_op):
         return mb.while_loop(_cond=lambda count, value: mb.less(x=count, y=limit), _body=step, loop_vars=(0, x))[1]
 
     return convert(body, spec(1, 4096), spec(1, dtype=types.int32))
+
+
+@model()
+def deep(op_count):
+    """A linear and a relu in turn, named op1, op2 and so on. Every fourth op adds an earlier result instead."""
+
+    def body(x):
+        skipped = x
+        for number in range(1, op_count + 1):
+            if number % 4 == 0:
+                x = skipped = mb.add(x=x, y=skipped, name=f"op{number}")
+            elif number % 2:
+                x = mb.linear(
+                    x=x, weight=mb.const(val=weight(8, 8) + number, name=f"layer{number}_weight"), name=f"op{number}"
+                )
+            else:
+                x = mb.relu(x=x, name=f"op{number}")
+        return x
+
+    return convert(body, spec(1, 8), pass_pipeline=ct.PassPipeline.EMPTY)
 
 
 @model()

@@ -154,14 +154,13 @@ class Mac:
     Settings for Core ML: refused (op types, or "*"), prefer (a device), least_ops (a graph with fewer stays on the
     CPU), weight, placed (constant types that get a device), replay (rows of a plan.tsv), analytics (the file's text,
     in which {model} is the model's name), ane, library, pillow, broken_python, latencies (ms per compute unit),
-    load_ms, ramp (the ANE starts slow), clock, outputs (see fake_outputs.py), reuses_cache (only the first plan writes
-    analytics.mil), keeps_default (it plans the first function, whatever the default), odd_structure (one that the
-    script does not expect), and faults.
+    load_ms, ramp (the ANE starts slow), clock, outputs (see fake_outputs.py), keeps_default (it plans the first
+    function, whatever the default), odd_structure (one that the script does not expect), and faults.
 
     A fault is a dict with `do`: abort, kill, hang, raise, noise, flood, empty, refuse (a plan supports no op on the
     ANE) or corrupt (the outputs are wrong). `words` is what Core ML says. These narrow it: stage (compile, plan, load,
     predict), units, private, traced, model (a part of its path), op (an output that the function must have), depth
-    (how many ops it must have) and flexible.
+    and most_ops (how many ops it must have), and flexible.
 
     Settings for the commands: macos, sysctl, pmset, password, sudo_refusal, samplers, idle_mw, busy_mw, power_text,
     xcode, templates, instruments, xctrace_status, xctrace_words, xctrace_saves_in, xctrace_ignores_tmpdir.

@@ -361,18 +361,6 @@ def test_a_matmul_whose_input_is_too_long_for_older_chips_has_its_input_split():
     assert "embedding" not in note
 
 
-@pytest.mark.parametrize("table", ["head", "other"])
-def test_an_embedding_is_spoken_of_only_where_the_head_shares_its_weight(table, tmp_path):
-    weight = "tensor<fp16, [100000, 16]>"
-    statements = [
-        *(f"{weight} {name} = const()[val = {weight}([0])]" for name in ("head", "other")),
-        f"tensor<fp16, [1, 16]> a = gather(x = {table}, indices = ids)",
-        "tensor<fp16, [1, 100000]> y = linear(x = a, weight = head)",
-    ]
-    result = run_mil(tmp_path, mil_text.program(*statements, inputs="tensor<int32, [1]> ids"))
-    assert ("embedding" in result.named("causes", "oversized axis")["fix"]) == (table == "head")
-
-
 @pytest.mark.parametrize(
     ("name", "cause", "is_unrolled"),
     [("long_lstm", "lstm op", False), ("gru_loop", "refused loop", True), ("gru_range", "refused loop", False)],

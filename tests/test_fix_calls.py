@@ -13,7 +13,7 @@ from coremltools.converters.mil.mil import get_new_symbol, types
 
 import coreml_compute_plan as script
 from tests import builders
-from tests.harness import ROOT, run
+from tests.harness import ROOT, Mac, run
 
 # ExecuTorch calls many deprecated functions of PyTorch and Python.
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -150,6 +150,18 @@ def test_bisect_model_writes_two_halves(call, tmp_path, monkeypatch):
     assert min(first, second) > 0
 
 
+@each_call(r"ct\.utils\.materialize_dynamic_shape_mlmodel\(")
+def test_the_call_that_bisect_gives_writes_a_copy_with_fixed_shapes(call, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(builders.ranged(), "model.mlpackage")
+    mac = Mac(tmp_path, faults=[{"do": "refuse", "stage": "plan", "flexible": True}])
+    fix = mac.run("model.mlpackage", "--bisect", "--shape", "x=8,16", "--json").named("causes", "range shape")["fix"]
+    (printed,) = (code for code in in_backticks(fix) if code.startswith(call.partition("{}")[0]))
+    evaluate(printed)
+    (feature,) = run("fixed.mlpackage", "--json").json["graphs"][0]["inputs"]
+    assert (feature["shape"], feature["ranges"]) == ([8, 16], [])
+
+
 @each_call(r"compute_precision=")
 def test_the_precision_clears_fp32_compute(call, tmp_path):
     assert check(convert(compute_precision=ct.precision.FLOAT32), tmp_path).names("causes") == ["fp32 compute"]
@@ -185,7 +197,7 @@ def test_convert_takes_the_keyword_that_a_fix_gives_it(call):
 
 def test_the_names_that_find_the_op_exist():
     pytest.importorskip("coremltools", minversion="8.3")
-    names = in_backticks(script.WRONG_OUTPUTS.fixes[0].text)
+    names = in_backticks(script.WRONG_OUTPUTS.fixes[0].text.removeprefix(script.FIND_THE_OP))
     (module_name,) = (name for name in names if "." in name)
     classes = [getattr(importlib.import_module(module_name), name) for name in names if name != module_name]
     assert classes

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from tests.harness import BENCHMARK, EXAMPLE, Mac, case
+from tests.harness import ANE_FAILURE, BENCHMARK, EXAMPLE, Mac, case
 
 KEYS = {
     "report": "baseline baseline_models command errors findings graphs machine methods models schema skipped trace"
@@ -10,10 +10,11 @@ KEYS = {
     "machine": "build chip coremltools device free_bytes has_ane low_power macos memory_bytes on_battery os python"
     " rosetta system throttled virtual",
     "trace": "path template",
+    "bisection": "compute_units detail longest_clean ops outcome shortest_failing steps symptom",
     "models": "format machine name size_bytes",
     "methods": "model name steps",
     "steps": "graph kind name",
-    "graphs": "app_compute_units check_failed compile_failure compile_specs compute_units converter defect"
+    "graphs": "app_compute_units bisection check_failed compile_failure compile_specs compute_units converter defect"
     " export_route extracted figures function inputs internal kind label largest_refusals leaders"
     " made_up_inputs method model multifunction no_plan ops opset outputs part patterns plan_ms power"
     " prediction_failed recorded_from risks size_bytes size_inference source strided_large_kernels"
@@ -39,6 +40,7 @@ KEYS = {
     "gates": "detail flag outcome",
 }
 KEYS["costliest"] = KEYS["ops"]
+KEYS["bisection steps"] = "detail last_op result"
 # The keys of these are names from a model or from Core ML, or are documented as free to change.
 NOT_PROMISED = {
     "estimates_ms",
@@ -66,13 +68,13 @@ def add_keys(found, name, value):
     elif isinstance(value, dict) and name not in NOT_PROMISED:
         found[name].add(frozenset(value))
         for key, item in value.items():
-            add_keys(found, key, item)
+            add_keys(found, "bisection steps" if (name, key) == ("bisection", "steps") else key, item)
 
 
 def test_the_json_has_exactly_these_keys(tmp_path):
-    mac = Mac(tmp_path, refused=["cumsum"], prefer="CPU")
+    mac = Mac(tmp_path, refused=["cumsum"], prefer="CPU", faults=[ANE_FAILURE | {"model": "largest_after"}])
     models = [EXAMPLE, case("et19523_rmsnorm.bad"), case("largest_after")]
-    flags = ["--power", "--trace", tmp_path / "out.trace", "--baseline", EXAMPLE, "--no_regression"]
+    flags = ["--bisect", "--power", "--trace", tmp_path / "out.trace", "--baseline", EXAMPLE, "--no_regression"]
     report = mac.run(*models, *BENCHMARK, *flags, "--json").json
     assert report["findings"]["power"]
     report["findings"]["power"] = None  # Its keys are labels.

@@ -58,6 +58,13 @@ def test_every_function_of_a_compiled_model_gets_a_plan(tmp_path):
     assert {graph["function"]: graph["source"] for graph in graphs} == {"prefill": "plan", "decode": "plan"}
 
 
+@pytest.mark.parametrize(("model", "kept_count"), [(builders.masked, 3), (builders.tokens, 2), (builders.ranged, 1)])
+def test_a_cut_compiles_and_runs_on_the_cpu(model, kept_count, tmp_path):
+    cut = builders.cut(model(), "main", kept_count, tmp_path / "cut.mlpackage")
+    graph = run(cut, "--compute_units", "cpu_only", "--benchmark").json["graphs"][0]
+    assert (graph["source"], graph["timings"][-1]["error"]) == ("plan", None)
+
+
 def test_apples_compiled_model_reads_as_its_source(tmp_path):
     source = run(builders.loop(), "--compute_units", "cpu_only", "--extract", tmp_path)
     compiled = run(tmp_path / "loop.mlmodelc", "--static")

@@ -213,11 +213,3 @@ def test_a_failure_that_core_ml_printed_leads_the_verdict_whatever_the_plan_says
     result = mac.run(builders.masked(), "--json")
     assert {op["device"] for op in result.ops} == {"ANE"}
     assert result.findings["verdict"].startswith("Core ML printed a failure of the Neural Engine")
-
-
-def test_a_twin_that_reuses_core_mls_cache_gets_the_reasons_and_another_model_does_not(tmp_path):
-    mac = Mac(tmp_path, refused=["band_part"], analytics=mil_text.analytics(), reuses_cache=True)
-    other = mil_text.compiled(tmp_path / "other", mil_text.program(f"{mil_text.TENSOR} mask = band_part(x = x)", RELU))
-    twin = shutil.copytree(builders.masked(), tmp_path / "twin.mlpackage")
-    ops = mac.run(builders.masked(), twin, other, "--json").ops
-    assert [op["reason_source"] for op in ops if op["type"] == "band_part"] == ["coreml", "coreml", "rules"]

@@ -74,7 +74,7 @@ def test_in_fp32_the_warning_is_in_the_advice_to_convert(tmp_path):
     assert result.names("precision_risks") == []
     assert "vector_norm" in result.named("causes", "fp32 compute")["fix"]
     assert "sum of squares" not in result.findings["verdict"]
-    assert 'what fp16 would bring: "sum of squares"' in run(tmp_path / "model.mil").prose
+    assert "what fp16 would bring: sum of squares" in run(tmp_path / "model.mil").prose
 
 
 def test_the_mask_of_transformers_is_named_before_it_becomes_infinite(tmp_path):

@@ -177,7 +177,7 @@ def test_the_machine_line_has_the_tools_version(form):
 def test_text_and_markdown_have_one_order_of_sections(tmp_path):
     mac = Mac(tmp_path, refused=["cumsum"])
     flags = [EXAMPLE, *BENCHMARK, "--baseline", EXAMPLE, "--no_regression", "--show_ops"]
-    parts = ["Verdict:", "ANE:  ", "Op type ", "Unit Comparison", "Gates", "Changes since", "Findings", "Machine:"]
+    parts = ["Verdict:", "Gate ", "ANE:  ", "Op type ", "Unit Comparison", "Changes since", "Findings", "Machine:"]
     for out in (mac.run(*flags).out, mac.run(*flags, "--markdown").out):
         assert sorted(parts, key=out.index) == parts
 

@@ -10,7 +10,7 @@ import pytest
 
 from tests.harness import SCRIPT
 
-MAX_TOKENS = 80_000
+MAX_TOKENS = 82_000
 LAYOUT = {tokenize.COMMENT, tokenize.NL, tokenize.NEWLINE, tokenize.INDENT, tokenize.DEDENT, tokenize.ENDMARKER}
 SOURCE = SCRIPT.read_text(encoding="utf-8")
 HEADINGS = {

@@ -46,15 +46,16 @@ def faults(stage, path, units=None, function=None):
 
 
 def lies_in(fault, compiled, function):
-    """Whether the function has what a fault needs: a certain op, enough ops, or a flexible input."""
-    if fault.keys().isdisjoint({"op", "depth", "flexible"}):
+    """Whether the function has what a fault needs: a certain op, so many ops, or a flexible input."""
+    if fault.keys().isdisjoint({"op", "depth", "most_ops", "flexible"}):
         return True
     spec = read_spec(compiled / "spec.pb")
     source = spec.mlProgram.functions[function or spec.description.defaultFunctionName or "main"]
     ops = [op for op in source.block_specializations[source.opset].operations if not op.type.startswith("const")]
     has_op = "op" not in fault or any(output.name == fault["op"] for op in ops for output in op.outputs)
     is_flexible = any(axis.HasField("unknown") for one in source.inputs for axis in one.type.tensorType.dimensions)
-    return has_op and len(ops) >= fault.get("depth", 0) and fault.get("flexible", is_flexible) == is_flexible
+    has_size = fault.get("depth", 0) <= len(ops) <= fault.get("most_ops", len(ops))
+    return has_op and has_size and fault.get("flexible", is_flexible) == is_flexible
 
 
 def misbehave(stage, path, units=None, function=None):
@@ -388,8 +389,7 @@ class ModelProxy:
         refuse_if_too_new(struct.unpack_from("<Q", header, 0x24 + struct.unpack_from("<Q", header, 0x1C)[0])[0])
         fault = misbehave("plan", path, units)
         specialise(path, units)
-        is_cached = home and CONFIG.get("reuses_cache") and any(Path(home).rglob("analytics.mil"))
-        if home and "analytics" in CONFIG and not is_cached:
+        if home and "analytics" in CONFIG:
             text = CONFIG["analytics"].replace("{model}", Path(path).stem)
             (cache_entry(path, units) / "analytics.mil").write_text(text)
         return MLComputePlan(_MLComputePlanProxy(Path(path), units, fault))
