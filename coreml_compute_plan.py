@@ -79,7 +79,7 @@ from typing import (
     get_type_hints,
 )
 
-__version__ = "0.5.0.dev0"
+__version__ = "0.5.0"
 __all__ = ["ComputePlanError", "analyze_one", "main"]  # With ExecuTorch's _device_name and _COMPUTE_UNIT_CHOICES.
 
 if sys.version_info < (3, 10):  # noqa: UP036 (the python3 that ships with macOS is 3.9)
