@@ -695,7 +695,7 @@ class BisectStep:
 
     last_op: int | None  # The number of the op after which it was cut. None for the copy with fixed shapes.
     result: Literal["symptom", "clean", "can't tell"] = "can't tell"
-    detail: str = ""  # What Core ML said, or why we can't tell.
+    detail: str = "It did not finish."  # What Core ML said, or why we can't tell.
 
 
 @dataclass
@@ -713,6 +713,14 @@ class Bisection:
 
 
 @dataclass
+class Failure:
+    """Where and how Core ML failed."""
+
+    stage: Literal["plan", "run"]
+    fault: str | None = None  # A Fault, or None if Core ML only printed a failure.
+
+
+@dataclass
 class Internal:
     """Working values of a graph. They are saved under one key, so that none of them becomes a promise."""
 
@@ -721,8 +729,7 @@ class Internal:
     inference_fault: str | None = None  # How size inference ended, if it gave no answer.
     has_stored_integers: bool = False  # Only 0.4.0 filled it.
     plan_failed: bool = False  # Through a fault of Core ML's, at the compile or at the plan itself.
-    # By compute units: where Core ML first crashed, raised or printed a failure, or that it timed out.
-    failures: dict[str, Literal["plan", "run", "timeout"]] = field(default_factory=dict)
+    failures: dict[str, Failure] = field(default_factory=dict)  # The first under each choice of compute units.
     had_no_symptom: bool = False  # For --bisect to search for.
 
 
@@ -882,7 +889,7 @@ class Graph:
         return self.internal.weight_bytes or 0
 
     @property
-    def can_be_bisected(self) -> bool:
+    def can_be_split(self) -> bool:
         """coremltools' bisect_model takes a package of one ML program, and keeps every state in both halves."""
         return self.kind == ML_PROGRAM and not (self.multifunction or self.part or self.states)
 
@@ -1167,9 +1174,14 @@ class Tally(list[Op]):
         return self.where(lambda op: op.is_heavy)
 
     @property
+    def unexplained(self) -> Tally:
+        """Those that are refused, with no message of Core ML's and no rule of ours to say why."""
+        return self.refused.where(lambda op: not op.reason)
+
+    @property
     def is_silently_refused(self) -> bool:
-        """Most of the work is, with no message of Core ML's and no rule of ours to say why."""
-        silent = self.placed.refused.where(lambda op: not op.reason)
+        """Most of the work is, in a plan."""
+        silent = self.placed.unexplained
         return (silent.flops_share(self) or silent.work_share(self)) > 0.5
 
     @property
@@ -1182,12 +1194,6 @@ class Tally(list[Op]):
 
     def forecast_on(self, device: Device) -> Tally:
         return self.where(lambda op: op.forecast == device)
-
-    @property
-    def switches(self) -> int:
-        """How often the work passes from one device to another, as planned or else as forecast."""
-        devices = filter(None, (op.device or op.forecast for op in self))
-        return sum(first != second for first, second in pairwise(devices))
 
     @property
     def cost(self) -> float:
@@ -1332,7 +1338,7 @@ class Schema1:
             # Up to 0.4.0, a graph without a plan kept its compute units only if Core ML was at fault.
             graph.internal.plan_failed = bool(graph.no_plan and graph.compute_units)
             if graph.has_failed:
-                graph.internal.failures[graph.compute_units or "all"] = "plan"
+                graph.internal.failures[graph.compute_units or "all"] = Failure("plan")
         method.graphs.append(graph)
         if measurement.timings or measurement.power or measurement.timed_inputs:
             method.measurements.append(measurement)
@@ -3187,7 +3193,6 @@ class Fix:
     pte_text: str = ""  # Replaces `text` for a .pte, where ExecuTorch's way differs from coremltools'.
     origins: Sequence[str | None] = ()  # If there are any, it suits only a tensor of one of these origins.
     mark: Figure | None = None  # If there is one, it suits only an op that has this among its figures.
-    keeps_op: bool = False  # It leaves the op where it is, so a report promises no gain from it.
     when: Callable[[Graph, Op], object] = lambda graph, op: True
 
     def suits(self, graph: Graph, op: Op) -> bool:
@@ -3225,7 +3230,6 @@ LEAVE_STEPS_ON_CPU = Fix(
     "Leave this layer on the CPU, or cut the model there, so that the parts around it are models of their own."
     f" Unrolling it is worth trying only for a fixed number of steps, up to about {MAX_UNROLLED_STEPS}.",
     SAME,
-    keeps_op=True,
     when=lambda graph, op: not op.extent or op.extent > MAX_UNROLLED_STEPS,
 )
 BETWEEN_LAYERS = "Cut the model in two at this op, which lies between layers, or run the model on the GPU."
@@ -3239,7 +3243,7 @@ COMPUTE_LAST = Fix(
     ROUNDED,
     mark="after the layers",
 )
-MOVE_OUT = (COMPUTE_FIRST, COMPUTE_LAST, Fix(BETWEEN_LAYERS, OTHER_DEVICE, keeps_op=True))
+MOVE_OUT = (COMPUTE_FIRST, COMPUTE_LAST, Fix(BETWEEN_LAYERS, OTHER_DEVICE))
 REPLACE_ACTIVATION = Fix(
     f"{BETWEEN_LAYERS} If it is an activation, you can instead replace it with another.",
     "Another activation changes the outputs, and needs retraining.",
@@ -3271,8 +3275,10 @@ INDEX_FIXES = (
     ),
 )
 # bisect_model's own check of the outputs fails on a plain coremltools 9.0.
-BISECT = '`ct.models.utils.bisect_model("model.mlpackage", "halves", check_output_correctness=False)`'
-BISECT_LIMIT = "That call fails if the last op holds over half of the weights, as a vocabulary head may."
+HALVE = (
+    '`ct.models.utils.bisect_model("model.mlpackage", "halves", check_output_correctness=False)`. That call fails if'
+    " the last op holds over half of the weights, as a vocabulary head may."
+)
 TO_INT8 = (
     "Quantise the weights to int8, which halves fp16 weights. Use"
     ' `ct.optimize.coreml.OpLinearQuantizerConfig(dtype="int8", granularity="per_channel")`.'
@@ -3285,9 +3291,9 @@ SHRINK_THE_MODEL = (
         when=lambda graph, op: graph.weight_bytes > 2 * MAX_WEIGHT_BYTES,
     ),
     Fix(
-        f"{TO_INT8} Or split the model in two with {BISECT}. {BISECT_LIMIT}",
+        f"{TO_INT8} Or split the model in two with {HALVE}",
         LOSSY,
-        when=lambda graph, op: graph.is_uncompressed and graph.can_be_bisected,
+        when=lambda graph, op: graph.is_uncompressed and graph.can_be_split,
     ),
     Fix(
         f"{TO_INT8} Or split the model into several smaller ones.",
@@ -3297,9 +3303,9 @@ SHRINK_THE_MODEL = (
         when=lambda graph, op: graph.is_uncompressed,
     ),
     Fix(
-        f"Split the model in two, and run the halves in turn. Use {BISECT}. {BISECT_LIMIT}",
+        f"Split the model in two, and run the halves in turn. Use {HALVE}",
         ROUNDED,
-        when=lambda graph, op: graph.can_be_bisected,
+        when=lambda graph, op: graph.can_be_split,
     ),
     Fix("Split the model into several smaller ones, and run them in turn.", ROUNDED),
 )
@@ -3369,11 +3375,9 @@ UNROLL_CELL = (
     f" {ONE_LAYER}"
 )
 RECURRENT_OPS = ("lstm", "gru", "rnn")
-LEAVE_ON_CPU = Fix(
-    "Leave it on the CPU. Even without this op, there is probably too little work for the ANE.", SAME, keeps_op=True
-)
+LEAVE_ON_CPU = Fix("Leave it on the CPU. Even without this op, there is probably too little work for the ANE.", SAME)
 RANKING_FIXES = [
-    Fix("It reads only inputs, so work out the index in the app, and pass that in.", SAME, mark="before the layers"),
+    COMPUTE_FIRST,
     Fix(
         "Return the scores from the model, and rank them in the app.",
         SAME,
@@ -3385,7 +3389,6 @@ RANKING_FIXES = [
         "Keep it in the model. Handing this many scores to the app has been slower than ranking them on the CPU.",
         SAME,
         mark="after the layers",
-        keeps_op=True,
     ),
 ]
 PASS_IN = "Compute it in the app, and pass it in as an fp16 input."
@@ -3839,13 +3842,12 @@ RANGE_SHAPE = Advice(
     *FIXED_SHAPES,
     brief="An input's shape is a range, which keeps some models off the ANE.",
 )
-FIND_THE_OP = "In an .mlpackage or a .pte, `--bisect` finds the op at which the fault begins."
 # In public reports, a failed compile shows as a message, or as a plan in which the ANE supports no op.
 COMPILE_FAILED = Advice(
     "ANE compile failure",
     "The ANE failed on the whole model",
     "When that happens, Core ML runs the model on the CPU or the GPU instead, or fails to load it.",
-    Fix(f"Try the fixes of any other findings. {FIND_THE_OP}", ONLY_A_TEST),
+    Fix("Try the fixes of any other findings, or rewrite the op that `--bisect` names.", MAY_CHANGE),
 )
 # sidekick: after a failed compile, Core ML can take an older loader, and use the ANE all the same.
 PRINTED_FAILURE = Advice(
@@ -3884,17 +3886,11 @@ TOO_SMALL = Advice(
     "There is too little work for the ANE",
     "Switching to the ANE and back would take longer than it saves.",
     Fix(
-        "Bring the steps between the partitions into Core ML, so that the partitions merge.",
-        LOSSY,
-        when=lambda graph, op: graph.method.outside and len(graph.method.graphs) > 1,
-    ),
-    # The refused ops have their own fixes, which this advice must not contradict.
-    Fix(
         "To gain from the ANE, each prediction would need more work, such as a larger batch.",
-        ROUNDED,
-        when=lambda graph, op: graph.ops.without_normal.refused,
+        MAY_CHANGE,
+        pte_text="To gain from the ANE, each partition would need more work. If there are several, bring the steps"
+        " between them into Core ML, so that the partitions merge. Or use a larger batch.",
     ),
-    Fix("Leave it on the CPU, or give each prediction more work, such as a larger batch.", ROUNDED),
 )
 PREFERS_GPU = Advice(
     "GPU preferred",
@@ -3916,12 +3912,7 @@ PREFERS_CPU = Advice(
     "CPU preferred",
     "Core ML prefers the CPU",
     "The ANE can run these ops, but Core ML expects the CPU to be faster.",
-    Fix(
-        "Check that on the same device, by timing the model under each choice of compute units.",
-        ONLY_A_TEST,
-        when=lambda graph, op: graph.source == "recorded",
-    ),
-    Fix("No setting forces them onto the ANE. Leave them, if `--benchmark` shows that the model is fast enough.", SAME),
+    Fix("No setting forces them onto the ANE. Leave them, if a timing on the same device is fast enough.", SAME),
 )
 EDGE = Advice("edge ops", "Normal ops on the CPU", "Casts, token lookups and the like normally run on the CPU.")
 NOT_CHOSEN = (NEIGHBOUR, TOO_SMALL, PREFERS_GPU, PREFERS_CPU)
@@ -3936,14 +3927,14 @@ CORE_ML_FAILED = Advice(
     "Core ML failed",
     "Core ML failed on this model",
     "Your app would probably fail in the same way.",
-    Fix(f"If it works with `--compute_units cpu_only`, suspect the ANE or the GPU. {FIND_THE_OP}", ONLY_A_TEST),
+    Fix("If it works with `--compute_units cpu_only`, rewrite the op that `--bisect` names.", MAY_CHANGE),
 )
 WRONG_OUTPUTS = Advice(
     "wrong outputs",
     "The outputs may be wrong under {}",
     "Each device rounds and overflows in its own way, and Core ML raises no error for that.",
     Fix(
-        f"{FIND_THE_OP} To compare the ops one by one, use `MLModelComparator`, or `MLModelValidator` for a NaN, from"
+        "Look at the op that `--bisect` names, or compare the ops with `MLModelComparator` or `MLModelValidator` from"
         " `coremltools.models.ml_program.experimental.debugging_utils` (coremltools 8.3 or later).",
         ONLY_A_TEST,
     ),
@@ -3970,7 +3961,7 @@ FLEXIBLE_SHAPE_AT_FAULT = Advice(
     "The flexible shape is at fault: a copy with fixed shapes works",
     "--bisect made that copy, and no op changed its precision in it.",
     Fix(
-        "Use fixed shapes, and pad the input in the app. This writes such a copy of a package:"
+        "Use fixed shapes, and pad the input in the app. This writes such a copy of a package, as its function `main`:"
         ' `ct.utils.materialize_dynamic_shape_mlmodel(ct.models.MLModel("model.mlpackage", skip_model_load=True),'
         ' destination_path="fixed.mlpackage", {})`.',
         PADDED,
@@ -5220,7 +5211,7 @@ class Forecast:
     @classmethod
     def of(cls, graph: Graph) -> Forecast | None:
         has_costs = all(op.forecast and op.forecast_cost.keys() == {"ANE", "CPU"} for op in graph.ops)
-        return cls(graph) if graph.ops and has_costs and not graph.app_excludes_ane else None
+        return cls(graph) if graph.ops and has_costs else None
 
     def route(self, fixed: Iterable[Op] = (), scale: float = 1) -> Route:
         """The route if some refused ops were fixed, or if the fitted rates were off by a factor."""
@@ -5238,6 +5229,11 @@ class Forecast:
         """The ops that another route puts on the other device."""
         pairs = zip(self.ops, route.uses_ane(), strict=True)
         return Tally(op for op, is_on_ane in pairs if is_on_ane != (op.forecast == "ANE"))
+
+    @property
+    def switches(self) -> int:
+        """How often the work passes from one device to the other."""
+        return sum(first.forecast != second.forecast for first, second in pairwise(self.ops))
 
     @cached_property
     def is_close_call(self) -> bool:
@@ -5262,9 +5258,9 @@ SCRIPT_CODE = sys._getframe().f_code  # A worker starts from this, since a scrip
 
 # -- The messages
 
-# Why a request failed. It is "Core ML" if that raised, crashed or was killed, and "compile" if it did so, or timed out,
-# before the model was compiled. "ours" is a bug in this script, or an input that we could not make.
-Fault = Literal["Core ML", "timeout", "compile", "ours", "no library", "no start", "full disk"]
+# Why a request failed. The first three are Core ML's, and each becomes "compile" if the model was not yet compiled.
+# "ours" is a bug in this script, or an input that we could not make.
+Fault = Literal["error", "crash", "timeout", "compile", "ours", "no library", "no start", "full disk"]
 
 
 @dataclass
@@ -5347,17 +5343,17 @@ class Reply:
 
     @property
     def blames_core_ml(self) -> bool:
-        return self.fault in ("Core ML", "timeout", "compile")
+        return self.fault in ("error", "crash", "timeout", "compile")
 
     @property
     def is_core_mls_answer(self) -> bool:
         """It came from Core ML, and in time, even if it is an error."""
-        return self.fault in (None, "Core ML", "compile") and not self.timed_out
+        return self.fault in (None, "error", "crash", "compile") and not self.timed_out
 
     @property
     def has_failed(self) -> bool:
         """Core ML failed under the compute units that were asked for."""
-        return self.fault in ("Core ML", "timeout") or bool(self.compile_failure)
+        return self.fault in ("error", "crash", "timeout") or bool(self.compile_failure)
 
     @property
     def is_placed(self) -> bool:
@@ -5367,7 +5363,7 @@ class Reply:
         graph.compile_failure = graph.compile_failure or self.compile_failure
         graph.timed_out |= self.fault == "timeout" and units not in UNITS_WITHOUT_ANE
         if self.has_failed:
-            graph.internal.failures.setdefault(units, "timeout" if self.timed_out else stage)
+            graph.internal.failures.setdefault(units, Failure(stage, self.fault))
 
 
 class Mailbox:
@@ -5762,7 +5758,7 @@ class Worker:
         if type(error) is RuntimeError:  # The native library raises each of Core ML's errors as this.
             # They are printed dictionaries. We unwrap one that has only a description.
             text = re.sub(r'^\s*\{\s*NSLocalizedDescription = "(.*)";\s*\}\s*$', r"\1", str(error))
-            return Reply(fault="Core ML", error=text.replace('\\"', '"') or repr(error))
+            return Reply(fault="error", error=text.replace('\\"', '"') or repr(error))
         if isinstance(error, ComputePlanError | OSError | MemoryError):
             return Reply(fault="ours", error=str(error) or repr(error))
         return Reply(fault="ours", error=bug_text(error))
@@ -5948,10 +5944,10 @@ class WorkerProcess:
             return "timeout", f"Core ML timed out after {timeout:g} s. If the model is large, raise --timeout."
         name = {number.value: number.name for number in signal.Signals}.get(-status, -status)
         if name == "SIGKILL":
-            return "Core ML", "Core ML was killed (SIGKILL), which often means that memory ran out."
+            return "crash", "Core ML was killed (SIGKILL), which often means that memory ran out."
         if status < 0:
-            return "Core ML", f"Core ML crashed ({name})."
-        return "Core ML", f"Core ML's process ended with status {status} and no answer."
+            return "crash", f"Core ML crashed ({name})."
+        return "crash", f"Core ML's process ended with status {status} and no answer."
 
 
 # ---- 9. The Mac ------------------------------------------------------------------------------------------------------
@@ -7435,20 +7431,21 @@ class Symptom(NamedTuple):
     kind: SymptomKind
     units: str  # Under which it shows.
     needs_run: bool  # A plan does not show it.
+    fault: str | None = None  # For a failure: a cut shows it only by failing in this same way.
 
     @classmethod
     def of(cls, graph: Graph) -> Symptom | None:
         """The first that a graph shows. A compile that we killed delays the next ones, so a timeout gives none."""
         failures = graph.internal.failures
-        if "timeout" in failures.values():
+        if "cpu_only" in failures or any(failure.fault == "timeout" for failure in failures.values()):
             return None
         wrong = [timing.compute_units for timing in graph.timings if timing.has_bad_outputs]
         suspected = ("cpu_and_ne", "all", "cpu_and_gpu")
-        if "cpu_only" not in failures and (units := first_of(filter(failures.get, suspected))):
-            return cls("failure", units, needs_run=failures[units] == "run")
+        if units := first_of(filter(failures.get, suspected)):
+            return cls("failure", units, failures[units].stage == "run", failures[units].fault)
         if graph.ops.is_silently_refused and not StaticCheck.is_too_heavy(graph):
             return cls("refusal", graph.compute_units or suspected[0], needs_run=False)
-        if "cpu_only" not in [*wrong, *failures] and wrong:
+        if wrong and "cpu_only" not in wrong:
             return cls("wrong outputs", min(wrong, key=suspected.index), needs_run=True)
         return None
 
@@ -7470,9 +7467,10 @@ class Cutter:
         end = kept[-1][0] + 1
         wanted = {*self._reads(operations[end:]), *self.block.outputs}
         del operations[end:], self.block.outputs[:], self.description.output[:]
-        for result in flatten(op.outputs for _, op in kept):
-            if result.name in wanted and result.type.HasField("tensorType"):
-                self._add_output(result)
+        tensors = [result for _, op in kept for result in op.outputs if result.type.HasField("tensorType")]
+        # After a write to a state, the rest may read nothing else, but a model needs an output.
+        for result in [tensor for tensor in tensors if tensor.name in wanted] or tensors[-1:]:
+            self._add_output(result)
         used = set(self._reads(operations))
         for inputs in (self.function.inputs, self.description.input, self.description.state):
             for unused in [one for one in inputs if one.name not in used]:
@@ -7542,7 +7540,9 @@ class Trial:
             return
         ops = self._planned_ops(plan)
         work = ops.heavy or ops
-        shows_symptom: bool | None = tested.has_failed if symptom.kind == "failure" else ops.is_silently_refused
+        shows_symptom: bool | None = ops.is_silently_refused
+        if symptom.kind == "failure":
+            shows_symptom = tested.has_failed and tested.fault == symptom.fault
         if shows_symptom or symptom.kind == "wrong outputs":
             if error := self.ask("cpu_only", symptom.needs_run).error:
                 step.detail = f"It fails under CPU_ONLY too: {error}"
@@ -7553,6 +7553,8 @@ class Trial:
             step.result = "symptom"
         elif shows_symptom is None or tested.has_failed or plan.has_failed:
             step.detail = step.detail or "Its outputs could not be compared."
+        elif symptom.kind == "refusal" and work.unexplained:  # Or we would find only where their share passes half.
+            step.detail = "Only a part of its work is refused."
         elif work.where(lambda op: op.device in ("ANE", "GPU")).work_share(work) > 0.5:
             step.result = "clean"
         else:
@@ -7614,12 +7616,9 @@ class Bisector:
             self.graph.internal.had_no_symptom = True
             return
         self.graph.bisection = self.result
-        if self.flexible_inputs:
-            self._try_fixed_shapes()
-        if self.result.outcome == "flexible shape":
-            return
         try:
-            self._halve()
+            if not (self.flexible_inputs and self._works_with_fixed_shapes()):
+                self._halve()
         finally:
             self._conclude()
 
@@ -7629,7 +7628,7 @@ class Bisector:
         reply.note_failure(self.graph, "cpu_only", "plan")
         return reply.has_failed
 
-    def _try_fixed_shapes(self) -> None:
+    def _works_with_fixed_shapes(self) -> bool:
         """coremltools also turns fp32 ops into fp16, and then that could be what cured the copy."""
         with self.workspace.variant(self.job, f"{self.name}.fixed", Path.read_bytes) as copy:
             model = Compilation.of(copy, self.function_name and "main")
@@ -7641,6 +7640,7 @@ class Bisector:
         if step.result == "clean":
             self.result.outcome = "flexible shape"
             self.result.detail = f"**{trial.model.fixing_arguments}"
+        return step.result == "clean"
 
     @cached_property
     def _cuts(self) -> dict[int, int]:
@@ -7693,6 +7693,8 @@ class Bisector:
 
     def _conclude(self) -> None:
         result = self.result
+        if result.outcome == "flexible shape":
+            return
         in_question = self.graph.ops[result.longest_clean : result.shortest_failing]
         result.ops = [op.output or op.type for op in in_question]
         if not result.shortest_failing:
@@ -7702,8 +7704,10 @@ class Bisector:
         op = in_question[-1]
         Modules(Dataflow(self.function)).locate(op)
         node = self.nodes[op]
-        inputs = first_few((spaced(one.name, one.text) for one in node.args.values() if one.shape), 6)
-        result.detail = f"{self.graph.place(op)}. It takes {inputs or 'scalars'}, and gives {op.tensor or 'no tensor'}."
+        inputs = first_few(spaced(one.name, one.text) for one in node.operands)
+        result.detail = (
+            f"{self.graph.place(op)}. It takes {inputs or 'only constants'}, and gives {op.tensor or 'no tensor'}."
+        )
         with self._cut(result.shortest_failing) as copy:
             self.workspace.keep(copy, copy.name, [self.graph])
 
@@ -7755,8 +7759,9 @@ class MacWork:
             f"--bisect needs one ML program in an .mlpackage or a .pte, and {graph.model.name} is not that.",
         )
         symptom = Symptom.of(graph)
-        graph.internal.had_no_symptom = not symptom
+        graph.internal.had_no_symptom = not symptom and (graph.is_placed or graph.has_failed)
         if symptom:
+            self.dispatcher.require_no_timeout(target.job, symptom.units, is_plan=False)
             self.workspace.release(target.job)  # A copy that is still there for a trace has lost its package.
             try:
                 Bisector(self.meter, target, symptom, source).run()
@@ -8403,7 +8408,7 @@ class Explainer:
         if graph.model.format == XcodeReader.FORMAT:
             return NEEDS_MODEL
         # A failed compile shows as a plan in which no op supports the ANE, for no reason of the ops' own.
-        all_refused = not self.ops.supported and len(self.ops.where(lambda op: not op.reason)) > 1
+        all_refused = not self.ops.supported and len(self.ops.unexplained) > 1
         return COMPILE_FAILED if all_refused else UNEXPLAINED
 
     def of_not_chosen(self, ops: Tally, follows_refusals: bool) -> Advice:
@@ -8591,11 +8596,9 @@ class NoteFinder:
         for chip in CHIPS:
             if ops := by_chip.get(chip.name):
                 ranked = sorted(ops, key=lambda op: ("main path" not in graph.figures_of(op), -op.flops))
-                others = f", and {len(ops) - 1:,} more" if len(ops) > 1 else ""
-                sentences = [f"{graph.place(ranked[0])}{others}.", graph.figures_of(ranked[0]).get("side")]
-                if graph.model.machine.device and len(ops.on("ANE")) == len(ops):
-                    sentences.append(f"The {graph.model.machine.device} of this plan runs them on its ANE.")
-                yield self.note(chip.advice, spaced(*sentences), first_few(unique(op.type for op in ranked), 2), ranked)
+                place = f"It concerns {plural(len(ops), 'op')}. See {graph.place(ranked[0])}."
+                detail = spaced(place, graph.figures_of(ranked[0]).get("side"))
+                yield self.note(chip.advice, detail, first_few(unique(op.type for op in ranked), 2), ranked)
 
     def _slow_load(self) -> Iterator[Finding]:
         graph = self.graph
@@ -8618,7 +8621,7 @@ def bisection_finding(graph: Graph, result: Bisection) -> Finding:
     if not failing:
         seen = f"The model {goes_wrong}, but --bisect can't tell at which op"
     elif not clean:
-        seen = f"A cut after op {failing:,} already {goes_wrong}, but --bisect can't tell where that begins"
+        seen = f"A cut after op {failing:,} {goes_wrong} too, but --bisect can't tell where that begins"
     else:
         added = f"op {failing:,} ({graph.ops[failing - 1].type}) is"
         if failing > clean + 1:
@@ -8804,9 +8807,7 @@ class TimingComparison:
 
     def _on_all(self) -> Iterator[str]:
         if gain := self.gain("cpu_and_gpu", "all"):
-            has_switches = self.planned.on("ANE") and self.planned.switches
-            why = ", perhaps since switching devices costs more than the ANE gains" if has_switches else ""
-            yield f"CPU_AND_GPU beats ALL by {gain:.2f}x{why}."
+            yield f"CPU_AND_GPU beats ALL by {gain:.2f}x."
         if self.gain("cpu_only", "all") or self.are_alike("cpu_only", "all"):
             if self.gain("cpu_and_gpu", "cpu_only") or self.gain("cpu_and_ne", "cpu_only"):
                 yield "ALL is no faster than CPU_ONLY, so Core ML chooses badly under ALL."
@@ -8997,12 +8998,12 @@ class Diagnosis:
         }
         self.evidence = {timed, *(observation.evidence for observation in self.power.values())}
         self.triage = Triage(method, "fallback" in self.evidence)
-        self.findings = list(self._of_method())
-        for graph in method.graphs:
-            seen = [bisection_finding(graph, graph.bisection)] if graph.bisection else []
-            # What the experiment proved replaces our guesses of the same name.
-            self.findings += seen + [one for one in self._of_graph(graph) if one.name not in names_of(seen)]
-        self.triage.weigh(self.findings)
+        # A baseline is compared by these alone, since --bisect only explains what they show.
+        self.without_bisections = [*self._of_method(), *flatten(map(self._of_graph, method.graphs))]
+        seen = [bisection_finding(graph, graph.bisection) for graph in method.graphs if graph.bisection]
+        self.triage.weigh(self.without_bisections + seen)
+        # What the experiment proved replaces our guesses of the same name.
+        self.findings = seen + [one for one in self.without_bisections if one.name not in names_of(seen)]
         self.attention = Finding.merged(NEEDS_ATTENTION.pick(self.findings))
         if self.comparison:
             self.comparison.has_open_cause = any(one.kind == "refused" for one in self.attention)
@@ -9231,8 +9232,6 @@ class Findings:
         else:
             how = "add" if plans else "run this on a Mac, on the model itself, with"
             yield f"If the model is slow or its outputs are wrong, {how} `--benchmark`."
-            if any(graph.app_compute_units == "all" and graph.compute_units != "all" for graph in plans):
-                yield "To plan it as the app runs it, add `--compute_units all`."
 
 
 # -- Comparing with a baseline
@@ -9251,19 +9250,20 @@ class Standing:
         self.basis = " and ".join(sorted({graph.basis for graph in method.graphs}))
         self.op_types = Counter(op.type for op in self.ops)
         self.inputs = flatten(graph.inputs for graph in method.graphs)
+        findings = diagnosis.without_bisections
         # By name. Of several with one name, the one that matters most comes last, and so stays.
-        ranked = [
-            one for one in Finding.merged(diagnosis.findings)[::-1] if one.advice not in (EDGE, NEEDS_MODEL, BISECTED)
-        ]
+        ranked = [one for one in Finding.merged(findings)[::-1] if one.advice not in (EDGE, NEEDS_MODEL)]
         self.findings = {self.SAME_FINDING.get(one.name, one.name): one for one in ranked}
         self.cause_names = {one.name for one in ranked if one.kind}
-        causes = group_by((one for one in diagnosis.findings if one.kind), lambda cause: cause.importance is MINOR)
+        causes = group_by((one for one in findings if one.kind), lambda cause: cause.importance is MINOR)
         # Without edge ops on any device, so that dropping an input cast from the ANE is no regression.
         left_out = self.ops.where(lambda op: op.edge) + flatten(cause.held_ops for cause in causes.get(True, []))
         self.share = AneShare(method).of_work(left_out)
         self.least_share = AneShare(method, diagnosis.at_stake).of_work(left_out) or 0
-        cutting = (one for one in diagnosis.findings if one.kind == "refused" or one.advice is OUTSIDE)
+        cutting = (one for one in findings if one.kind == "refused" or one.advice is OUTSIDE)
         self.cuts = diagnosis.triage.cuts([one for one in cutting if one.importance > MINOR])
+        timings = flatten(graph.timings for graph in method.graphs)
+        self.faulty_units = {one.compute_units.upper() for one in timings if one.error or one.has_bad_outputs}
         # A failed compile, or a recording without reasons, does not show what else keeps the ops off the ANE.
         self.hides_causes = any(one.advice in (COMPILE_FAILED, NEEDS_MODEL) for one in diagnosis.attention)
 
@@ -9279,7 +9279,8 @@ class Standing:
 
     def hid(self, name: str, finding: Finding) -> bool:
         """Whether another cause here could have kept that finding from showing."""
-        if finding.advice in NOT_CHOSEN:  # Core ML can pass over only the ops that nothing else keeps off the ANE.
+        # Core ML can pass over only the ops that nothing else keeps off the ANE, and we can't foresee a silent refusal.
+        if finding.advice in NOT_CHOSEN or (finding.advice is UNEXPLAINED and not self.share):
             return any(one.kind for one in self.diagnosis.attention)
         hidden = (one for one in self.diagnosis.findings if isinstance(one, HiddenCause) and one.importance > MINOR)
         names = {self.SAME_FINDING.get(one.name, one.name) for one in hidden}
@@ -9338,6 +9339,9 @@ class FunctionDiff:
                 self.names["remaining" if was_there else "new"].append(finding.name)
             elif finding.importance is POSSIBLE and not was_there:
                 self.names["warned"].append(finding.name)
+        # One finding stands for a fault under any compute units, so it can spread and keep its name.
+        if before.faulty_units and (spread := self.after.faulty_units - before.faulty_units):
+            self.worse.append(f"It now also fails, or gives wrong outputs, under {listing(sorted(spread))}.")
 
     def _judge_gone_findings(self) -> None:
         """Across a guessed rename, a finding may be gone only because this is another function."""
@@ -9359,6 +9363,8 @@ class FunctionDiff:
         after = self.after
         if finding.advice in (WRONG_OUTPUTS, FALLBACK) or finding.graph.prediction_failed:
             return bool(after.diagnosis.comparison)
+        if finding.advice is CORE_ML_FAILED:
+            return bool(after.ops.placed)
         if finding.kind == "refused" and len(after.method.outside) > len(self.before.method.outside):
             return False  # Its ops may only have left Core ML.
         is_in_the_file = finding.advice in (*REFUSAL_TESTS, *OP_RULES.values(), *APP_EXCLUSIONS.values(), *RISKS)
@@ -9423,6 +9429,7 @@ class Comparison:
         # Two single models were paired by the user, whatever their names.
         self.is_one_pair = len(self.earlier.models) == len(self.report.models) == 1
         self.namesakes = {self._name(before): before for before in self.befores}
+        self.gone = self.namesakes.keys() - map(self._name, self.afters)
         self.diffs = list(map(self._diff, self.afters)) if self.befores else []
 
     def _name(self, standing: Standing) -> tuple[str, str]:
@@ -9432,10 +9439,12 @@ class Comparison:
         if namesake := self.namesakes.get(self._name(after)):
             return FunctionDiff(namesake, after, is_namesake=True)
 
-        def likeness(before: Standing) -> tuple[bool, float]:
+        def likeness(before: Standing) -> tuple[bool, bool, float]:
+            """One that is gone comes first, so that a renamed function is not held against a worse sibling."""
+            name = self._name(before)
             shared_types = (before.op_types & after.op_types).total() / (before.op_types | after.op_types).total()
             less, more = sorted((before.ops.flops + 1, after.ops.flops + 1))
-            return self._name(before)[0] == self._name(after)[0], shared_types + less / more
+            return name[0] == self._name(after)[0], name in self.gone, shared_types + less / more
 
         return FunctionDiff(max(self.befores, key=likeness), after, is_namesake=False)
 
@@ -9446,8 +9455,7 @@ class Comparison:
         return [f"{diff.after.method.label}: {text}" for diff in self.diffs for text in tell(diff)]
 
     def caveats(self) -> Iterator[str]:
-        if gone := self.namesakes.keys() - set(map(self._name, self.afters)):
-            labels = sorted(self.namesakes[name].method.label for name in gone)
+        if labels := sorted(self.namesakes[name].method.label for name in self.gone):
             yield f"This report does not have the baseline's {first_labels(labels)}."
         if diff := first_of(diff for diff in self.diffs if not diff.has_same_basis and diff.after.basis):
             bases = f"The baseline is {diff.before.basis} and this is {diff.after.basis}"
@@ -9555,7 +9563,8 @@ def judge_regression(comparison: Comparison | None, findings: Findings) -> GateR
         return result("can't judge", "The baseline could not be read.", True)
     obstacles = comparison.each(lambda diff: filter(None, [diff.obstacle]))
     if obstacles or not comparison.diffs:
-        return result("can't judge", spaced("The two results can't be compared.", *obstacles[:3]), True)
+        reasons = obstacles or ["One of them has no Core ML ops."]
+        return result("can't judge", spaced("The two results can't be compared.", *reasons[:3]), True)
     context = [*comparison.caveats(), Unchecked.names(findings.unchecked), *findings.incomplete_files()]
     if worse := comparison.each(lambda diff: diff.worse):
         return result("not met", spaced(*worse, *context))
@@ -9718,9 +9727,9 @@ class StaticView:
             return
         on_ane = Tally.of(graphs).forecast_on("ANE")
         text = f"{join_given(' of ', 'Our forecast', function)} for an M4: {plural(len(on_ane), 'op')} on the ANE"
-        if switches := sum(graph.ops.switches for graph in graphs):
+        if switches := sum(forecast.switches for forecast in forecasts):
             text += f", with {plural(switches, 'switch')} between devices"
-        if not on_ane and all(forecast.is_too_small for forecast in forecasts):
+        if all(forecast.is_too_small for forecast in forecasts):
             text += ", since there is probably too little work"
         yield f"{text}."
 
@@ -9747,7 +9756,10 @@ class ModelView:
             if reason:
                 yield f"No plan for {where}: {reason}" if len(model.graphs) > 1 else f"No plan: {reason}"
         if all(graph.internal.had_no_symptom for graph in model.graphs) and model.graphs:
-            yield "--bisect had no symptom to search for. It leaves out timeouts, and faults that CPU_ONLY has too."
+            yield (
+                "--bisect had no symptom to search for. It leaves out timeouts and faults that CPU_ONLY has too, and"
+                " sees a fault at a load or a prediction only with --benchmark."
+            )
         for method in model.methods if self.show_ops or not model.graphs else ():
             if method.outside or len(method.steps) > 1:  # A method that is a single partition reads like a package.
                 steps = ((step.graph and step.graph.part) or step.name for step in method.steps)
@@ -9847,7 +9859,7 @@ class FindingsView:
         for finding in findings:
             details = {"Where": spaced(finding.detail, self._in(finding)), "Why": finding.advice.why}
             if isinstance(finding, Cause) and finding.costliest:
-                details = {"Where": self._where(finding), "Why": self._why(finding), "Gain": self._gain(finding)}
+                details = {"Where": self._where(finding), "Why": self._why(finding), "Cost": self._cost(finding)}
             entries[self.numbers[finding]] = self._headline(finding), details | {"Fix": self._fix(finding)}
         return entries
 
@@ -9876,15 +9888,13 @@ class FindingsView:
         return finding.fix
 
     def _where(self, cause: Cause) -> str:
-        first, *others = cause.costliest
+        first = cause.costliest[0]
         text = cause.graph.place(first)
         if 1 < len(cause.own_ops) == len(cause.graph.ops.without_normal):
             text = f"every op, such as {text}" if first.rule == cause.name else "every op"
-        elif others:
-            numbers = [str(number) for number, op in enumerate(cause.graph.ops, 1) if op in others]
-            if more := len(cause.own_ops) - len(cause.costliest):
-                numbers.append(f"{more:,} more")
-            text += f"; also {agree(len(numbers), 'op', 'ops')} {listing(numbers)}"
+        elif others := set(cause.own_ops) - {first}:
+            numbers = (str(number) for number, op in enumerate(cause.graph.ops, 1) if op in others)
+            text += f"; also {agree(len(others), 'op', 'ops')} {first_few(numbers, 4)}"
         if graph := self.report.where([cause.graph]):
             text = f"In {graph}: {text}"
         if len(cause.graphs) > 1:
@@ -9922,12 +9932,13 @@ class FindingsView:
         return None
 
     @staticmethod
-    def _gain(cause: Cause) -> str:
-        fix = cause.remedy.fix
-        if not cause.route_ms or (fix and fix.keeps_op):
+    def _cost(cause: Cause) -> str:
+        if not cause.route_ms:
             return ""
         before, after = map(three_digits, cause.route_ms)
-        return f"By Core ML's estimates, fixing it takes a prediction from {before} to {after} ms."
+        return (
+            f"By Core ML's estimates, having these ops on the ANE would take a prediction from {before} to {after} ms."
+        )
 
 
 class MeasurementsView:

@@ -27,6 +27,7 @@ COMMANDS = ("sudo", "powermetrics", "xcode-select", "xcrun")
 SYSCTL = {"machdep.cpu.brand_string": "Apple M4", "hw.memsize": str(16 << 30), "kern.hv_vmm_present": "0"}
 PMSET = {"batt": "Now drawing from 'AC Power'", "-g": " lowpowermode         0", "therm": "Note: No thermal warning"}
 BENCHMARK = ("--benchmark", "--warmup", "2")  # By default, each timing warms up for a second.
+FAST_ON_THE_ANE = {"ALL": [3], "CPU_AND_NE": [2], "CPU_AND_GPU": [6], "CPU_ONLY": [14]}  # Latencies.
 ANE_FAILURE = {"do": "noise", "stage": "plan", "words": "MILCompilerForANE error: ANECCompile() FAILED"}  # A fault.
 NOT_A_MAC = {"PATH": os.devnull}  # Then sw_vers does not answer, even on a Mac.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)

@@ -4,18 +4,17 @@ import re
 import tempfile
 from pathlib import Path
 
-from tests.harness import ANE_FAILURE, BENCHMARK, CASES, ROOT, Mac, case, run
+from tests.harness import ANE_FAILURE, BENCHMARK, CASES, FAST_ON_THE_ANE, ROOT, Mac, case, run
 
 WORDING = ROOT / "tests" / "wording"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SAMPLE = re.compile(r"(<!-- sample: (.*?) -->\n```text\n)(.*?)(\n```)", re.DOTALL)
-LATENCIES = {"ALL": [3], "CPU_AND_NE": [2], "CPU_AND_GPU": [6], "CPU_ONLY": [14]}
 
 # Each has the double's settings, or None for a static check, and the command's arguments.
 REPORTS = {
     "planned": ({"refused": ["reduce_argmax"]}, [case("seg")]),
     "timed": (
-        {"latencies": LATENCIES, "outputs": {"CPU_AND_NE": {"scale": 0}}},
+        {"latencies": FAST_ON_THE_ANE, "outputs": {"CPU_AND_NE": {"scale": 0}}},
         [case("et19523_rmsnorm.bad"), *BENCHMARK],
     ),
     "partitions": (None, [case("seg_parts")]),

@@ -195,7 +195,7 @@ def test_the_reported_ops_between_layers_are_not_moved_into_the_app():
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("one_argmax", "pass that in"),
+        ("one_argmax", "pass its result in"),
         ("scores_argmax", "Return the scores"),
         ("scores_argmax_inside", "Cut the model"),
         ("rne1459_full_logits.fixed", "Keep it in the model"),

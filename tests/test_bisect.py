@@ -11,9 +11,8 @@ from coremltools.converters.mil import Builder as mb
 from coremltools.converters.mil.mil import get_new_symbol
 
 from tests import builders, mil_text
-from tests.harness import BENCHMARK, PTE, Mac, case, run, snapshot
+from tests.harness import BENCHMARK, FAST_ON_THE_ANE, PTE, Mac, case, run, snapshot
 
-FAST_ON_THE_ANE = {"ALL": [3], "CPU_AND_NE": [2], "CPU_AND_GPU": [6], "CPU_ONLY": [14]}
 ON_THE_ANE = {"units": "CPU_AND_NE"}
 ABORT = {"do": "abort", "stage": "plan"} | ON_THE_ANE
 # Each has a fault, the flags that show it, and the symptom that the report calls it.
@@ -104,6 +103,37 @@ def test_where_steps_could_not_tell_it_gives_the_range_of_ops(tmp_path):
     assert "works up to op 9, and fails once ops 10 to 12 are added" in result.findings["verdict"]
 
 
+def test_a_cut_that_fails_in_another_way_is_not_guilty(tmp_path):
+    other = {"do": "raise", "stage": "plan", "model": ".cut", "depth": 10, "most_ops": 14} | ON_THE_ANE
+    _, result = bisect(tmp_path, builders.deep(24), [other, ABORT | {"op": "op20"}])
+    assert (bisection(result)["ops"], "can't tell" in results(bisection(result))) == (["op20"], True)
+
+
+@builders.model()
+def linears_and_then_matmuls():
+    def body(x):
+        for _ in range(10):
+            x = mb.linear(x=x, weight=builders.weight(8, 8))
+        for number in range(30):
+            x = mb.matmul(x=x, y=x, name=f"matmul{number}")
+        return x
+
+    return builders.convert(body, builders.spec(8, 8))
+
+
+def test_a_cut_with_some_unexplained_refusals_is_not_clean(tmp_path):
+    """Or the search would find only where the refused ops come to half of the work."""
+    _, result = bisect(tmp_path, linears_and_then_matmuls(), [], refused=["matmul"])
+    assert "matmul0" in bisection(result)["ops"]
+
+
+def test_a_cut_can_end_with_a_write_to_a_state(tmp_path):
+    types = [op["type"] for op in run(PTE / "stateful.pte", "--json").ops]
+    write = types.index("write_state") + 1
+    _, result = bisect(tmp_path, PTE / "stateful.pte", [ABORT | {"depth": write}])
+    assert (bisection(result)["shortest_failing"], bisection(result)["ops"]) == (write, ["write_state"])
+
+
 def test_a_fault_that_no_cut_has_blames_no_op(tmp_path):
     _, result = bisect(tmp_path, builders.deep(24), [ABORT | {"model": "deep_24.mlmodelc"}])
     assert (bisection(result)["outcome"], results(bisection(result))) == ("can't tell", {"clean"})
@@ -130,6 +160,12 @@ def test_without_a_symptom_it_says_so_and_compiles_no_cut(fault, flags, tmp_path
     assert run(tmp_path / "saved.json", "--json").json["graphs"][0]["bisection"] is None
 
 
+@pytest.mark.parametrize("settings", [{"library": False}, {"sysctl": {"kern.hv_vmm_present": "1"}}])
+def test_where_core_ml_was_never_asked_it_does_not_say_that_there_is_no_symptom(settings, tmp_path):
+    result = Mac(tmp_path, **settings).run(builders.deep(24), "--bisect")
+    assert (result.status, "no symptom" in result.prose) == (1, False)
+
+
 def test_a_refusal_that_a_rule_explains_is_no_symptom(tmp_path):
     _, result = bisect(tmp_path, builders.fp32(), [], refused="*")
     assert result.json["graphs"][0]["bisection"] is None
@@ -149,6 +185,12 @@ def test_a_step_that_times_out_ends_the_search(tmp_path):
     assert [step["result"] for step in found["steps"]] == ["symptom", "can't tell"]
     assert (found["outcome"], found["shortest_failing"]) == ("can't tell", 13)
     assert "--bisect stopped early: Core ML timed out" in result.err
+
+
+def test_after_a_timeout_no_other_partition_is_searched(tmp_path):
+    faults = [{"do": "hang", "stage": "plan", "model": ".cut"}, ABORT]
+    mac, result = bisect(tmp_path, PTE / "three_partitions.pte", faults, "--timeout", 1)
+    assert (len(mac.calls("hang")), bisection(result)["steps"][0]["detail"]) == (1, "It did not finish.")
 
 
 def test_ctrl_c_prints_the_range_reached_so_far(tmp_path):
@@ -207,6 +249,17 @@ def test_a_fixed_copy_that_is_clean_proves_the_suspect(name, tmp_path):
     assert (result.named("causes", "range shape")["source"], result.names("suspects")) == ("experiment", [])
     assert "a copy with fixed shapes works" in result.findings["verdict"]
     assert snapshot(builders.ranged()) == before
+
+
+def test_what_the_search_explains_is_no_change_against_a_baseline(tmp_path):
+    fault, flags, _ = SYMPTOMS["wrong outputs"]
+    mac = Mac(tmp_path, faults=[fault | {"flexible": True}], latencies=FAST_ON_THE_ANE)
+    plain, searched = tmp_path / "plain.json", tmp_path / "searched.json"
+    mac.run(builders.ranged(), *flags, "--save", plain)
+    mac.run(builders.ranged(), *flags, "--bisect", "--save", searched)
+    for before, after in ((plain, searched), (searched, plain)):
+        result = run(after, "--baseline", before, "--no_regression", "--json")
+        assert (result.gates, result.findings["changes"]["fixed"]) == (["met"], [])
 
 
 @builders.model()

@@ -5,10 +5,9 @@ import json
 import pytest
 
 from tests import builders, mil_text
-from tests.harness import ANE_FAILURE, BENCHMARK, Mac, case, run
+from tests.harness import ANE_FAILURE, BENCHMARK, FAST_ON_THE_ANE, Mac, case, run
 
 STATEFUL = "ct2631_state_width.bad"  # It has a suspect, and is for iOS 18.
-FAST_ON_THE_ANE = {"ALL": [3], "CPU_AND_NE": [2], "CPU_AND_GPU": [6], "CPU_ONLY": [14]}
 
 
 @pytest.mark.parametrize("flags", [[], BENCHMARK])

@@ -8,10 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests import builders, mil_text, xcode
-from tests.harness import ANE_FAILURE, BENCHMARK, CASES, EXAMPLE, PTE, Mac, case, released, run
+from tests.harness import ANE_FAILURE, BENCHMARK, CASES, EXAMPLE, FAST_ON_THE_ANE, PTE, Mac, case, released, run
 from tests.mil_text import chain
-
-FAST_ON_THE_ANE = {"ALL": [3], "CPU_AND_NE": [2], "CPU_AND_GPU": [6], "CPU_ONLY": [14]}
 
 
 def against(baseline, model):
@@ -144,6 +142,30 @@ def test_what_a_run_newly_shows_fails_the_gate(before, after, name, tmp_path):
     assert (result.status, changes(result)[1]) == (3, [name])
 
 
+@pytest.mark.parametrize("fault", [{"do": "abort"}, {"do": "corrupt"}])
+def test_a_fault_that_spreads_to_other_compute_units_fails_the_gate(fault, tmp_path):
+    for name, units in {"gpu": ["CPU_AND_GPU"], "more": ["CPU_AND_GPU", "ALL"]}.items():
+        faults = [fault | {"stage": "predict", "units": one} for one in units]
+        mac = Mac(tmp_path / name, faults=faults, latencies=FAST_ON_THE_ANE)
+        mac.run(builders.narrow(), *BENCHMARK, "--save", tmp_path / f"{name}.json")
+    worse = against(tmp_path / "gpu.json", tmp_path / "more.json")
+    assert (worse.gates, "under ALL" in lines(worse)) == (["not met"], True)
+    assert against(tmp_path / "more.json", tmp_path / "gpu.json").gates == ["met"]
+
+
+def test_a_crash_at_the_plan_that_is_gone_is_not_called_out_of_sight(tmp_path):
+    Mac(tmp_path / "a", faults=[{"do": "abort", "stage": "plan"}]).run(builders.narrow(), "--save", tmp_path / "a.json")
+    result = Mac(tmp_path / "b").run(builders.narrow(), "--baseline", tmp_path / "a.json", "--json")
+    assert "Warnings gone: Core ML failed." in lines(result)
+
+
+def test_a_silent_refusal_is_not_new_where_nothing_was_on_the_ane(tmp_path):
+    Mac(tmp_path / "a", refused="*").run(builders.fp32(), "--save", tmp_path / "before.json")
+    flags = ["--baseline", tmp_path / "before.json", "--no_regression", "--json"]
+    result = Mac(tmp_path / "b", refused=["relu"]).run(builders.deep(24), *flags)
+    assert (result.attention, result.gates) == (["unexplained refusal"], ["met"])
+
+
 def test_what_a_fix_uncovers_is_not_new(tmp_path):
     for dtype in ("fp32", "fp16"):
         (tmp_path / dtype).write_text(mil_text.program(f"tensor<{dtype}, [1, 128256]> y = linear(x = x)"))
@@ -171,6 +193,17 @@ def test_a_function_without_a_namesake_is_held_against_the_most_alike_and_the_re
     result = against(before, after)
     assert detail(result).startswith('head_v2.mlpackage: The finding "wide pool kernel"')
     assert "head_v2.mlpackage: The baseline has no namesake, so we compare it with head.mlpackage." in lines(result)
+
+
+def test_a_renamed_model_is_held_against_the_one_that_went_and_not_against_a_worse_twin(tmp_path):
+    before = folder(tmp_path / "before", kept=case("pool13"), head=case("pool5"))
+    after = folder(tmp_path / "after", kept=case("pool13"), head_v2=case("pool13"))
+    assert against(before, after).gates == ["not met"]
+
+
+def test_a_pte_that_lost_every_partition_meets_no_gate_and_says_why():
+    result = against(PTE / "conv.pte", PTE / "no_delegate.pte")
+    assert (result.gates, "no Core ML ops" in detail(result)) == (["can't judge"], True)
 
 
 def test_a_cause_is_not_called_fixed_across_a_guessed_rename(tmp_path):

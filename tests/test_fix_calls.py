@@ -197,7 +197,7 @@ def test_convert_takes_the_keyword_that_a_fix_gives_it(call):
 
 def test_the_names_that_find_the_op_exist():
     pytest.importorskip("coremltools", minversion="8.3")
-    names = in_backticks(script.WRONG_OUTPUTS.fixes[0].text.removeprefix(script.FIND_THE_OP))
+    names = set(in_backticks(script.WRONG_OUTPUTS.fixes[0].text)) - {"--bisect"}
     (module_name,) = (name for name in names if "." in name)
     classes = [getattr(importlib.import_module(module_name), name) for name in names if name != module_name]
     assert classes

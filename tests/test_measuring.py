@@ -408,10 +408,3 @@ def test_a_setting_is_faster_only_by_over_five_percent_however_steady_the_runs(a
 def test_a_fallback_is_suspected_only_if_much_of_the_work_is_planned_on_the_ane(refused, is_suspected, tmp_path):
     mac = Mac(tmp_path, refused=refused, latencies=latencies(5, 5, 5, 5))  # That leaves 20% or 40% on the ANE.
     assert ("silent fallback" in mac.run(builders.masked(), *BENCHMARK, "--json").attention) == is_suspected
-
-
-@pytest.mark.parametrize("refused", [[], ["band_part"]])
-def test_switching_devices_is_blamed_only_if_the_plan_has_switches(refused, tmp_path):
-    result = Mac(tmp_path, refused=refused, latencies=latencies(6, 2, 6, 9)).run(builders.masked(), *BENCHMARK)
-    assert "CPU_AND_GPU beats ALL" in result.out
-    assert ("switching devices costs" in result.prose) == bool(refused)

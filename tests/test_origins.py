@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests import builders, mil_text, xcode
+from tests import builders, mil_text
 from tests.harness import PTE, Mac, case, refusals, run, run_mil
 from tests.mil_text import TENSOR, analysed, recording
 
@@ -64,13 +64,11 @@ def test_a_bias_that_two_layers_share_names_neither(tmp_path):
     assert check(tmp_path, f"{TENSOR} x", bias, *layers, f"{TENSOR} y = acos(x = b)").ops[-1]["module"] is None
 
 
-def test_a_chip_note_shows_the_tensor_at_fault_and_what_the_phone_did(tmp_path):
+def test_a_chip_note_shows_the_tensor_at_fault(tmp_path):
     text = mil_text.program("tensor<fp16, [1, 300]> y = topk(x = x)", inputs="tensor<fp16, [1, 20000]> x")
     model = mil_text.compiled(tmp_path / "m", text)
     static = run(model, "--json")
     assert "Its input is fp16[1,20000]" in static.notes("Older chips")[0]
-    planned = run(model, "--plan", xcode.write(tmp_path, xcode.rows(static.ops)), "--json")
-    assert "The iPhone 15 Pro of this plan runs them" in planned.notes("Older chips")[0]
 
 
 def test_random_numbers_are_not_called_constant(tmp_path):

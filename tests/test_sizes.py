@@ -223,7 +223,7 @@ sys.addaudithook(sabotage)
 )
 def test_a_worker_that_dies_or_hangs_costs_one_model_and_meets_no_gate(fault, words, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(SABOTAGE.format(fault))
-    flags = ["--static", "--min_ane", 1, "--min_ane_compute", 1, "--timeout", 20, "--json"]
+    flags = ["--static", "--min_ane", 1, "--min_ane_compute", 1, "--timeout", 8, "--json"]
     result = run_process(case("oversized_enum"), case("export_enum"), *flags, env={"PYTHONPATH": str(tmp_path)})
     assert (result.status, result.gates) == (1, ["can't judge"] * 2 + ["met"] * 2)
     assert words in result.named("unchecked", "tensor sizes")["detail"]

@@ -5,10 +5,9 @@ import json
 import pytest
 
 from tests import builders, mil_text, xcode
-from tests.harness import BENCHMARK, EXAMPLE, PTE, ROOT, Mac, case, run, run_mil
+from tests.harness import BENCHMARK, EXAMPLE, FAST_ON_THE_ANE, PTE, ROOT, Mac, case, run, run_mil
 from tests.mil_text import TENSOR, WIDE, analysed, recording
 
-SLOW_ON_THE_CPU = {"ALL": [3], "CPU_AND_NE": [2], "CPU_AND_GPU": [6], "CPU_ONLY": [14]}
 ALL_CLEAR = "found no op that keeps"
 
 
@@ -164,7 +163,7 @@ def test_a_possible_finding_is_one_visible_line_and_no_all_clear(name, words):
         ({"refused": ["conv", "read_state", "mul", "add"]}, [], True),  # A few ops on the ANE do not clear it.
         ({"faults": [{"do": "abort", "stage": "plan"}]}, [], True),
         ({}, BENCHMARK, True),  # Every setting takes the same time, as after a silent fallback.
-        ({"latencies": SLOW_ON_THE_CPU}, BENCHMARK, False),
+        ({"latencies": FAST_ON_THE_ANE}, BENCHMARK, False),
     ],
 )
 def test_a_suspect_needs_attention_once_its_symptom_shows(settings, flags, needs_attention, tmp_path):
@@ -174,7 +173,7 @@ def test_a_suspect_needs_attention_once_its_symptom_shows(settings, flags, needs
 
 @pytest.mark.parametrize(("scale", "attention"), [(1, []), (0, ["wrong outputs", "sum of squares"])])
 def test_a_sum_of_squares_needs_attention_once_the_outputs_differ(scale, attention, tmp_path):
-    mac = Mac(tmp_path, latencies=SLOW_ON_THE_CPU, outputs={"CPU_AND_NE": {"scale": scale}})
+    mac = Mac(tmp_path, latencies=FAST_ON_THE_ANE, outputs={"CPU_AND_NE": {"scale": scale}})
     assert mac.run(case("et19523_rmsnorm.bad"), *BENCHMARK, "--json").attention == attention
 
 
@@ -215,7 +214,7 @@ def test_what_is_unchecked_stays_visible_and_is_no_all_clear():
 @pytest.mark.parametrize("form", [[], ["--markdown"]])
 def test_a_report_with_nothing_to_fix_ends_with_the_next_command(form, tmp_path):
     model = case("einsum_attention")
-    mac = Mac(tmp_path, latencies=SLOW_ON_THE_CPU)
+    mac = Mac(tmp_path, latencies=FAST_ON_THE_ANE)
     static = run(model, *form)
     assert ALL_CLEAR in static.prose
     assert static.prose.endswith("to get Core ML's plan.")
