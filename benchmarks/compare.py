@@ -65,6 +65,13 @@ def main() -> None:
         flags = ["--model_path", str(builders.masked())]
         peer = [sys.executable, "-m", f"{PEER}.coreml_compute_plan", *flags]
         row("Plan a package", {"ExecuTorch": peer, "ours": [*OURS, *flags]}, Mac(scratch).env)
+        packages = {
+            "ours, 4 functions, 8 MB": builders.heavy(4),
+            "ours, 16 functions, 8 MB": builders.heavy(16),
+            "ours, 4 functions, 75 MB": builders.heavy(4, width=6144),
+        }
+        plans = {name: [*OURS, str(path)] for name, path in packages.items()}
+        row("Plan each function", plans, Mac(scratch / "functions").env)
         checks = {}
         for count in (5_000, 50_000):
             package = mil_text.long_package(scratch / f"{count}.mlpackage", count)

@@ -211,15 +211,16 @@ def multifunction():
 
 
 @functools.cache
-def heavy(functions):
-    """A package of 8 MB, whose functions share that weight."""
-    convert(lambda x: mb.linear(x=x, weight=weight(2048, 2048)), spec(1, 2048)).save(f"{FOLDER}/part.mlpackage")
+def heavy(functions, width=2048):
+    """A package whose functions share one square weight, of 8 MB by default."""
+    part, whole = FOLDER / "part.mlpackage", FOLDER / f"heavy{functions}_{width}.mlpackage"
+    convert(lambda x: mb.linear(x=x, weight=weight(width, width)), spec(1, width)).save(str(part))
     descriptor = ct.utils.MultiFunctionDescriptor()
     for number in range(functions):
-        descriptor.add_function(f"{FOLDER}/part.mlpackage", "main", f"f{number}")
+        descriptor.add_function(str(part), "main", f"f{number}")
     descriptor.default_function_name = "f0"
-    ct.utils.save_multifunction(descriptor, f"{FOLDER}/heavy{functions}.mlpackage")
-    return FOLDER / f"heavy{functions}.mlpackage"
+    ct.utils.save_multifunction(descriptor, str(whole))
+    return whole
 
 
 def network_spec(width=4, source="x", result="y"):

@@ -29,6 +29,7 @@ PMSET = {"batt": "Now drawing from 'AC Power'", "-g": " lowpowermode         0",
 BENCHMARK = ("--benchmark", "--warmup", "2")  # By default, each timing warms up for a second.
 FAST_ON_THE_ANE = {"ALL": [3], "CPU_AND_NE": [2], "CPU_AND_GPU": [6], "CPU_ONLY": [14]}  # Latencies.
 ANE_FAILURE = {"do": "noise", "stage": "plan", "words": "MILCompilerForANE error: ANECCompile() FAILED"}  # A fault.
+IS_CI = bool(os.environ.get("CI"))  # There, the slowest tests run too, and seeded ones try all their examples.
 NOT_A_MAC = {"PATH": os.devnull}  # Then sw_vers does not answer, even on a Mac.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 

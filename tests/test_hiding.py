@@ -12,7 +12,7 @@ from coremltools.converters.mil.mil import get_new_symbol
 
 import coreml_compute_plan as tool
 from tests import builders
-from tests.harness import run
+from tests.harness import IS_CI, run
 
 CHANNELS = 4
 # Each layer keeps its input's shape, and has the name of the ExecuTorch kernel that would run it outside Core ML.
@@ -26,6 +26,7 @@ LAYERS = {
 }
 HEAVY = ("aten::convolution.out", "aten::conv1d.out")
 FAULTY = ("aten::acos.out", "aten::conv1d.out", "aten::max_pool1d.out")
+SEEDS = range(12 if IS_CI else 4)
 
 
 def chain(seed):
@@ -81,7 +82,7 @@ def gates_just_failed(model):
     return flags
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_a_flexible_shape_meets_no_gate_and_fixes_nothing(seed, tmp_path):
     names, length = chain(seed)
     before = package(tmp_path / "before.mlpackage", names, length)
@@ -92,7 +93,7 @@ def test_a_flexible_shape_meets_no_gate_and_fixes_nothing(seed, tmp_path):
         assert fixed(after, before) == []
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_moving_ops_outside_core_ml_meets_no_gate_and_fixes_nothing(seed, tmp_path):
     names, length = chain(seed)
     before = package(tmp_path / "before.mlpackage", names, length)

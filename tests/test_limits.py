@@ -13,7 +13,7 @@ from coremltools.proto import MIL_pb2, Model_pb2
 from google.protobuf.internal.encoder import _VarintBytes
 
 from tests import builders, mil_text
-from tests.harness import PTE, run_process
+from tests.harness import IS_CI, PTE, run_process
 
 
 def capped():
@@ -195,6 +195,7 @@ def test_zips_inside_each_other(tmp_path):
     assert "limit of 3 zips" in refusal(tmp_path / "m.zip", tmp_path)
 
 
+@pytest.mark.skipif(not IS_CI, reason="reads 108,000 ops; set CI to run it")
 def test_what_the_first_release_read_is_still_read(tmp_path):
     """Version 0.2.0 refused each of these."""
     body = "".join(f"fp16 y{number} = relu(x = x);" for number in range(9_000))

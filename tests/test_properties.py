@@ -4,18 +4,17 @@ import contextlib
 import functools
 import io
 import json
-import os
 import shutil
 
 import pytest
 
 import coreml_compute_plan as tool
 from tests import builders, mil_text, xcode
-from tests.harness import CASES, PTE, ROOT
+from tests.harness import CASES, IS_CI, PTE, ROOT
 
 hypothesis = pytest.importorskip("hypothesis")
 st = hypothesis.strategies
-EXAMPLES = 150 if os.environ.get("CI") else 40
+EXAMPLES = 150 if IS_CI else 40
 seeded = hypothesis.settings(derandomize=True, deadline=None, database=None, max_examples=EXAMPLES)
 REPORT = ROOT / "tests" / "reports" / "schema_1_from_the_double.json"
 

@@ -147,10 +147,10 @@ def loadable(model):
 def test_made_inputs_are_accepted(model, tmp_path):
     pytest.importorskip("PIL")
     mac = Mac(tmp_path)
-    result = mac.run(model, "--trace", tmp_path / "out.trace", "--json")
+    result = mac.run(model, "--power", "--json")
     assert (result.status, result.json["errors"]) == (0, [])
     targets = sum(bool(graph["timed_inputs"]) for graph in result.json["graphs"])
-    assert len(mac.calls("predict")) == 2 * targets > 0  # Once to warm the cache, and once for the trace.
+    assert len(mac.calls("predict")) == targets > 0
 
 
 @pytest.mark.parametrize(

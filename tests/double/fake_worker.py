@@ -1,5 +1,6 @@
 """The parent of forked workers. It imports coremltools over the double once, which takes a real worker two seconds."""
 
+import gc
 import importlib
 import os
 import sys
@@ -14,6 +15,8 @@ coremltools = importlib.import_module("coremltools")
 script = importlib.import_module("coreml_compute_plan")
 for name in HEAVY:  # It is for the script to block them, and the double logs whether it did.
     del sys.modules[name]
+importlib.import_module("numpy.random")  # Every worker that predicts needs it.
+gc.freeze()  # Or a fork's first collection would copy the whole heap.
 
 
 def work(arguments, log, environment, folder):
