@@ -7704,7 +7704,7 @@ class Bisector:
         op = in_question[-1]
         Modules(Dataflow(self.function)).locate(op)
         node = self.nodes[op]
-        inputs = first_few(spaced(one.name, one.text) for one in node.operands)
+        inputs = first_few((spaced(one.name, one.text) for one in node.operands), 6)
         result.detail = (
             f"{self.graph.place(op)}. It takes {inputs or 'only constants'}, and gives {op.tensor or 'no tensor'}."
         )
