@@ -44,5 +44,6 @@ def test_each_function_gets_its_own_ops(tmp_path):
 
 
 def test_extract_keeps_one_compiled_model_for_all_the_functions(tmp_path):
-    Mac(tmp_path).run(builders.heavy(3), "--extract", tmp_path / "out")
-    assert [path.name for path in (tmp_path / "out").glob("*.mlmodelc")] == ["heavy3.mlmodelc"]
+    model = builders.heavy(3)
+    Mac(tmp_path).run(model, "--extract", tmp_path / "out")
+    assert [path.name for path in (tmp_path / "out").glob("*.mlmodelc")] == [f"{model.stem}.mlmodelc"]
