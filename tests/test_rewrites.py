@@ -153,8 +153,10 @@ def test_every_snippet_has_a_test():
     assert sorted(heading for heading, _ in SECTIONS) == sorted([*REFUSALS, *STATE_SUSPECTS, *CONVERSIONS, *RISKS])
 
 
-def test_every_snippet_says_what_becomes_of_the_outputs():
-    assert [heading for heading, _ in SECTIONS if "outputs" not in Snippet(heading).words] == []
+@pytest.mark.parametrize("heading", [*CONVERSIONS, *RISKS])
+def test_a_snippet_that_can_change_the_outputs_says_so(heading):
+    """The page promises the same outputs unless a section says otherwise. The other snippets are held to that below."""
+    assert "outputs" in Snippet(heading).words
 
 
 # -- Refused ops
