@@ -6222,6 +6222,10 @@ class Job:
     def model(self) -> ModelResult:
         return next(iter(self.functions)).model
 
+    def file_name(self, function: str | None) -> str:
+        """For a copy that is made for one of several functions, or else for the whole model."""
+        return join_given(".", self.name, function and FileName.safe(function))
+
 
 @dataclass
 class Workspace:
@@ -6883,7 +6887,7 @@ class Planner:
     def _plan(self, job: Job, function: str | None, graphs: list[Graph], is_last: bool) -> None:
         self.dispatcher.require_loadable(job)
         self.dispatcher.require_no_timeout(job, self.units, is_plan=True)
-        name = join_given(".", job.name, function and FileName.safe(function))
+        name = job.file_name(function)
         with ExitStack() as stack:
             copy = self.workspace.copy_for_core_ml(job)
             if function:
@@ -7355,7 +7359,7 @@ class Meter:
         job, measurement, inputs, given = target
         measurement.timed_inputs = {feature.name: feature.shape for feature in inputs if not feature.is_state}
         measurement.made_up_inputs = [name for name in measurement.timed_inputs if name not in given]
-        graph = measurement.graphs[0]
+        graph = target.graph
         function = graph.function if job.package.default and not graph.unreadable else None
         table_rows = Edges(Dataflow(job.functions[graph])).table_rows
         model = Compilation.of(self.dispatcher.workspace.copy_for_core_ml(job), function)
@@ -7606,7 +7610,7 @@ class Bisector:
         self.function = source.function
         self.nodes = dict(zip(source.ops, source.function.nodes, strict=True))
         self.function_name = self.job.package.default and self.graph.function  # Only one of several needs its name.
-        self.name = join_given(".", self.job.name, self.function_name and FileName.safe(self.function_name))
+        self.name = self.job.file_name(self.function_name)
         self.flexible_inputs = [one for one in target.inputs if one.is_flexible]
         self.trial = partial(Trial, meter, target, symptom)
         self.result = Bisection(symptom.kind, symptom.units)
@@ -8075,7 +8079,7 @@ class AneShare:
     def __init__(self, method: MethodResult, taken_off: Iterable[Op] = ()) -> None:
         """`taken_off` has further ops to count as off the ANE, as for the worst that something unchecked could do."""
         self.method = method
-        able = Tally(flatten(self.able(graph) for graph in method.graphs if not graph.app_excludes_ane))
+        able = flatten(self.able(graph) for graph in method.graphs if not graph.app_excludes_ane)
         self.on_ane = set(able).difference(taken_off)
 
     @staticmethod
@@ -8282,7 +8286,7 @@ class Cause(Finding):
         """It is worked out for its costliest ops, unless it has to hold for them all."""
         figures = list(map(self.graph.figures_of, self.costliest))
         every = (part.graph.figures_of(op) for part in self.parts for op in part.ops)
-        if self.advice is LONG_AXIS:
+        if self.advice is LONG_AXIS:  # A length is text, such as "480,000", so it is padded to sort as a number.
             figures = [max(every, key=lambda one: one.get("length", "").zfill(30), default={})]
         elif self.advice is FP32:
             figures = [
@@ -8464,7 +8468,7 @@ class CauseFinder:
 
     def find(self) -> Iterator[Cause]:
         ops = self.graph.ops
-        if StaticCheck.is_too_heavy(self.graph) and not self.graph.is_placed:
+        if self.explainer.is_too_heavy and not self.graph.is_placed:
             detail = f"They take {size_text(self.graph.weight_bytes)}."
             yield replace(self._cause("excluded", HEAVY_WEIGHTS, ops, "static"), detail=detail)
         for advice in self.explainer.exclusions():
@@ -9262,8 +9266,8 @@ class Standing:
         self.least_share = AneShare(method, diagnosis.at_stake).of_work(left_out) or 0
         cutting = (one for one in findings if one.kind == "refused" or one.advice is OUTSIDE)
         self.cuts = diagnosis.triage.cuts([one for one in cutting if one.importance > MINOR])
-        timings = flatten(graph.timings for graph in method.graphs)
-        self.faulty_units = {one.compute_units.upper() for one in timings if one.error or one.has_bad_outputs}
+        self.timings = flatten(one.timings for one in method.measurements)
+        self.faulty_units = {one.compute_units.upper() for one in self.timings if one.error or one.has_bad_outputs}
         # A failed compile, or a recording without reasons, does not show what else keeps the ops off the ANE.
         self.hides_causes = any(one.advice in (COMPILE_FAILED, NEEDS_MODEL) for one in diagnosis.attention)
 
@@ -9297,7 +9301,7 @@ class Standing:
         measurements = self.method.measurements
         shapes = "".join(map(shape_text, flatten(one.timed_inputs.values() for one in measurements[:1])))
         chip = self.method.model.machine.name
-        for timing in comparison.timings if comparison else flatten(one.timings for one in measurements):
+        for timing in comparison.timings if comparison else self.timings:
             if timing.ms and chip:
                 name = spaced("Time of", timing.compute_units.upper(), shapes, f"on {chip}")
                 yield name, f"{three_digits(timing.ms)} ms"
@@ -9523,10 +9527,11 @@ class ShareGate:
 
     def _of_function(self, diagnosis: Diagnosis) -> tuple[Outcome, str] | None:
         method = diagnosis.method
-        share = self.measure(AneShare(method))
+        counts = AneShare(method)
+        share = self.measure(counts)
         if share is None:
             return ("not met", f"{method.label} runs outside Core ML.") if method.outside else None
-        text = self._text(method, share)
+        text = self._text(counts, share)
         if self._falls_short(share):
             return "not met", text
         if any(graph.has_failed_with_ane for graph in method.graphs):
@@ -9543,14 +9548,14 @@ class ShareGate:
     def _falls_short(self, share: float) -> bool:
         return 100 * share < self.minimum - 1e-9
 
-    def _text(self, method: MethodResult, share: float) -> str:
+    def _text(self, counts: AneShare, share: float) -> str:
+        method = counts.method
         ops = method.ops
         is_planned = all(graph.is_planned for graph in method.graphs)
         whose, runs = ("Core ML's plan", "will run") if is_planned else ("our static check", "can run")
         amount = f"{percent(share)} of the {'estimated cost' if ops.cost else 'FLOPs'}"
         warning = ""
         if self.measure is AneShare.of_ops:
-            counts = AneShare(method)
             amount = f"{len(counts.on_ane):,} of {plural(len(ops) + len(method.outside), 'op')} ({percent(share)})"
             if (work := counts.of_work()) is not None and work < 0.5 <= share:
                 warning = f"They are only {percent(work)} of the work, which --min_ane_compute would judge."
@@ -9880,12 +9885,13 @@ class FindingsView:
         return f"{finding.title} ({'; '.join(facts)})" if facts else finding.title
 
     def _fix(self, finding: Finding) -> str:
-        first = self.fixes.setdefault(finding.fix, self.numbers[finding])
-        if finding.fix and first != self.numbers[finding]:
+        fix = finding.fix
+        first = self.fixes.setdefault(fix, self.numbers[finding])
+        if fix and first != self.numbers[finding]:
             return f"The same as for {first}."
-        if isinstance(finding, Cause) and finding.risks:
-            return f"{finding.fix} But first see what fp16 would bring: {listing(names_of(finding.risks))}."
-        return finding.fix
+        if isinstance(finding, Cause) and (risks := finding.risks):
+            return f"{fix} But first see what fp16 would bring: {listing(names_of(risks))}."
+        return fix
 
     def _where(self, cause: Cause) -> str:
         first = cause.costliest[0]

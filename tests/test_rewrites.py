@@ -1,7 +1,6 @@
 """The rewrites in docs/causes.md: each clears its finding, keeps the outputs and costs what the page says."""
 
 import copy
-import gc
 import itertools
 import math
 import re
@@ -105,14 +104,6 @@ RISKS = {
     "logsumexp": ("logsumexp", {"x": 20 * noise(4, 32)}),
     "Fused attention with a mask": ("fused attention mask", ATTENTION | {"mask": torch.where(CAUSAL, 0.0, -1e4)}),
 }
-
-
-@pytest.fixture(autouse=True, scope="module")
-def quick_conversions():
-    """Each conversion ends by collecting garbage, and would spend most of its time on PyTorch's own objects."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture
