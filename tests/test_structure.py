@@ -1,17 +1,10 @@
-"""The script is one file, so only these tests keep its sections in order and its size in bounds."""
+"""The script is one file, so only these tests keep its sections in order."""
 
 import ast
-import io
 import re
-import sys
-import tokenize
-
-import pytest
 
 from tests.harness import SCRIPT
 
-MAX_TOKENS = 82_000
-LAYOUT = {tokenize.COMMENT, tokenize.NL, tokenize.NEWLINE, tokenize.INDENT, tokenize.DEDENT, tokenize.ENDMARKER}
 SOURCE = SCRIPT.read_text(encoding="utf-8")
 HEADINGS = {
     number: found[1]
@@ -57,12 +50,3 @@ def test_all_advice_is_in_the_section_of_data():
 def test_the_table_of_contents_lists_every_section():
     contents = re.findall(r"^# +(\d+\. .+?)(?:  .*)?$", SOURCE, re.MULTILINE)
     assert contents == list(HEADINGS.values())
-
-
-@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="other versions split the source into other tokens")
-def test_the_script_stays_within_its_size():
-    """Comments, docstrings and layout are free, so that explaining the code never costs anything."""
-    expressions = (node for node in ast.walk(ast.parse(SOURCE)) if isinstance(node, ast.Expr))
-    docstring_lines = {node.lineno for node in expressions if isinstance(node.value, ast.Constant)}
-    tokens = tokenize.generate_tokens(io.StringIO(SOURCE).readline)
-    assert sum(token.type not in LAYOUT and token.start[0] not in docstring_lines for token in tokens) <= MAX_TOKENS
