@@ -53,7 +53,7 @@ import traceback
 import types
 import zipfile
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from enum import IntEnum, auto
@@ -136,6 +136,16 @@ def unique(items: Iterable[T]) -> list[T]:
     return list(dict.fromkeys(items))
 
 
+def without(items: Iterable[T], unwanted: Container[T]) -> tuple[T, ...]:
+    return tuple(item for item in items if item not in unwanted)
+
+
+def common_items(lists: Iterable[list[T]]) -> list[T]:
+    """Those that every list has, in the order of the first."""
+    first, *others = list(lists) or [[]]
+    return [item for item in first if all(item in other for other in others)]
+
+
 def first_of(items: Iterable[T]) -> T | None:
     return next(iter(items), None)
 
@@ -205,10 +215,10 @@ def first_labels(labels: Iterable[str]) -> str:
     return first_few(labels, separator="; ")
 
 
-def listing(names: Iterable[str]) -> str:
+def listing(names: Iterable[str], conjunction: str = "and") -> str:
     """A whole list, as "a, b and c"."""
     *others, last = names
-    return join_given(" and ", ", ".join(others), last)
+    return join_given(f" {conjunction} ", ", ".join(others), last)
 
 
 def counted_listing(names: Iterable[str]) -> str:
@@ -241,6 +251,18 @@ def shorten_start(text: str, length: int) -> str:
 def as_sentence(text: str) -> str:
     """The text with a capital at its start and a full stop at its end."""
     return text[:1].upper() + text[1:].removesuffix(".") + "."
+
+
+def as_clause(sentence: str) -> str:
+    """A sentence or a title, to stand inside another sentence. A name at its start keeps its capital."""
+    clause = sentence.removesuffix(".")
+    if clause.startswith(("Core ML", "ANE")):
+        return clause
+    return clause[:1].lower() + clause[1:]
+
+
+def times(count: int) -> str:
+    return "once" if count == 1 else f"{count:,} times"
 
 
 def first_sentence(text: str) -> str:
@@ -353,6 +375,7 @@ UNITS_WITHOUT_ANE = ("cpu_and_gpu", "cpu_only")
 ML_PROGRAM = "mlProgram"
 NEURAL_NETWORK = "neuralNetwork"
 KINDS_WITH_OPS = (ML_PROGRAM, NEURAL_NETWORK)
+CREATE_ML = "Create ML"
 # The ops that do nearly all of a model's work, as MIL, neural networks and ExecuTorch's kernels name them.
 HEAVY_OP = re.compile(
     r"(?<![a-z])((de)?conv(olution)?(\dd)?|q?linear(?!_activation)|inner_?[pP]roduct|(add|addb|baddb|b)?mm|(add)?mv"
@@ -731,6 +754,7 @@ class Internal:
     plan_failed: bool = False  # Through a fault of Core ML's, at the compile or at the plan itself.
     failures: dict[str, Failure] = field(default_factory=dict)  # The first under each choice of compute units.
     had_no_symptom: bool = False  # For --bisect to search for.
+    large_io: Sequence[str] = ()  # What most of its large inputs and outputs are, which decides their fix.
 
 
 # What the findings need to know of an op, beyond its fields. A mark has no value.
@@ -743,24 +767,27 @@ Figure = Literal[
     # Marks on what we know of it.
     "runs counted",  # It is a loop, and its body's FLOPs are those of all its runs.
     "unsized",  # One of its tensors has an axis of unknown size.
-    "strided kernel",  # Its kernel would be too large at a stride of 1, the only one whose limit is known.
+    "strided kernel",  # Its kernel is past the limit, which is known only for convs without a stride.
     # Marks that choose its fix.
     "add",  # These two are a scatter's mode.
     "update",
     "cache write",  # It writes into a tensor that the model takes and gives back, or makes the indices for that.
     "channel scale",
     "flattened",
+    "gru cell",  # These two say what a loop's body computes.
+    "lstm cell",
     "long input",
     # Values that its fix quotes.
     "convs",
     "inner_axis",
     "kernel",
-    "large_constant",
     "length",
     "matmuls",
+    "overflowing",  # The names of its constants that we saw pass fp16's limit.
     "pieces",
     "pools",
     "side",
+    "tied to",  # The embedding whose weight it shares.
 ]
 Figures = dict[Figure, str]
 
@@ -881,6 +908,27 @@ class Graph:
         return self.unsized_ops
 
     @property
+    def unsized(self) -> Tally:
+        """Those ops. If a saved report has no marks, any flexible op may be one."""
+        if not self.unsized_count:
+            return Tally()
+        return self.marked("unsized") or self.ops.flexible
+
+    @property
+    def has_unknown_flops(self) -> bool:
+        """A heavy op has an unknown size, so no share of the FLOPs can be told."""
+        unsized = self.unsized
+        return bool(unsized.flops) and not set(unsized).isdisjoint(self.ops.main_work)
+
+    @property
+    def is_from_tensorflow(self) -> bool:
+        return any(tool.startswith("tensorflow") for tool in self.converter)
+
+    @property
+    def is_from_create_ml(self) -> bool:
+        return CREATE_ML in self.converter
+
+    @property
     def states(self) -> list[Feature]:
         return [feature for feature in self.inputs if feature.is_state]
 
@@ -932,6 +980,8 @@ class Graph:
         if op.module and op.in_module:
             return spaced(f"{op.type} in {op.module}", position)
         text = spaced(op.type, op.module and f"next to {op.module}", position)
+        if embedding := self.figures_of(op).get("tied to"):
+            text = spaced(op.type, f"that shares the tied weight of {embedding}", position)
         if op.output:
             text += spaced(f", whose output is {shorten(op.output, 100)}", op.tensor)
         return text
@@ -994,6 +1044,13 @@ class MethodResult:
     @property
     def ops(self) -> Tally:
         return Tally.of(self.graphs)
+
+    @property
+    def has_unknown_work(self) -> bool:
+        """No share of its work can be told. Core ML's own costs would serve, but only within one graph."""
+        if len(self.graphs) == 1 and self.graphs[0].ops.cost:
+            return False
+        return any(graph.has_unknown_flops for graph in self.graphs)
 
     @property
     def outside(self) -> list[Step]:
@@ -1172,6 +1229,11 @@ class Tally(list[Op]):
     @property
     def heavy(self) -> Tally:
         return self.where(lambda op: op.is_heavy)
+
+    @property
+    def main_work(self) -> Tally:
+        """The heavy ops, or all of them if none is heavy."""
+        return self.heavy or self
 
     @property
     def unexplained(self) -> Tally:
@@ -1454,6 +1516,15 @@ class Span:
                 copy.write(chunk)
 
 
+def read_blob(weight_file: Span, offset: int, size: int) -> bytes | None:
+    """The values of one constant in a weight file, or None unless they are there, at the expected size."""
+    sentinel, size_at, values_at = 0xDEADBEEF, 8, 16  # The layout of a constant's header.
+    with suppress(ComputePlanError):
+        if weight_file.number("I", offset) == sentinel and weight_file.number("Q", offset + size_at) == size:
+            return weight_file.part(weight_file.number("Q", offset + values_at), size).head(size)
+    return None
+
+
 def walk(root: Path, descend: Callable[[Path], bool] = lambda _: True) -> list[Path]:
     """The files and folders below a root, in natural order. It follows symlinks, and skips Finder's own files."""
     found: list[Path] = []
@@ -1555,7 +1626,8 @@ class Files(dict[str, Span]):
 # -- A Core ML model as its file has it: Package > Function > Node > Tensor
 
 Shape = tuple[int | None, ...]  # None is a flexible axis.
-BYTES_PER_VALUE = {"fp32": 4, "int32": 4, "RGB": 4, "BGR": 4, "bool": 1, "int8": 1, "uint8": 1}  # The others take 2.
+# Any other type takes 2 bytes. An image's type is its colour space, and its values are its pixels.
+BYTES_PER_VALUE = {"fp32": 4, "int32": 4, "bool": 1, "int8": 1, "uint8": 1, "RGB": 4, "BGR": 4, "GRAYSCALE": 1}
 
 
 def count_values(shape: Iterable[int | None]) -> float:
@@ -1572,6 +1644,8 @@ class Tensor(NamedTuple):
     const: bool = False
     ints: tuple[int, ...] = ()  # The value of a small integer constant, such as a kernel size.
     number: float | None = None  # The value of a scalar float constant, such as an exponent.
+    floats: tuple[float, ...] = ()  # The values of an fp32 constant that stand in the program itself.
+    blob: tuple[str, int] | None = None  # For any other fp32 constant: the name of its weight file, and its offset.
     word: str = ""  # The value of a string constant, such as a scatter's mode.
     storage: str = ""  # How a weight is compressed, such as "4-bit, blocks of 32".
     per_block: bool = False
@@ -1660,8 +1734,10 @@ class Function:
     nodes: list[Node] = field(default_factory=list)
     inputs: Sequence[Feature] = ()
     outputs: Sequence[str] = ()
+    image_outputs: dict[str, str] = field(default_factory=dict)  # The colour space of each, by its name.
     switch_ms: dict[str, float] = field(default_factory=dict)
     blobs: set[str] = field(default_factory=set)  # The weight files that it names.
+    overflowing: set[Tensor] = field(default_factory=set)  # The fp32 constants that we saw pass fp16's limit.
     unreadable: str | None = None
     constexpr_counts: Counter[str] = field(default_factory=Counter)  # The ops that unpack compressed weights.
     # For a flexible input: each tensor's shape as coremltools infers it, at the default and at the largest input.
@@ -1736,6 +1812,11 @@ class Package:
 
     def is_default(self, function: Function) -> bool:
         return self.default in (None, function.name)
+
+    def weight_files(self, stage: str) -> dict[str, Span]:
+        """Those that are there, by their last name."""
+        paths = flatten(function.blobs for function in self.functions if function.stage == stage)
+        return {posixpath.basename(path): self.files[path] for path in paths if path in self.files}
 
     @cached_property
     def weight_bytes(self) -> Counter[str]:
@@ -1939,6 +2020,7 @@ class Description:
 
     INTEGER_CLASS = 0x20000  # An array's type is a class and a width in bits, so it reads in an older coremltools too.
     METADATA = "com.github.apple.coremltools."
+    CREATE_ML_KEYS = ("com.apple.createml.version", "com.apple.createml.app.version")  # Core ML itself goes by these.
 
     @classmethod
     def fill(cls, package: Package, description: Any) -> None:
@@ -1950,6 +2032,7 @@ class Description:
                 function.inputs = [images.get(feature.name, feature) for feature in function.inputs]
             else:
                 function.inputs = described.get(function.name, package.inputs) or function.inputs
+        cls._note_image_outputs(package, description)
         if described:
             package.default = description.defaultFunctionName or next(iter(described))
             order = {name: index for index, name in enumerate(described)}
@@ -1959,7 +2042,18 @@ class Description:
             package.converter.append(f"coremltools {version}")
         if source := metadata.get(cls.METADATA + "source"):
             package.converter.append(source)
+        if any(key in metadata for key in cls.CREATE_ML_KEYS):
+            package.converter.append(CREATE_ML)
         package.export_route = metadata.get(cls.METADATA + "source_dialect") or None
+
+    @staticmethod
+    def _note_image_outputs(package: Package, description: Any) -> None:
+        """A program shows an image as a plain array."""
+        described = {function.name: function for function in description.functions}
+        for function in package.functions:
+            for output in described.get(function.name, description).output:
+                if output.type.HasField("imageType"):
+                    function.image_outputs[output.name] = Protobuf.enum_name(output.type.imageType, "colorSpace")
 
     @classmethod
     def inputs(cls, description: Any) -> list[Feature]:
@@ -2071,6 +2165,11 @@ class ProgramReader(Scope):
             return constant._replace(ints=tuple(stored.ints.values[:8]))
         if constant.dtype == "string":
             return constant._replace(word="".join(stored.strings.values[:1]))
+        if constant.dtype == "fp32" and value.HasField("blobFileValue"):
+            blob = value.blobFileValue
+            return constant._replace(blob=(posixpath.basename(blob.fileName), blob.offset))
+        if constant.dtype == "fp32" and constant.shape:
+            return constant._replace(floats=tuple(stored.floats.values[:64]))
         if constant.dtype not in ("fp16", "fp32") or constant.shape:
             return constant
         if len(stored.bytes.values) == 2:  # That is how an fp16 value is stored.
@@ -2176,6 +2275,8 @@ class MilReader:
     DECLARED = re.compile(rf"(?<![\w<])(?:{TYPE}|(\w+) |(list|dict|tuple)<[^ =()]{{0,200}}?>)([A-Za-z_]\w*)(?![\w<])")
     LITERAL = re.compile(rf"(?:{TYPE}|(\w+))\(\[?([-\d,]{{0,80}})")
     HEX_FLOAT = re.compile(r"(-?(?:inf|0x[\da-f](?:\.[\da-f]*)?p[-+]\d{1,3}))\)")  # As the compiler writes a scalar.
+    HEX_FLOAT_IN_LIST = re.compile(r"-?0x[\da-f](?:\.[\da-f]{0,20})?p[-+]\d{1,3}")
+    BLOB = re.compile(r"BLOB_(\d+)_(\d+)")  # As _flatten leaves it: the number of the file's name, and the offset.
     MEMBER = re.compile(r"[(,](\w+(?:<[^()]{0,200}>)?(?:\([^()]*\))?)")  # Of a tuple: a name or a literal.
     OP = re.compile(r"(?:([^=()]*)=)?(\w+)(?:<\w+>)?(?=\()")
     BREAK = re.compile(r"(;|\{(?<=[\w)\]]\{)|\}->\([^()]*\))")  # A block's brace follows a name; a dict's never does.
@@ -2216,12 +2317,13 @@ class MilReader:
         return self.functions
 
     def _flatten(self, text: str) -> str:
-        """Replace each string by its number in self.strings, and drop spacing, blob references and buffer layouts."""
+        """Replace each string by its number in self.strings, shorten blob references, and drop spacing and layouts."""
         parts = re.split(r'"([^"\\]*(?:\\.[^"\\]*)*)"?', text, flags=re.DOTALL)
         self.strings = [self.ESCAPE.sub(lambda escape: escape[1] or " ", string) for string in parts[1::2]]
         parts[1::2] = [f'"{number}"' for number in range(len(self.strings))]
         flat = " ".join("".join(parts).split())
         flat = re.sub(r" ?([,=()\[\]{}<>;]) ?", r"\1", flat)
+        flat = re.sub(r'BLOBFILE\(path=[^()]{0,99}\("(\d+)"\),offset=[^()]{0,99}\((\d{1,18})\)\)', r"BLOB_\1_\2", flat)
         flat = re.sub(r"BLOBFILE\((?:[^()]{0,99}\([^()]{0,99}\)){0,9}\)", "BLOB", flat)
         flat = re.sub(r"tensor_buffer<(\w+),shape=(\[[\d?,]*\])[^<>]*>", r"tensor<\1,\2>", flat)
         return flat.replace(self.TRANSFER_SUFFIX, "")
@@ -2289,7 +2391,8 @@ class MilReader:
         arguments, _, attributes = text[match.end() :].partition(")[")
         if op_type == "const":
             value = self._value(attributes.partition("val=")[2])
-            self.scope.declare([outputs[0]._replace(const=True, ints=value.ints, number=value.number, word=value.word)])
+            name, dtype, shape = outputs[0][:3]
+            self.scope.declare([value._replace(name=name, dtype=dtype, shape=shape, const=True)])
         elif Node.is_constant(op_type):  # Before iOS 18, a compressed weight's parts are attributes.
             self.scope.add(Node(op_type, self._args(arguments) | self._args("[" + attributes), outputs))
         elif op_type in self.TRANSFER_OPS:
@@ -2328,12 +2431,19 @@ class MilReader:
                 return constant._replace(ints=tuple(map(int, re.findall(r"-?\d+", numbers))))
             if constant.is_float and (number := self.HEX_FLOAT.match(text, literal.start(4))):
                 return constant._replace(number=float.fromhex(number[1]))
+            if constant.dtype == "fp32":
+                return self._fp32_array(constant, text[literal.start(4) :].partition(")")[0])
             if constant.dtype == "string":
                 return constant._replace(word="".join(self._quoted(text)[:1]))
             return constant
         if name := self.NAME.match(text):
             return self.scope.get(name[0], NO_TENSOR)
         return NO_TENSOR
+
+    def _fp32_array(self, constant: Tensor, values: str) -> Tensor:
+        if blob := self.BLOB.match(values):
+            return constant._replace(blob=(posixpath.basename(self.strings[int(blob[1])]), int(blob[2])))
+        return constant._replace(floats=tuple(map(float.fromhex, self.HEX_FLOAT_IN_LIST.findall(values[:2000]))))
 
     def _analysis(self, text: str) -> Analysis | None:
         if "SelectedBackend=" not in text:
@@ -3104,12 +3214,14 @@ MAX_RETURNED_SCORES = 500_000
 MAX_UNROLLED_STEPS = 100  # Our choice. A cell has about 20 ops, and a model of 2,024 ops is known to load well.
 LARGE_IO_BYTES = 16e6  # 22.7 MB of logits cost an iPhone 16 5 ms a prediction (react-native-executorch issue 1459).
 LEAST_PALETTE_GROUP = 8  # The coremltools guide advises groups of 8 or 16 channels.
+MOST_VALUES_READ = 1 << 18  # Our choice, of 1 MiB. We look for a value past FP16_MAX only in a constant this small.
 FP16_INFINITY_FROM = 1e38  # coremltools turns a constant this large into infinity. A smaller one keeps its op in fp32.
 # A version of Core ML's format, its opset, and the macOS that it needs (coremltools' Globals.hpp), newest first.
 NEWER_FORMATS = ((10, "ios26", 26), (9, "ios18", 15))
 SLOW_LOAD_MS = 30_000  # Our choice: a wait that an app's users would not sit through.
 # Published errors against fp32: 2.5% in healthy ANE runs, 14% in a tolerated loss, and 22% or more in broken runs.
 MAX_OUTPUT_ERROR = 0.2
+MUCH_WORK = 0.1  # Our choice. A verdict leads with older chips that lose this share, and a forecast must differ by it.
 LEAST_SHARE = 0.01  # Our choice: ops with less of a model's work are minor, unless they cut the main path.
 # Our choice. If the heavy ops on one side of a refused op have less of the work, they can as well stay on the CPU.
 LEAST_SHARE_BEYOND_A_CUT = 0.001
@@ -3119,6 +3231,7 @@ LEAST_SHARE_BEYOND_A_CUT = 0.001
 RELABELLING_OPS = ("reshape", "reshape_like", "expand_dims", "squeeze", "flatten2d", "identity")
 # Published plans have these on the ANE far past MAX_AXIS: a reshape at 480,000, and an add at 67,072.
 ANY_AXIS_OPS = (*RELABELLING_OPS, "add")
+LIST_OPS = ("make_list", "list_scatter", "list_read", "list_write", "list_gather", "list_length")  # TensorFlow's loops.
 WRITE_OPS = ("slice_update", "scatter", "scatter_along_axis", "scatter_nd")
 # These only pass an fp32 tensor on. Casts were measured; the other two compute nothing themselves.
 FP32_PASSING_OPS = ("cast", "while_loop", "cond")
@@ -3180,6 +3293,10 @@ LOSSY = f"Lower precision can change the outputs. {HOW_TO_COMPARE}"
 RETRAIN = "This changes the outputs, so the model needs retraining."
 OTHER_DEVICE = "The outputs can change on another device; `--benchmark` compares them."
 ONLY_A_TEST = "This is only a test, so your model and its outputs stay as they are."
+OR_THE_GPU = (
+    "Or leave the model as it is, and let the GPU take this work: load it with the compute units `ALL`. `--benchmark`"
+    " compares the times and the outputs."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -3191,6 +3308,7 @@ class Fix:
     code: str = ""  # The heading of its snippet in docs/causes.md.
     worked: str = ""  # The fix in this op's own numbers. Here and in `text`, $name is one of the op's figures.
     pte_text: str = ""  # Replaces `text` for a .pte, where ExecuTorch's way differs from coremltools'.
+    offers_gpu: bool = False  # For heavy work that this moves to the ANE only at a price, or not at all.
     origins: Sequence[str | None] = ()  # If there are any, it suits only a tensor of one of these origins.
     mark: Figure | None = None  # If there is one, it suits only an op that has this among its figures.
     when: Callable[[Graph, Op], object] = lambda graph, op: True
@@ -3220,19 +3338,31 @@ SHORT_AXIS = f"{MAX_SIDE_BEFORE_M4:,} (which also suits chips before the M4)"
 # -- Fixes that several rules share
 
 STORE_AS_BUFFER = Fix(
-    "Compute it once, outside `forward`, and store it with `register_buffer`.",
+    "Compute it once, and store it in the model as a constant. In PyTorch, use `register_buffer`.",
     SAME,
     "int32 arithmetic on no input",
     origins=[FROM_CONSTANTS],
 )
 ONE_LAYER = "The sample code covers one layer in one direction, so apply it to each layer and each direction in turn."
 LEAVE_STEPS_ON_CPU = Fix(
-    "Leave this layer on the CPU, or cut the model there, so that the parts around it are models of their own."
+    "Leave this layer off the ANE, or split the model there, so that the parts around it are models of their own."
     f" Unrolling it is worth trying only for a fixed number of steps, up to about {MAX_UNROLLED_STEPS}.",
     SAME,
+    offers_gpu=True,
     when=lambda graph, op: not op.extent or op.extent > MAX_UNROLLED_STEPS,
 )
-BETWEEN_LAYERS = "Cut the model in two at this op, which lies between layers, or run the model on the GPU."
+UNROLL_IN_KERAS = Fix(
+    "Unroll it in the source model, for a fixed number of steps. A recurrent layer of Keras takes `unroll=True`.",
+    ROUNDED,
+    when=lambda graph, op: graph.is_from_tensorflow,
+)
+MADE_BY_CREATE_ML = Fix(
+    "Create ML made this model, so there is no conversion to repeat. Load it with the compute units that"
+    " `--benchmark` finds fastest, which may be the GPU.",
+    OTHER_DEVICE,
+    when=lambda graph, op: graph.is_from_create_ml,
+)
+BETWEEN_LAYERS = "Split the model in two at this op, which lies between layers, or run the model on the GPU."
 COMPUTE_FIRST = Fix(
     "Compute it in the app, and pass its result in. It depends only on inputs and constants.",
     ROUNDED,
@@ -3269,7 +3399,7 @@ INDEX_FIXES = (
         origins=INDEX_MAKERS,
     ),
     Fix(
-        "Store what is constant with `register_buffer`. Build masks and tables in the app, and pass them in as fp16.",
+        "Store what is constant in the model. Build masks and tables in the app, and pass them in as fp16.",
         ROUNDED,
         "int32 arithmetic on an input",
     ),
@@ -3309,6 +3439,7 @@ SHRINK_THE_MODEL = (
     ),
     Fix("Split the model into several smaller ones, and run them in turn.", ROUNDED),
 )
+SHRINK_OR_USE_THE_GPU = [replace(fix, offers_gpu=True) for fix in SHRINK_THE_MODEL]
 PADDED = "The outputs stay the same only if the model masks the padding, so compare them on a short input."
 ONE_SHAPE_EACH = Fix(
     "Use fixed shapes. Make one model or function for each size, and pad the input in the app.", PADDED, "Fixed shapes"
@@ -3418,11 +3549,15 @@ REFUSED_OPS = {
     ],
     "band_part": [Fix("Select with a constant triangular mask: `torch.where(mask, x, 0.0)`.", SAME, "band_part")],
     "reduce_prod": [
-        Fix("If the axis is short, use `math.prod(x.unbind(-1))`. If not, cut the model there.", ROUNDED, "reduce_prod")
+        Fix(
+            "If the axis is short, use `math.prod(x.unbind(-1))`. If not, split the model there.",
+            ROUNDED,
+            "reduce_prod",
+        )
     ],
     "reduce_argmax": RANKING_FIXES,
     "argsort": RANKING_FIXES,
-    **{op: [LEAVE_STEPS_ON_CPU, Fix(UNROLL_CELL, ROUNDED, op)] for op in RECURRENT_OPS},
+    **{op: [LEAVE_STEPS_ON_CPU, UNROLL_IN_KERAS, Fix(UNROLL_CELL, ROUNDED, op)] for op in RECURRENT_OPS},
     "scatter": SCATTER_FIXES,
     "scatter_along_axis": SCATTER_FIXES,
     "scatter_nd": SCATTER_FIXES,
@@ -3451,6 +3586,7 @@ OP_RULES = {
 NO_CHANNEL_SCALE = Fix(
     "Palettise the original model again, without `enable_per_channel_scale=True`.",
     f"This changes the outputs, and may lose accuracy. {HOW_TO_COMPARE}",
+    offers_gpu=True,
 )
 PER_CHANNEL = (
     "At 4 bits that loses accuracy (one small LLM's perplexity went from 58 to 95); 8 bits lose less, at nearly twice"
@@ -3460,7 +3596,11 @@ PER_CHANNEL_FLAGS = (
     "That is `--coreml-quantize c4w` in export_llama, `backend.coreml.quantize=c4w` in export_llm, and"
     " `--linear_quantize c4w` in export_static_llm_coreml."
 )
-DELIBERATE = "These ops may be fp32 on purpose, to keep the outputs right."
+TRY_THE_GPU = (
+    "If so, load the model with the compute units `ALL`, so that the GPU takes them, and compare the times and the"
+    " outputs with `--benchmark`."
+)
+DELIBERATE = f"These ops may be fp32 on purpose, to keep the outputs right. {TRY_THE_GPU}"
 # A message of Core ML's gets the first rule that matches it. REFUSAL_TESTS has the static check's test of a rule.
 RULES = (
     # Measured, and documented by Apple. KataGo keeps chosen ops in fp32 on purpose (its pull request 1205).
@@ -3468,13 +3608,14 @@ RULES = (
         "fp32 compute",
         "Ops compute in fp32",
         "The ANE computes only in fp16.",
+        MADE_BY_CREATE_ML,
         Fix(
-            f"See whether a constant passes {FP16_MAX:,}, which makes coremltools keep its op in fp32: $large_constant."
-            " Give a mask a fill of -1e4, and rescale a variance or a scale along with the layer before it. If none is"
-            " that large, these ops may be fp32 on purpose, through an `op_selector` or a cast, to keep the outputs"
-            " right.",
+            f"coremltools keeps these ops in fp32 on purpose, since a constant passes fp16's limit of {FP16_MAX:,}:"
+            " $overflowing. If that is a mask's fill, use -1e4. If it is a variance or a scale, rescale it along with"
+            " the layer before it.",
             LOSSY,
-            mark="large_constant",
+            offers_gpu=True,
+            mark="overflowing",
             when=lambda graph, op: graph.computes_in_fp16,
         ),
         Fix(
@@ -3491,6 +3632,7 @@ RULES = (
             "fp32 compute",
             pte_text=f"Export again with `{COMPILE_SPECS}(compute_precision=ct.precision.FLOAT16)`, which is"
             f" `--dtype fp16` in export_static_llm_coreml. Any value over {FP16_MAX:,} then overflows.",
+            offers_gpu=True,
         ),
         message="fp32",
     ),
@@ -3504,6 +3646,7 @@ RULES = (
             'Set `"granularity": "per_channel"` in the `op_linear_quantizer_config` of your export.'
             f" {PER_CHANNEL_FLAGS} {PER_CHANNEL}",
             LOSSY,
+            offers_gpu=True,
             when=lambda graph, op: "per_block" in graph.compile_specs.get("op_linear_quantizer_config", ""),
         ),
         Fix(
@@ -3515,6 +3658,7 @@ RULES = (
             "Per-block weights",
             pte_text="Quantise per channel: give torchao `granularity=PerAxis(0)` in place of `PerGroup`."
             f" {PER_CHANNEL_FLAGS} {PER_CHANNEL}",
+            offers_gpu=True,
         ),
         message="per-cout",
     ),
@@ -3568,7 +3712,8 @@ RULES = (
             f"Feed the model shorter, overlapping chunks, so that this axis stays within {SHORT_AXIS}.",
             CHUNKED,
             "A long input, in chunks",
-            worked="For an axis of $length, cut the input into at least $pieces chunks.",
+            worked="For an axis of $length, that takes at least $pieces chunks.",
+            offers_gpu=True,
         ),
         message="not within supported range|Tensor dimensions",
     ),
@@ -3673,7 +3818,7 @@ RULES = (
         "weights too large",
         "The weights are too large",
         "The ANE of an M1, M2 or M3 takes about 1 GB of weights, and that of an M4 takes 2 GB.",
-        *SHRINK_THE_MODEL,
+        *SHRINK_OR_USE_THE_GPU,
         message="Weight file size",
     ),
     Advice(
@@ -3683,6 +3828,7 @@ RULES = (
         Fix(
             "Use a smaller batch or a shorter context.",
             "A smaller batch keeps the outputs the same. A shorter context changes them for long inputs.",
+            offers_gpu=True,
         ),
         message="live io tensor memory",
     ),
@@ -3697,7 +3843,7 @@ RULES = (
         "unsupported data type",
         "An op has a data type that the ANE lacks",
         "The ANE does not allow one of this op's data types.",
-        Fix("Keep the tensor that Core ML's message names in fp16.", LOSSY),
+        Fix("Keep the tensor that Core ML's message names in fp16.", LOSSY, offers_gpu=True),
         message=r"Invalid \w+ tensor format|Unsupported .*type|Output type .* is not supported|only support",
     ),
 )
@@ -3712,12 +3858,10 @@ LOOP = Advice(
     "The ANE can't run a loop",
     "A loop counts its runs in int32, so the ANE runs neither the loop nor its body.",
     LEAVE_STEPS_ON_CPU,
-    Fix(
-        "Unroll the loop. If it is a recurrent layer, write its cell with `linear`, `sigmoid` and `tanh`, and the same"
-        f" weights. {ONE_LAYER}",
-        ROUNDED,
-        "gru",
-    ),
+    UNROLL_IN_KERAS,
+    Fix(f"The loop looks like a GRU. {UNROLL_CELL}", ROUNDED, "gru", mark="gru cell"),
+    Fix(f"The loop looks like an LSTM. {UNROLL_CELL}", ROUNDED, "lstm", mark="lstm cell"),
+    Fix("Unroll the loop: repeat its body in the source model, once for each of a fixed number of steps.", ROUNDED),
 )
 # Tried on export_llama with ExecuTorch 1.4.1. A report names this cause after the rule that refuses the write.
 SELECT_NEW_ROW = "write the new row with a one-hot mask, as `torch.where(one_hot, row, cache)`."
@@ -3745,6 +3889,7 @@ class Chip(NamedTuple):
     """What only this generation of the ANE, and later ones, can run."""
 
     name: str
+    older: Sequence[str]  # The generations before it, the oldest first.
     op_types: Sequence[str]
     advice: Advice
 
@@ -3755,10 +3900,11 @@ CHIPS = (
     # The two phones are from published plans. This limit is on sizes, whatever the op's type.
     M4 := Chip(
         "M4",
+        ("M1", "M2", "M3"),
         (),
         Advice(
             "needs an M4",
-            "Older chips: on an M1, M2 or M3, a tensor of {} is too long",
+            "Older chips: a tensor is too long for the ANE of an M1, M2 or M3",
             f"Those chips allow a height or a width of only {MAX_SIDE_BEFORE_M4:,}. An iPhone 13 has that limit too,"
             " and an iPhone 16 Pro does not. We have no data on other phones.",
             # larql, on an M3 Max: a linear ran with 17,408 outputs, and was refused with 16,512 inputs.
@@ -3771,17 +3917,31 @@ CHIPS = (
                 mark="long input",
             ),
             replace(SPLIT_HEAD, origins=(), when=lambda graph, op: op.type == "matmul"),
+            Fix(
+                "Ask for an fp16 output, since only the last cast to fp32 is too long. Give `ct.convert` the argument"
+                " `outputs=[ct.TensorType(dtype=np.float16)]`, which needs iOS 16.",
+                SAME,
+                pte_text="Ask for an fp16 output, since only the last cast to fp32 is too long. Return `output.half()`"
+                " from the model.",
+                mark="after the layers",
+                when=lambda graph, op: op.edge and op.type == "cast" and op.dtype == "fp32",
+            ),
             replace(COMPUTE_LAST, when=lambda graph, op: not op.is_heavy),
-            Fix("For those chips, feed the model shorter, overlapping chunks.", CHUNKED, "A long input, in chunks"),
+            Fix(
+                "For those chips, feed the model shorter, overlapping chunks, or run it on the GPU.",
+                CHUNKED,
+                "A long input, in chunks",
+            ),
         ),
     ),
     # Taking sin out of a vocoder took an M2 from 570 ms to 22 ms (mobius pull request 61).
     Chip(
         "M3",
+        ("M1", "M2"),
         ("sin", "cos"),
         Advice(
             "needs an M3",
-            "Older chips: on an M1 or M2, the ANE can't run {}",
+            "Older chips: the ANE of an M1 or M2 can't run {}",
             NO_PHONE_DATA,
             COMPUTE_FIRST,
             COMPUTE_LAST,
@@ -3790,10 +3950,12 @@ CHIPS = (
     ),
     Chip(
         "M2",
+        ("M1",),
         ("topk", "resample"),
-        Advice("needs an M2", "Older chips: on an M1, the ANE can't run {}", NO_PHONE_DATA, *MOVE_OUT),
+        Advice("needs an M2", "Older chips: the ANE of an M1 can't run {}", NO_PHONE_DATA, *MOVE_OUT),
     ),
 )
+CHIPS_BY_ADVICE = {chip.advice: chip for chip in CHIPS}
 
 # -- Causes that lie in a setting, in the whole model, or in Core ML's choice
 
@@ -3840,7 +4002,7 @@ RANGE_SHAPE = Advice(
     "An input's shape is a range",
     "A range has kept some models off the ANE, though others run there with one.",
     *FIXED_SHAPES,
-    brief="An input's shape is a range, which keeps some models off the ANE.",
+    brief="An input's shape is a range, which keeps some models wholly on the CPU.",
 )
 # In public reports, a failed compile shows as a message, or as a plan in which the ANE supports no op.
 COMPILE_FAILED = Advice(
@@ -3860,13 +4022,18 @@ UNEXPLAINED = Advice(
     "unexplained refusal",
     "The ANE can't run some ops, for a reason that we don't know",
     "Core ML gave no reason, and none of our rules fits.",
-    Fix("Build these ops from simpler ones, or cut the model there.", MAY_CHANGE),
+    Fix("Build these ops from simpler ones, or split the model there.", MAY_CHANGE, offers_gpu=True),
 )
 OLD_FORMAT = Advice(
     "refused layers",
     "The ANE can't run some layers",
     "The model is a neural network, Core ML's older format, for which Core ML gives no reasons.",
-    Fix('Convert again with `convert_to="mlprogram"` in `ct.convert`. That computes in fp16 by default.', LOSSY),
+    MADE_BY_CREATE_ML,
+    Fix(
+        'Convert again with `convert_to="mlprogram"` in `ct.convert`. That computes in fp16 by default.',
+        LOSSY,
+        offers_gpu=True,
+    ),
 )
 NEEDS_MODEL = Advice(
     "reason not recorded",
@@ -3918,7 +4085,10 @@ EDGE = Advice("edge ops", "Normal ops on the CPU", "Casts, token lookups and the
 NOT_CHOSEN = (NEIGHBOUR, TOO_SMALL, PREFERS_GPU, PREFERS_CPU)
 # It replaces a rule's own fixes where the ops are within the ANE's limits at the default shape.
 SMALLER_SHAPES = Fix(
-    "Allow only smaller shapes, and feed a larger input in overlapping chunks.", CHUNKED, "A long input, in chunks"
+    "Allow only smaller shapes, and feed a larger input in overlapping chunks.",
+    CHUNKED,
+    "A long input, in chunks",
+    offers_gpu=True,
 )
 
 # -- What a run showed to fail
@@ -4043,7 +4213,11 @@ SUSPECTS = (
         "conv_transpose stride",
         "A transposed conv has a long stride",
         "In coremltools issue 2450, an fp32 model failed to load with a stride of 16, and loaded with 8.",
-        Fix("Use two layers with shorter strides, such as 4 and 4 for 16.", RETRAIN, "A conv_transpose stride"),
+        Fix(
+            "If it fails to load, try the GPU, or train two layers with shorter strides, such as 4 and 4 for 16.",
+            RETRAIN,
+            "A conv_transpose stride",
+        ),
         brief="A transposed conv has a stride over 8, which has kept a model from loading.",
     ),
 )
@@ -4065,21 +4239,44 @@ STATE_SUSPECTS = (STATE_WIDTH, CONCAT_STATE, SHARED_STATES, MANY_STATES)
 
 # -- Precision risks: patterns that gave wrong outputs in fp16 or on the ANE, with no error
 
+COMPARE_WITH_FP32 = "First compare the outputs with fp32's on a real input, and change nothing if they agree."
+KEEP_NORMS_IN_FP32 = "keep the norms in fp32, along with the ops that make their values, and let the GPU take them."
+CHECK_AGAIN = "A rewrite can make the outputs worse, so compare them again afterwards."
 RISKS = (
-    # Run in PyTorch's fp16: every output of flan-t5-small's encoder became zero. Also ExecuTorch pull request 19523.
+    # Run in PyTorch's fp16: every output of flan-t5-small's encoder became zero, and NaN with vector_norm. Also
+    # ExecuTorch pull request 19523. In CoreML-LLM's probe of Gemma 4, the ANE flushed tiny squares to zero.
     SUM_OF_SQUARES := Advice(
         "sum of squares",
-        "A sum of squares can overflow",
-        "In fp16, a square overflows once a value passes 256. A norm that is written out, as RMSNorm and GroupNorm"
-        " are, then silently returns zeros. It is harmless if the values stay small.",
+        "A sum of squares can overflow or vanish",
+        "In fp16, a square overflows once a value passes 256, and can become zero for a value under about 0.008. A"
+        " norm that is written out then silently gives wrong results. RMSNorm is, and so are GroupNorm and the norms"
+        " of TensorFlow once they are converted.",
         Fix(
-            "Use `torch.linalg.vector_norm` instead. For a mean, divide by the root of the count."
-            f" That is not enough if the values themselves can pass {FP16_MAX:,}, as they do in T5 models. Then keep"
-            " the norms, and the ops that make those values, in fp32 and off the ANE.",
-            "The outputs stay the same where nothing overflowed. Check them against your source model on a real input.",
+            f"{COMPARE_WITH_FP32} If they differ, use an `op_selector` to {KEEP_NORMS_IN_FP32}",
+            CHECK_AGAIN,
+            when=lambda graph, op: graph.is_from_tensorflow,
+        ),
+        Fix(
+            f"{COMPARE_WITH_FP32} If they differ, look at the values that enter the norms in fp32. If some are large"
+            f" but none passes {FP16_MAX:,}, build an RMSNorm on `torch.linalg.vector_norm`, and a GroupNorm on"
+            f" `F.layer_norm`. If they are tiny, or pass {FP16_MAX:,} as in T5, that can give NaN. Then"
+            f" {KEEP_NORMS_IN_FP32}",
+            CHECK_AGAIN,
             "A sum of squares",
         ),
-        brief="A sum of squares ({}) gives wrong outputs in fp16 if its values pass 256.",
+        brief="A sum of squares ({}) gives wrong outputs in fp16 if its values are large or tiny.",
+    ),
+    # cactus pull request 734, where a fill of -1e4 cured it.
+    MASKED_ROW := Advice(
+        "masked row",
+        "A wholly masked row gives NaN",
+        "The softmax of a row in which every score is -inf is NaN, on the CPU too. A padding mask can make such a row.",
+        Fix(
+            "Fill the masked scores with -1e4 instead.",
+            "The outputs stay the same, unless an attention score is in the thousands or a whole row is masked.",
+            "A wholly masked row",
+        ),
+        brief="A softmax ({}) gives NaN if the mask hides a whole row, since it fills the scores with -inf.",
     ),
     # Run in fp16, op by op: the converted flan-t5-small gave only NaN. coremltools pull request 2669 traces the NaN of
     # other models from transformers to the same constant.
@@ -4125,6 +4322,7 @@ RISKS = (
         UNFUSE_ATTENTION,
     ),
 )
+POSSIBLE_RISKS = (SUM_OF_SQUARES, MASKED_ROW)  # Many working models have these.
 # The largest output of these ops, whatever fp16 value goes in. None is so far from zero that its square overflows.
 BOUNDED_OPS = dict.fromkeys(("sigmoid", "tanh", "softmax", "l2_norm", "sin", "cos"), 1) | {"relu6": 6, "log": 12}
 
@@ -4134,7 +4332,7 @@ LARGE_MODEL = Advice(
     "over 1 GB",
     "Large model",
     "The ANE of an iPhone, or of an M1, M2 or M3 Mac, takes about 1 GB. That of an M4 takes 2 GB.",
-    *SHRINK_THE_MODEL,
+    *SHRINK_OR_USE_THE_GPU,
     brief="{}, and the ANE of an iPhone, or of an M1, M2 or M3 Mac, takes about 1 GB.",
 )
 # The compile took 40 minutes for one model and under 8 as 32 (coremltools issue 1900). The GPU was the fix in
@@ -4155,8 +4353,38 @@ LARGE_IO = Advice(
     "large inputs and outputs",
     "Large inputs and outputs",
     "Copying them takes time wherever the ops run: 22.7 MB of logits cost an iPhone 16 5 ms.",
-    Fix("Use fp16 inputs and outputs, and return only what the app needs, such as a cache's new rows.", LOSSY),
+    Fix(
+        "Use smaller images if the app allows it, since an image's type can't be made narrower.",
+        "Smaller images change the outputs.",
+        when=lambda graph, op: "images" in graph.internal.large_io,
+    ),
+    Fix(
+        "If the output is a picture, return it as one, which takes 4 bytes a pixel in colour and 1 in grey. Scale it to"
+        " 0 to 255 in the model, and convert with a `ct.ImageType` among the `outputs`.",
+        "The outputs are then rounded to whole numbers.",
+        when=lambda graph, op: "picture as an array" in graph.internal.large_io,
+    ),
+    Fix(
+        "Return only the cache's new rows, or make the cache a state (iOS 18).",
+        SAME,
+        when=lambda graph, op: "cache" in graph.internal.large_io,
+    ),
+    Fix(
+        "Use fp16 inputs and outputs, and return only what the app needs.",
+        LOSSY,
+        when=lambda graph, op: "fp32" in graph.internal.large_io,
+    ),
+    Fix("Pass in and return only what the app needs.", SAME),
     brief="{}, which takes time.",
+)
+# WWDC25-FaceApp, by Xcode's reports from an iPhone 16 Pro. Some such convs did run on the ANE, so it is no refusal.
+COMPUTED_WEIGHTS = Advice(
+    "computed weights",
+    "A layer's weights are computed at each prediction",
+    "coremltools works such arithmetic out in advance only for uncompressed weights. In one model it put 90 more ops"
+    " on the CPU, and a prediction went from 396 to 493 ms.",
+    Fix("Apply that arithmetic to the weights in the source model, before you compress them.", MAY_CHANGE),
+    brief="A layer's weights are computed at each prediction, which takes time and can put it on the CPU.",
 )
 # plantid saw twice the time with the same placement, and the coremltools guide says that more palettes are slower.
 SMALL_PALETTES = Advice(
@@ -4202,9 +4430,9 @@ OUTSIDE = Advice(
     "The model runs {} outside Core ML",
     "Core ML's plan does not cover them, and each one interrupts Core ML.",
     Fix(
-        "These steps copy back the buffers that the model changes, such as caches. To save the copies, make the"
-        " buffers states, with `CoreMLPartitioner(take_over_mutable_buffer=True)`. Or return only a cache's new rows,"
-        f" and store them in the app, as ExecuTorch's {STATIC_EXPORTER} does.",
+        "These steps copy back the buffers that the model changes. To save the copies, make the buffers states, with"
+        " `CoreMLPartitioner(take_over_mutable_buffer=True)`. Or return only what changed, and store it in the app, as"
+        f" ExecuTorch's {STATIC_EXPORTER} does.",
         SAME,
         when=lambda graph, op: all(step.name.startswith("aten::copy_") for step in graph.model.outside),
     ),
@@ -4288,6 +4516,7 @@ class Dataflow:
     """Which op makes and which ops read each tensor of a function, and what follows from that."""
 
     SLICE_INDICES = ("begin", "end", "size", "stride")
+    MOVERS = ("slice_", "cast", *RELABELLING_OPS)  # The starts of the op types that only select or relabel values.
     RANDOM_BIT = 1  # Set on the outputs of random_* ops, so that they are not taken for constants.
 
     def __init__(self, function: Function) -> None:
@@ -4403,6 +4632,61 @@ class Dataflow:
                 names.update(tensor.name for tensor in node.operands if not tensor.is_float)
         return names
 
+    @cached_property
+    def cache_outputs(self) -> set[str]:
+        """The outputs that give an input back with something written into it, or added to its end.
+
+        input ---> [cast, slice or reshape] ---> a write, select, concat or blend ---> [the same] ---> output
+        """
+        given_back = {feature.name for feature in self.function.inputs if not feature.is_image}
+        updated: set[str] = set()
+        for node in self.function.nodes:
+            data = {tensor.name for tensor in node.operands if tensor.is_float}
+            if data.isdisjoint(given_back):
+                continue
+            # A blend is `cache * mask + new`, where no layer makes the mask.
+            is_masking = node.type == "mul" and len(data) == 2 and data.isdisjoint(self.layer_results)
+            is_update = is_masking or node.type in (*WRITE_OPS, "select", "concat")
+            passes_update_on = node.type.startswith((*self.MOVERS, "add")) and not data.isdisjoint(updated)
+            if is_update or passes_update_on:
+                updated.add(node.name)
+            if node.name in updated or node.type.startswith(self.MOVERS):
+                given_back.add(node.name)
+        return updated.intersection(self.function.outputs)
+
+    @cached_property
+    def layer_results(self) -> set[str]:
+        """The tensors that a heavy op made, or that depend on one of those."""
+        names: set[str] = set()
+        for node in self.function.nodes:
+            is_fed = any(tensor.name in names for tensor in node.operands)
+            if names_heavy_op(node.type) or (is_fed and node.type != "shape"):
+                names.update(names_of(node.outputs))
+        return names
+
+    @cached_property
+    def computed_weights(self) -> set[str]:
+        """The tensors that ops compute from a float weight and from no input.
+
+        Arithmetic on an integer weight only decompresses it, and a cast or a transpose only moves its values.
+        """
+        weights = set()
+        computed = set()
+        for node in self.function.nodes:
+            if any(tensor.name not in weights for tensor in node.operands):
+                continue
+            has_weight = any(
+                tensor.const and tensor.is_float and tensor.size >= node.result.size > 1
+                for tensor in node.args.values()
+            )
+            if not (has_weight or node.operands):
+                continue
+            weights.add(node.name)
+            only_moves = node.type.startswith((*self.MOVERS, "transpose"))
+            if not only_moves or any(tensor.name in computed for tensor in node.operands):
+                computed.add(node.name)
+        return computed
+
     def data_operands(self, node: Node) -> list[Tensor]:
         """An op's operands, without the indices that may be int32: those of an inner slice, or of a state write."""
         is_inner_slice = node.type in ("slice_by_index", "slice_by_size") and len(self.function.nodes) > 1
@@ -4452,7 +4736,7 @@ class Dataflow:
         """
         for _ in range(8):
             node = self.makers.get(tensor.name, Node("", {}, [tensor]))
-            if not node.type.startswith(("slice_", "cast", *RELABELLING_OPS)):
+            if not node.type.startswith(self.MOVERS):
                 break
             tensor = node.arg("update" if node.type == "slice_update" else "x")
         return node
@@ -4464,23 +4748,33 @@ class Modules:
     # The converter's own names have a number after `weight` or `bias`, and nothing or only `var_7` before it.
     WEIGHT_NAME = re.compile(r"(?!var_\d+_(?:weight|bias))(.+?)_(?:weight|bias)(?!_\d)(?:_|$)")
 
+    # What transformers, Llama and Whisper call their table of tokens. Its lookup may lie outside this graph.
+    TOKEN_TABLE = re.compile(r"(^|_)(wte|shared|embed_tokens|(tok|token|word)_embeddings?)$")
+
     def __init__(self, flow: Dataflow) -> None:
         nodes = flow.function.nodes
         self.uses = Counter(tensor.name for node in nodes for tensor in node.args.values() if tensor.const)
         self.names: dict[str, str | None] = {}  # By an op's first output. None is a module with no name.
         self.owners: set[str] = set()  # The ops that are in their module, and not just next to it.
-        weighted = [(node, self._own_module(node)) for node in nodes]
-        lookups = {module for node, module in weighted if node.type == "gather"}
-        for node, module in weighted:
-            if module or any(tensor.const and tensor.is_float and tensor.size > 1 for tensor in node.args.values()):
-                self.names[node.name] = module
-            if module and (node.type == "gather" or module not in lookups):  # A tied head only borrows its weight.
+        self.tied: dict[str, str] = {}  # For an output layer, the embedding whose weight it borrows.
+        modules = {node: self._own_module(node) for node in nodes}
+        lookups = {module for node, module in modules.items() if node.type.startswith("gather")}
+        for node, module in modules.items():
+            if module and node.type in LAYERS and (module in lookups or self.TOKEN_TABLE.search(module)):
+                self.tied[node.name] = module
+                self.names[node.name] = None
+            elif module:
                 self.owners.add(node.name)
+                self.names[node.name] = module
+            elif any(tensor.const and tensor.is_float and tensor.size > 1 for tensor in node.args.values()):
+                self.names[node.name] = None
         self._spread(flow)
 
-    def locate(self, op: Op) -> None:
+    def locate(self, graph: Graph, op: Op) -> None:
         op.module = self.names.get(op.output or "")
         op.in_module = op.output in self.owners
+        if op.output in self.tied:
+            graph.add_figures(op, {"tied to": self.tied[op.output]})
 
     def _own_module(self, node: Node) -> str | None:
         for tensor in node.args.values():
@@ -4560,6 +4854,71 @@ class Edges:
                 self.nodes.add(node)
 
 
+def find_overflowing_constants(function: Function, weight_files: Mapping[str, Span]) -> set[Tensor]:
+    """The constants that make coremltools keep an op in fp32. Of a weight file, only small ones are read."""
+
+    def values_of(tensor: Tensor) -> Iterable[float]:
+        if tensor.blob is None:
+            return (tensor.number or 0, *tensor.floats)
+        name, offset = tensor.blob
+        if name not in weight_files or tensor.size > MOST_VALUES_READ:
+            return ()
+        data = read_blob(weight_files[name], offset, int(tensor.byte_count))
+        return memoryview(data or b"").cast("f")
+
+    constants = set()
+    for node in function.nodes:
+        for parameter, tensor in node.args.items():
+            is_trained = parameter.startswith("weight")  # Those are far from the limit, and most of the file.
+            if tensor.const and tensor.dtype == "fp32" and not is_trained:
+                constants.add(tensor)
+    return {
+        tensor for tensor in constants if any(FP16_MAX < abs(value) < FP16_INFINITY_FROM for value in values_of(tensor))
+    }
+
+
+class Traffic:
+    """What goes into a function and comes out of it at each prediction. A state stays inside Core ML."""
+
+    def __init__(self, flow: Dataflow) -> None:
+        function = flow.function
+        self.caches = flow.cache_outputs
+        self.images = {feature.name for feature in function.inputs if feature.is_image}.union(function.image_outputs)
+        taken = [feature for feature in function.inputs if not feature.is_state]
+        self.inputs = [Tensor(feature.name, feature.dtype, tuple(feature.shape)) for feature in taken]
+        self.outputs = []
+        for tensor in function.output_tensors:
+            if colour_space := function.image_outputs.get(tensor.name):
+                tensor = Tensor(tensor.name, colour_space, tensor.shape[-2:])
+            self.outputs.append(tensor)
+        self.total_bytes = self._bytes(self.inputs + self.outputs)
+
+    @staticmethod
+    def _bytes(tensors: Iterable[Tensor]) -> float:
+        return sum(tensor.byte_count for tensor in tensors)
+
+    @property
+    def text(self) -> str:
+        taken = size_text(self._bytes(self.inputs))
+        return f"{taken} go in and {size_text(self._bytes(self.outputs))} come out at each prediction."
+
+    def main_kinds(self) -> list[str]:
+        """The kinds of tensor that make up most of it."""
+        tensors = self.inputs + self.outputs
+        caches = [tensor for tensor in self.outputs if tensor.name in self.caches]
+        sizes = {
+            "images": self._bytes(tensor for tensor in tensors if tensor.name in self.images),
+            "picture as an array": self._bytes(filter(self._is_picture, self.outputs)),
+            "cache": 2 * self._bytes(caches),  # It goes in too.
+            "fp32": self._bytes(tensor for tensor in tensors if tensor.dtype == "fp32"),
+        }
+        return [kind for kind, size in sizes.items() if size > self.total_bytes / 2]
+
+    def _is_picture(self, output: Tensor) -> bool:
+        """It has one channel or three, and the model takes an image."""
+        return bool(self.images) and len(output.shape) == 4 and output.shape[:2] in ((1, 1), (1, 3))
+
+
 class MainPath:
     """Marks where a graph's ops lie: before its heavy ops, after them, or on the activations' way between them."""
 
@@ -4588,8 +4947,10 @@ class MainPath:
         cls._mark(graph, sources)
 
     @staticmethod
-    def _work(op: Op) -> float:
+    def _work(graph: Graph, op: Op) -> float:
         """How much an op counts as a layer that the activations have to reach."""
+        if op.is_heavy and "unsized" in graph.figures_of(op):  # It may be most of the work.
+            return math.inf
         if op.is_heavy and op.device == "ANE":  # By Core ML's word, the work goes to the ANE for it, however light.
             return math.inf
         if op.is_heavy:
@@ -4602,7 +4963,7 @@ class MainPath:
     @classmethod
     def _mark(cls, graph: Graph, sources: dict[Op, list[Op]]) -> None:
         """`sources` has the ops in their order, each with the ops whose results it reads."""
-        work = {op: cls._work(op) for op in sources}
+        work = {op: cls._work(graph, op) for op in sources}
         before: dict[Op, float] = defaultdict(float)  # The most work on any way to an op, and on any way from it.
         after: dict[Op, float] = defaultdict(float)
         for op in sources:
@@ -4685,15 +5046,10 @@ class RefusalTests(OpInContext):
         if not tensors or self.type in FP32_PASSING_OPS:
             return None
         detail = f"{self.role(tensors[0])} is {tensors[0].text}. {FP32.why}"
-        if names := [tensor.name or name for name, tensor in self.node.args.items() if self._may_overflow_fp16(tensor)]:
-            return Offence(detail, tensors, figures={"large_constant": first_few(names, 4)})
+        overflowing = self.flow.function.overflowing
+        if names := [tensor.name or name for name, tensor in self.node.args.items() if tensor in overflowing]:
+            return Offence(detail, tensors, figures={"overflowing": first_few(names, 4)})
         return Offence(detail, tensors)
-
-    def _may_overflow_fp16(self, tensor: Tensor) -> bool:
-        """We read only scalars. Any other constant may be too large, but for the trained weights of a layer."""
-        if tensor.number is not None:
-            return FP16_MAX < abs(tensor.number) < FP16_INFINITY_FROM
-        return tensor.const and tensor.is_float and self.type not in (*LAYERS, "conv_transpose", *RECURRENT_OPS)
 
     def per_block(self) -> Offence | None:
         for tensor in self.node.args.values():
@@ -4709,7 +5065,7 @@ class RefusalTests(OpInContext):
         tensors = [tensor for tensor in tensors if tensor in self.node.outputs] or tensors
         fact = f"{self.role(tensors[0])} is {tensors[0].text}."
         if self.node.name in self.flow.slice_indices:
-            fact = "It computes the int32 indices of a slice or a cache write."
+            fact = "It computes the int32 indices of a slice."
         return Offence(f"{fact} {INT32.why}", tensors, self.flow.lineage(tensors).origin)
 
     def gather_indices(self) -> Offence | None:
@@ -4883,6 +5239,47 @@ class PatternTests(OpInContext):
                 return f"It multiplies by {join_given(', which is ', tensor.name, f'{tensor.number:.2g}')}."
         return None
 
+    def masked_row(self) -> str | None:
+        """Match this, if the mask comes from an input and from no layer. The fill is -inf, or becomes so in fp16.
+
+        mask, fill ---> select ---> [add or scale] ---> softmax
+        """
+        selects = [self.flow.source(self.node)]
+        for _ in range(2):
+            selects += [
+                self.flow.maker(tensor) for node in selects if node.type in ("add", "mul") for tensor in node.operands
+            ]
+        for select in selects:
+            if select.type != "select" or not self._has_infinite_fill(select):
+                continue
+            mask = select.arg("cond")
+            if mask.const or mask.name in self.flow.layer_results or self._is_looked_up(mask):
+                continue
+            if inputs := self.flow.input_names(self.flow.lineage([mask]).values):
+                return f"Its mask comes from {first_few(inputs)}, and fills the scores with what fp16 holds as -inf."
+        return None
+
+    def _has_infinite_fill(self, select: Node) -> bool:
+        for branch in (select.arg("a"), select.arg("b")):
+            maker = self.flow.maker(branch)
+            fill = maker.arg("value") if maker.type in ("fill", "fill_like") else maker.result
+            if (fill.number or 0) < -FP16_MAX:
+                return True
+        return False
+
+    def _is_looked_up(self, mask: Tensor) -> bool:
+        """Whether a mask is rows of a constant one, such as a causal mask at the position that an input gives."""
+        maker = self.flow.maker(mask)
+        if maker.type == "logical_not":
+            maker = self.flow.source(maker)
+        return maker.result.const or (maker.type.startswith("gather") and maker.arg("x").const)
+
+    def computed_weights(self) -> str | None:
+        weight = self.arg("y" if self.type == "matmul" else "weight")
+        if weight.name not in self.flow.computed_weights:
+            return None
+        return f"Its weight is the result of a {self.flow.maker(weight).type} op."
+
     def masked_attention(self) -> str | None:
         return "It has a mask." if "attn_mask" in self.node.args else None
 
@@ -4930,6 +5327,8 @@ PATTERN_TESTS: dict[Advice, tuple[Sequence[str], Callable[[PatternTests], str | 
     SMALL_PALETTES: (LAYERS, PatternTests.small_palettes),
     ATTENTION_LAYOUT: (["matmul", "scaled_dot_product_attention"], PatternTests.attention_layout),
     SUM_OF_SQUARES: (["reduce_mean", "reduce_sum", "reduce_sum_square"], PatternTests.sum_of_squares),
+    COMPUTED_WEIGHTS: ([*LAYERS, "conv_transpose"], PatternTests.computed_weights),
+    MASKED_ROW: (["softmax"], PatternTests.masked_row),
     INFINITE_MASK: (["mul"], PatternTests.infinite_mask),
     SOFTPLUS: (["softplus"], PatternTests.softplus),
     LOG_SUM_EXP: (["reduce_log_sum_exp"], PatternTests.log_sum_exp),
@@ -4971,13 +5370,14 @@ class StaticCheck:
             self._judge(op, context)
             if context.stride != 1 and context.kernel_past_limit():
                 self.graph.strided_large_kernels += 1
-                self.graph.mark(op, "strided kernel")
+                kernel = "x".join(map(str, node.arg("weight").shape[2:]))
+                self.graph.add_figures(op, {"strided kernel": f"a kernel of {kernel} and a stride of {context.stride}"})
             if node.is_unsized:
                 self.graph.mark(op, "unsized")
             if op.is_refused and node.name in self.flow.cache_writes:
                 self.graph.mark(op, "cache write")
             if op.is_off_ane or op.needs_chip:
-                self._modules.locate(op)
+                self._modules.locate(self.graph, op)
         self.graph.unsized_ops = sum(node.is_unsized for node in self.nodes.values())
         self._find_patterns()
         self._note_large_io()
@@ -4994,10 +5394,19 @@ class StaticCheck:
             runs = ops[loop].extent = self.flow.runs(loop)
             if runs or not any(ops[node].is_heavy for node in body):
                 self.graph.mark(ops[loop], "runs counted")
+            if cell := self._recurrent_cell(body):
+                self.graph.mark(ops[loop], cell)
             for node in body:
                 ops[node].flops *= runs or 1
                 if ops[loop].is_refused and not ops[node].device:
                     self.graph.mark(ops[node], "in a refused loop")
+
+    @staticmethod
+    def _recurrent_cell(body: list[Node]) -> Figure | None:
+        """Tell a loop's cell by its gates."""
+        counts = Counter(node.type for node in body)
+        cells: dict[tuple[int, int], Figure] = {(2, 1): "gru cell", (3, 2): "lstm cell"}
+        return cells.get((counts["sigmoid"], counts["tanh"]))
 
     def _note_chip(self, op: Op, context: RefusalTests) -> None:
         long_side = context.long_side()
@@ -5056,7 +5465,7 @@ class StaticCheck:
 
     def _sighting(self, advice: Advice, details: dict[Op, str]) -> Sighting:
         first = next(iter(details))
-        self._modules.locate(first)
+        self._modules.locate(self.graph, first)
         return Sighting(advice.name, len(details), self.graph.place(first), details[first], first.dtype or "")
 
     def _find_patterns(self) -> None:
@@ -5074,13 +5483,10 @@ class StaticCheck:
         self.graph.risks = risks
 
     def _note_large_io(self) -> None:
-        """A state stays inside Core ML, so it does not count."""
-        function = self.flow.function
-        taken = sum(Tensor("", one.dtype, tuple(one.shape)).byte_count for one in function.inputs if not one.is_state)
-        given = sum(tensor.byte_count for tensor in function.output_tensors)
-        if taken + given >= LARGE_IO_BYTES:
-            detail = f"{size_text(taken)} go in and {size_text(given)} come out at each prediction."
-            self.graph.patterns[LARGE_IO.name] = detail
+        traffic = Traffic(self.flow)
+        if traffic.total_bytes >= LARGE_IO_BYTES:
+            self.graph.patterns[LARGE_IO.name] = traffic.text
+            self.graph.internal.large_io = traffic.main_kinds()
 
     def _check_largest(self, flow: Dataflow) -> None:
         """Find what is refused at the largest allowed shape, and not at the default one."""
@@ -5230,20 +5636,16 @@ class Forecast:
         pairs = zip(self.ops, route.uses_ane(), strict=True)
         return Tally(op for op, is_on_ane in pairs if is_on_ane != (op.forecast == "ANE"))
 
-    @property
-    def switches(self) -> int:
-        """How often the work passes from one device to the other."""
-        return sum(first.forecast != second.forecast for first, second in pairwise(self.ops))
-
     @cached_property
     def is_close_call(self) -> bool:
         routes = (self.route(scale=scale) for scale in (self.RATE_ERROR, 1 / self.RATE_ERROR))
         return any(2 * self.moved(route).flops > self.ops.flops for route in routes)
 
     @property
-    def is_too_small(self) -> bool:
-        """It would stay on the CPU even with every refusal fixed, and not by a close call."""
-        return not (self.is_too_heavy or self.is_close_call) and not any(self.route(self.ops.without_normal).uses_ane())
+    def is_held_back_by_refusals(self) -> bool:
+        """Much of the work that the ANE can run would go there only if every refusal were fixed."""
+        gained = self.moved(self.route(self.ops.without_normal)).forecast_on("CPU").supported
+        return (gained.flops_share(self.ops) or 0) >= MUCH_WORK
 
 
 # ---- 8. The worker process -------------------------------------------------------------------------------------------
@@ -5433,6 +5835,18 @@ def import_coremltools() -> Any:
     return import_module("coremltools")
 
 
+def mend_reductions() -> None:
+    """coremltools 9.0 folds a loaded program's reductions with a numpy.bool as keepdims, which numpy 2.3 refuses."""
+
+    def with_plain_bool(get_operator: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        return lambda op: lambda x, axis, keepdims: get_operator(op)(x, axis=axis, keepdims=bool(keepdims))
+
+    with suppress(ImportError, AttributeError):  # A later coremltools may have moved them.
+        reductions = import_module("coremltools.converters.mil.mil.ops.defs.iOS15.reduction")
+        for reduction in reductions.ReductionAxes.__subclasses__():
+            reduction.get_operator = with_plain_bool(reduction.get_operator)
+
+
 class ShapeInference:
     """Has coremltools work out every tensor's shape, by loading a function with sizes written into its inputs.
 
@@ -5440,8 +5854,6 @@ class ShapeInference:
     """
 
     MOST_VALUES = 4096  # The tensors that shapes are computed from are far smaller.
-    # A constant's header in a weight file has this number, its size at byte 8, and the offset of its values at 16.
-    BLOB_SENTINEL = 0xDEADBEEF
 
     def __init__(self) -> None:
         self.ct = import_coremltools()
@@ -5459,6 +5871,7 @@ class ShapeInference:
             return compute_values(op, output_types)
 
         operation._auto_val = compute_small_values
+        mend_reductions()
 
     def _is_large(self, shape: Any) -> bool:
         return count_values(self._known(shape)) > self.MOST_VALUES
@@ -5487,14 +5900,11 @@ class ShapeInference:
 
     def _stored(self, sizing: Sizing, blob: Any, like: Any) -> Any:
         """The values of a small constant in a weight file, or None if they are not there."""
-        with suppress(KeyError, ComputePlanError):
-            file = sizing.weights[posixpath.basename(blob.fileName)]
-            is_there = file.number("I", blob.offset) == self.BLOB_SENTINEL
-            is_unpacked = file.number("Q", blob.offset + 8) == like.nbytes
-            if is_there and is_unpacked and not self._is_large(like.shape):
-                data = file.part(file.number("Q", blob.offset + 16), like.nbytes).head(like.nbytes)
-                return self.np.frombuffer(data, like.dtype).reshape(like.shape)
-        return None
+        file = sizing.weights.get(posixpath.basename(blob.fileName))
+        if file is None or self._is_large(like.shape):
+            return None
+        data = read_blob(file, blob.offset, like.nbytes)
+        return None if data is None else self.np.frombuffer(data, like.dtype).reshape(like.shape)
 
     def fill(self, sizing: Sizing) -> None:
         """Each shape that can't be inferred stays None."""
@@ -5551,6 +5961,7 @@ class NativeLibrary:
         return model.compiled
 
     def _fix_shapes(self, model: Compilation) -> None:
+        mend_reductions()
         try:
             source = self.ct.models.MLModel(model.source, skip_model_load=True)
             # Saving removes the package that is there, and so only our links to its files.
@@ -6383,6 +6794,7 @@ class GraphSource(NamedTuple):
 
     function: Function
     ops: list[Op]  # One for each of the function's nodes, in order.
+    package: Package
 
 
 @dataclass
@@ -6477,7 +6889,7 @@ class ModelBuilder:
             graph.size_inference = "compiled"
         method.graphs.append(graph)
         job.functions[graph] = function
-        self.sources[graph] = GraphSource(function, graph.ops)
+        self.sources[graph] = GraphSource(function, graph.ops, package)
         return graph
 
 
@@ -6673,8 +7085,7 @@ class Sizer:
                 if job.package.spec and function.kind == ML_PROGRAM and graph.flexible_inputs:
                     graph.size_inference = "failed"  # Until the worker has answered.
                     graph.internal.inference_fault = "did not finish"
-                    files = job.package.files
-                    weights = {posixpath.basename(path): files[path] for path in function.blobs & files.keys()}
+                    weights = job.package.weight_files(function.stage)
                     functions[graph] = function
                     sizings.append(Sizing(job.package.spec, weights, function.stage, function.name, function.inputs))
         if not sizings:
@@ -7706,7 +8117,7 @@ class Bisector:
         if result.longest_clean:
             result.outcome = "found"
         op = in_question[-1]
-        Modules(Dataflow(self.function)).locate(op)
+        Modules(Dataflow(self.function)).locate(self.graph, op)
         node = self.nodes[op]
         inputs = first_few((spaced(one.name, one.text) for one in node.operands), 6)
         result.detail = (
@@ -7840,6 +8251,11 @@ class Collector:
                 self.problems.add(f"{model.name} {model.why_empty}", is_in_report=True)
         if self.options.function and loader.files:
             self._select(self.options.function)
+        # This is done now, since what we unzipped is gone once Core ML has its copy.
+        for graph, (function, _, package) in loader.sources.items():
+            if function.fp32_op_count and graph.computes_in_fp16:
+                with self.problems.attempt("read the fp32 constants"):
+                    function.overflowing = find_overflowing_constants(function, package.weight_files(function.stage))
 
     def _ask_core_ml(self, machine: Machine) -> None:
         """A wrong option raises before any long work."""
@@ -7869,7 +8285,7 @@ class Collector:
             return
         with self.problems.attempt("finish the static check"):
             graph.check_failed = True  # Until it has finished.
-            StaticCheck(graph, *source).run()
+            StaticCheck(graph, source.function, source.ops).run()
             graph.check_failed = False
             if not graph.is_planned:
                 Forecast.make(graph, source.function)
@@ -7991,13 +8407,23 @@ class Coverage:
             detail = "We count its body once, so the loop may hold far more of the work than we say."
             yield Unchecked("how often a loop runs", graph.label, detail, graph.ops)
         if graph.strided_large_kernels and not graph.is_placed:
-            convs = plural(graph.strided_large_kernels, "conv")
-            detail = f"The kernel of {convs} would be too large at a stride of 1, the only one whose limit we know."
-            at_stake = graph.marked("strided kernel") or graph.ops  # A saved report may lack the marks.
-            yield Unchecked("large kernels with a stride", graph.label, detail, at_stake, [LARGE_KERNEL])
+            yield self._strided_kernels(graph)
         if graph.risks is None or graph.unreadable:
             detail = "Finding patterns that give wrong outputs takes the model itself."
             yield Unchecked("precision risks", graph.label, detail, hides=RISKS)
+
+    @staticmethod
+    def _strided_kernels(graph: Graph) -> Unchecked:
+        convs = graph.marked("strided kernel")
+        sizes = first_of(graph.figures_of(conv)["strided kernel"] for conv in convs) or "a large kernel and a stride"
+        others = graph.strided_large_kernels - 1
+        subject = f"A conv (and {others:,} more)" if others else "A conv"
+        detail = (
+            f"{subject} has {sizes}. The ANE's limit for such kernels is not known, so only a plan from a Mac can tell"
+            " where it runs."
+        )
+        at_stake = convs or graph.ops  # A saved report may lack the marks.
+        return Unchecked("large kernels with a stride", graph.label, detail, at_stake, [LARGE_KERNEL])
 
     def _obstacle(self, graph: Graph) -> tuple[str, str] | None:
         """What leaves us with no result for a graph: its name and its detail."""
@@ -8017,6 +8443,8 @@ class Coverage:
             return "the ops", f"They could not be read: {graph.defect}"
         if graph.kind == NEURAL_NETWORK:
             detail = "The model is a neural network, Core ML's older format, and our rules are for ML programs."
+            if graph.is_from_create_ml:
+                return "the layers", f"{detail} On a Mac, Core ML's plan shows where they run."
             return "the layers", f"{detail} {Remedy.of(OLD_FORMAT, graph).text()}"
         return unfinished if graph.ops.judged != graph.ops else None
 
@@ -8090,12 +8518,29 @@ class AneShare:
         at_largest = flatten(map(graph.refused_at_largest, graph.largest_refusals or ()))
         return graph.ops.supported.without(graph.marked("in a refused loop") + at_largest)
 
+    @staticmethod
+    def lost_on(chip: str, graphs: Sequence[Graph]) -> Tally:
+        """The ops that an older chip can't run on its ANE, though an M4 may."""
+        every = Tally.of(graphs)
+        if any(graph.weight_bytes > MAX_BYTES_BEFORE_M4 for graph in graphs):
+            return every
+        newer = [newer.name for newer in CHIPS if chip in newer.older]
+        return every.where(lambda op: op.needs_chip in newer)
+
+    def on_chip(self, chip: str) -> AneShare:
+        return AneShare(self.method, self.lost_on(chip, self.method.graphs))
+
     def of_ops(self) -> float | None:
         total = len(self.method.ops) + len(self.method.outside)
         return len(self.on_ane) / total if total else None
 
     def of_work(self, left_out: Iterable[Op] | None = None) -> float | None:
-        """Without the normal ops, by default. Core ML's costs are per graph, so graphs are weighed by their FLOPs."""
+        """Without the normal ops, by default. Core ML's costs are per graph, so graphs are weighed by their FLOPs.
+
+        It is None where there is no work, or where its size is unknown.
+        """
+        if self.method.has_unknown_work:
+            return None
         left_out = set(self.method.ops.normal if left_out is None else left_out)
         on_ane = total = 0.0
         for graph in self.method.graphs:
@@ -8107,6 +8552,34 @@ class AneShare:
                 on_ane += share * (work.flops or 1)
                 total += work.flops or 1
         return on_ane / total if total else None
+
+    def of_heavy_ops(self) -> float:
+        """By their count. It stands in for the work where that is unknown, and is never shown."""
+        main_work = self.method.ops.without_normal.main_work
+        return len(self.on_ane.intersection(main_work)) / max(len(main_work), 1)
+
+
+class WorkMeasure:
+    """The measure in which a report gives shares of the work of some graphs, if there is one."""
+
+    def __init__(self, graphs: Sequence[Graph], every: Tally) -> None:
+        self.unit: Literal["estimated cost", "FLOPs"] | None = None
+        if every.cost and (len(graphs) == 1 or not every.flops):  # The costs of several graphs don't add up.
+            self.unit = "estimated cost"
+        elif every.flops and not any(graph.has_unknown_flops for graph in graphs):
+            self.unit = "FLOPs"
+        self.total = self._amount(every)
+
+    def _amount(self, ops: Tally) -> float:
+        if self.unit == "estimated cost":
+            return ops.cost
+        if self.unit == "FLOPs":
+            return ops.flops
+        return len(ops.heavy)
+
+    def share(self, ops: Tally) -> float:
+        """Without a unit, it is the share of the heavy ops, which serves only to put things in order."""
+        return self._amount(ops) / (self.total or 1)
 
 
 # -- A finding
@@ -8131,12 +8604,14 @@ class Remedy(NamedTuple):
 
     advice: Advice
     fix: Fix | None
-    is_pte: bool
+    is_pte: bool = False
+    is_from_tensorflow: bool = False
 
     @classmethod
     def of(cls, advice: Advice, graph: Graph, op: Op | None = None) -> Remedy:
         op = op or Op("")
-        return cls(advice, first_of(fix for fix in advice.fixes if fix.suits(graph, op)), graph.method.is_pte)
+        fix = first_of(fix for fix in advice.fixes if fix.suits(graph, op))
+        return cls(advice, fix, graph.method.is_pte, graph.is_from_tensorflow)
 
     def text(self, figures: Sequence[Figures] = ()) -> str:
         """The fix in whole sentences, worked out for the figures of some ops."""
@@ -8149,8 +8624,13 @@ class Remedy(NamedTuple):
             with suppress(KeyError):  # This op lacks a figure, so the general words have to do.
                 worked.append(string.Template(fix.worked).substitute(**values))
         text = string.Template(text).safe_substitute(**figures[0]) if figures else text
-        code = fix.code and f'Sample code: "{fix.code}" in this tool\'s docs/causes.md.'
-        return spaced(text, *unique(worked), fix.outputs, code)
+        sentences = [text, *unique(worked), fix.outputs]
+        if fix.code:
+            sample = "Sample code, in PyTorch" if self.is_from_tensorflow else "Sample code"
+            sentences.append(f'{sample}: "{fix.code}" in this tool\'s docs/causes.md.')
+        if fix.offers_gpu:
+            sentences.append(OR_THE_GPU)
+        return spaced(*sentences)
 
 
 CauseKind = Literal["excluded", "refused", "not chosen", "normal"]
@@ -8169,9 +8649,9 @@ class Finding:
     kind: CauseKind | None = None
     loss_ms: float | None = None  # By Core ML's estimates: its ops' own time, plus what a better route would save.
     others: Sequence[Finding] = ()  # The same finding in further graphs, once they have been merged.
-    # Triage sets these three, for the whole function or method.
+    # Triage sets these, for the whole function or method.
     importance: Importance = MINOR
-    work: float = 0.0  # The share that its ops hold, with the bodies of its loops.
+    work: float = 0.0  # The share that its ops hold, with the bodies of its loops. Shown only if that is known.
     cuts: int = 0  # How often it interrupts the ANE on the main path.
 
     @classmethod
@@ -8186,7 +8666,21 @@ class Finding:
         return sorted((replace(first, others=others) for first, *others in groups.values()), key=Finding.rank)
 
     def rank(self) -> tuple[float, ...]:
-        return -self.importance, *self.order()
+        return -self.importance, self._place_among_possible(), *self.order()
+
+    def _place_among_possible(self) -> int:
+        """Of possible findings, what can cost the most comes first. The verdict names that one."""
+        if self.importance is not POSSIBLE:
+            return 0
+        tests = (
+            self.advice is LARGE_MODEL or (self.advice in CHIPS_BY_ADVICE and self.work >= MUCH_WORK),
+            self.advice in (RANGE_SHAPE, ENUMERATED_SHAPES, FLEXIBLE_SHAPE),
+            self.advice in RISKS,
+            self.advice in ALL_SUSPECTS,
+            bool(self.ops),  # Light ops that interrupt the ANE.
+            True,
+        )
+        return tests.index(True)
 
     def order(self) -> tuple[float, ...]:
         """The costliest comes first. But a consequence comes after its causes, and a warning after any cause."""
@@ -8213,6 +8707,11 @@ class Finding:
     @property
     def title(self) -> str:
         return self.advice.title.replace("{}", self.subject)
+
+    @property
+    def brief(self) -> str:
+        """The one sentence in which it is told while it is only possible, if its advice has one."""
+        return self.advice.brief.replace("{}", self.subject)
 
     @property
     def parts(self) -> list[Finding]:
@@ -8289,9 +8788,7 @@ class Cause(Finding):
         if self.advice is LONG_AXIS:  # A length is text, such as "480,000", so it is padded to sort as a number.
             figures = [max(every, key=lambda one: one.get("length", "").zfill(30), default={})]
         elif self.advice is FP32:
-            figures = [
-                {"large_constant": first_few(unique(filter(None, (one.get("large_constant") for one in every))))}
-            ]
+            figures = [{"overflowing": first_few(unique(filter(None, (one.get("overflowing") for one in every))))}]
         return self.remedy.text(figures).replace("{}", self.subject)
 
     @property
@@ -8357,7 +8854,6 @@ class Explainer:
         makers = (op for op in reversed(refused) if op.type in OP_RULES and op.origin == op.type)
         self.makers: dict[str | None, Op] = {op.type: op for op in makers}
         self.longest_loop = max(refused.loops, key=lambda loop: loop.extent or math.inf, default=None)
-        self.with_large_constant = first_of(graph.marked("large_constant"))
         writes = (op for op in graph.marked("cache write") if op.type in WRITE_OPS)
         self.cache_rule = first_of(op.rule for op in writes if op.rule in CACHE_WRITE_RULES)
 
@@ -8367,7 +8863,7 @@ class Explainer:
 
     def _of_pattern(self, op: Op) -> tuple[Remedy, Origin | None] | None:
         """For an op that is part of a refused loop, or of a cache write."""
-        if self.longest_loop and "while_loop" in (op.origin, op.type):
+        if self.longest_loop and ("while_loop" in (op.origin, op.type) or op.type in LIST_OPS):
             return Remedy.of(LOOP, self.graph, self.longest_loop), Origin("while_loop")
         is_cache_write = "cache write" in self.graph.figures_of(op) and op.rule in CACHE_WRITE_RULES
         if is_cache_write and self.cache_rule and op.origin != FROM_SHAPE:
@@ -8380,12 +8876,12 @@ class Explainer:
         rule = RULES_BY_NAME.get(op.rule or "")
         if op.origin == FROM_SHAPE or rule is FLEXIBLE_SHAPE:
             return self.flexible_shape, FROM_SHAPE
-        if rule is FP32:  # One constant can keep the ops around its own in fp32 too.
-            return Remedy.of(FP32, self.graph, self.with_large_constant), None
+        if rule is FP32:
+            return Remedy.of(FP32, self.graph, op), None
         if rule is UNSUPPORTED_OP:
             rule = self.named(rule, f"{op.type} op", f"The ANE can't run {op.type}")
         if rule and self._is_best_left:
-            return Remedy(rule, LEAVE_ON_CPU, is_pte=False), op.origin
+            return Remedy(rule, LEAVE_ON_CPU), op.origin
         if rule:
             return Remedy.of(rule, self.graph, op), op.origin
         if op.reason:  # A message that no rule knows is a cause of its own, whatever the sizes in it.
@@ -8489,7 +8985,9 @@ class CauseFinder:
         once_fixed = {}
         for op in self.graph.ops.without_normal:
             for rule in filter(RULES_BY_NAME.get, op.further_rules):
-                once_fixed[replace(op, rule=rule, origin=op.further_origins.get(rule))] = op
+                twin = replace(op, rule=rule, origin=op.further_origins.get(rule))
+                if self.explainer.of_refused(twin) != self.explainer.of_refused(op):  # Or one fix cures both.
+                    once_fixed[twin] = op
         for (remedy, _), twins in group_by(once_fixed, self.explainer.of_refused).items():
             ops = Tally(map(once_fixed.__getitem__, twins))
             detail = f"Once its first cause is fixed, this will still hold back {self.graph.place(ops[0])}."
@@ -8526,7 +9024,7 @@ class CauseFinder:
         graph = self.graph
         shapes = first_few(f"{one.name}{shape_text(one.largest_shape)}" for one in graph.flexible_inputs)
         detail = f"At the largest shape, {shapes}: {refusal.detail}"
-        remedy = Remedy(RULES_BY_NAME.get(refusal.name, UNEXPLAINED), SMALLER_SHAPES, is_pte=False)
+        remedy = Remedy(RULES_BY_NAME.get(refusal.name, UNEXPLAINED), SMALLER_SHAPES)
         return Cause(graph, remedy, graph.refused_at_largest(refusal), detail, kind="refused")
 
 
@@ -8541,6 +9039,14 @@ class HiddenCause(Finding):
 # -- Precision risks, suspects and notes
 
 
+class RiskOnceConverted(Finding):
+    """A precision risk that some ops escape only because they are fp32."""
+
+    @property
+    def title(self) -> str:
+        return f"Once it is converted to fp16, {as_clause(self.advice.title)}"
+
+
 class NoteFinder:
     """Finds what is worth knowing of a graph, though it may keep no op off the ANE. Add a note in `notes`."""
 
@@ -8549,11 +9055,11 @@ class NoteFinder:
         self.note = partial(Finding.note, graph)
 
     def risks(self, dtype: str = "fp16") -> Iterator[Finding]:
-        lead = "Once it is converted to fp16: " if dtype == "fp32" else ""
+        kind = RiskOnceConverted if dtype == "fp32" else Finding
         for risk, seen in product(RISKS, self.graph.risks or ()):
             if (seen.name, seen.dtype) == (risk.name, dtype):
                 others = f", and {seen.op_count - 1:,} more like it" if seen.op_count > 1 else ""
-                yield self.note(risk, f"{lead}{seen.place}{others}. {seen.detail}", plural(seen.op_count, "op"))
+                yield kind.note(self.graph, risk, f"{seen.place}{others}. {seen.detail}", plural(seen.op_count, "op"))
 
     def patterns(self, wanted: Iterable[Advice]) -> Iterator[Finding]:
         """Of some suspects and notes, those that the graph has. For most, the static check left the details on it."""
@@ -8588,7 +9094,7 @@ class NoteFinder:
         size = max(graph.size_bytes or 0, graph.weight_bytes)
         if size > MAX_PHONE_BYTES:
             yield self.note(LARGE_MODEL, f"The Core ML model takes {size_text(size)}.")
-        yield from self.patterns([LARGE_IO, SMALL_PALETTES])
+        yield from self.patterns([COMPUTED_WEIGHTS, LARGE_IO, SMALL_PALETTES])
         yield from self._chips()
         yield from self._slow_load()
 
@@ -8599,10 +9105,10 @@ class NoteFinder:
         by_chip = at_stake.split(lambda op: op.needs_chip)
         for chip in CHIPS:
             if ops := by_chip.get(chip.name):
-                ranked = sorted(ops, key=lambda op: ("main path" not in graph.figures_of(op), -op.flops))
+                ranked = sorted(ops, key=lambda op: (op.edge, "main path" not in graph.figures_of(op), -op.flops))
                 place = f"It concerns {plural(len(ops), 'op')}. See {graph.place(ranked[0])}."
                 detail = spaced(place, graph.figures_of(ranked[0]).get("side"))
-                yield self.note(chip.advice, detail, first_few(unique(op.type for op in ranked), 2), ranked)
+                yield self.note(chip.advice, detail, listing(unique(op.type for op in ranked), "or"), ranked)
 
     def _slow_load(self) -> Iterator[Finding]:
         graph = self.graph
@@ -8911,6 +9417,8 @@ class Triage:
     def __init__(self, method: MethodResult, has_fallback: bool) -> None:
         self.method = method
         self.flops = method.ops.flops
+        self.has_unknown_work = method.has_unknown_work
+        self.main_work = set(method.ops.without_normal.main_work)
         self.has_fallback = has_fallback
 
     def weigh(self, findings: list[Finding]) -> None:
@@ -8918,13 +9426,14 @@ class Triage:
         for alike in group_by(findings, lambda finding: finding.key).values():
             work = sum(map(self._work, alike))
             cuts = self.cuts(alike)
+            is_light = self._is_light(alike, work)
             for finding in alike:
                 finding.work = work
                 finding.cuts = cuts
                 if isinstance(finding, Cause):
-                    finding.importance = self._of_cause(finding)
+                    finding.importance = self._of_cause(finding, is_light)
                 else:
-                    finding.importance = self._of_note(finding, has_wrong_outputs)
+                    finding.importance = self._of_note(finding, is_light, has_wrong_outputs)
         # Where much of the work follows refused ops off the ANE, the costliest of those is what has to be fixed.
         for follower in NEEDS_ATTENTION.pick(findings):
             if follower.advice is NEIGHBOUR:
@@ -8933,9 +9442,16 @@ class Triage:
 
     def _work(self, finding: Finding) -> float:
         """Its share of the whole method's work, so that a tiny partition makes no large finding."""
+        if self.has_unknown_work:
+            return len(self.main_work.intersection(finding.held_ops)) / max(len(self.main_work), 1)
         ops = finding.graph.ops
         share_of_graph = finding.held_ops.work_share(ops)
         return share_of_graph * ops.flops / self.flops if self.flops else share_of_graph
+
+    def _is_light(self, alike: list[Finding], work: float) -> bool:
+        if self.has_unknown_work:  # Any heavy op may be most of the work.
+            return work == 0
+        return work < LEAST_SHARE
 
     def cuts(self, findings: list[Finding]) -> int:
         """How often some findings make the activations leave the ANE and come back, between two heavy ops."""
@@ -8950,11 +9466,11 @@ class Triage:
         return count
 
     @staticmethod
-    def _of_cause(cause: Cause) -> Importance:
+    def _of_cause(cause: Cause, is_light: bool) -> Importance:
         if cause.kind == "normal":
             return MINOR
         is_heavy_loop = cause.ops.loops and cause.held_ops.heavy  # However few of its runs we could count.
-        if cause.kind == "excluded" or max(cause.work, cause.route_share) >= LEAST_SHARE or is_heavy_loop:
+        if cause.kind == "excluded" or not is_light or cause.route_share >= LEAST_SHARE or is_heavy_loop:
             return NEEDS_ATTENTION
         if not cause.cuts:
             return MINOR
@@ -8968,15 +9484,15 @@ class Triage:
         ops = graph.ops.without_normal.placed.judged
         return graph.has_failed_with_ane or self.has_fallback or ops.off_ane.work_share(ops) > 0.5
 
-    def _of_note(self, note: Finding, has_wrong_outputs: bool) -> Importance:
+    def _of_note(self, note: Finding, is_light: bool, has_wrong_outputs: bool) -> Importance:
         advice = note.advice
         if note.ops:  # It is about older chips, or lies behind another cause, so it does no harm here and now.
-            return POSSIBLE if note.cuts or note.work >= LEAST_SHARE else MINOR
+            return POSSIBLE if note.cuts or not is_light else MINOR
         if advice is OUTSIDE:
             return NEEDS_ATTENTION if note.cuts or any(step.is_heavy for step in self.method.outside) else MINOR
         if advice is LARGE_MODEL and StaticCheck.is_too_heavy(note.graph):  # A cause says so already.
             return MINOR
-        if advice is SUM_OF_SQUARES:  # Many working models have one.
+        if advice in POSSIBLE_RISKS:
             return NEEDS_ATTENTION if has_wrong_outputs else POSSIBLE
         if advice in ALL_SUSPECTS:
             return NEEDS_ATTENTION if self.shows_symptom(note.graph) else POSSIBLE
@@ -9045,13 +9561,14 @@ class Diagnosis:
 
 
 class Verdict:
-    """The answer in at most three sentences: where the ops run, and the main reason. A measurement adds one.
+    """The answer in at most three sentences: where the ops run, and what matters most. A measurement adds one.
 
     It is about the function that is worst off or, if nothing needs attention, about them all.
     """
 
     MOST_WORDS = 48  # Spelling out "ANE" once makes it 50.
     LONGEST_TITLE = 80  # One that quotes Core ML can be far longer.
+    LONGEST_BRIEF = 120  # One that quotes a name can be.
 
     def __init__(self, diagnoses: list[Diagnosis]) -> None:
         self.all = diagnoses
@@ -9059,24 +9576,27 @@ class Verdict:
         self.troubled = sorted((one for one in diagnoses if one.attention), key=self._worst_first)
         self.told = self.troubled[:1] or diagnoses
         self.attention = flatten(one.attention for one in self.told)
+        self.possible = POSSIBLE.pick(list_findings(self.told))
         self.graphs = flatten(one.method.graphs for one in self.told)
         self.placed = [graph for graph in self.graphs if graph.is_placed]
 
     @staticmethod
     def _worst_first(diagnosis: Diagnosis) -> tuple[bool, float]:
-        return not diagnosis.attention[0].overrides_plan, AneShare(diagnosis.method).of_work() or 0
+        counts = AneShare(diagnosis.method)
+        share = counts.of_heavy_ops() if diagnosis.method.has_unknown_work else counts.of_work()
+        return not diagnosis.attention[0].overrides_plan, share or 0
 
     @property
     def text(self) -> str:
         kinds = unique(graph.kind for graph in self.graphs)
         if kinds and set(kinds).isdisjoint(KINDS_WITH_OPS):
             return f"This model is made of {listing(kinds)}, so it has no ops to place on a device."
-        sentences = [self._lead(), self._plan() if self.placed else self._static_result(), self._reason(), self._rest()]
-        told = list(filter(None, sentences))[:3]
-        if len(" ".join(told).split()) > self.MOST_WORDS:
-            told = told[:2]
-        text = spaced(*told, first_of(self._measured()))
-        return re.sub(r"(?<=[Tt]he )ANE\b", "Neural Engine (ANE)", text, count=1)
+        placement = self._plan() if self.placed else self._static_result()
+        sentences = list(filter(None, [self._lead(), placement, *self._main_finding(), self._rest()]))[:3]
+        if len(" ".join(sentences).split()) > self.MOST_WORDS:
+            sentences = sentences[:2]
+        text = spaced(*sentences, first_of(self._measured()))
+        return re.sub(r"(?:(?<=[Tt]he )|(?<=M4's ))ANE\b", "Neural Engine (ANE)", text, count=1)
 
     @property
     def _subject(self) -> str:
@@ -9088,6 +9608,7 @@ class Verdict:
         return f"the function {method.name}" if len(self.all) > 1 else "this model"
 
     def _lead(self) -> str | None:
+        """What comes before where the ops run: a failure, or a setting that rules the ANE out."""
         if self.attention and self.attention[0].overrides_plan:
             return as_sentence(self.attention[0].title)
         if not self.placed and any(graph.was_asked for graph in self.graphs):
@@ -9105,43 +9626,110 @@ class Verdict:
         text = f"{whose} puts {len(on_ane):,} of {plural(len(every), 'op')} on the ANE"
         if any(graph.ops and not graph.is_placed for graph in self.graphs):
             return f"{text}, but leaves a part out."
-        if on_ane and len(self.told) == 1 and (measure := WorkMeasure(self.placed, every)).name:
-            return f"{text}, with {percent(measure.share(on_ane))} of the {measure.name}."
+        measure = WorkMeasure(self.placed, every)
+        if on_ane and len(self.told) == 1 and measure.unit:
+            return f"{text}, with {percent(measure.share(on_ane))} of the {measure.unit}."
         return f"{text}."
 
-    def _static_result(self) -> str:
-        subject = self._subject
-        if off := [one.work for one in self.attention if one.kind and not one.overrides_plan]:
-            return f"By our static check, {'most' if sum(off) > 0.5 else 'part'} of {subject} can't run on the ANE."
-        if any(one.is_mostly_unknown for one in self.told):
-            return f"Our static check can't tell whether {subject} can run on the ANE."
-        return f"Our static check found no op that keeps {subject} off the ANE."
-
-    def _reason(self) -> str | None:
-        if finding := first_of(one for one in self.attention if not one.overrides_plan):
-            title = shorten(finding.title, self.LONGEST_TITLE)
-            if isinstance(finding, Cause):
-                return f"{'Likely' if finding.is_guess else 'Main'} cause: {title}."
-            return f"Needs attention: {title}."
-        if self.attention:
+    def _static_result(self) -> str | None:
+        able = Tally(flatten(map(AneShare.able, self.graphs)))
+        if any(finding.kind and not finding.overrides_plan for finding in self.attention):
+            return f"By our static check, {self._what_is_refused(able)}."
+        if any(graph.has_failed for graph in self.graphs):  # Core ML's word overrules ours.
             return None
-        if possible := Finding.merged(flatten(POSSIBLE.pick(one.findings) for one in self.told)):
-            return f"But see {plural(len(possible), 'possible problem')} below."
-        if normal := Tally.of(self.placed).normal:
-            return f"Casts, token lookups and the like ({plural(len(normal), 'op')}) stay off it, which is normal."
-        return None
+        if any(diagnosis.is_mostly_unknown for diagnosis in self.told):
+            return f"Our static check can't tell whether {self._subject} can run on the ANE."
+        can = "could otherwise" if any(graph.app_excludes_ane for graph in self.graphs) else "can"
+        needs_m4 = not set(able).isdisjoint(AneShare.lost_on(M4.older[0], self.graphs))
+        subject = self._subject
+        if any(diagnosis.method.outside for diagnosis in self.told):
+            subject = f"the Core ML part of {subject}"
+        runs = f"{subject} {can} run on " + ("an M4's ANE" if needs_m4 else "the ANE")
+        if exceptions := list(self._exceptions(able)):
+            return f"By our static check, {runs}, except for {listing(exceptions)}."
+        return f"By our static check, all of {runs}."
+
+    def _what_is_refused(self, able: Tally) -> str:
+        work = Tally.of(self.graphs).without_normal
+        able = able.where(lambda op: op.type != "cast")  # A cast can run on the ANE even in an fp32 model.
+        measure = WorkMeasure(self.graphs, work)
+        share = measure.share(able)
+        if not able:
+            return f"none of {self._subject} can run on the ANE"
+        if share == 0 or (measure.unit and share < LEAST_SHARE):
+            return f"almost none of {self._subject} can run on the ANE"
+        amount = "most" if measure.unit and share < 0.5 else "part"
+        return f"{amount} of {self._subject} can't run on the ANE"
+
+    def _exceptions(self, able: Tally) -> Iterator[str]:
+        """What is off the ANE, or may be, though no cause needs attention."""
+        if light := Tally.of(self.graphs).judged.without(able):
+            yield plural(len(light), "light op")
+        if unchecked := set(able).intersection(flatten(diagnosis.at_stake for diagnosis in self.told)):
+            yield f"{plural(len(unchecked), 'op')} that we can't judge"
+
+    def _main_finding(self) -> Iterator[str]:
+        """The finding that matters most, even if it is only possible."""
+        if finding := first_of(finding for finding in self.attention if not finding.overrides_plan):
+            yield self._needs_attention(finding)
+        elif self.attention:  # The lead has named it.
+            return
+        elif self.possible:
+            yield self._possible(self.possible[0], "But")
+        elif normal := Tally.of(self.placed).normal:
+            yield f"Casts, token lookups and the like ({plural(len(normal), 'op')}) stay off it, which is normal."
+
+    def _needs_attention(self, finding: Finding) -> str:
+        title = as_clause(shorten(finding.title, self.LONGEST_TITLE))
+        if isinstance(finding, Cause):
+            return f"{'Likely' if finding.is_guess else 'Main'} cause: {title}."
+        if finding.advice in RISKS:
+            return f"But its outputs may be wrong: {title}."
+        return f"Needs attention: {title}."
+
+    def _possible(self, finding: Finding, opening: str) -> str:
+        if finding.advice in CHIPS_BY_ADVICE:
+            return self._older_chips(finding, opening)
+        brief = finding.brief
+        if isinstance(finding, Cause) and not brief:
+            return f"{opening} {as_clause(finding.title)}, which interrupts the ANE {times(finding.cuts)}."
+        if not brief or len(brief) > self.LONGEST_BRIEF:
+            brief = shorten(finding.title, self.LONGEST_TITLE)
+        return f"{opening} {as_clause(brief)}."
+
+    @staticmethod
+    def _older_chips(finding: Finding, opening: str) -> str:
+        chip = CHIPS_BY_ADVICE[finding.advice]
+        chips = f"an {listing(chip.older, 'or')}"
+        reason = "a tensor is too long" if chip is M4 else f"the ANE can't run {finding.subject}"
+        counts = AneShare(finding.graph.method)
+        shares = [counts.on_chip(older).of_work() for older in chip.older]
+        best = shares[-1]
+        if best is None or finding.work < MUCH_WORK:
+            return f"{opening} on {chips}, some ops fall back, since {reason}."
+        if best < LEAST_SHARE:
+            return f"{opening} on {chips}, almost none of the work can run there: {reason}."
+        only = "only" if f"{shares[0]:.0%}" == f"{best:.0%}" else "at most"
+        return f"{opening} on {chips}, {only} {best:.0%} of the work can run there: {reason}."
 
     def _rest(self) -> str | None:
         """That there is more to attend to, or else why this is no all-clear."""
-        if not self.troubled:
-            return "Not everything could be checked." if any(one.unchecked for one in self.told) else None
-        if len(self.models) > 1:
+        if len(self.models) > 1 and self.troubled:
             count = len({one.method.model for one in self.troubled})
             return f"In all, {count} of {len(self.models)} models {agree(count, 'needs', 'need')} attention."
         if len(self.troubled) > 1:
             return f"In all, {len(self.troubled):,} functions need attention."
         count = len(NEEDS_ATTENTION.pick(list_findings(self.troubled)))
-        return f"In all, {count} findings need attention." if count > 1 else None
+        if count > 1:
+            return f"In all, {count} findings need attention."
+        gaps = flatten(diagnosis.unchecked for diagnosis in self.told)
+        if gaps and not self.troubled:
+            return f"Not checked: {first_few(unique(names_of(gaps)), 2, '; ')}."
+        unnamed = self.possible if self.troubled else self.possible[1:]
+        is_only_a_warning = not any(finding.kind or finding.overrides_plan for finding in self.attention)
+        if unnamed and is_only_a_warning:
+            return self._possible(unnamed[0], "Also,")
+        return None
 
     def _measured(self) -> Iterator[str]:
         for one in self.told:
@@ -9149,18 +9737,6 @@ class Verdict:
                 yield one.comparison.result if len(self.told) == 1 else f"{one.method.label}: {one.comparison.result}"
             elif "doubt" in one.evidence:
                 yield "The power reading hints at a fallback, but does not prove it."
-
-
-class WorkMeasure:
-    """The measure in which a report gives shares of some ops. Core ML's costs of several graphs can't be added up."""
-
-    def __init__(self, graphs: list[Graph], every: Tally) -> None:
-        self.by_cost = every.cost and (len(graphs) == 1 or not every.flops)
-        self.total = every.cost if self.by_cost else every.flops
-        self.name = self.total and ("estimated cost" if self.by_cost else "FLOPs")
-
-    def share(self, ops: Tally) -> float:
-        return (ops.cost if self.by_cost else ops.flops) / (self.total or 1)
 
 
 def list_findings(diagnoses: list[Diagnosis]) -> list[Finding]:
@@ -9529,6 +10105,13 @@ class ShareGate:
         method = diagnosis.method
         counts = AneShare(method)
         share = self.measure(counts)
+        if share is None and method.has_unknown_work:
+            if not counts.of_heavy_ops() and self.minimum:
+                return "not met", f"In {method.label}, no heavy op runs on the ANE."
+            if self.minimum and (diagnosis.at_stake or method.ops.without_normal.without(counts.on_ane)):
+                gaps = (gap.text for gap in diagnosis.unchecked if gap.name == "tensor sizes")
+                return "can't judge", spaced(f"In {method.label}, the size of the work is unknown.", *gaps)
+            share = 1.0 if self.minimum else 0.0
         if share is None:
             return ("not met", f"{method.label} runs outside Core ML.") if method.outside else None
         text = self._text(counts, share)
@@ -9552,14 +10135,26 @@ class ShareGate:
         method = counts.method
         ops = method.ops
         is_planned = all(graph.is_planned for graph in method.graphs)
-        whose, runs = ("Core ML's plan", "will run") if is_planned else ("our static check", "can run")
         amount = f"{percent(share)} of the {'estimated cost' if ops.cost else 'FLOPs'}"
         warning = ""
         if self.measure is AneShare.of_ops:
             amount = f"{len(counts.on_ane):,} of {plural(len(ops) + len(method.outside), 'op')} ({percent(share)})"
             if (work := counts.of_work()) is not None and work < 0.5 <= share:
                 warning = f"They are only {percent(work)} of the work, which --min_ane_compute would judge."
-        return spaced(f"In {method.label}, by {whose}, {amount} {runs} on the ANE.", warning)
+        if is_planned:
+            return spaced(f"In {method.label}, by Core ML's plan, {amount} will run on the ANE.", warning)
+        result = f"In {method.label}, by our static check, {amount} can run on an M4's ANE."
+        return spaced(result, warning, *self._older_chips(counts, share))
+
+    def _older_chips(self, counts: AneShare, share: float) -> Iterator[str]:
+        """A static gate is for an M4. Say where an older chip, which can run less, would not meet it."""
+        short = {}
+        for chip in M4.older:
+            older_share = self.measure(counts.on_chip(chip))
+            if older_share is not None and older_share < share and self._falls_short(older_share):
+                short[chip] = percent(older_share)
+        for amount, chips in group_by(short, short.__getitem__).items():
+            yield f"On an {listing(chips, 'or')}, only {amount} can, which this gate does not judge."
 
 
 def judge_regression(comparison: Comparison | None, findings: Findings) -> GateResult:
@@ -9591,7 +10186,8 @@ def judge_gates(findings: Findings, comparison: Comparison | None, options: Opti
 # ---- 12. Rendering ---------------------------------------------------------------------------------------------------
 
 # What the default report shows, so that it fits on a screen.
-TOP_OP_TYPES = 8  # Those with an op off the ANE are all shown, however many.
+TOP_OP_TYPES = 8  # Those with an op off the ANE are all shown too, unless one cause holds nearly every op.
+NEARLY_EVERY_OP = 0.8
 TOP_DEVICE_BLOCKS = 3  # Markdown folds the device lines of more graphs away. The table of op types adds them up.
 
 # -- What a page is made of
@@ -9621,7 +10217,8 @@ class Table:
                 yield any(re.fullmatch(r"[<>]?[\d,.]+[%x]?", cell) for cell in cells), [title, *cells]
 
 
-Entries = dict[int, tuple[str, dict[str, str]]]  # Findings by number: a title, and lines such as "Why" by their labels.
+# Findings by number: a title, and lines such as "Why" by their labels. One that is told in a single line has none.
+Entries = dict[int, tuple[str, dict[str, str]]]
 
 
 Block = Lines | Table | Entries
@@ -9711,32 +10308,37 @@ class StaticView:
     def _rows(graphs: list[Graph], at_stake: list[Op]) -> Iterator[dict[str, str]]:
         """One row for the M4, and one more for each older chip that differs from the next."""
         every = Tally.of(graphs)
+        measure = WorkMeasure(graphs, every)
         able = {M4.name: Tally(flatten(map(AneShare.able, graphs)))}
-        for chip, older in zip(CHIPS, ("M3", "M2", "M1"), strict=True):
-            able[older] = able[chip.name].without(op for op in every if op.needs_chip == chip.name)
-            if any(graph.weight_bytes > MAX_BYTES_BEFORE_M4 for graph in graphs):
-                able[older] = Tally()
+        for chip in reversed(M4.older):
+            able[chip] = able[M4.name].without(AneShare.lost_on(chip, graphs))
         for chips in group_by(able, lambda chip: len(able[chip])).values():
             ops = able[chips[0]]
             bound = "at most " if ops != ops.without(at_stake) else ""
-            yield {
-                "Can run on the ANE": ", ".join(reversed(chips)),
-                "Ops": f"{bound}{len(ops):,} of {len(every):,}",
-                "FLOPs": bound + percent(ops.flops_share(every) or 0),
-            }
+            row = {"Can run on the ANE": ", ".join(reversed(chips)), "Ops": f"{bound}{len(ops):,} of {len(every):,}"}
+            if measure.unit:
+                row[measure.unit] = bound + percent(measure.share(ops))
+            yield row
 
     @staticmethod
     def _forecast(graphs: list[Graph], function: str | None) -> Iterator[str]:
+        """It is told only where Core ML would leave much work on the CPU that the ANE can run."""
         forecasts = list(filter(None, map(Forecast.of, graphs)))
-        if len(forecasts) < len(graphs):
+        every = Tally.of(graphs)
+        passed_over = Tally(flatten(map(AneShare.able, graphs))).forecast_on("CPU")
+        if len(forecasts) < len(graphs) or (passed_over.flops_share(every) or 0) < MUCH_WORK:
             return
-        on_ane = Tally.of(graphs).forecast_on("ANE")
-        text = f"{join_given(' of ', 'Our forecast', function)} for an M4: {plural(len(on_ane), 'op')} on the ANE"
-        if switches := sum(forecast.switches for forecast in forecasts):
-            text += f", with {plural(switches, 'switch')} between devices"
-        if all(forecast.is_too_small for forecast in forecasts):
-            text += ", since there is probably too little work"
-        yield f"{text}."
+        on_ane = every.forecast_on("ANE")
+        outcome = "keep it all on the CPU"
+        if on_ane:
+            outcome = f"put only {percent(on_ane.flops_share(every) or 0)} of the FLOPs on the ANE"
+        if any(forecast.is_held_back_by_refusals for forecast in forecasts):
+            reason = "switching devices around the ops that the ANE can't run costs more than it saves"
+        elif any(forecast.is_close_call for forecast in forecasts):
+            reason = "by our rough estimates the CPU is about as fast for this work"
+        else:
+            reason = "there is too little work to be worth a switch to the ANE"
+        yield f"{join_given(' of ', 'Our forecast', function)} for an M4: Core ML may {outcome}, since {reason}."
 
 
 class ModelView:
@@ -9773,26 +10375,30 @@ class ModelView:
             yield f"--extract kept {first_few(names, 6)}."
 
     def _type_table(self) -> Table:
-        """The op types by their share of the work. Of those that are wholly on the ANE, the light ones are left out."""
+        """The op types by their share of the work. The light ones are summed up, unless an op of theirs stands out."""
         every = Tally.of(self.placed).placed or Tally.of(self.model.graphs)
-        measure = WorkMeasure(self.placed, every)
-        able = set(flatten(map(AneShare.able, self.model.graphs)))
+        measure = WorkMeasure(self.placed or self.model.graphs, every)
+        able = flatten(map(AneShare.able, self.model.graphs))
+        off_ane = set(every.without(able).where(lambda op: op.device or op.ane_supported is not None))
         links = self._links()
-        by_type = sorted(
-            every.split(lambda op: op.type).items(), key=lambda one: (-measure.share(one[1]), -len(one[1]))
-        )
+        standing_out = off_ane
+        if off_ane and len(off_ane) >= NEARLY_EVERY_OP * len(every):  # A row for each type would say nothing more.
+            ((main_cause, _),) = Counter(links.get(op) for op in every if op in off_ane).most_common(1)
+            standing_out = {op for op in off_ane if links.get(op) != main_cause}
+        by_type = every.split(lambda op: op.type)
+        ranked = sorted(by_type, key=lambda name: (-measure.share(by_type[name]), -len(by_type[name])))
+        groups = {}
+        for place, name in enumerate(ranked):
+            if self.show_ops or place < TOP_OP_TYPES or not standing_out.isdisjoint(by_type[name]):
+                groups[name] = by_type[name]
+        if others := [name for name in ranked if name not in groups]:
+            groups[f"({plural(len(others), 'other')})"] = Tally(flatten(by_type[name] for name in others))
         rows = []
-        others = Tally()
-        for number, (name, ops) in enumerate(by_type):
-            off_ane = ops.where(lambda op: op not in able and (op.device or op.ane_supported is not None))
-            if off_ane or self.show_ops or number < TOP_OP_TYPES:
-                numbers = sorted({links[op] for op in off_ane.without_normal if op in links})
-                link = join_given(", ", *map(str, numbers), "normal" if off_ane.normal else None)
-                rows.append(self._row(name, ops, off_ane, measure) | {"Finding": link})
-            else:
-                others += ops
-        if others:
-            rows.append(self._row(f"({plural(len(by_type) - len(rows), 'other')})", others, Tally(), measure))
+        for name, ops in groups.items():
+            off = ops.where(off_ane.__contains__)
+            numbers = sorted({links[op] for op in off.without_normal if op in links})
+            link = join_given(", ", *map(str, numbers), "normal" if off.normal else None)
+            rows.append(self._row(name, ops, off, measure) | {"Finding": link})
         return Table(rows)
 
     def _links(self) -> dict[Op, int]:
@@ -9809,8 +10415,8 @@ class ModelView:
         if self.placed:
             counts = {device: ops.on(device) for device in DEVICES if device != "unknown" or ops.on(device)}
         row = {"Op type": name} | {title: f"{len(part):,}" for title, part in counts.items()}
-        if measure.name:
-            row[as_sentence(measure.name).rstrip(".")] = percent(measure.share(ops))
+        if measure.unit:
+            row[as_sentence(measure.unit).rstrip(".")] = percent(measure.share(ops))
         return row
 
     def summary_row(self) -> dict[str, str]:
@@ -9821,6 +10427,7 @@ class ModelView:
         return {
             "Model": self.model.name,
             "Result from": " + ".join(sorted({sources[graph.source] for graph in graphs})),
+            "Size": "" if self.model.size_bytes is None else size_text(self.model.size_bytes),
             "Ops": f"{len(every):,}",
             "On ANE": f"{len(every.on('ANE')):,}" if is_placed else "",
             "Can't run on ANE": f"{len(every.without_normal.refused):,}" if every.judged else "",
@@ -9840,19 +10447,29 @@ class FindingsView:
         self.shown = self._entries(findings.attention)
         self.folded = self._entries(findings.listed[len(findings.attention) :])
 
-    def briefs(self) -> Iterator[str]:
-        """A line for each possible finding, with the start of its fix, and one that names all the minor ones."""
+    def briefs(self) -> Entries:
+        """A line for each possible finding, with the start of its fix, and one that names each minor finding."""
+        lines = {}
         for finding in POSSIBLE.pick(self.findings.listed):
-            brief = finding.advice.brief.replace("{}", finding.subject) if not finding.kind else ""
+            brief = "" if finding.kind else finding.brief
             place = self._in(finding) if len(self.report.models) > 1 else ""
-            sentences = [brief or f"{self._headline(finding)}.", first_sentence(finding.fix), place]
-            yield spaced(f"Possible ({self.numbers[finding]}):", *sentences)
-        names = []
+            lines[finding] = spaced(
+                "Possible:", brief or f"{self._headline(finding)}.", first_sentence(finding.fix), place
+            )
         for finding in MINOR.pick(self.findings.listed):
-            op_types = first_few(unique(op.type for op in finding.ops)) if finding.kind else ""
-            names.append(f"({self.numbers[finding]}) {join_given(': ', finding.title, op_types)}.")
-        if names:
-            yield spaced("Minor:", *names)
+            lines[finding] = f"Minor: {finding.title}{self._op_types(finding)}."
+        return {self.numbers[finding]: (line, {}) for finding, line in lines.items()}
+
+    @staticmethod
+    def _op_types(finding: Finding) -> str:
+        """In brackets: how many ops it concerns, and their types unless its title has them."""
+        ops = flatten(part.ops for part in finding.parts)
+        if not ops:
+            return ""
+        op_types = unique(op.type for op in ops)
+        if set(op_types) <= set(finding.title.split()):
+            return f" ({plural(len(ops), 'op')})"
+        return f" ({plural(len(ops), 'op')}: {first_few(op_types)})"
 
     def _in(self, finding: Finding) -> str:
         """The graphs that have a finding, unless all do."""
@@ -9877,12 +10494,19 @@ class FindingsView:
             facts.append(
                 join_given(" and ", plural(own_count, "op"), plural(helpers, "supporting op") if helpers else "")
             )
-            if measure := WorkMeasure([finding.graph], finding.graph.ops).name:
-                function = finding.graph.method.name if len(self.findings.by_model[finding.graph.model]) > 1 else ""
-                facts.append(join_given(" of ", percent(finding.work), f"the {measure}", function))
-        if finding.cuts and (finding.kind == "refused" or finding.advice is OUTSIDE):
-            facts.append("interrupts the ANE " + agree(finding.cuts, "once", f"{finding.cuts:,} times"))
+            facts += self._share(finding)
+        elif finding.advice in CHIPS_BY_ADVICE:
+            facts += [plural(len(finding.ops), "op"), *self._share(finding)]
+        if finding.cuts and (finding.kind == "refused" or finding.advice in (OUTSIDE, *CHIPS_BY_ADVICE)):
+            facts.append(f"interrupts the ANE {times(finding.cuts)}")
         return f"{finding.title} ({'; '.join(facts)})" if facts else finding.title
+
+    def _share(self, finding: Finding) -> Iterator[str]:
+        graph = finding.graph
+        unit = WorkMeasure([graph], graph.ops).unit
+        if unit and not graph.method.has_unknown_work:
+            function = graph.method.name if len(self.findings.by_model[graph.model]) > 1 else ""
+            yield join_given(" of ", percent(finding.work), f"the {unit}", function)
 
     def _fix(self, finding: Finding) -> str:
         fix = finding.fix
@@ -9890,7 +10514,9 @@ class FindingsView:
         if fix and first != self.numbers[finding]:
             return f"The same as for {first}."
         if isinstance(finding, Cause) and (risks := finding.risks):
-            return f"{fix} But first see what fp16 would bring: {listing(names_of(risks))}."
+            return (
+                f"{fix} Take care: once these ops are fp16, {listing(as_clause(risk.advice.title) for risk in risks)}."
+            )
         return fix
 
     def _where(self, cause: Cause) -> str:
@@ -10090,15 +10716,23 @@ class AboutView:
 
     @classmethod
     def model_lines(cls, report: Report) -> Iterator[str]:
-        for model in report.models:
-            if facts := unique(filter(None, cls._facts(model))):
-                title = "Model" if len(report.models) == 1 else model.name
-                yield f"{title}: {first_few(facts, 10, '; ')}"
+        """What several models have in common is said once. Their sizes are in the summary."""
+        facts = {model: unique(filter(None, cls._facts(model))) for model in report.models}
+        if len(facts) == 1:
+            ((model, own),) = facts.items()
+            size = [] if model.size_bytes is None else [size_text(model.size_bytes)]
+            if size or own:
+                yield f"Model: {first_few([*size, *own], 10, '; ')}"
+            return
+        shared = common_items(facts.values())
+        if shared:
+            yield f"All models: {first_few(shared, 10, '; ')}"
+        for own_facts, models in group_by(facts, lambda model: without(facts[model], shared)).items():
+            if own_facts:
+                yield f"{first_few(names_of(models))}: {first_few(own_facts, 10, '; ')}"
 
     @staticmethod
     def _facts(model: ModelResult) -> Iterator[str | None]:
-        if model.size_bytes is not None:
-            yield size_text(model.size_bytes)
         if weights := unique(flatten(graph.weights for graph in model.graphs)):
             yield f"weights {first_few(weights, separator=' + ')}"
         for graph in model.graphs:
@@ -10141,6 +10775,7 @@ class Page:
         self.is_text = options.format == "text"
         self.is_long = options.show_ops or not self.is_text  # Text can't fold details away, so it leaves them out.
         self.models = [ModelView(model, findings, options.show_ops) for model in self.report.models]
+        self.shared_details = common_items(list(view.details()) for view in self.models)
 
     def sections(self) -> Iterator[Section]:
         report = self.report
@@ -10151,7 +10786,7 @@ class Page:
         if report.changes and report.baseline:
             yield Section(f"Changes since {report.baseline.get('name')}", [list(report.changes.lines)])
         found = FindingsView(self.findings)
-        yield Section("Findings", [found.shown, [*found.briefs(), *self._caveats()]])
+        yield Section("Findings", [found.shown, found.briefs(), list(self._caveats())])
         yield Section("Not done", [report.errors])
         if self.is_long:
             yield Section("The times of each partition", list(measurements.timings(measurements.summed)), folded=True)
@@ -10182,18 +10817,30 @@ class Page:
             yield Section(None, self.models[0].tables())
             return
         yield Section("Summary", [Table([view.summary_row() for view in self.models])])
+        # Models of which there is the same to say share a section.
+        alike: list[tuple[list[Block], list[str]]] = []
         for view in self.models:
-            tables = view.tables() if view.attention or self.options.show_ops else []
-            lines = [self.findings.verdict([view.model]), *view.details()]
-            yield Section(view.model.name, [lines, *tables], folded=True)
+            blocks = self._own_blocks(view)
+            names = first_of(names for same, names in alike if same == blocks)
+            if names is None:
+                alike.append((blocks, [view.model.name]))
+            else:
+                names.append(view.model.name)
+        for blocks, names in alike:
+            title = f"Each of {first_few(names, 6)}" if len(names) > 1 else names[0]
+            yield Section(title, blocks, folded=True)
+
+    def _own_blocks(self, view: ModelView) -> list[Block]:
+        lines = [self.findings.verdict([view.model]), *without(view.details(), self.shared_details)]
+        if view.attention or self.options.show_ops:
+            return [lines, *view.tables()]
+        return [lines]
 
     def _caveats(self) -> Iterator[str]:
-        """What the findings leave open. Of several models, each one's own section has the details."""
-        findings = self.findings
-        yield from (gap.text for gap in findings.skipped)
-        if len(self.models) == 1:
-            yield from self.models[0].details()
-        yield from findings.incomplete_files()
+        """What the findings leave open for every model. The rest is in each model's own section."""
+        yield from (gap.text for gap in self.findings.skipped)
+        yield from self.shared_details
+        yield from self.findings.incomplete_files()
 
 
 # -- Writers
@@ -10350,7 +10997,7 @@ class MarkdownWriter:
             yield from cls._table(block)
         elif isinstance(block, dict):
             for number, (title, details) in block.items():
-                yield f"{number}. **{Markup.inline(title)}**"
+                yield f"{number}. **{Markup.inline(title)}**" if details else f"{number}. {Markup.inline(title)}"
                 yield from (f"    - {Markup.inline(f'{label}: {text}')}" for label, text in details.items() if text)
         elif len(block) == 1:
             yield Markup.inline(block[0])
@@ -10430,6 +11077,7 @@ class JsonWriter:
     @classmethod
     def _cause(cls, cause: Cause) -> dict[str, object]:
         every = cause.graph.ops
+        method = cause.graph.method
         total_cost = every.cost  # On macOS 14.5, a plan's costs add up to less than 1.
         return {
             "kind": cause.kind,
@@ -10444,10 +11092,10 @@ class JsonWriter:
             "depends_on": cause.depends_on,
             "graph_count": len(cause.graphs),
             "cost_share": cause.ops.work_share(every) if total_cost else None,
-            "flops_share": cause.ops.flops_share(every),
+            "flops_share": None if cause.graph.has_unknown_flops else cause.ops.flops_share(every),
             "route_ms": cause.route_ms,
             "loss_ms": cause.loss_ms and sum(part.loss_ms or 0 for part in cause.parts),
-            "weight": cause.work * (cause.graph.method.ops.flops or 1),
+            "weight": None if method.has_unknown_work else cause.work * (method.ops.flops or 1),
             "negligible": cause.kind == "refused" and cause.importance is MINOR,
             "forecast_moved": cause.forecast_moved,
         }

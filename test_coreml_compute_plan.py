@@ -281,7 +281,7 @@ def test_a_saved_plan_is_not_passed_off_as_one_under_the_default_units(tmp_path)
 def test_of_two_models_the_verdict_names_the_one_that_is_worse_off(tmp_path):
     model = shutil.copytree(builders.fp32(), tmp_path / "Static")
     verdict = run(model, EXAMPLE, "--json").findings["verdict"]
-    assert "most of Static can't run" in verdict
+    assert "none of Static can run" in verdict
     assert "2 of 2 models need attention" in verdict
 
 

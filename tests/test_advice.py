@@ -52,7 +52,7 @@ def test_weights_over_2_gib_keep_the_whole_model_off_the_ane(size, is_too_large,
 def test_large_weights_lead_the_other_causes_and_are_offered_int8_and_a_split(tmp_path):
     result = run(with_weights(tmp_path, 3 * GIB, "pools1"), "--json")
     assert result.names("causes") == ["weights too large", "wide pool kernel"]
-    assert "The weights are too large" in result.findings["verdict"]
+    assert "the weights are too large" in result.findings["verdict"]
     assert result.findings["causes"][0]["reasons"] == ["They take 3.22 GB."]
     for words in ("int8", "bisect_model", "if the last op holds over half of the weights"):
         assert words in result.findings["causes"][0]["fix"]
@@ -153,19 +153,18 @@ def test_a_refused_op_type_is_counted_apart_from_the_ops_that_go_with_it():
 
 
 @pytest.mark.parametrize("name", ["centred_norm", "final_l2", "range_states"])
-def test_a_pattern_that_working_models_have_is_not_in_the_verdict(name):
+def test_a_pattern_that_working_models_have_needs_no_attention(name):
     result = run(case(name), "--json")
     assert result.names("precision_risks") + result.names("suspects")
     assert result.attention == []
-    assert not {"squares", "range", "usually"} & set(result.findings["verdict"].split())
-    assert "usually" not in run(case(name), "--markdown").out
+    assert result.findings["verdict"].startswith("By our static check, all of this model can run")
 
 
 # Advice that is possible for the model
 
 
 @pytest.mark.parametrize(
-    ("position", "words"), [("before", "pass"), ("between", "Cut the model"), ("after", "Only the outputs")]
+    ("position", "words"), [("before", "pass"), ("between", "Split the model"), ("after", "Only the outputs")]
 )
 @pytest.mark.parametrize("op", ["cumsum", "one_hot", "range_1d", "crop_resize", "resample", "sin"])
 def test_only_an_op_at_either_end_is_moved_into_the_app(op, position, words, tmp_path):
@@ -189,7 +188,7 @@ def test_the_reported_ops_between_layers_are_not_moved_into_the_app():
     (resample,) = run(case("ct1875_resample.bad"), "--json").notes("Older chips")
     cumsum = run(case("hift_fp32.bad"), "--json").named("causes", "cumsum op")["fix"]
     for advice in (resample, cumsum):
-        assert "Cut the model in two at this op" in advice
+        assert "Split the model in two at this op" in advice
 
 
 @pytest.mark.parametrize(
@@ -197,7 +196,7 @@ def test_the_reported_ops_between_layers_are_not_moved_into_the_app():
     [
         ("one_argmax", "pass its result in"),
         ("scores_argmax", "Return the scores"),
-        ("scores_argmax_inside", "Cut the model"),
+        ("scores_argmax_inside", "Split the model"),
         ("rne1459_full_logits.fixed", "Keep it in the model"),
     ],
 )
@@ -217,7 +216,7 @@ def test_no_figure_is_promised_for_a_large_argmax():
         ("update", "at", "blend with a mask"),
         ("update", "tensor<int32, [1]>([3])", "blend with a mask"),
         ("add", "at", "conv_transpose"),
-        ("max", "at", "Cut the model"),
+        ("max", "at", "Split the model"),
     ],
 )
 def test_only_a_scatter_that_overwrites_becomes_a_blend(mode, indices, words, tmp_path):
@@ -324,7 +323,7 @@ def test_a_pte_is_not_offered_bisect_model(tmp_path):
 def test_weights_that_halving_would_not_save_are_not_offered_two_halves(tmp_path):
     findings = run(with_weights(tmp_path, 14 * GIB), "--json").findings
     assert "Halves would still be too large" in findings["causes"][0]["fix"]
-    assert "The weights are too large" in findings["verdict"]
+    assert "the weights are too large" in findings["verdict"]
 
 
 def test_a_large_lstm_is_not_called_too_little_work(tmp_path):
@@ -340,8 +339,7 @@ def test_a_large_lstm_is_not_called_too_little_work(tmp_path):
 
 def test_an_fp32_op_beside_a_stored_constant_is_first_told_of_that_constant():
     fix = run(case("norm_variance"), "--json").named("causes", "fp32 compute")["fix"]
-    assert fix.startswith("See whether a constant passes 65,504")
-    assert fix.index("batch_norm_0_variance_0") < fix.index("op_selector")
+    assert re.findall(r"batch_norm_0_\w+", fix) == ["batch_norm_0_variance_0"]
 
 
 def test_an_infinite_mask_names_its_constant_and_warns_of_a_test_on_one_device():
@@ -367,7 +365,7 @@ def test_a_matmul_whose_input_is_too_long_for_older_chips_has_its_input_split():
 )
 def test_only_a_known_and_modest_number_of_steps_is_unrolled(name, cause, is_unrolled):
     fix = run(case(name), "--json").named("causes", cause)["fix"]
-    assert fix.startswith("Unroll" if is_unrolled else "Leave this layer on the CPU, or cut the model there")
+    assert ("Unroll the cell" in fix, fix.startswith("Leave this layer")) == (is_unrolled, not is_unrolled)
 
 
 @pytest.mark.parametrize("name", ["gru_fixed", "loop_counter_first", "loop_counter_second"])
@@ -387,7 +385,7 @@ def test_a_compiled_model_with_a_stray_manifest_is_read():
 
 
 def test_whole_caches_that_go_in_and_out_are_a_possible_finding():
-    assert "Possible (1): 268 MB go in and 268 MB come out at each prediction" in run(case("whole_caches")).prose
+    assert "1. Possible: 268 MB go in and 268 MB come out at each prediction" in run(case("whole_caches")).prose
 
 
 @pytest.mark.parametrize(

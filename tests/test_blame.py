@@ -78,4 +78,4 @@ def test_a_printed_failure_is_of_the_whole_model_only_if_no_op_is_on_the_ane(ref
 
 def test_a_failed_compile_that_we_only_infer_is_called_likely(tmp_path):
     verdict = Mac(tmp_path, refused="*").run(builders.classifier(), "--json").findings["verdict"]
-    assert "Likely cause: The ANE failed on the whole model" in verdict
+    assert "Likely cause: the ANE failed on the whole model" in verdict

@@ -63,12 +63,12 @@ def test_an_llm_has_a_wide_head_and_indices_from_its_range_shape(report):
     result = report("llm")
     head, shape = refusals(result)
     (linear,) = head["costliest"]
-    assert (head["name"], linear["module"], linear["in_module"]) == ("oversized axis", "emb", False)
+    assert (head["name"], linear["module"], linear["in_module"]) == ("oversized axis", None, False)
     assert "151,936" in linear["detail"]
     assert "151,936 values make 10 outputs" in head["fix"]
     assert (shape["name"], shape["depends_on"]) == ("range shape", ["mask"])
     assert "pass the position as an input" in shape["fix"]  # Padding the mask would move the write.
-    assert any("cache write" in op["detail"] for op in shape["costliest"])
+    assert any("indices of a slice" in op["detail"] for op in shape["costliest"])
     assert {op["ane_supported"] for op in result.ops if op["type"].startswith("slice_")} == {True}
 
 
@@ -144,7 +144,7 @@ def test_each_wide_pool_gets_its_own_chain_and_a_neural_network_is_sent_to_an_ml
 def test_sin_needs_an_m3(variant, report):
     result = report(f"mobius61_periodic_activation.{variant}")
     assert {op["type"]: op["needs_chip"] for op in result.ops if op["needs_chip"]} == {"sin": "M3"}
-    assert any("on an M1 or M2, the ANE can't run sin" in note for note in result.notes("Older chips"))
+    assert any("the ANE of an M1 or M2 can't run sin" in note for note in result.notes("Older chips"))
 
 
 # Suspects

@@ -59,7 +59,7 @@ def folder(path, **models):
         ("vq_fp32", "vq_ios18", "met"),
         ("vq_ios16", "vq_ios18", "met"),
         ("pool_enum", "pool_fixed", "met"),
-        ("gru_range", "gru_fixed", "can't judge"),
+        ("gru_range", "gru_fixed", "met"),
         ("sd_before", "sd_after", "met"),
         ("cuts_1", "cuts_11", "not met"),
         ("step_last", "step_middle", "not met"),

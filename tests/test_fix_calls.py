@@ -162,6 +162,19 @@ def test_the_call_that_bisect_gives_writes_a_copy_with_fixed_shapes(call, tmp_pa
     assert (feature["shape"], feature["ranges"]) == ([8, 16], [])
 
 
+@each_call(r"outputs=")
+def test_an_fp16_output_needs_no_cast(call, tmp_path):
+    assert check(convert(), tmp_path).ops[-1]["type"] == "cast"
+    last = check(convert(**keywords(call, np=np)), tmp_path).ops[-1]
+    assert (last["type"], last["dtype"]) == ("relu", "fp16")
+
+
+@each_call(r"ct\.ImageType$")
+def test_an_output_can_be_an_image(call):
+    assert "outputs" in inspect.signature(ct.convert).parameters
+    assert evaluate(call)(name="picture").color_layout == ct.colorlayout.RGB
+
+
 @each_call(r"compute_precision=")
 def test_the_precision_clears_fp32_compute(call, tmp_path):
     assert check(convert(compute_precision=ct.precision.FLOAT32), tmp_path).names("causes") == ["fp32 compute"]

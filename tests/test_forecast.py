@@ -23,10 +23,10 @@ def convs(tmp_path, *kinds, tensor=BIG, channels=256):
     return tmp_path / "m.mil"
 
 
-def test_it_is_labelled_as_ours_sets_no_device_and_prints_no_time(tmp_path):
+def test_it_stays_in_the_json_sets_no_device_and_prints_no_time(tmp_path):
     model = convs(tmp_path, "conv", "acos", "conv")
     out = run(model).out
-    assert "  Our forecast for an M4: 2 ops on the ANE, with 2 switches between devices." in out
+    assert "forecast" not in out  # It differs in nothing from what can run on the ANE.
     assert not re.search(r"\bms\b", out)
     assert [(op["forecast"], op["device"]) for op in run(model, "--json").ops] == [
         ("ANE", None),
@@ -75,7 +75,7 @@ def test_one_op_that_holds_a_small_model_on_the_cpu(tmp_path):
 def test_a_model_that_is_too_small_is_told_so_and_passes_the_gates():
     result = run(builders.small_matmul(), "--static", "--min_ane", 100, "--min_ane_compute", 100, "--json")
     assert (result.status, result.attention, result.notes()) == (0, [], [])
-    assert "0 ops on the ANE, since there is probably too little work" in run(builders.small_matmul()).out
+    assert "may keep it all on the CPU, since there is too little work" in run(builders.small_matmul()).prose
 
 
 @pytest.mark.parametrize("model", [builders.ranged, lambda: PTE / "enumerated_shapes.pte", builders.loop])

@@ -21,7 +21,7 @@ INPUTS = f"{CACHE} a, tensor<fp16, [1, 1, 32]> row, tensor<int32, [1]> at"
 def test_export_llamas_cache_write_is_called_that_and_gets_the_fixes_that_clear_it(is_planned, tmp_path):
     runner = Mac(tmp_path, refused=["slice_update"]).run if is_planned else run
     (cause,) = refusals(runner(case("llama_ane"), "--json"))
-    assert "Main cause: A cache is written" in run(case("llama_ane")).prose
+    assert "Main cause: a cache is written" in run(case("llama_ane")).prose
     for words in ("export_static_llm_coreml.py", "one-hot", "take_over_mutable_buffer=True"):
         assert words in cause["fix"]
 
@@ -60,7 +60,7 @@ def test_a_fix_names_its_flag_in_the_exporters():
 
 def test_the_advice_for_copies_does_not_pass_whole_caches_in_and_out():
     (note,) = run(case("llama_ane"), "--json").notes("The model runs 4 steps")
-    assert "new rows" in note
+    assert "return only what changed" in note
     assert "as an input and an output" not in note
 
 

@@ -29,7 +29,7 @@ def test_the_verdict_is_short_and_so_is_a_paste_with_nothing_to_attend_to(model,
     assert len(sentences(findings["verdict"])) <= 3
     assert "static check" in findings["verdict"]
     if not findings["needs_attention"]:
-        assert len(paste.visible.split()) <= 150
+        assert len(paste.visible.split()) <= 175
 
 
 @pytest.mark.parametrize("settings", [{"refused": ["linear", "slice_update"]}, {"refused": "*"}, {}])
@@ -95,12 +95,12 @@ def test_a_possible_findings_line_has_its_fix():
 def test_a_minor_finding_is_named():
     lines = run(case("arcface_normalize.bad"), "--markdown").visible.splitlines()
     (line,) = (line for line in lines if "Minor:" in line)
-    assert "Ops depend on a flexible shape: shape, real_div, tile" in line
+    assert "Ops depend on a flexible shape (4 ops: shape, real_div, tile)" in line
 
 
 def test_the_verdict_names_the_function_and_the_counts_are_each_functions_own():
     result = run(case("decode_fp32"), "--markdown")
-    assert "most of the function decode can't run" in result.visible
+    assert "none of the function decode can run" in result.visible
     assert {row["Function"]: row["FLOPs"] for row in table(result, "Ops")} == {"prefill": "100.0%", "decode": "0.0%"}
 
 

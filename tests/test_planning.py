@@ -134,7 +134,7 @@ def test_core_ml_is_not_given_a_folder_that_would_abort_it(tmp_path):
     result = mac.run(model)
     assert (result.status, mac.calls("plan")) == (1, [])
     assert "No plan: coremldata.bin is missing" in result.out
-    assert "Core ML gave no plan. Our static check found no op" in result.out
+    assert "Core ML gave no plan. By our static check, all of" in result.out
 
 
 def test_weights_that_are_an_lfs_pointer_are_named_when_the_plan_fails(tmp_path):

@@ -74,7 +74,7 @@ def test_in_fp32_the_warning_is_in_the_advice_to_convert(tmp_path):
     assert result.names("precision_risks") == []
     assert "vector_norm" in result.named("causes", "fp32 compute")["fix"]
     assert "sum of squares" not in result.findings["verdict"]
-    assert "what fp16 would bring: sum of squares" in run(tmp_path / "model.mil").prose
+    assert "once these ops are fp16, a sum of squares can overflow" in run(tmp_path / "model.mil").prose
 
 
 def test_the_mask_of_transformers_is_named_before_it_becomes_infinite(tmp_path):
@@ -107,7 +107,9 @@ def test_a_mask_value_is_blamed_only_if_it_is_too_large_for_fp16(constant, is_bl
         f'{wide} b = cast(x = a, dtype = string("fp32"))',
         f"{wide} y = mul(x = b, y = fp32({constant.hex()}))",
     )
-    assert ("a constant passes 65,504" in run_mil(tmp_path, text).named("causes", "fp32 compute")["fix"]) == is_blamed
+    assert (
+        "a constant passes fp16's limit" in run_mil(tmp_path, text).named("causes", "fp32 compute")["fix"]
+    ) == is_blamed
 
 
 def test_a_risk_is_numbered_as_the_plan_lists_its_op(tmp_path):

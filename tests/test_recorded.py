@@ -57,7 +57,8 @@ def test_plan_brings_the_modules_and_fixes_and_runs_no_core_ml(tmp_path):
     mac = Mac(tmp_path)
     report = mac.run(model, "--plan", xcode.write(tmp_path, plan), "--json").json
     (cause,) = report["findings"]["causes"]
-    assert (cause["name"], cause["source"], cause["costliest"][0]["module"]) == ("oversized axis", "likely", "emb")
+    assert (cause["name"], cause["source"], cause["costliest"][0]["type"]) == ("oversized axis", "likely", "linear")
+    assert "shares the tied weight of emb" in run(case("llm"), "--plan", bundle).prose
     assert report["models"][0]["machine"]["device"] == "iPhone 15 Pro"
     assert report["graphs"][0]["timings"][0]["median_ms"] == 2
     assert mac.calls() == []

@@ -100,6 +100,7 @@ ROW_SIZES = torch.tensor([0, 1e-4, 1e-3, 1, 1000])[:, None]
 RISKS = {
     "A sum of squares": ("sum of squares", {"x": ROW_SIZES * noise(1, 5, 512), "norm": NORM}),
     "An infinite mask": ("infinite mask", {"scores": 10 * noise(8, 8), "keep": CAUSAL.float()}),
+    "A wholly masked row": ("masked row", {"scores": 10 * noise(8, 8), "keep": CAUSAL.float()}),
     "softplus": ("softplus", {"x": span(100)}),
     "logsumexp": ("logsumexp", {"x": 20 * noise(4, 32)}),
     "Fused attention with a mask": ("fused attention mask", ATTENTION | {"mask": torch.where(CAUSAL, 0.0, -1e4)}),
@@ -606,6 +607,23 @@ def test_the_op_selector_keeps_the_large_values_in_fp32(check):
     assert ("linear", "fp32") in dtypes
     assert refusals(result) == {"fp32 compute"}
     assert result.names("precision_risks") == []
+
+
+def test_only_the_original_fill_gives_nan_for_a_wholly_masked_row():
+    snippet = Snippet("A wholly masked row")
+    scores, keep = noise(2, 8).half(), torch.zeros(2, 8)
+    assert snippet.before(scores, keep).isnan().all()
+    assert snippet.after(scores, keep).isfinite().all()
+
+
+def test_a_group_norm_on_layer_norm_keeps_the_outputs_and_has_no_sum_of_squares(check):
+    group_norm = Snippet("A sum of squares").names["group_norm"]
+    given = {"x": noise(2, 8, 6, 6), "norm": nn.GroupNorm(4, 8)}
+    nn.init.normal_(given["norm"].weight)
+    nn.init.normal_(given["norm"].bias)
+    assert_same(group_norm(**given), given["norm"](given["x"]))
+    assert check(convert(lambda x, norm: norm(x), given)).names("precision_risks") == ["sum of squares"]
+    assert check(convert(group_norm, given)).names("precision_risks") == []
 
 
 def test_only_the_original_mask_gives_nan_with_its_converted_constant():

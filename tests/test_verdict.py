@@ -8,7 +8,7 @@ from tests import builders, mil_text, xcode
 from tests.harness import BENCHMARK, EXAMPLE, FAST_ON_THE_ANE, PTE, ROOT, Mac, case, run, run_mil
 from tests.mil_text import TENSOR, WIDE, analysed, recording
 
-ALL_CLEAR = "found no op that keeps"
+ALL_CLEAR = "all of this model can run"
 
 
 def chain(folder, *kinds):
@@ -79,7 +79,7 @@ def test_a_mask_that_is_computed_between_heavy_ops_is_beside_the_main_path(tmp_p
     )
     result = run_mil(tmp_path, text)
     assert (result.names("causes"), result.attention) == (["int32 tensors"], [])
-    assert "Minor: (1) Ops work on int32: mul, cast." in run(tmp_path / "model.mil").prose
+    assert "1. Minor: Ops work on int32 (2 ops: mul, cast)." in run(tmp_path / "model.mil").prose
 
 
 def test_a_refused_loop_holds_the_work_of_all_its_bodys_runs():
@@ -142,15 +142,14 @@ def test_a_report_that_a_release_saved_is_judged_by_the_order_of_its_ops():
         ("bge_enumerated.bad", "enumerated shapes"),
         ("ct2631_state_width.bad", '"memory" is 270 wide'),
         ("et19523_rmsnorm.bad", "sum of squares"),
-        ("mobius61_periodic_activation.bad_short", "M1 or M2, the ANE can't run sin"),
+        ("mobius61_periodic_activation.bad_short", "can't run sin"),
     ],
 )
-def test_a_possible_finding_is_one_visible_line_and_no_all_clear(name, words):
+def test_a_possible_finding_is_named_in_the_verdict_and_has_one_visible_line(name, words):
     result = run(case(name), "--markdown")
     verdict = run(case(name), "--json").findings["verdict"]
-    assert result.visible.count(words) == 1
-    assert words not in verdict
-    assert "possible problem" in verdict or "Needs attention" in verdict
+    assert words in verdict
+    assert result.visible.count(words) == 2
     assert result.out.count("Fix:") > result.visible.count("Fix:")
 
 
@@ -186,7 +185,7 @@ def test_a_failed_run_needs_attention_though_no_rule_explains_it(settings, name,
 
 def test_a_limit_of_older_chips_is_minor_where_it_would_not_matter(tmp_path):
     assert "possible problem" not in chain(tmp_path, "sin", "conv", "conv").findings["verdict"]
-    assert "1 possible problem" in chain(tmp_path, "conv", "sin", "conv").findings["verdict"]
+    assert "on an M1 or M2, some ops fall back" in chain(tmp_path, "conv", "sin", "conv").findings["verdict"]
 
 
 def test_a_flag_for_display_changes_nothing_that_is_found(tmp_path):
