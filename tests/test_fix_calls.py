@@ -164,9 +164,12 @@ def test_the_call_that_bisect_gives_writes_a_copy_with_fixed_shapes(call, tmp_pa
 
 @each_call(r"outputs=")
 def test_an_fp16_output_needs_no_cast(call, tmp_path):
-    assert check(convert(), tmp_path).ops[-1]["type"] == "cast"
-    last = check(convert(**keywords(call, np=np)), tmp_path).ops[-1]
-    assert (last["type"], last["dtype"]) == ("relu", "fp16")
+    torch = pytest.importorskip("torch")  # coremltools ignores `outputs` for a program that is written in MIL.
+    traced = torch.jit.trace(torch.nn.Linear(8, 20_000).eval(), torch.ones(1, 8))
+    options = {"inputs": [ct.TensorType(shape=(1, 8), dtype=np.float32)], "minimum_deployment_target": ct.target.iOS16}
+    (note,) = check(ct.convert(traced, **options), tmp_path).notes("Older chips")
+    assert call in note
+    assert check(ct.convert(traced, **options, **keywords(call, np=np)), tmp_path).notes("Older chips") == []
 
 
 @each_call(r"ct\.ImageType$")
