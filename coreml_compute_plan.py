@@ -52,6 +52,7 @@ import threading
 import traceback
 import types
 import zipfile
+from bisect import bisect_left
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
@@ -598,6 +599,8 @@ class Timing:
     output_error: float | None = None
     output_reference: str | None = None  # The compute units whose outputs these were compared with.
     agrees_with_gpu: bool = False  # Its outputs differ from the CPU's, but the GPU returned the same.
+    largest_output: Literal["compared", "not compared", "all zero"] | None = None
+    has_nan: bool = False
 
     @classmethod
     def of_runs(cls, units: str, runs_ms: Sequence[float], load_ms: float | None, clock: str) -> Timing:
@@ -735,12 +738,33 @@ class Bisection:
     shortest_failing: int | None = None
 
 
+# Where a failure came. The last is for one that was only printed, which we see once the predictions are over.
+Stage = Literal["compile", "plan", "load", "prediction", "load or prediction"]
+
+
 @dataclass
 class Failure:
-    """Where and how Core ML failed."""
+    """One call into Core ML that went wrong. The verdict, the gates and --bisect all read failures from these."""
 
-    stage: Literal["plan", "run"]
-    fault: str | None = None  # A Fault, or None if Core ML only printed a failure.
+    stage: Stage
+    compute_units: str
+    kind: Literal["error", "crash", "timeout", "printed"]  # With the last, the call itself worked.
+    message: str = ""  # Core ML's error, or how its process ended.
+    printed: str | None = None  # What it printed of a failure of the ANE.
+    worked_at_second_try: bool = False
+
+    @property
+    def is_at_run(self) -> bool:
+        return self.stage not in ("compile", "plan")
+
+    @property
+    def may_be_the_anes(self) -> bool:
+        """A compile takes no compute units, so the ANE has no part in it."""
+        return self.stage != "compile" and self.compute_units not in UNITS_WITHOUT_ANE
+
+    @property
+    def was_survived(self) -> bool:
+        return self.kind == "printed" or self.worked_at_second_try
 
 
 @dataclass
@@ -751,8 +775,6 @@ class Internal:
     weight_bytes: int | None = None  # Of its Core ML model's weight files.
     inference_fault: str | None = None  # How size inference ended, if it gave no answer.
     has_stored_integers: bool = False  # Only 0.4.0 filled it.
-    plan_failed: bool = False  # Through a fault of Core ML's, at the compile or at the plan itself.
-    failures: dict[str, Failure] = field(default_factory=dict)  # The first under each choice of compute units.
     had_no_symptom: bool = False  # For --bisect to search for.
     large_io: Sequence[str] = ()  # What most of its large inputs and outputs are, which decides their fix.
 
@@ -806,10 +828,8 @@ class Graph:
     # What Core ML did with it. The devices themselves are on its ops.
     compute_units: str | None = None  # What Core ML was asked to plan with, whether or not it managed.
     no_plan: str | None = None  # Why it has no plan, if it should have had one.
-    compile_failure: str | None = None  # What Core ML printed, at a plan or a load.
-    prediction_failed: bool = False  # Through a fault of Core ML's.
+    failures: list[Failure] = field(default_factory=list)
     plan_ms: float | None = None  # How long the plan took, if it allowed the ANE.
-    timed_out: bool = False  # At a plan or a load that allowed the ANE.
     bisection: Bisection | None = None
 
     # What the file says of it.
@@ -876,13 +896,20 @@ class Graph:
 
     @property
     def has_failed(self) -> bool:
-        """Core ML itself failed on it, at a compile, a plan, a load or a prediction."""
-        return bool(self.compile_failure or self.prediction_failed or self.internal.plan_failed)
+        return bool(self.failures)
 
     @property
     def has_failed_with_ane(self) -> bool:
-        """It failed where the ANE was allowed, so the ANE may be to blame."""
-        return bool(self.compile_failure or self.internal.failures.keys() - UNITS_WITHOUT_ANE)
+        return any(failure.may_be_the_anes for failure in self.failures)
+
+    @property
+    def printed_failure(self) -> str | None:
+        return first_of(failure.printed for failure in self.failures if failure.printed)
+
+    @property
+    def timed_out(self) -> bool:
+        """At a plan or a load that allowed the ANE."""
+        return any(failure.kind == "timeout" and failure.may_be_the_anes for failure in self.failures)
 
     @property
     def timings(self) -> list[Timing]:
@@ -1066,7 +1093,12 @@ class ModelResult:
     format: str = "unknown"
     size_bytes: int | None = None
     machine: Machine = field(default_factory=Machine)
+    version: str = __version__  # Of the release that read the model, and whose rules its ops were judged by.
     methods: list[MethodResult] = field(default_factory=list)
+
+    def methods_chosen_by(self, function: str | None) -> list[MethodResult]:
+        """--function keeps only that one, in each model that has it. Other models stay whole."""
+        return [method for method in self.methods if method.name == function] or self.methods
 
     def add_method(self, name: str, is_named: bool, is_pte: bool = False) -> MethodResult:
         self.methods.append(MethodResult(self, name, name if is_named else "", is_pte))
@@ -1096,6 +1128,7 @@ class Changes:
     out_of_sight: Sequence[str] = ()
     came: Sequence[str] = ()
     went: Sequence[str] = ()
+    output_error: float | None = None  # The largest of any function, against the baseline's outputs.
     lines: Sequence[str] = ()
 
 
@@ -1122,6 +1155,7 @@ class Report:
 
     version: str = __version__
     command: str = ""
+    function: str | None = None  # The one that --function chose.
     machine: Machine = field(default_factory=Machine)
     trace: Trace | None = None
     errors: list[str] = field(default_factory=list)
@@ -1317,6 +1351,59 @@ def decode_json(hint: Any, value: Any) -> Any:
     return hint(**{name: decode_json(hints[name], item) for name, item in value.items() if name in hints})
 
 
+class Migration:
+    """Works out, for a report that an earlier release saved, the fields that it did not have."""
+
+    @classmethod
+    def failures(cls, graph: Any) -> list[dict[str, object]]:
+        """Up to 0.5.0, a failure was spread over several fields of its graph."""
+        internal = graph.get("internal", {})
+        planned_with = graph.get("compute_units") or "all"
+        errors = {timing["compute_units"]: timing.get("error") for timing in graph.get("timings", [])}
+        failures: list[dict[str, object]] = []
+        for units, saved in internal.get("failures", cls._failures_up_to_0_4(graph, errors)).items():
+            is_plan = saved["stage"] == "plan"
+            message = graph.get("no_plan") if is_plan else errors.get(units)
+            failure = {
+                "stage": "plan" if is_plan else "load or prediction",
+                "compute_units": units,
+                "kind": saved.get("fault") or "printed",
+                "message": message if message and saved.get("fault") else "",
+            }
+            failures.append(failure)
+        for failure in failures:
+            if failure["compute_units"] not in UNITS_WITHOUT_ANE:
+                failure["printed"] = graph.get("compile_failure")
+                break
+        has_failed_at_run = any(failure["stage"] != "plan" and failure["kind"] != "printed" for failure in failures)
+        if internal.get("plan_failed") and not failures:
+            failures.append({"stage": "compile", "compute_units": planned_with, "kind": "error"})
+        elif graph.get("prediction_failed") and not has_failed_at_run:  # Only the first under each units was kept.
+            failures.append({"stage": "load or prediction", "compute_units": planned_with, "kind": "error"})
+        return failures
+
+    @staticmethod
+    def _failures_up_to_0_4(graph: Any, errors: dict[str, str | None]) -> dict[str, dict[str, str | None]]:
+        """In the form of 0.5.0. A graph without a plan then kept its compute units only if Core ML was at fault."""
+        failures: dict[str, dict[str, str | None]] = {}
+        fault = "timeout" if graph.get("timed_out") else "error"
+        if graph.get("prediction_failed"):
+            failures = {units: {"stage": "run", "fault": fault} for units, error in errors.items() if error}
+        planned_with = graph.get("compute_units")
+        if graph.get("no_plan") and planned_with:
+            failures[planned_with] = {"stage": "plan", "fault": fault}
+        if graph.get("compile_failure"):
+            failures.setdefault(planned_with or "all", {"stage": "plan", "fault": None})
+        return failures
+
+    @staticmethod
+    def note_largest_outputs(measurement: Measurement) -> None:
+        """Up to 0.5.0, a timing did not say that. If every output was compared, the largest was too."""
+        for timing in measurement.timings:
+            if timing.outputs in ("same", "differ") and not timing.largest_output:
+                timing.largest_output = "not compared" if measurement.uncompared_outputs else "compared"
+
+
 class Schema1:
     """The saved form of a report: flat lists, joined by name and index. No other code knows those joins.
 
@@ -1353,7 +1440,26 @@ class Schema1:
             "label": graph.label,
             "method": graph.method.name if graph.method.is_pte else None,
             **cls._fields(graph, "method"),
+            **cls._failure_fields(graph),
             **cls._fields(measurement, "graphs"),
+        }
+
+    @staticmethod
+    def _failure_fields(graph: Graph) -> dict[str, object]:
+        """Schema 1 also tells of failures in these fields, which follow from the graph's `failures`."""
+        fatal = [failure for failure in graph.failures if not failure.was_survived]
+        first_by_units: dict[str, object] = {}
+        for failure in graph.failures:
+            if failure.stage != "compile":
+                stage = "run" if failure.is_at_run else "plan"
+                fault = None if failure.kind == "printed" else failure.kind
+                first_by_units.setdefault(failure.compute_units, {"stage": stage, "fault": fault})
+        plan_failed = bool(graph.no_plan) and not all(failure.is_at_run for failure in fatal)
+        return {
+            "compile_failure": graph.printed_failure,
+            "prediction_failed": any(failure.is_at_run for failure in fatal),
+            "timed_out": graph.timed_out,
+            "internal": vars(graph.internal) | {"plan_failed": plan_failed, "failures": first_by_units},
         }
 
     def __init__(self) -> None:
@@ -1364,7 +1470,8 @@ class Schema1:
         require("schema" in data, f"is JSON, but not a report saved by {PROGRAM}.")
         require(data["schema"] <= self.NUMBER, f"is a report of a newer schema ({data['schema']}). Upgrade this tool.")
         for saved in data.get("models", []):
-            self.models[saved["name"]] = from_json(ModelResult, saved | {"methods": []})
+            defaults = {"version": data.get("version", __version__)}
+            self.models[saved["name"]] = from_json(ModelResult, defaults | saved | {"methods": []})
         steps = {self._method(saved["model"], saved["name"]): saved["steps"] for saved in data.get("methods", [])}
         graphs = dict(enumerate(map(self._graph, data["graphs"])))
         for method in steps:
@@ -1396,11 +1503,9 @@ class Schema1:
         measurement = from_json(Measurement, saved | {"graphs": [graph]})
         require(all(len(axis) == 2 for feature in graph.inputs for axis in feature.ranges), DAMAGED)
         require(all(timing.compute_units in UNITS for timing in measurement.timings), DAMAGED)
-        if "failures" not in saved.get("internal", {}):
-            # Up to 0.4.0, a graph without a plan kept its compute units only if Core ML was at fault.
-            graph.internal.plan_failed = bool(graph.no_plan and graph.compute_units)
-            if graph.has_failed:
-                graph.internal.failures[graph.compute_units or "all"] = Failure("plan")
+        if "failures" not in saved:
+            graph.failures = from_json(list[Failure], Migration.failures(saved))
+        Migration.note_largest_outputs(measurement)
         method.graphs.append(graph)
         if measurement.timings or measurement.power or measurement.timed_inputs:
             method.measurements.append(measurement)
@@ -3221,6 +3326,7 @@ NEWER_FORMATS = ((10, "ios26", 26), (9, "ios18", 15))
 SLOW_LOAD_MS = 30_000  # Our choice: a wait that an app's users would not sit through.
 # Published errors against fp32: 2.5% in healthy ANE runs, 14% in a tolerated loss, and 22% or more in broken runs.
 MAX_OUTPUT_ERROR = 0.2
+HEALTHY_OUTPUT_ERROR = 0.025
 MUCH_WORK = 0.1  # Our choice. A verdict leads with older chips that lose this share, and a forecast must differ by it.
 LEAST_SHARE = 0.01  # Our choice: ops with less of a model's work are minor, unless they cut the main path.
 # Our choice. If the heavy ops on one side of a refused op have less of the work, they can as well stay on the CPU.
@@ -3362,7 +3468,9 @@ MADE_BY_CREATE_ML = Fix(
     OTHER_DEVICE,
     when=lambda graph, op: graph.is_from_create_ml,
 )
-BETWEEN_LAYERS = "Split the model in two at this op, which lies between layers, or run the model on the GPU."
+BETWEEN_LAYERS = (
+    "If that is too slow, run the model on the GPU, or split it in two there, since the op lies between layers."
+)
 COMPUTE_FIRST = Fix(
     "Compute it in the app, and pass its result in. It depends only on inputs and constants.",
     ROUNDED,
@@ -3610,7 +3718,7 @@ RULES = (
         "The ANE computes only in fp16.",
         MADE_BY_CREATE_ML,
         Fix(
-            f"coremltools keeps these ops in fp32 on purpose, since a constant passes fp16's limit of {FP16_MAX:,}:"
+            f"coremltools keeps these ops in fp32 on purpose, since a constant exceeds fp16's limit of {FP16_MAX:,}:"
             " $overflowing. If that is a mask's fill, use -1e4. If it is a variance or a scale, rescale it along with"
             " the layer before it.",
             LOSSY,
@@ -3904,7 +4012,7 @@ CHIPS = (
         (),
         Advice(
             "needs an M4",
-            "Older chips: a tensor is too long for the ANE of an M1, M2 or M3",
+            f"Older chips: {{}} is too long for the ANE of an M1, M2 or M3, which allows {MAX_SIDE_BEFORE_M4:,}",
             f"Those chips allow a height or a width of only {MAX_SIDE_BEFORE_M4:,}. An iPhone 13 has that limit too,"
             " and an iPhone 16 Pro does not. We have no data on other phones.",
             # larql, on an M3 Max: a linear ran with 17,408 outputs, and was refused with 16,512 inputs.
@@ -4214,11 +4322,11 @@ SUSPECTS = (
         "A transposed conv has a long stride",
         "In coremltools issue 2450, an fp32 model failed to load with a stride of 16, and loaded with 8.",
         Fix(
-            "If it fails to load, try the GPU, or train two layers with shorter strides, such as 4 and 4 for 16.",
+            "If it fails to load, try the GPU, or retrain with two layers of shorter strides, such as 4 and 4 for 16.",
             RETRAIN,
             "A conv_transpose stride",
         ),
-        brief="A transposed conv has a stride over 8, which has kept a model from loading.",
+        brief="A transposed conv has a stride over 8, which has kept another model from loading.",
     ),
 )
 MAX_TRANSPOSE_STRIDE = 8
@@ -4264,7 +4372,7 @@ RISKS = (
             CHECK_AGAIN,
             "A sum of squares",
         ),
-        brief="A sum of squares ({}) gives wrong outputs in fp16 if its values are large or tiny.",
+        brief="A sum of squares ({}), as in a norm, can give wrong outputs in fp16 if its values are large or tiny.",
     ),
     # cactus pull request 734, where a fill of -1e4 cured it.
     MASKED_ROW := Advice(
@@ -4359,8 +4467,8 @@ LARGE_IO = Advice(
         when=lambda graph, op: "images" in graph.internal.large_io,
     ),
     Fix(
-        "If the output is a picture, return it as one, which takes 4 bytes a pixel in colour and 1 in grey. Scale it to"
-        " 0 to 255 in the model, and convert with a `ct.ImageType` among the `outputs`.",
+        "If the output is a picture, declare it as a `ct.ImageType`, which takes 4 bytes a pixel in colour and 1 in"
+        " grey. Scale it to 0 to 255 in the model first.",
         "The outputs are then rounded to whole numbers.",
         when=lambda graph, op: "picture as an array" in graph.internal.large_io,
     ),
@@ -5660,9 +5768,9 @@ SCRIPT_CODE = sys._getframe().f_code  # A worker starts from this, since a scrip
 
 # -- The messages
 
-# Why a request failed. The first three are Core ML's, and each becomes "compile" if the model was not yet compiled.
-# "ours" is a bug in this script, or an input that we could not make.
-Fault = Literal["error", "crash", "timeout", "compile", "ours", "no library", "no start", "full disk"]
+# Why a request failed. The first three are Core ML's. "ours" is a bug in this script, or an input that we can't make.
+Fault = Literal["error", "crash", "timeout", "ours", "no library", "no start", "full disk"]
+SECOND_PREDICTION = " (at the second prediction)"  # On the name of an output of a model with states.
 
 
 @dataclass
@@ -5688,14 +5796,23 @@ class Compilation:
 
 
 @dataclass
+class Feed:
+    """What decides the values of a prediction's inputs. Equal feeds give equal values."""
+
+    inputs: Sequence[Feature]  # At the shapes to run with, and without the states.
+    table_rows: dict[str, int]  # For an input of token ids, the rows of its table.
+    given: list[str]  # The inputs that --inputs has.
+
+
+@dataclass
 class Prediction:
     """One function of one model, and what to feed it."""
 
     model: Compilation
-    inputs: Sequence[Feature]
-    table_rows: dict[str, int]  # For an input of token ids, the rows of its table.
+    feed: Feed
+    names: dict[str, str]  # For each input of the feed that this model takes, its own name for it.
+    has_states: bool
     npz: str | None
-    given: list[str]  # The inputs that the .npz has.
 
 
 @dataclass
@@ -5722,7 +5839,7 @@ class Request:
     warmup: int = 0
     warmup_seconds: float = 0  # The warm-up lasts at least this long.
     iterations: int = 0
-    outputs_file: str | None = None  # Where to save the first prediction's outputs.
+    outputs_file: str | None = None  # Where to save the first prediction's outputs and, with states, the second's.
     sustain: bool = False  # For --power: after answering, predict until stopped.
 
 
@@ -5736,36 +5853,19 @@ class Reply:
     load_ms: float = 0  # Of the plan, or of the last model that predicted.
     runs_ms: Sequence[float] = ()
     clock: str = "wall"
-    output_sizes: dict[str, int] = field(default_factory=dict)  # Of those in the outputs file, in its order.
+    output_shapes: dict[str, list[int]] = field(default_factory=dict)  # Of those in the outputs file, in its order.
     fault: Fault | None = None  # After one, the answers above are empty.
     error: str = ""
-    # The parent adds these.
-    timed_out: bool = False  # Even during the compile.
-    compile_failure: str | None = None
-
-    @property
-    def blames_core_ml(self) -> bool:
-        return self.fault in ("error", "crash", "timeout", "compile")
+    failure: Failure | None = None  # The parent adds it, if the fault is Core ML's or Core ML printed one.
 
     @property
     def is_core_mls_answer(self) -> bool:
         """It came from Core ML, and in time, even if it is an error."""
-        return self.fault in (None, "error", "crash", "compile") and not self.timed_out
-
-    @property
-    def has_failed(self) -> bool:
-        """Core ML failed under the compute units that were asked for."""
-        return self.fault in ("error", "crash", "timeout") or bool(self.compile_failure)
+        return self.fault in (None, "error", "crash")
 
     @property
     def is_placed(self) -> bool:
         return any(function.is_placed for function in self.functions)
-
-    def note_failure(self, graph: Graph, units: str, stage: Literal["plan", "run"]) -> None:
-        graph.compile_failure = graph.compile_failure or self.compile_failure
-        graph.timed_out |= self.fault == "timeout" and units not in UNITS_WITHOUT_ANE
-        if self.has_failed:
-            graph.internal.failures.setdefault(units, Failure(stage, self.fault))
 
 
 class Mailbox:
@@ -5791,6 +5891,15 @@ class Mailbox:
         with self.log.open("ab") as log:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
+
+    @property
+    def stage(self) -> Stage:
+        """What the worker is doing. It is kept in a file, so that the parent knows it after a crash."""
+        return cast(Stage, (self.folder / "stage").read_text() or "compile")
+
+    @stage.setter
+    def stage(self, stage: Stage) -> None:
+        (self.folder / "stage").write_text(stage)
 
     def _path(self, kind: type) -> Path:
         return self.folder / f"{kind.__name__.lower()}.json"
@@ -6038,15 +6147,17 @@ class InputMaker:
     def __init__(self, prediction: Prediction) -> None:
         self.np = import_module("numpy")
         self.prediction = prediction
+        self.feed = prediction.feed
 
     def make(self) -> dict[str, object]:
         inputs = {}
-        for feature in self.prediction.inputs:
+        for feature in self.feed.inputs:
+            name = self.prediction.names.get(feature.name)
             is_spare = feature.kind == "sequence" and feature.optional
-            if feature.name in self.prediction.given:
-                inputs[feature.name] = self._convert(feature, self.np.load(self.prediction.npz)[feature.name])
-            elif not feature.is_state and not is_spare:
-                inputs[feature.name] = self._convert(feature, self._invent(feature))
+            if name and feature.name in self.feed.given:
+                inputs[name] = self._convert(feature, self.np.load(self.prediction.npz)[feature.name])
+            elif name and not is_spare:
+                inputs[name] = self._convert(feature, self._invent(feature))
         return inputs
 
     def _invent(self, feature: Feature) -> Any:
@@ -6054,7 +6165,7 @@ class InputMaker:
         name = feature.name.lower()
         random = self.np.random.default_rng(list(feature.name.encode()))  # So that a cut gets the same values.
         shape = feature.shape or [1]
-        table_rows = self.prediction.table_rows.get(feature.name)
+        table_rows = self.feed.table_rows.get(feature.name)
         is_whole = table_rows or feature.is_integer or re.search(r"(^|_)(ids?|tokens?)$", name)
         if feature.is_image:
             return random.integers(0, 256, shape if feature.dtype in GREY_IMAGES else [*shape, 3])
@@ -6087,21 +6198,20 @@ class Predictor:
 
     def __init__(self, library: NativeLibrary, prediction: Prediction, units: str, inputs: dict[str, object]) -> None:
         self.inputs = inputs
-        self.first_outputs: dict[str, Any] | None = None  # Only these compare: later ones depend on the states.
         self.clock = "wall"
-        path = library.compile(prediction.model)
         start = perf_counter()
-        self.model = library.load_model(path, units, prediction.model.function)
+        self.model = library.load_model(prediction.model.compiled, units, prediction.model.function)
         self.load_ms = self._elapsed_ms(start, "get_load_duration_in_nano_seconds")
-        self.state = None
-        if any(feature.is_state for feature in prediction.inputs):
-            self.state = self.model.make_state()
+        self.state = self.model.make_state() if prediction.has_states else None
+        # Only predictions with the same history compare. The second is the first to read what another wrote.
+        self.compared_count = 2 if prediction.has_states else 1
+        self.first_outputs: list[dict[str, Any]] = []
 
     def predict(self) -> float:
         start = perf_counter()
         outputs = self.model.predict(self.inputs, state=self.state)
-        if self.first_outputs is None:
-            self.first_outputs = outputs
+        if len(self.first_outputs) < self.compared_count:
+            self.first_outputs.append(outputs)
         return self._elapsed_ms(start, "get_last_predict_duration_in_nano_seconds")
 
     def measure(self, request: Request) -> Reply:
@@ -6112,12 +6222,20 @@ class Predictor:
             self.predict()
         runs_ms = [self.predict() for _ in range(request.iterations)]
         reply = Reply(load_ms=self.load_ms, runs_ms=runs_ms, clock=self.clock)
-        if request.outputs_file and self.first_outputs:
+        if request.outputs_file:
+            while len(self.first_outputs) < self.compared_count:
+                self.predict()
             with suppress(Exception):  # The times are worth having without the outputs.
-                arrays = {name: self._as_array(value) for name, value in self.first_outputs.items()}
-                import_module("numpy").savez(request.outputs_file, *arrays.values())
-                reply.output_sizes = {name: array.size for name, array in arrays.items()}
+                reply.output_shapes = self._save_outputs(request.outputs_file)
         return reply
+
+    def _save_outputs(self, path: str) -> dict[str, list[int]]:
+        arrays = {}
+        for outputs, suffix in zip(self.first_outputs, ("", SECOND_PREDICTION), strict=False):
+            for name, value in outputs.items():
+                arrays[name + suffix] = self._as_array(value)
+        import_module("numpy").savez(path, *arrays.values())
+        return {name: list(array.shape) for name, array in arrays.items()}
 
     @staticmethod
     def _as_array(value: Any) -> Any:
@@ -6192,6 +6310,7 @@ class Worker:
     def _plan(self, library: NativeLibrary, model: Compilation, units: str) -> Reply:
         reply = Reply(has_ane=library.has_ane())
         path = library.compile(model)
+        self.mailbox.stage = "plan"
         start = perf_counter()
         plan = library.load_plan(path, units)
         reply.load_ms = (perf_counter() - start) * 1e3
@@ -6206,8 +6325,12 @@ class Worker:
             try:
                 inputs = InputMaker(prediction).make()
                 self.kept.append(inputs)
+                self.mailbox.stage = "compile"
+                library.compile(prediction.model)
+                self.mailbox.stage = "load"
                 # It is kept too, so that nothing native is torn down before the reply.
                 self.predictor = Predictor(library, prediction, request.units, inputs)
+                self.mailbox.stage = "prediction"
                 reply = self.predictor.measure(request)
             except ImportError:  # The native library imports Pillow itself, to return an image.
                 require(importlib.util.find_spec("PIL"), NO_PILLOW)
@@ -6280,6 +6403,7 @@ class WorkerProcess:
         self.child: Process | None = None
         self.running = ExitStack()
         self.log_offset = 0
+        self.units = ""  # Of the last request.
 
     def _start(self) -> Process:
         command = self.mailbox.worker_command
@@ -6316,6 +6440,8 @@ class WorkerProcess:
     def post(self, request: Request) -> None:
         self.mailbox.log.touch()
         self.log_offset = self.mailbox.log.stat().st_size
+        self.units = request.units
+        self.mailbox.stage = "compile"
         self.mailbox.post(request)
 
     def ask(self, request: Request, timeout: float) -> Reply:
@@ -6336,7 +6462,7 @@ class WorkerProcess:
         else:
             reply = Reply()
             reply.fault, reply.error = self._death(status, timeout)
-        reply.compile_failure = log.ane_failure or WorkerLog.find_ane_failure(reply.error)
+        reply.failure = self._failure(reply, log)
         if not reply.fault:
             return reply
         if log.last_words:
@@ -6344,6 +6470,18 @@ class WorkerProcess:
         if re.search(self.NO_SPACE, reply.error) or shutil.disk_usage(self.mailbox.folder).free < CHUNK:
             return Reply(fault="full disk", error=as_sentence(FULL_DISK))
         return reply
+
+    def _failure(self, reply: Reply, log: WorkerLog) -> Failure | None:
+        failure = Failure(self.mailbox.stage, self.units, "printed")
+        if failure.may_be_the_anes:  # Otherwise the ANE had no part, whatever Core ML printed.
+            failure.printed = log.ane_failure or WorkerLog.find_ane_failure(reply.error)
+        if reply.fault in ("error", "crash", "timeout"):
+            return replace(failure, kind=reply.fault, message=reply.error)
+        if not failure.printed:
+            return None
+        if failure.is_at_run:
+            failure.stage = "load or prediction"
+        return failure
 
     def _death(self, status: int | None, timeout: float) -> tuple[Fault, str]:
         if self.child is None:  # xctrace ran it, and does not say how it ended.
@@ -6555,6 +6693,7 @@ class Problems:
     names: dict[str, str]  # Of the paths that the user typed.
     texts: list[str] = field(default_factory=list)
     bugs: set[str] = field(default_factory=set)  # Those of the texts that are about a bug in this script.
+    errors: list[str] = field(default_factory=list)  # Those that no other field of the report shows.
 
     def add(self, text: str, is_in_report: bool = False) -> None:
         """The problem also goes under the report's `errors`, unless another of its fields shows it already."""
@@ -6562,6 +6701,7 @@ class Problems:
             return
         self.texts.append(text)
         if not is_in_report:
+            self.errors.append(text)
             self.report.errors.append(Privacy.own_message(text, self.names))
 
     @contextmanager
@@ -7025,6 +7165,7 @@ class Loader:
             saved = self.files[0].report
             report.version = saved.version
             report.command = saved.command
+            report.function = saved.function
             report.machine = saved.machine
             if not self.skipped:  # Its changes and gates say nothing of any other model.
                 report.baseline = saved.baseline
@@ -7176,11 +7317,11 @@ class Dispatcher:
     def plan(self, job: Job, request: Request, private_home: bool) -> tuple[Reply, list[Path]]:
         """Return the reply, and the analytics.mil files that Core ML wrote meanwhile, moved out of its cache."""
         worker = self._planner(private_home)
-        reply = self._judged(worker.ask(request, self.timeout), job, request)
+        reply = self._judged(worker.ask(request, self.timeout), job)
         written = sorted(worker.mailbox.folder.rglob("analytics.mil"))
         files = [path.rename(self.workspace.new_folder() / path.name) for path in written]
         self.planned_bytes += job.package.files.size
-        if reply.fault or reply.compile_failure or self.planned_bytes > self.BYTES_PER_WORKER:
+        if reply.fault or reply.failure or self.planned_bytes > self.BYTES_PER_WORKER:
             self.stop_planners()
         return reply, files
 
@@ -7216,20 +7357,13 @@ class Dispatcher:
                     reply = worker.read_reply(self.timeout)
         if reply.fault:  # A cache entry that is half written aborts every later load.
             self.drop_cache()
-        return self._judged(reply, job, request)
+        return self._judged(reply, job)
 
     def drop_cache(self) -> None:
         shutil.rmtree(self.prediction_home, ignore_errors=True)
 
-    def _judged(self, reply: Reply, job: Job, request: Request) -> Reply:
-        """Settle whose fault a failure is, and learn from it what not to ask again."""
-        units = request.units
-        reply.timed_out = reply.fault == "timeout"
-        model = request.plan or request.predictions[0].model
-        if reply.blames_core_ml and not exists(model.compiled):
-            reply.fault = "compile"
-        if reply.fault == "compile" or units in UNITS_WITHOUT_ANE:  # Whatever Core ML printed, the ANE had no part.
-            reply.compile_failure = None
+    def _judged(self, reply: Reply, job: Job) -> Reply:
+        """Learn from a failure what not to ask again."""
         if reply.fault == "no library":
             # From Python 3.14 on, only a pre-release has the native library.
             flags = "--pre -U" if version_numbers(self.machine.python) >= (3, 14) else "-U --only-binary coremltools"
@@ -7238,7 +7372,7 @@ class Dispatcher:
                 f" Run this script with `uv run`, or run `pip install {flags} coremltools`."
             )
             self.require_reachable()
-        if reply.fault == "timeout" and units not in UNITS_WITHOUT_ANE:
+        if reply.failure and reply.failure.kind == "timeout" and reply.failure.may_be_the_anes:
             self.hung.append(job)
             reply.error += (
                 " ANECompilerService may still be at work on it and can fill the disk, so check Activity Monitor."
@@ -7309,8 +7443,8 @@ class Planner:
                 self.workspace.keep(Path(model.compiled), f"{name}.mlmodelc", job.functions)
         for graph in graphs:
             graph.compute_units = self.units
-            graph.internal.plan_failed = reply.blames_core_ml
-            reply.note_failure(graph, self.units, "plan")
+            if reply.failure:
+                graph.failures.append(reply.failure)
         if reply.fault:
             self._fail(graphs, spaced(job.package.defect, reply.error))
             return
@@ -7471,33 +7605,260 @@ class PlanJoiner:
         OpBuilder.apply_plan(graph, rows, plan.ops, ane_allowed=True)
         graph.source = "recorded"
         graph.compute_units = plan.compute_units
-        graph.compile_failure = plan.compile_failure
+        graph.failures = [failure for failure in plan.failures if failure.printed]
         graph.switch_ms = plan.switch_ms
         graph.recorded_from = plan.recorded_from
         graph.model.machine = plan.model.machine
         graph.method.measurements += [Measurement([graph], measured.timings) for measured in plan.method.measurements]
 
 
+# -- Outputs
+
+
+@dataclass
+class SavedOutputs:
+    """What one run returned. It stays in a file, since an output can be large. No value of it reaches the report."""
+
+    path: str
+    shapes: dict[str, list[int]]  # By the output's name, in the file's order.
+
+    def size(self, name: str) -> int:
+        return math.prod(self.shapes.get(name, [0]))
+
+    def load(self, name: str, size: int = 0) -> Any:
+        """The values in a row. Where the run returned fewer than `size`, the rest are 0."""
+        np = import_module("numpy")
+        with np.load(self.path) as archive:
+            array = archive[f"arr_{list(self.shapes).index(name)}"].ravel()
+        return np.pad(array, (0, size - array.size)) if size > array.size else array
+
+    def has_nan(self, name: str) -> bool:
+        array = self.load(name)
+        return array.dtype.kind == "f" and bool(import_module("numpy").isnan(array).any())
+
+    def infinities(self, name: str, size: int = 0) -> Any:
+        """The sign of each infinity, and 0 for every other value."""
+        np = import_module("numpy")
+        array = self.load(name, size)
+        if array.dtype.kind != "f":
+            return np.zeros(array.size, "int8")
+        return np.isposinf(array).astype("int8") - np.isneginf(array)
+
+    def is_all_zero(self, name: str) -> bool:
+        array = self.load(name)
+        return array.dtype.kind in "biuf" and not array.any()
+
+
+class OutputKinds:
+    """Tells the outputs that can differ between two right runs. Such a one counts only where the runs agree."""
+
+    # Ops whose results can differ between two right runs, in ML programs and in neural networks.
+    UNSTEADY_OP = re.compile(r"(?i)random|non_?maximum|arg_?(max|min|sort)|topk|non_?zero")
+
+    def __init__(self, functions: list[Function]) -> None:
+        kinds = {node.type for function in functions for node in function.nodes}
+        kinds.update(function.kind for function in functions)
+        self.has_unsteady_op = any(map(self.UNSTEADY_OP.search, kinds))
+        self.flow = None  # Unless we can follow the tensors.
+        if len(functions) == 1 and functions[0].kind == ML_PROGRAM and kinds.isdisjoint({"while_loop", "cond"}):
+            self.flow = Dataflow(functions[0])
+        self.makers = Dataflow(functions[-1])
+
+    def holds_integers(self, name: str) -> bool:
+        """Integers or booleans, even if they were cast to floats. A near tie can flip them."""
+        dtype = self.makers.maker(Tensor(name.removesuffix(SECOND_PREDICTION))).result.dtype
+        return dtype == "bool" or "int" in dtype
+
+    def is_unsteady(self, name: str) -> bool:
+        """It depends on random numbers, or on a choice that a near tie can flip."""
+        if self.flow is None:
+            return self.has_unsteady_op
+        return name.removesuffix(SECOND_PREDICTION) in self._unsteady_tensors
+
+    @cached_property
+    def _unsteady_tensors(self) -> set[str]:
+        unsteady: set[str] = set()
+        for node in self.makers.function.nodes:
+            is_fed = any(tensor.name in unsteady for tensor in node.operands)
+            for tensor in node.outputs:
+                is_top_values = node.type == "topk" and tensor.is_float  # A tie changes only the indices.
+                if is_fed or (self.UNSTEADY_OP.match(node.type) and not is_top_values):
+                    unsteady.add(tensor.name)
+        return unsteady
+
+
+class OutputError:
+    """The relative error of one output against a reference. We hold no more than those two arrays at a time."""
+
+    NOT_FINITE = 1e30  # The error of an output that is not finite, and the most that any can be.
+    FP16_STEP = 2**-14  # fp16's smallest normal number. A difference this small is rounding, even next to zero.
+    AGREEMENT = 0.01  # Two values that are this close, for their size, agree.
+    # Our choice. Among values in the hundreds, fp16's rounding can leave this much on a value near zero.
+    ROUNDING_BESIDE_LARGE_VALUES = 0.05
+
+    def __init__(self, kinds: OutputKinds, run: SavedOutputs, reference: SavedOutputs) -> None:
+        self.np = import_module("numpy")
+        self.kinds = kinds
+        self.run = run
+        self.reference = reference
+
+    def of(self, name: str, reference_name: str) -> float | None:
+        """None if the two can't be compared."""
+        size = max(self.run.size(name), self.reference.size(reference_name))
+        expected = self.reference.load(reference_name)
+        is_numeric = expected.dtype.kind == "f" or expected.dtype == self.np.uint8  # The second is an image.
+        if not is_numeric or self.kinds.holds_integers(name):
+            is_equal = size and self.np.array_equal(expected, self.run.load(name))
+            return 0.0 if is_equal else None
+        if self.np.isinf(expected).all() and expected.size == size:  # Or it is empty.
+            return None
+        del expected
+        error = self._of_values(name, reference_name, size)
+        if self.kinds.is_unsteady(name) and (error is None or error > HEALTHY_OUTPUT_ERROR):
+            return None
+        return error
+
+    def _of_values(self, name: str, reference_name: str, size: int) -> float | None:
+        """Over all values, or without the large ones that agree, such as a column of -1e4, if that error is larger."""
+        expected = self.reference.load(reference_name, size)
+        rounding = 1 if expected.dtype == self.np.uint8 else self.FP16_STEP
+        expected = self._finite(expected)
+        actual = self.run.load(name, size)
+        if actual.dtype.kind not in "fiu":
+            return None
+        gaps = abs(self._finite(actual) - expected)
+        del actual
+        expected = abs(expected)
+        largest_in_dispute = self.np.max(expected + gaps, where=gaps > self.AGREEMENT * expected, initial=0)
+        is_small = expected <= largest_in_dispute
+        of_small = self._relative(gaps[is_small], expected[is_small], max(rounding, self.ROUNDING_BESIDE_LARGE_VALUES))
+        return min(max(of_small, self._relative(gaps, expected, rounding)), self.NOT_FINITE)
+
+    def _finite(self, array: Any) -> Any:
+        floats = array.astype(self.np.promote_types(array.dtype, "float16"), copy=False)
+        return self.np.nan_to_num(floats, copy=False, posinf=0, neginf=0)
+
+    def _relative(self, gaps: Any, expected: Any, rounding: float) -> float:
+        """Gaps no larger than `rounding` never make an error over the limit."""
+        gap, size = (math.sqrt(self.np.einsum("i,i", array, array, dtype=float)) for array in (gaps, expected))
+        return gap / max(size, rounding * math.sqrt(gaps.size or 1) / MAX_OUTPUT_ERROR)
+
+
+class OutputCheck:
+    """Compares what one model returned under each choice of compute units with what it returned under a reference."""
+
+    REFERENCES = ("cpu_only", "cpu_and_gpu")  # The first whose outputs are finite serves.
+
+    def __init__(self, runs: Mapping[str, SavedOutputs], functions: list[Function]) -> None:
+        self.runs = {units: run for units, run in runs.items() if run.shapes}
+        self.kinds = OutputKinds(functions)
+        self.names = unique(flatten(run.shapes for run in self.runs.values()))
+        self.sizes = {name: max(run.size(name) for run in self.runs.values()) for name in self.names}
+        self.with_nan: set[str] = set()
+        self.not_finite: set[str] = set()
+        for name in self.names:
+            self._screen(name)
+        self.references = [units for units in self.REFERENCES if units in self.runs and units not in self.not_finite]
+
+    def _screen(self, name: str) -> None:
+        """Note the compute units under which one output is not finite."""
+        with_nan = {units for units, run in self.runs.items() if run.has_nan(name)}
+        self.with_nan |= with_nan
+        self.not_finite |= with_nan
+        if self.kinds.is_unsteady(name) or with_nan == self.runs.keys():
+            return
+        signs = {units: self.runs[units].infinities(name, self.sizes[name]) for units in without(self.runs, with_nan)}
+        # An infinity that every run returns is meant, as in masked scores.
+        is_meant = abs(sum(signs.values())) == len(signs)
+        self.not_finite.update(units for units in signs if signs[units][~is_meant].any())
+
+    def errors(self, units: str, reference: str) -> dict[str, float]:
+        """Of each output that can be compared."""
+        measure = OutputError(self.kinds, self.runs[units], self.runs[reference])
+        errors = {name: measure.of(name, name) for name in self.names}
+        return {name: error for name, error in errors.items() if error is not None}
+
+    def judge(self, measurement: Measurement) -> None:
+        """Write the results on the measurement, and on each of its timings."""
+        errors = self._errors_by_units()
+        for timing in measurement.timings:
+            units = timing.compute_units
+            timing.has_nan = units in self.with_nan
+            if units in self.not_finite:
+                timing.outputs = "not finite"
+            elif units in errors:
+                self._judge_finite(timing, errors[units])
+                timing.largest_output = self._largest_output(units, errors[units] if len(errors) > 1 else {})
+        compared = common_items(list(by_name) for by_name in errors.values())
+        if errors or not self.not_finite:
+            uncompared = without(self.names, compared)
+            measurement.uncompared_outputs = unique(name.removesuffix(SECOND_PREDICTION) for name in uncompared)
+
+    def _errors_by_units(self) -> dict[str, dict[str, float]]:
+        if not self.references:
+            return {}
+        reference = self.references[0]
+        errors = {units: self.errors(units, reference) for units in without(self.runs, {reference, *self.not_finite})}
+        # The reference's own outputs count as compared where another run's were compared with them.
+        compared = flatten(errors.values()) if errors else self.errors(reference, reference)
+        return errors | {reference: dict.fromkeys(compared, 0.0)}
+
+    def _judge_finite(self, timing: Timing, errors: dict[str, float]) -> None:
+        if not errors:
+            return
+        timing.output_reference = self.references[0]
+        timing.output_error = max(errors.values())
+        timing.outputs = "same" if timing.output_error <= MAX_OUTPUT_ERROR else "differ"
+        if timing.outputs == "differ" and "cpu_and_gpu" in self.references:
+            against_gpu = self.errors(timing.compute_units, "cpu_and_gpu").values()
+            timing.agrees_with_gpu = max(against_gpu, default=math.inf) <= MAX_OUTPUT_ERROR
+
+    def _largest_output(self, units: str, compared: Container[str]) -> Literal["compared", "not compared", "all zero"]:
+        largest = [name for name, size in self.sizes.items() if size == max(self.sizes.values())]
+        if without(largest, compared):
+            return "not compared"
+        return "all zero" if all(map(self.runs[units].is_all_zero, largest)) else "compared"
+
+
 # -- Time, sample and trace
 
 
-class Target(NamedTuple):
+@dataclass(eq=False)
+class Target:
     """What one prediction runs, a function or a whole pipeline, and where its results go."""
 
     job: Job
     measurement: Measurement
-    inputs: Sequence[Feature]  # At the shapes to run with.
-    given: list[str]  # The inputs that --inputs has.
+    feed: Feed
+    names: dict[str, str]  # Its own name for each input of the feed. They differ only for a baseline.
+    has_states: bool
+    outputs: dict[str, SavedOutputs] = field(default_factory=dict)  # By compute units, while --baseline needs them.
 
     @property
     def graph(self) -> Graph:
         return self.measurement.graphs[0]
 
+    @property
+    def functions(self) -> list[Function]:
+        return [self.job.functions[graph] for graph in self.measurement.graphs]
+
+
+def match_names(ours: Sequence[str], theirs: Sequence[str]) -> dict[str, str] | None:
+    """Pair two models' inputs, or outputs: by name, and the rest by position, since a new export renames them."""
+    if len(ours) != len(theirs):
+        return None
+    renamed = dict(zip(without(ours, theirs), without(theirs, ours), strict=False))
+    return {name: renamed.get(name, name) for name in ours}
+
 
 class InputChoice:
-    """Applies --shape and --inputs wherever they fit. Each must fit somewhere."""
+    """Applies --shape and --inputs wherever they fit. Each must fit somewhere.
 
-    def __init__(self, options: Options) -> None:
+    For a baseline, `successors` has the targets of the newer models, whose inputs it takes where it can.
+    """
+
+    def __init__(self, options: Options, successors: Sequence[Target] | None = None) -> None:
+        self.successors = successors
         self.shapes = dict(options.shape)
         self.arrays = self._load(options.inputs) if options.inputs else {}
         clash = self.arrays.keys() & self.shapes
@@ -7524,12 +7885,42 @@ class InputChoice:
                 targets.append(self._target(job, list(job.functions), job.package.inputs))
             else:
                 targets += [self._target(job, [graph], graph.inputs) for graph in job.functions]
-        self._require_all_used()
+        if self.successors is None:
+            self._require_all_used()
         for target in targets:
             target.graph.method.measurements.append(target.measurement)
         return targets
 
     def _target(self, job: Job, graphs: list[Graph], inputs: Sequence[Feature]) -> Target:
+        has_states = any(feature.is_state for feature in inputs)
+        inputs = [feature for feature in inputs if not feature.is_state]
+        for successor in self._likeliest_successors(graphs[0].method):
+            if names := self._names_for(successor.feed, inputs):
+                return Target(job, Measurement(graphs), successor.feed, names, has_states)
+        feed = self._feed(inputs, job.functions[graphs[0]])
+        return Target(job, Measurement(graphs), feed, {name: name for name in names_of(inputs)}, has_states)
+
+    def _likeliest_successors(self, method: MethodResult) -> list[Target]:
+        def name_differences(successor: Target) -> tuple[bool, bool]:
+            return successor.graph.model.name != method.model.name, successor.graph.method.name != method.name
+
+        return sorted(self.successors or (), key=name_differences)
+
+    @staticmethod
+    def _names_for(feed: Feed, inputs: list[Feature]) -> dict[str, str] | None:
+        """A model's own name for each input of another's feed, or None unless it takes them all."""
+        names = match_names(names_of(feed.inputs), names_of(inputs))
+        own = {feature.name: feature for feature in inputs}
+        if names is None:
+            return None
+        for fed in feed.inputs:
+            feature = own[names[fed.name]]
+            is_same_kind = (feature.kind, feature.is_integer) == (fed.kind, fed.is_integer)
+            if not is_same_kind or not (feature.shape == fed.shape or feature.takes(fed.shape)):
+                return None
+        return names
+
+    def _feed(self, inputs: list[Feature], function: Function) -> Feed:
         self.offered += inputs
         chosen = {}
         for feature in inputs:
@@ -7541,8 +7932,10 @@ class InputChoice:
         shaped = [
             replace(feature, shape=self._follow(feature, chosen.get(feature.name), leaders)) for feature in inputs
         ]
-        given = [name for name in chosen if name in self.arrays]
-        return Target(job, Measurement(graphs), shaped, given)
+        table_rows = {}
+        with suppress(Exception):  # It only makes better token ids, so it must not cost the plan.
+            table_rows = Edges(Dataflow(function)).table_rows
+        return Feed(shaped, table_rows, [name for name in chosen if name in self.arrays])
 
     def _array_shape(self, feature: Feature) -> list[int] | None:
         """The shape that its array gives this input, or None if the input can't take the array."""
@@ -7579,114 +7972,8 @@ class InputChoice:
         given = {name: f"--inputs array {name} {a.dtype}{shape_text(a.shape)}" for name, a in self.arrays.items()}
         given |= {name: f"--shape {name}={shape_text(shape)[1:-1]}" for name, shape in self.shapes.items()}
         if unused := [text for name, text in given.items() if name not in self.used]:
-            takes = "; ".join(unique(feature.signature for feature in self.offered if not feature.is_state))
+            takes = "; ".join(unique(feature.signature for feature in self.offered))
             raise ComputePlanError(f"{'; '.join(unused)} fits no input. The model takes: {takes or 'none'}.")
-
-
-class OutputComparison:
-    """Compares what one model returned under each choice of compute units. No value of it reaches the report."""
-
-    # Ops whose results can differ between two correct runs, in ML programs and in neural networks.
-    UNSTEADY_OP = re.compile(r"(?i)random|non_?maximum|arg_?(max|min|sort)|topk|non_?zero")
-    FP16_STEP = 2**-14  # fp16's smallest normal number. A difference this small is rounding, even next to zero.
-    AGREEMENT = 0.01  # Two values that are this close, for their size, agree.
-    # Our choice. Among values in the hundreds, fp16's rounding can leave this much on a value near zero.
-    ROUNDING_BESIDE_LARGE_VALUES = 0.05
-
-    def __init__(self, folder: Path) -> None:
-        self.np = import_module("numpy")
-        self.folder = folder
-        self.sizes: dict[str, dict[str, int]] = {}  # By compute units: the outputs that a worker saved.
-        self.not_finite: set[str] = set()
-
-    def file(self, units: str) -> str:
-        return str(self.folder / f"{units}.npz")
-
-    def judge(self, measurement: Measurement, functions: list[Function]) -> None:
-        ran = {timing.compute_units: timing for timing in measurement.timings if self.sizes.get(timing.compute_units)}
-        names = list(self.sizes[next(iter(ran))]) if ran else []
-        unsteady = self._unsteady(functions, names)
-        compared = [name for name in names if self._screen(name, ran, is_steady=name not in unsteady)]
-        measurement.uncompared_outputs = [name for name in names if name not in compared]
-        references = [units for units in ("cpu_only", "cpu_and_gpu") if units in ran.keys() - self.not_finite]
-        for units, timing in ran.items():
-            if units in self.not_finite:
-                timing.outputs = "not finite"
-            elif references and compared:
-                timing.output_reference = references[0]
-                timing.output_error = self._worst_error(compared, units, references[0])
-                timing.outputs = "same" if timing.output_error <= MAX_OUTPUT_ERROR else "differ"
-                if timing.outputs == "differ" and "cpu_and_gpu" in references:
-                    timing.agrees_with_gpu = self._worst_error(compared, units, "cpu_and_gpu") <= MAX_OUTPUT_ERROR
-
-    def _load(self, units: str, name: str) -> Any:
-        """An output can be large, so we hold no more than two at a time. A value that a setting left out is 0."""
-        with self.np.load(self.file(units)) as archive:
-            array = archive[f"arr_{list(self.sizes[units]).index(name)}"].ravel()
-        return self.np.pad(array, (0, max(sizes.get(name, 0) for sizes in self.sizes.values()) - array.size))
-
-    def _unsteady(self, functions: list[Function], outputs: list[str]) -> set[str]:
-        """The outputs that depend on random numbers, or on a choice that a near tie can flip."""
-        kinds = [node.type for function in functions for node in function.nodes] + [one.kind for one in functions]
-        function = functions[0]
-        if len(functions) > 1 or function.kind != ML_PROGRAM or {"while_loop", "cond"} & set(kinds):
-            return set(outputs) if any(map(self.UNSTEADY_OP.search, kinds)) else set()  # We can't follow their tensors.
-        unsteady: set[str] = set()
-        for node in function.nodes:
-            is_fed = any(tensor.name in unsteady for tensor in node.operands)
-            for tensor in node.outputs:
-                is_top_values = node.type == "topk" and tensor.is_float  # A tie changes only the indices.
-                if is_fed or (self.UNSTEADY_OP.match(node.type) and not is_top_values):
-                    unsteady.add(tensor.name)
-        flow = Dataflow(function)
-        for name in outputs:
-            source = flow.maker(Tensor(name))
-            if source.result.dtype == "bool" or "int" in source.result.dtype:  # Integers that were cast to floats.
-                unsteady.add(name)
-        return unsteady
-
-    def _screen(self, name: str, settings: Iterable[str], is_steady: bool) -> bool:
-        """Note the settings under which one output is not finite. Return whether its values can be compared."""
-        np = self.np
-        signs = {}  # Of each infinity, and 0 for every other value.
-        for units in settings:
-            array = self._load(units, name)
-            if array.dtype.kind != "f" and array.dtype != np.uint8:  # The second is an image.
-                return False
-            if np.isnan(array).any():
-                self.not_finite.add(units)
-            else:
-                signs[units] = np.isposinf(array).astype("int8") - np.isneginf(array)
-        if not (is_steady and signs):
-            return is_steady
-        # An infinity that every setting returns is meant, as in masked scores.
-        is_meant = abs(sum(signs.values())) == len(signs)
-        self.not_finite.update(units for units in signs if signs[units][~is_meant].any())
-        return not np.all(is_meant)
-
-    def _worst_error(self, names: list[str], units: str, reference: str) -> float:
-        return 0.0 if units == reference else max(self._error(name, units, reference) for name in names)
-
-    def _error(self, name: str, units: str, reference: str) -> float:
-        """Over all values, or without the large ones that agree, such as a column of -1e4, if that error is larger."""
-        expected = self._load(reference, name)
-        rounding = 1 if expected.dtype == self.np.uint8 else self.FP16_STEP
-        expected = self._finite(expected)
-        gaps = abs(self._finite(self._load(units, name)) - expected)
-        expected = abs(expected)
-        largest_in_dispute = self.np.max(expected + gaps, where=gaps > self.AGREEMENT * expected, initial=0)
-        is_small = expected <= largest_in_dispute
-        of_small = self._relative(gaps[is_small], expected[is_small], max(rounding, self.ROUNDING_BESIDE_LARGE_VALUES))
-        return min(max(of_small, self._relative(gaps, expected, rounding)), 1e30)
-
-    def _finite(self, array: Any) -> Any:
-        floats = array.astype(self.np.promote_types(array.dtype, "float16"), copy=False)
-        return self.np.nan_to_num(floats, copy=False, posinf=0, neginf=0)
-
-    def _relative(self, gaps: Any, expected: Any, rounding: float) -> float:
-        """Gaps no larger than `rounding` never make an error over the limit."""
-        gap, size = (math.sqrt(self.np.einsum("i,i", array, array, dtype=float)) for array in (gaps, expected))
-        return gap / max(size, rounding * math.sqrt(gaps.size or 1) / MAX_OUTPUT_ERROR)
 
 
 @dataclass
@@ -7696,6 +7983,7 @@ class Meter:
     dispatcher: Dispatcher
     problems: Problems
     options: Options
+    keeps_outputs: bool  # So that a model's and its baseline's can be compared.
 
     WARMUP_RUNS = 3
     WARMUP_SECONDS = 1  # From idle, the ANE needs 0.3 s of work to reach its clock, and is up to 2.8 times slower.
@@ -7711,25 +7999,27 @@ class Meter:
 
     def _benchmark(self, target: Target) -> None:
         measurement = target.measurement
-        with tempfile.TemporaryDirectory(dir=self.dispatcher.workspace.temp) as folder:
-            outputs = OutputComparison(Path(folder))
-            for units in UNITS:
-                with progress(f"Timing {units.upper()}: {measurement.label}", target.job.position):
-                    measurement.timings.append(self._timing(target, units, outputs))
-            with self.problems.attempt("compare the outputs"):
-                outputs.judge(measurement, [target.job.functions[graph] for graph in measurement.graphs])
+        folder = self.dispatcher.workspace.new_folder()
+        for units in UNITS:
+            with progress(f"Timing {units.upper()}: {measurement.label}", target.job.position):
+                measurement.timings.append(self._timing(target, units, str(folder / f"{units}.npz")))
+        with self.problems.attempt("compare the outputs"):
+            OutputCheck(target.outputs, target.functions).judge(measurement)
+        if not self.keeps_outputs:
+            target.outputs.clear()
+            shutil.rmtree(folder)
 
-    def _timing(self, target: Target, units: str, outputs: OutputComparison) -> Timing:
+    def _timing(self, target: Target, units: str, outputs_file: str) -> Timing:
         try:
             request = self.request([target], units)
-            request.outputs_file = outputs.file(units)
+            request.outputs_file = outputs_file
             if self.options.warmup is None:
                 request.warmup_seconds = self.WARMUP_SECONDS
             reply = self._predict(target, request)
         except ComputePlanError as error:
             self.problems.add(f"No {units.upper()} timing for {target.graph.label}: {error}", is_in_report=True)
             return Timing(units, error=str(error))
-        outputs.sizes[units] = reply.output_sizes
+        target.outputs[units] = SavedOutputs(outputs_file, reply.output_shapes)
         return Timing.of_runs(units, reply.runs_ms, reply.load_ms, reply.clock)
 
     @cached_property
@@ -7750,9 +8040,8 @@ class Meter:
 
     def _predict(self, target: Target, request: Request, meanwhile: Callable[[], None] | None = None) -> Reply:
         reply = self.dispatcher.predict(target.job, request, meanwhile)
-        graph = target.graph
-        reply.note_failure(graph, request.units, "run")
-        graph.prediction_failed |= reply.blames_core_ml
+        if reply.failure:
+            target.graph.failures.append(reply.failure)
         if reply.fault:
             raise ComputePlanError(spaced(target.job.package.defect, reply.error))  # A defect may be the cause.
         return reply
@@ -7767,19 +8056,99 @@ class Meter:
         return Request(units, predictions=predictions, warmup=warmup, iterations=self.options.iterations)
 
     def _prediction(self, target: Target) -> Prediction:
-        job, measurement, inputs, given = target
-        measurement.timed_inputs = {feature.name: feature.shape for feature in inputs if not feature.is_state}
-        measurement.made_up_inputs = [name for name in measurement.timed_inputs if name not in given]
+        feed = target.feed
         graph = target.graph
-        function = graph.function if job.package.default and not graph.unreadable else None
-        table_rows = Edges(Dataflow(job.functions[graph])).table_rows
-        model = Compilation.of(self.dispatcher.workspace.copy_for_core_ml(job), function)
-        return Prediction(model, inputs, table_rows, self._npz, given)
+        target.measurement.timed_inputs = {target.names[feature.name]: feature.shape for feature in feed.inputs}
+        target.measurement.made_up_inputs = [own for name, own in target.names.items() if name not in feed.given]
+        function = graph.function if target.job.package.default and not graph.unreadable else None
+        model = Compilation.of(self.dispatcher.workspace.copy_for_core_ml(target.job), function)
+        return Prediction(model, feed, target.names, target.has_states, self._npz)
 
     @cached_property
     def _npz(self) -> str | None:
         """Our copy of --inputs, which a traced worker can open wherever the user keeps that file."""
         return self.options.inputs and str(shutil.copy(self.options.inputs, self.dispatcher.workspace.new_folder()))
+
+
+class OutputChange(NamedTuple):
+    """How a function's outputs compare with its baseline's."""
+
+    lines: list[str]
+    error: float | None = None
+
+
+class BaselineOutputs:
+    """Holds the outputs that --benchmark kept of a model against those of its baseline under CPU_ONLY."""
+
+    def __init__(self, targets: Iterable[Target]) -> None:
+        self.targets = group_by(targets, lambda target: target.graph.method)
+
+    def compare(self, before: MethodResult, after: MethodResult, units: str | None) -> OutputChange:
+        """`units` are those whose outputs stand for the newer model, if any ran."""
+        try:
+            old, new = self._targets(before, after)
+            require(units in new.outputs, "the model did not run")
+            require("cpu_only" in old.outputs, "the baseline did not run under CPU_ONLY")
+            require(old.feed == new.feed, "the two take different inputs")
+            return self._change(old, new, units or "")
+        except ComputePlanError as reason:
+            return OutputChange([f"The outputs were not compared with the baseline's, since {reason}."])
+
+    def _targets(self, before: MethodResult, after: MethodResult) -> tuple[Target, Target]:
+        require(before.graphs and after.graphs, "one of the two runs outside Core ML")
+        require(before in self.targets, "the baseline is a saved report, and not the model itself")
+        require(after in self.targets, "this is a saved report, and not the model itself")
+        # A partition runs by itself, so its inputs and outputs need not be the model's.
+        require(len(self.targets[before]) == len(self.targets[after]) == 1, "a .pte has several partitions")
+        require(names_of(before.outside) == names_of(after.outside), "the steps outside Core ML differ")
+        return self.targets[before][0], self.targets[after][0]
+
+    @staticmethod
+    def _old_names(old: Target, new: Target, run: SavedOutputs) -> dict[str, str]:
+        """The baseline's name for each output. Core ML returns them in no order, so the file gives their positions."""
+        reference = old.outputs["cpu_only"]
+        ours = unique([*new.functions[-1].outputs, *run.shapes])
+        theirs = unique([*old.functions[-1].outputs, *reference.shapes])
+        names = match_names(
+            [name for name in ours if name in run.shapes and not name.endswith(SECOND_PREDICTION)],
+            [name for name in theirs if name in reference.shapes and not name.endswith(SECOND_PREDICTION)],
+        )
+        if not names or any(run.shapes[name] != reference.shapes[old_name] for name, old_name in names.items()):
+            raise ComputePlanError("the two return outputs of different shapes, or a different number of them")
+        if old.has_states and new.has_states:
+            names |= {name + SECOND_PREDICTION: old_name + SECOND_PREDICTION for name, old_name in names.items()}
+        return names
+
+    def _change(self, old: Target, new: Target, units: str) -> OutputChange:
+        run = new.outputs[units]
+        reference = old.outputs["cpu_only"]
+        names = self._old_names(old, new, run)
+        require(not any(map(reference.has_nan, names.values())), "the baseline's hold NaN under CPU_ONLY")
+        require(not all(map(reference.is_all_zero, names.values())), "the baseline's are all zero under CPU_ONLY")
+        spoilt = [name for name, old_name in names.items() if self._is_spoilt(run, name, reference, old_name)]
+        if spoilt:
+            line = f"Under {units.upper()}, {first_few(spoilt)} became NaN or infinite, unlike the baseline's."
+            return OutputChange([line], OutputError.NOT_FINITE)
+        measure = OutputError(OutputKinds(new.functions), run, reference)
+        errors = {name: measure.of(name, old_name) for name, old_name in names.items()}
+        error = max((error for error in errors.values() if error is not None), default=None)
+        lines = []
+        if error is not None:
+            inputs = "made-up inputs, which prove little" if new.measurement.made_up_inputs else "your inputs"
+            lines.append(
+                f"Output error under {units.upper()}, against the baseline under CPU_ONLY: {error:,.1%}, on {inputs}."
+            )
+        if zeroed := [name for name in names if run.is_all_zero(name) and not reference.is_all_zero(names[name])]:
+            lines.append(f"Under {units.upper()}, {first_few(zeroed)} became all zero.")
+        if unlike := [name for name in names if errors[name] is None]:
+            lines.append(f"No error can be given for {first_few(unlike)}: integers or random values that differ.")
+        return OutputChange(lines, error)
+
+    @staticmethod
+    def _is_spoilt(run: SavedOutputs, name: str, reference: SavedOutputs, old_name: str) -> bool:
+        """An infinity that the baseline has too is meant."""
+        signs = run.infinities(name)
+        return run.has_nan(name) or bool(signs[signs != reference.infinities(old_name)].any())
 
 
 class Tracer:
@@ -7851,13 +8220,13 @@ class Symptom(NamedTuple):
     @classmethod
     def of(cls, graph: Graph) -> Symptom | None:
         """The first that a graph shows. A compile that we killed delays the next ones, so a timeout gives none."""
-        failures = graph.internal.failures
-        if "cpu_only" in failures or any(failure.fault == "timeout" for failure in failures.values()):
+        failures = {one.compute_units: one for one in reversed(graph.failures) if one.stage != "compile"}
+        if "cpu_only" in failures or any(failure.kind == "timeout" for failure in failures.values()):
             return None
         wrong = [timing.compute_units for timing in graph.timings if timing.has_bad_outputs]
         suspected = ("cpu_and_ne", "all", "cpu_and_gpu")
         if units := first_of(filter(failures.get, suspected)):
-            return cls("failure", units, failures[units].stage == "run", failures[units].fault)
+            return cls("failure", units, failures[units].is_at_run, failures[units].kind)
         if graph.ops.is_silently_refused and not StaticCheck.is_too_heavy(graph):
             return cls("refusal", graph.compute_units or suspected[0], needs_run=False)
         if wrong and "cpu_only" not in wrong:
@@ -7936,8 +8305,8 @@ class Trial:
     stayed_on_cpu: bool = False
 
     @cached_property
-    def outputs(self) -> OutputComparison:
-        return OutputComparison(Path(self.model.source).parent)
+    def outputs(self) -> dict[str, SavedOutputs]:
+        return {}
 
     @cached_property
     def function(self) -> Function:
@@ -7948,16 +8317,16 @@ class Trial:
         """A copy is guilty only if it works under CPU_ONLY, and clean only if it really left the CPU."""
         symptom = self.symptom
         tested = plan = self.ask(symptom.units, is_run=False)
-        if symptom.needs_run and plan.fault != "compile":
+        if symptom.needs_run and not (plan.failure and plan.failure.stage == "compile"):
             tested = self.ask(symptom.units, is_run=True)
-        step.detail = tested.compile_failure or tested.error or plan.error
-        if tested.fault and not tested.has_failed:  # It did not compile.
+        step.detail = (tested.failure and tested.failure.printed) or tested.error or plan.error
+        if tested.failure and tested.failure.stage == "compile":
             return
         ops = self._planned_ops(plan)
         work = ops.heavy or ops
         shows_symptom: bool | None = ops.is_silently_refused
         if symptom.kind == "failure":
-            shows_symptom = tested.has_failed and tested.fault == symptom.fault
+            shows_symptom = tested.failure is not None and tested.failure.kind == symptom.fault
         if shows_symptom or symptom.kind == "wrong outputs":
             if error := self.ask("cpu_only", symptom.needs_run).error:
                 step.detail = f"It fails under CPU_ONLY too: {error}"
@@ -7966,7 +8335,7 @@ class Trial:
                 shows_symptom = self._has_wrong_outputs()
         if shows_symptom:
             step.result = "symptom"
-        elif shows_symptom is None or tested.has_failed or plan.has_failed:
+        elif shows_symptom is None or tested.failure or plan.failure:
             step.detail = step.detail or "Its outputs could not be compared."
         elif symptom.kind == "refusal" and work.unexplained:  # Or we would find only where their share passes half.
             step.detail = "Only a part of its work is refused."
@@ -7981,12 +8350,13 @@ class Trial:
         dispatcher = self.meter.dispatcher
         job = replace(self.target.job, needs_real_home=False)
         if is_run:
-            request = replace(self.meter.request([self.target], units), outputs_file=self.outputs.file(units))
+            request = replace(self.meter.request([self.target], units), outputs_file=f"{self.model.source}.{units}.npz")
             (prediction,) = request.predictions
             prediction.model = self.model
-            prediction.inputs = [one for one in prediction.inputs if one.name in names_of(self.function.inputs)]
+            prediction.names = {name: name for name in prediction.names if name in names_of(self.function.inputs)}
+            prediction.has_states = any(feature.is_state for feature in self.function.inputs)
             reply = dispatcher.predict(job, request, None)
-            self.outputs.sizes[units] = reply.output_sizes
+            self.outputs[units] = SavedOutputs(request.outputs_file or "", reply.output_shapes)
         else:
             reply, _ = dispatcher.plan(job, Request(units, plan=self.model), private_home=True)
         require(reply.is_core_mls_answer, f"--bisect stopped early: {reply.error}")
@@ -8004,7 +8374,7 @@ class Trial:
     def _has_wrong_outputs(self) -> bool | None:
         """None if they can't be compared, or if the CPU's are not finite either."""
         tested, reference = Timing(self.symptom.units), Timing("cpu_only")
-        self.outputs.judge(Measurement([], [tested, reference]), [self.function])
+        OutputCheck(self.outputs, [self.function]).judge(Measurement([], [tested, reference]))
         return tested.has_bad_outputs if tested.outputs and not reference.has_bad_outputs else None
 
 
@@ -8022,7 +8392,7 @@ class Bisector:
         self.nodes = dict(zip(source.ops, source.function.nodes, strict=True))
         self.function_name = self.job.package.default and self.graph.function  # Only one of several needs its name.
         self.name = self.job.file_name(self.function_name)
-        self.flexible_inputs = [one for one in target.inputs if one.is_flexible]
+        self.flexible_inputs = [one for one in target.feed.inputs if one.is_flexible]
         self.trial = partial(Trial, meter, target, symptom)
         self.result = Bisection(symptom.kind, symptom.units)
 
@@ -8040,8 +8410,9 @@ class Bisector:
     def _fails_on_cpu(self) -> bool:
         with self.workspace.as_default(self.job, self.name, self.function_name) as copy:
             reply = self.trial(Compilation.of(copy, self.function_name)).ask("cpu_only", is_run=False)
-        reply.note_failure(self.graph, "cpu_only", "plan")
-        return reply.has_failed
+        if reply.failure:
+            self.graph.failures.append(reply.failure)
+        return bool(reply.failure)
 
     def _works_with_fixed_shapes(self) -> bool:
         """coremltools also turns fp32 ops into fp16, and then that could be what cured the copy."""
@@ -8130,13 +8501,13 @@ class Bisector:
 class MacWork:
     """The work that takes a Mac. It goes one Core ML model at a time, so that only one's copies are on the disk."""
 
-    def __init__(self, options: Options, dispatcher: Dispatcher) -> None:
+    def __init__(self, options: Options, dispatcher: Dispatcher, keeps_outputs: bool) -> None:
         self.options = options
         self.dispatcher = dispatcher
         self.workspace = dispatcher.workspace
         self.problems = self.workspace.problems
         self.planner = Planner(dispatcher, options.compute_units)
-        self.meter = Meter(dispatcher, self.problems, options)
+        self.meter = Meter(dispatcher, self.problems, options, keeps_outputs)
         self.writes_swift = bool(self.workspace.extract_folder) and Xcode.is_installed()
 
     def run(self, report: Report, jobs: list[Job], targets: list[Target]) -> None:
@@ -8210,8 +8581,11 @@ class MacWork:
 class Collector:
     """Fills a report: read, extract, plan, measure, and check the file. An interruption keeps what had finished."""
 
-    def __init__(self, options: Options, cleanup: ExitStack) -> None:
+    def __init__(self, options: Options, cleanup: ExitStack, successors: Sequence[Target] | None = None) -> None:
+        """For a baseline, `successors` has the targets of the newer models."""
         self.options = options
+        self.successors = successors
+        self.keeps_outputs = options.benchmark and (successors is not None or bool(options.baseline))
         self.report = Report()
         self.problems = Problems(self.report, options.names)
         self.workspace = Workspace(cleanup, self.problems, options.bisect)
@@ -8237,8 +8611,9 @@ class Collector:
             for target in self.targets:
                 with self.problems.attempt("bisect"):
                     self.mac_work.bisect(target, loader.sources[target.graph])
-        self.targets.clear()
         self.jobs = []  # They hold each file's own graphs, which take more memory than the report.
+        if not self.keeps_outputs:
+            self.targets.clear()
 
     def _read(self, loader: Loader) -> None:
         try:
@@ -8261,7 +8636,7 @@ class Collector:
         """A wrong option raises before any long work."""
         options = self.options
         if options.measurements and self.jobs:
-            self.targets = InputChoice(options).targets(self.jobs)
+            self.targets = InputChoice(options, self.successors).targets(self.jobs)
         if options.extract and self.report.models:
             with self.problems.attempt(f"extract to {options.extract}"):
                 self.workspace.extract(self.jobs, options.extract)
@@ -8274,9 +8649,10 @@ class Collector:
             with self.problems.attempt("use --plan"):
                 self._join_plans(machine)
         elif machine.macos and not options.static:
-            self.mac_work = MacWork(options, Dispatcher(machine, self.workspace, options.timeout))
+            self.mac_work = MacWork(options, Dispatcher(machine, self.workspace, options.timeout), self.keeps_outputs)
             self.mac_work.run(self.report, self.jobs, self.targets)
-        self._note_idle_flags(machine)
+        if self.successors is None:
+            self._note_idle_flags(machine)
 
     def _check(self, graph: Graph, source: GraphSource) -> None:
         if graph.unreadable and not graph.is_planned:
@@ -8305,12 +8681,11 @@ class Collector:
         joiner.join()
 
     def _select(self, name: str) -> None:
-        """Keep only that function or method in each model that has one. Other models stay whole."""
         offered = sorted(set(names_of(self.report.methods)))
         require(name in offered, f"No function or method is named {name}. There are: {', '.join(offered)}.")
         for model in self.report.models:
-            if chosen := [method for method in model.methods if method.name == name]:
-                model.methods = chosen
+            model.methods = model.methods_chosen_by(name)
+        self.report.function = name
         kept = set(self.report.graphs)
         for job in self.jobs:
             job.functions = {graph: function for graph, function in job.functions.items() if graph in kept}
@@ -8376,7 +8751,8 @@ class Coverage:
     """Works out what is unknown about a function. The verdict, the baseline and the gates all read it from here."""
 
     WHY_UNSIZED: ClassVar = {
-        "compiled": "A compiled model does not give the sizes that follow from a flexible input; the .mlpackage does.",
+        "compiled": "A compiled model does not give the sizes that follow from a flexible input. Run this on the"
+        " .mlpackage to have them checked.",
         "failed": "coremltools could not work them out from the flexible input. Try an export with fixed shapes.",
         "done": "They depend on values that the model computes as it runs, or on a loop.",
         None: "The version that saved this report did not infer them. Give the model itself to have them checked.",
@@ -8489,10 +8865,15 @@ class Coverage:
             return
         label = timed[0].label
         if skipped := flatten(one.uncompared_outputs for one in timed):
-            detail = f"We did not compare {first_few(skipped)}: infinities, integers and random values are left out."
-            yield Unchecked("some outputs", label, detail)
+            detail = (
+                f"We could not compare {first_few(unique(skipped))}. Integers and random values count only where they"
+                " agree, since a near tie can flip them, and infinities are left out."
+            )
+            yield Unchecked("some outputs", label, detail, hides=[WRONG_OUTPUTS])
         elif any(timing.ms and not timing.outputs for one in timed for timing in one.timings):
-            yield Unchecked("the outputs", label, "They could not be compared between the compute units.")
+            yield Unchecked(
+                "the outputs", label, "They could not be compared between the compute units.", hides=[WRONG_OUTPUTS]
+            )
         if made_up := unique(flatten(one.made_up_inputs for one in timed)):
             detail = f"We made up the inputs ({first_few(made_up)}). Give real ones with `--inputs`."
             yield Unchecked("the outputs on real data", label, detail)
@@ -8770,8 +9151,8 @@ class Cause(Finding):
     @property
     def messages(self) -> list[str]:
         """What Core ML said of its ops, the commonest message first."""
-        if self.advice is COMPILE_FAILED and self.graph.compile_failure:
-            return [self.graph.compile_failure]
+        if self.advice is COMPILE_FAILED and self.graph.printed_failure:
+            return [self.graph.printed_failure]
         messages = Counter(op.core_ml_message for op in self.ops if self.kind == "refused")
         return [message for message, _ in messages.most_common() if message]
 
@@ -8899,7 +9280,7 @@ class Explainer:
         graph = self.graph
         if self.is_too_heavy:
             return HEAVY_WEIGHTS
-        if graph.compile_failure and not self.ops.on("ANE"):
+        if graph.printed_failure and not self.ops.on("ANE"):
             return COMPILE_FAILED
         if graph.has_range:
             return RANGE_SHAPE
@@ -9083,10 +9464,7 @@ class NoteFinder:
 
     def notes(self, suspects: list[Finding]) -> Iterator[Finding]:
         graph = self.graph
-        if graph.compile_failure:
-            yield self.note(PRINTED_FAILURE, as_sentence(f"Core ML printed: {graph.compile_failure}"))
-        elif graph.has_failed:
-            yield self.note(CORE_ML_FAILED, "At a load or a prediction." if graph.prediction_failed else "At the plan.")
+        yield from self._failures()
         if graph.is_placed and graph.flexible_inputs and not suspects:
             yield self.note(DEFAULT_SHAPE, f"The plan is for the default shape, {graph.default_shapes}.")
         if graph.states and not graph.is_planned and not any(one.advice in STATE_SUSPECTS for one in suspects):
@@ -9098,6 +9476,19 @@ class NoteFinder:
         yield from self._chips()
         yield from self._slow_load()
 
+    def _failures(self) -> Iterator[Finding]:
+        if printed := self.graph.printed_failure:
+            yield self.note(PRINTED_FAILURE, as_sentence(f"Core ML printed: {printed}"))
+        others = [failure for failure in self.graph.failures if not failure.printed]
+        sentences = []
+        for (stage, message), alike in group_by(others, lambda failure: (failure.stage, failure.message)).items():
+            place = f"At the {stage}"
+            if stage != "compile":
+                place += f" under {listing(unique(failure.compute_units.upper() for failure in alike))}"
+            sentences.append(as_sentence(join_given(": ", place, shorten(message, 200))))
+        if sentences:
+            yield self.note(CORE_ML_FAILED, spaced(*sentences))
+
     def _chips(self) -> Iterator[Finding]:
         graph = self.graph
         # An op that is refused now counts too, unless a fix would remove it or the chip is its cause already.
@@ -9108,7 +9499,13 @@ class NoteFinder:
                 ranked = sorted(ops, key=lambda op: (op.edge, "main path" not in graph.figures_of(op), -op.flops))
                 place = f"It concerns {plural(len(ops), 'op')}. See {graph.place(ranked[0])}."
                 detail = spaced(place, graph.figures_of(ranked[0]).get("side"))
-                yield self.note(chip.advice, detail, listing(unique(op.type for op in ranked), "or"), ranked)
+                yield self.note(chip.advice, detail, self._what_needs(chip, ranked), ranked)
+
+    def _what_needs(self, chip: Chip, ops: list[Op]) -> str:
+        if chip is not M4:
+            return listing(unique(op.type for op in ops), "or")
+        length = self.graph.figures_of(ops[0]).get("length")
+        return f"an axis of {length}" if length else "a tensor"
 
     def _slow_load(self) -> Iterator[Finding]:
         graph = self.graph
@@ -9245,8 +9642,10 @@ class TimingComparison:
         errors = [timing.error for timing in timings if timing.error]
         if errors or len(timings) < len(self.parts):
             return Timing(units, error=spaced("Not every partition was timed.", *errors[:1]))
+        unverified = (timing.largest_output for timing in timings if timing.largest_output != "compared")
         return replace(
             worst,
+            largest_output=next(unverified, "compared"),
             median_ms=sum(timing.ms for timing in timings),
             min_ms=sum(timing.min_ms or 0 for timing in timings),
             max_ms=sum(timing.max_ms or 0 for timing in timings),
@@ -9292,6 +9691,17 @@ class TimingComparison:
             yield Observation(f"CPU_AND_NE is far slower: it takes {gain:.2f}x the time of {fastest.upper()}.")
         if "all" in self.ran and fastest != "all" and not self.gain(fastest, "all"):
             yield Observation(f"{fastest.upper()}'s lead over ALL is too small to tell from noise.")
+        if doubt := self.doubt_about(fastest):
+            yield Observation(f"We can't vouch for {fastest.upper()}, since {doubt}.")
+
+    def doubt_about(self, units: str) -> str | None:
+        """Why outputs with no fault that we saw may be wrong all the same."""
+        timing = self.ran[units]
+        if timing.has_bad_outputs or timing.largest_output == "compared":
+            return None
+        if timing.largest_output == "all zero":
+            return "the model's largest output was all zero"
+        return "the model's largest output could not be compared"
 
     def _on_the_ane(self) -> Iterator[Observation]:
         bad = {units for units, timing in self.ran.items() if timing.has_bad_outputs}
@@ -9345,8 +9755,10 @@ class TimingComparison:
 
     @property
     def recommended(self) -> str | None:
-        """The fastest setting with no fault in its outputs. ALL is Core ML's default, so it wins a tie."""
-        usable = [units for units, timing in self.ran.items() if not timing.has_bad_outputs]
+        """The fastest setting whose outputs were seen to be right. ALL is Core ML's default, so it wins a tie."""
+        usable = [
+            units for units, timing in self.ran.items() if not (timing.has_bad_outputs or self.doubt_about(units))
+        ]
         if self.is_disputed or not usable:
             return None
         best = min(usable, key=lambda units: self.ran[units].ms)
@@ -9375,6 +9787,8 @@ class TimingComparison:
     @property
     def result(self) -> str:
         """The times, in a sentence."""
+        if not self.recommended and self.fastest and (doubt := self.doubt_about(self.fastest)):
+            return f"{self.fastest.upper()} is the fastest setting, but we can't vouch for it, since {doubt}."
         if not self.recommended:
             return "The measurements give no setting to recommend."
         best = self.ran[self.recommended]
@@ -9534,7 +9948,9 @@ class Diagnosis:
 
     def _of_method(self) -> Iterator[Finding]:
         method = self.method
-        note = partial(Finding.note, first_of(method.graphs) or method.model.graphs[0])
+        # A finding needs a graph, even for a method that runs wholly outside Core ML.
+        graph = first_of(method.graphs + method.model.graphs) or Graph(method, method.name, Tally(), "static")
+        note = partial(Finding.note, graph)
         if outside := method.outside:
             detail = f"{method.label} runs {counted_listing(names_of(outside))}."
             yield note(OUTSIDE, detail, plural(len(outside), "step"))
@@ -9658,6 +10074,8 @@ class Verdict:
             return f"none of {self._subject} can run on the ANE"
         if share == 0 or (measure.unit and share < LEAST_SHARE):
             return f"almost none of {self._subject} can run on the ANE"
+        if measure.unit and share > 1 - LEAST_SHARE:
+            return f"a small part of {self._subject} can't run on the ANE"
         amount = "most" if measure.unit and share < 0.5 else "part"
         return f"{amount} of {self._subject} can't run on the ANE"
 
@@ -9675,7 +10093,8 @@ class Verdict:
         elif self.attention:  # The lead has named it.
             return
         elif self.possible:
-            yield self._possible(self.possible[0], "But")
+            is_unknown = any(diagnosis.is_mostly_unknown for diagnosis in self.told)
+            yield self._possible(self.possible[0], "Note that" if is_unknown else "But")
         elif normal := Tally.of(self.placed).normal:
             yield f"Casts, token lookups and the like ({plural(len(normal), 'op')}) stay off it, which is normal."
 
@@ -9723,6 +10142,8 @@ class Verdict:
         if count > 1:
             return f"In all, {count} findings need attention."
         gaps = flatten(diagnosis.unchecked for diagnosis in self.told)
+        if any(graph.defect for graph in self.graphs):
+            return "The file is incomplete."
         if gaps and not self.troubled:
             return f"Not checked: {first_few(unique(names_of(gaps)), 2, '; ')}."
         unnamed = self.possible if self.troubled else self.possible[1:]
@@ -9817,6 +10238,41 @@ class Findings:
 # -- Comparing with a baseline
 
 
+class Severity(IntEnum):
+    """How badly a function goes wrong under one choice of compute units."""
+
+    NO_FAULT = auto()
+    SURVIVED_FAILURE = auto()
+    OUTPUTS_DIFFER = auto()
+    NOT_FINITE = auto()
+    FAILURE = auto()
+
+    @classmethod
+    def by_units(cls, method: MethodResult) -> dict[str, Severity]:
+        """The worst that was seen under each choice of compute units that was tried."""
+        seen: dict[str, list[Severity]] = defaultdict(list)
+        for graph in method.graphs:
+            if graph.is_placed and graph.compute_units:
+                seen[graph.compute_units].append(cls.NO_FAULT)
+            for failure in graph.failures:
+                seen[failure.compute_units].append(cls.SURVIVED_FAILURE if failure.was_survived else cls.FAILURE)
+        of_outputs = {"differ": cls.OUTPUTS_DIFFER, "not finite": cls.NOT_FINITE}
+        for timing in flatten(measurement.timings for measurement in method.measurements):
+            if timing.ms:
+                seen[timing.compute_units].append(of_outputs.get(timing.outputs or "", cls.NO_FAULT))
+        return {units: max(severities) for units, severities in seen.items()}
+
+    @property
+    def text(self) -> str:
+        texts = {
+            Severity.SURVIVED_FAILURE: "Core ML now reports a failure",
+            Severity.OUTPUTS_DIFFER: "Its outputs now differ",
+            Severity.NOT_FINITE: "Its outputs now hold NaN or infinity",
+            Severity.FAILURE: "It now fails",
+        }
+        return texts[self]
+
+
 class Standing:
     """How one function fares, in the terms in which two are compared."""
 
@@ -9825,144 +10281,382 @@ class Standing:
 
     def __init__(self, diagnosis: Diagnosis) -> None:
         self.diagnosis = diagnosis
-        self.method = method = diagnosis.method
+        self.method = diagnosis.method
         self.ops = diagnosis.ops
-        self.basis = " and ".join(sorted({graph.basis for graph in method.graphs}))
-        self.op_types = Counter(op.type for op in self.ops)
-        self.inputs = flatten(graph.inputs for graph in method.graphs)
-        findings = diagnosis.without_bisections
-        # By name. Of several with one name, the one that matters most comes last, and so stays.
-        ranked = [one for one in Finding.merged(findings)[::-1] if one.advice not in (EDGE, NEEDS_MODEL)]
-        self.findings = {self.SAME_FINDING.get(one.name, one.name): one for one in ranked}
-        self.cause_names = {one.name for one in ranked if one.kind}
-        causes = group_by((one for one in findings if one.kind), lambda cause: cause.importance is MINOR)
-        # Without edge ops on any device, so that dropping an input cast from the ANE is no regression.
-        left_out = self.ops.where(lambda op: op.edge) + flatten(cause.held_ops for cause in causes.get(True, []))
-        self.share = AneShare(method).of_work(left_out)
-        self.least_share = AneShare(method, diagnosis.at_stake).of_work(left_out) or 0
-        cutting = (one for one in findings if one.kind == "refused" or one.advice is OUTSIDE)
-        self.cuts = diagnosis.triage.cuts([one for one in cutting if one.importance > MINOR])
-        self.timings = flatten(one.timings for one in method.measurements)
-        self.faulty_units = {one.compute_units.upper() for one in self.timings if one.error or one.has_bad_outputs}
-        # A failed compile, or a recording without reasons, does not show what else keeps the ops off the ANE.
-        self.hides_causes = any(one.advice in (COMPILE_FAILED, NEEDS_MODEL) for one in diagnosis.attention)
+        self.flops = self.ops.flops
+        self.basis = " and ".join(sorted({graph.basis for graph in self.method.graphs}))
+        self.inputs = flatten(graph.inputs for graph in self.method.graphs)
+        self.timings = flatten(measurement.timings for measurement in self.method.measurements)
+        self.severities = Severity.by_units(self.method)
+
+    @classmethod
+    def all_of(cls, findings: Findings, function: str | None) -> list[Standing]:
+        """One for each function that --function keeps, even if it runs in another backend.
+
+        A method that only returns a constant is no function, and nor is a model of a kind that has no ops.
+        """
+        diagnoses = {diagnosis.method: diagnosis for diagnosis in findings.diagnoses}
+        standings = []
+        for method in flatten(model.methods_chosen_by(function) for model in findings.report.models):
+            if method.steps or any(graph.kind in KINDS_WITH_OPS for graph in method.graphs):
+                standings.append(cls(diagnoses.get(method) or Diagnosis(method, has_recording=False)))
+        return standings
+
+    # Its findings
+
+    @cached_property
+    def findings(self) -> dict[str, Finding]:
+        """By name. Of several with one name, the one that matters most stays."""
+        findings: dict[str, Finding] = {}
+        for finding in Finding.merged(self.diagnosis.without_bisections):
+            if finding.advice not in (EDGE, NEEDS_MODEL):
+                findings.setdefault(self.SAME_FINDING.get(finding.name, finding.name), finding)
+        return findings
+
+    @cached_property
+    def causes(self) -> list[Cause]:
+        return [finding for finding in self.diagnosis.without_bisections if isinstance(finding, Cause)]
+
+    def importance(self, name: str) -> Importance:
+        return self.findings[name].importance if name in self.findings else MINOR
+
+    @property
+    def hides_causes(self) -> bool:
+        """A failed compile, or a recording without reasons, does not show what else keeps the ops off the ANE."""
+        important = (cause for cause in self.causes if cause.importance is NEEDS_ATTENTION)
+        return any(cause.advice in (COMPILE_FAILED, NEEDS_MODEL) for cause in important)
+
+    def hid(self, name: str, finding: Finding) -> bool:
+        """Whether another cause here could have kept that finding from showing."""
+        # Core ML can pass over only the ops that nothing else keeps off the ANE, and we can't foresee a silent refusal.
+        if finding.advice in NOT_CHOSEN or (finding.advice is UNEXPLAINED and not self.on_ane):
+            return any(cause.importance is NEEDS_ATTENTION for cause in self.causes)
+        if self.hides_causes and finding.kind == "refused":
+            return True
+        hidden = (other for other in self.diagnosis.without_bisections if isinstance(other, HiddenCause))
+        return name in (self.SAME_FINDING.get(other.name, other.name) for other in hidden if other.importance > MINOR)
 
     @property
     def obstacle(self) -> str | None:
         """Why it can't be compared with anything."""
         if gap := first_of(gap for gap in self.diagnosis.unchecked if gap.leaves_no_result):
             return gap.text
-        return "Its plan was made without the ANE." if self.ops.placed and not self.ops.judged else None
+        if self.ops.placed and not self.ops.judged:
+            return "Its plan was made without the ANE."
+        return None
 
-    def needs_attention(self, name: str) -> bool:
-        return name in self.findings and self.findings[name].importance is NEEDS_ATTENTION
+    # Its work
 
-    def hid(self, name: str, finding: Finding) -> bool:
-        """Whether another cause here could have kept that finding from showing."""
-        # Core ML can pass over only the ops that nothing else keeps off the ANE, and we can't foresee a silent refusal.
-        if finding.advice in NOT_CHOSEN or (finding.advice is UNEXPLAINED and not self.share):
-            return any(one.kind for one in self.diagnosis.attention)
-        hidden = (one for one in self.diagnosis.findings if isinstance(one, HiddenCause) and one.importance > MINOR)
-        names = {self.SAME_FINDING.get(one.name, one.name) for one in hidden}
-        return name in names or (self.hides_causes and finding.kind == "refused")
+    @cached_property
+    def left_out(self) -> Tally:
+        """The ops of minor causes, and edge ops on any device, so that dropping an input cast is no regression."""
+        minor = flatten(cause.held_ops for cause in self.causes if cause.importance is MINOR)
+        return Tally(self.ops.where(lambda op: op.edge) + minor)
 
-    def figures(self) -> Iterator[tuple[str, str]]:
-        """What "Changes" counts, by name. A name includes all that has to be equal for two values to compare."""
+    @cached_property
+    def on_ane(self) -> set[Op]:
+        return AneShare(self.method).on_ane.difference(self.left_out)
+
+    @cached_property
+    def off_ane(self) -> Tally:
+        return self.ops.without(self.left_out).without(self.on_ane)
+
+    @cached_property
+    def share(self) -> float | None:
+        return AneShare(self.method).of_work(self.left_out)
+
+    @property
+    def least_share(self) -> float:
+        """Its share if all that was not checked were off the ANE."""
+        return AneShare(self.method, self.diagnosis.at_stake).of_work(self.left_out) or 0
+
+    @property
+    def heavy_off_count(self) -> int:
+        """How many heavy ops are off the ANE, in Core ML or outside it."""
+        return len(self.off_ane.heavy) + sum(step.is_heavy for step in self.method.outside)
+
+    @cached_property
+    def interruptions(self) -> int:
+        findings = (finding for finding in self.diagnosis.without_bisections if finding.importance > MINOR)
+        return self.diagnosis.triage.cuts(
+            [finding for finding in findings if finding.kind == "refused" or finding.advice is OUTSIDE]
+        )
+
+    # What "Changes" quotes. A name includes all that has to be equal for two values to compare.
+
+    def counts(self) -> dict[str, str]:
+        counts = {}
         if self.share is not None:
-            yield f"Work on the ANE by {self.basis}, without minor causes", percent(self.share)
-        yield "Interruptions of the ANE", f"{self.cuts:,}"
+            counts[f"Work on the ANE by {self.basis}, without minor causes"] = percent(self.share)
+        counts["Interruptions of the ANE"] = f"{self.interruptions:,}"
         if size := self.method.model.size_bytes:
-            yield "Size", size_text(size)
+            counts["Size"] = size_text(size)
+        return counts
+
+    def times(self) -> dict[str, str]:
         comparison = self.diagnosis.comparison
-        measurements = self.method.measurements
-        shapes = "".join(map(shape_text, flatten(one.timed_inputs.values() for one in measurements[:1])))
+        timed_inputs = flatten(measurement.timed_inputs.values() for measurement in self.method.measurements[:1])
+        shapes = "".join(map(shape_text, timed_inputs))
         chip = self.method.model.machine.name
+        times = {}
         for timing in comparison.timings if comparison else self.timings:
             if timing.ms and chip:
                 name = spaced("Time of", timing.compute_units.upper(), shapes, f"on {chip}")
-                yield name, f"{three_digits(timing.ms)} ms"
+                times[name] = f"{three_digits(timing.ms)} ms"
+        return times
+
+    # How it is recognised under another name
+
+    @cached_property
+    def op_types(self) -> Counter[str]:
+        return Counter([*(op.type for op in self.ops), *names_of(self.method.outside)])
+
+    @property
+    def fingerprint(self) -> object:
+        """It is equal for two functions that differ in nothing that is compared."""
+        ops = tuple((op.type, op.tensor, op.flops, op.device, op.cost, op.rule) for op in self.ops)
+        findings = frozenset((name, finding.importance) for name, finding in self.findings.items())
+        inputs = tuple(feature.signature.removeprefix(feature.name) for feature in self.inputs)
+        steps = tuple(names_of(self.method.steps))
+        return ops, findings, inputs, steps, self.interruptions, frozenset(self.severities.items())
+
+    def shared_types(self, other: Standing) -> float:
+        """The share of their ops that two functions have in common, by type."""
+        return (self.op_types & other.op_types).total() / max((self.op_types | other.op_types).total(), 1)
+
+    def likeness(self, other: Standing) -> float:
+        less, more = sorted((self.flops + 1, other.flops + 1))
+        return self.shared_types(other) + less / more
+
+
+# How a function stands to the one in the baseline that it is held against.
+Kinship = Literal["namesake", "renamed", "new"]
+
+
+class Pairing:
+    """Finds each baseline function's one successor: its namesake, or else the most alike function that is left."""
+
+    LEAST_SHARED_TYPES = 0.5
+    NEIGHBOURS = 25  # Only so many functions on either side, by FLOPs, are tried. Or the time would be quadratic.
+
+    def __init__(self, befores: list[Standing], afters: list[Standing], is_one_model: bool) -> None:
+        """Two single models were paired by the user, whatever their names."""
+        self.pairs: dict[Standing, tuple[Standing, Kinship]] = {}  # By the later function.
+        self.missing = dict.fromkeys(befores)  # The baseline's functions that have no successor yet.
+        self.unpaired = dict.fromkeys(afters)
+        if is_one_model:
+            self._pair_equals(lambda standing: standing.method.name, "namesake")
+        else:
+            self._pair_equals(lambda standing: (standing.method.model.name, standing.method.name), "namesake")
+        if len(befores) == len(afters) == 1 and self.unpaired:
+            self._pair(befores[0], afters[0], "namesake" if is_one_model else "renamed")
+        self._pair_equals(lambda standing: standing.fingerprint, "renamed")
+        self._pair_the_most_alike()
+        by_flops = sorted(befores, key=lambda standing: standing.flops)
+        for after in self.unpaired if befores else ():
+            self.pairs[after] = max(self._neighbours(after, by_flops), key=after.likeness), "new"
+
+    def _pair(self, before: Standing, after: Standing, kinship: Kinship) -> None:
+        self.pairs[after] = before, kinship
+        del self.missing[before], self.unpaired[after]
+
+    def _pair_equals(self, key: Callable[[Standing], object], kinship: Kinship) -> None:
+        if not (self.missing and self.unpaired):
+            return
+        waiting = group_by(reversed(self.missing), key)
+        for after in list(self.unpaired):
+            if equals := waiting.get(key(after)):
+                self._pair(equals.pop(), after, kinship)
+
+    def _pair_the_most_alike(self) -> None:
+        by_flops = sorted(self.missing, key=lambda standing: standing.flops)
+        candidates = []
+        for after in self.unpaired:
+            for before in self._neighbours(after, by_flops):
+                if after.shared_types(before) >= self.LEAST_SHARED_TYPES:
+                    candidates.append((before, after))
+        for before, after in sorted(candidates, key=lambda pair: -pair[0].likeness(pair[1])):
+            if before in self.missing and after in self.unpaired:
+                self._pair(before, after, "renamed")
+
+    def _neighbours(self, standing: Standing, by_flops: list[Standing]) -> list[Standing]:
+        place = bisect_left(by_flops, standing.flops, key=lambda other: other.flops)
+        return by_flops[max(place - self.NEIGHBOURS, 0) : place + self.NEIGHBOURS]
+
+
+# What became of a finding, as "Changes" words it, and in its order.
+Fate = Literal[
+    "Fixed",
+    "No longer needs attention",
+    "New",
+    "Still there",
+    "Out of sight, so perhaps not fixed",
+    "Warnings gone",
+    "New warnings",
+]
 
 
 class FunctionDiff:
-    """How one function differs from the one in the baseline that it is held against."""
+    """How one function differs from the one in the baseline that it is held against.
+
+    This is where "worse" is decided: each `_judge` method adds its reasons to `worse`, which fail --no_regression, or
+    to `doubts`, which keep it from judging.
+    """
 
     TOLERANCE = 0.01 + 1e-9  # One point of the share on the ANE.
 
-    def __init__(self, before: Standing, after: Standing, is_namesake: bool) -> None:
+    def __init__(self, before: Standing, after: Standing, kinship: Kinship) -> None:
         self.before = before
         self.after = after
-        self.is_namesake = is_namesake
+        self.kinship = kinship
         self.has_same_basis = before.basis == after.basis
-        self.obstacle = after.obstacle or before.obstacle
-        self.worse: list[str] = []  # The reasons that fail the gate,
-        self.doubts: list[str] = []  # and those that keep it from judging.
-        self.names: dict[str, list[str]] = defaultdict(list)  # Of the findings, by what became of them.
+        self.worse: list[str] = []
+        self.doubts: list[str] = []
+        self.fates: dict[Fate, list[str]] = defaultdict(list)  # The names of the findings.
+        self.newly_possible: list[str] = []
+        self.obstacle = after.obstacle or (before.obstacle and f"In the baseline: {before.obstacle}")
+        self._judge_backend()
         if not self.obstacle:
             self._judge_findings()
             self._judge_gone_findings()
-            self._judge_share_and_cuts()
+            self._judge_share()
+            self._judge_interruptions()
             self._judge_unknown_work()
+            self._judge_flexible_inputs()
+        self._judge_faults()
+
+    def _judge_backend(self) -> None:
+        if self.before.method.graphs and not self.after.method.graphs and self.kinship != "new":
+            self.worse.append("It has left Core ML.")
 
     def _judge_findings(self) -> None:
-        before = self.before
         for name, finding in self.after.findings.items():
-            was_hidden = before.hid(name, finding)
-            was_there = name in before.findings or was_hidden
-            if finding.importance is NEEDS_ATTENTION and not (was_hidden or before.needs_attention(name)):
-                self.names["new"].append(finding.name)
+            fate = self._fate_of_present(name, finding)
+            if fate:
+                self.fates[fate].append(finding.name)
+            if fate == "New" and finding.importance is NEEDS_ATTENTION:
                 # These follow from where a plan puts the ops, which another kind of result may see otherwise.
                 is_sure = self.has_same_basis or finding.advice not in (*NOT_CHOSEN, *ALL_SUSPECTS)
-                (self.worse if is_sure else self.doubts).append(f'The finding "{finding.name}" now needs attention.')
-            elif finding.importance < NEEDS_ATTENTION and before.needs_attention(name):
-                self.names["eased"].append(finding.name)
-            elif finding.name in self.after.cause_names:
-                self.names["remaining" if was_there else "new"].append(finding.name)
-            elif finding.importance is POSSIBLE and not was_there:
-                self.names["warned"].append(finding.name)
-        # One finding stands for a fault under any compute units, so it can spread and keep its name.
-        if before.faulty_units and (spread := self.after.faulty_units - before.faulty_units):
-            self.worse.append(f"It now also fails, or gives wrong outputs, under {listing(sorted(spread))}.")
+                reasons = self.worse if is_sure else self.doubts
+                reasons.append(f'The finding "{finding.name}" now needs attention.')
+            if finding.importance is POSSIBLE and self.before.importance(name) is MINOR:
+                self.newly_possible.append(finding.name)
+
+    def _fate_of_present(self, name: str, finding: Finding) -> Fate | None:
+        earlier = self.before.importance(name)
+        was_hidden = self.before.hid(name, finding) or self._was_hidden_by_a_worse_fault(finding)
+        if finding.importance is NEEDS_ATTENTION and earlier is not NEEDS_ATTENTION and not was_hidden:
+            return "New"
+        if finding.importance is not NEEDS_ATTENTION and earlier is NEEDS_ATTENTION:
+            is_only_hidden = isinstance(finding, HiddenCause) or self._is_unchecked(finding)
+            return "Still there" if is_only_hidden else "No longer needs attention"
+        if finding.name in names_of(self.after.causes):
+            return "Still there" if was_hidden or name in self.before.findings else "New"
+        if finding.importance is POSSIBLE and earlier is MINOR and not was_hidden:
+            return "New warnings"
+        return None
+
+    def _was_hidden_by_a_worse_fault(self, finding: Finding) -> bool:
+        """A model that crashed showed neither its outputs nor a lesser failure."""
+        return finding.advice in (WRONG_OUTPUTS, PRINTED_FAILURE, CORE_ML_FAILED) and not self._deepened_faults()
+
+    def _deepened_faults(self) -> dict[str, Severity]:
+        deepened = {}
+        for units, severity in self.after.severities.items():
+            if severity > self.before.severities.get(units, Severity.NO_FAULT):
+                deepened[units] = severity
+        return deepened
+
+    def _judge_faults(self) -> None:
+        """One finding stands for a fault under any compute units, so it can spread or deepen and keep its name."""
+        if not set(self.fates["New"]).isdisjoint(advice.name for advice in FAILURES):
+            return
+        deepened = self._deepened_faults()
+        had_fault = max(self.before.severities.values(), default=Severity.NO_FAULT) > Severity.NO_FAULT
+        for severity, all_units in group_by(deepened, deepened.__getitem__).items():
+            # A fault of the baseline's may have reached as far, under compute units that it was not tried with.
+            is_sure = not had_fault or any(units in self.before.severities for units in all_units)
+            reasons = self.worse if is_sure else self.doubts
+            reasons.append(f"{severity.text} under {listing(sorted(map(str.upper, all_units)))}.")
 
     def _judge_gone_findings(self) -> None:
         """Across a guessed rename, a finding may be gone only because this is another function."""
         for name, finding in self.before.findings.items():
-            if name in self.after.findings or not self.is_namesake:
+            if name in self.after.findings or self.kinship == "new":
                 continue
-            is_unchecked = any(finding.advice in gap.hides for gap in self.after.diagnosis.unchecked)
+            is_unchecked = self._is_unchecked(finding)
             if is_unchecked and finding.importance is NEEDS_ATTENTION:
                 self.doubts.append(f'The finding "{finding.name}" may now lie in what was not checked.')
+            if self.kinship == "renamed":
+                continue
             if is_unchecked or not self._would_show(finding):
-                self.names["out_of_sight"].append(finding.name)
-            elif finding.name in self.before.cause_names:
-                self.names["fixed"].append(finding.name)
+                self.fates["Out of sight, so perhaps not fixed"].append(finding.name)
+            elif finding.name in names_of(self.before.causes):
+                self.fates["Fixed"].append(finding.name)
             elif finding.importance > MINOR:
-                self.names["cleared"].append(finding.name)
+                self.fates["Warnings gone"].append(finding.name)
+
+    def _is_unchecked(self, finding: Finding) -> bool:
+        return any(finding.advice in gap.hides for gap in self.after.diagnosis.unchecked)
 
     def _would_show(self, finding: Finding) -> bool:
         """Whether the later result would show an earlier finding, if the model still had it."""
+        before = self.before
         after = self.after
-        if finding.advice in (WRONG_OUTPUTS, FALLBACK) or finding.graph.prediction_failed:
-            return bool(after.diagnosis.comparison)
-        if finding.advice is CORE_ML_FAILED:
-            return bool(after.ops.placed)
-        if finding.kind == "refused" and len(after.method.outside) > len(self.before.method.outside):
+        if not after.ops:
+            return False
+        if finding.advice is WRONG_OUTPUTS:
+            wrong = {timing.compute_units for timing in before.timings if timing.has_bad_outputs}
+            return wrong <= {timing.compute_units for timing in after.timings if timing.largest_output == "compared"}
+        if finding.advice is FALLBACK:
+            return "works" in after.diagnosis.evidence
+        if finding.advice in (CORE_ML_FAILED, PRINTED_FAILURE):
+            return all(map(self._was_tried_again, finding.graph.failures))
+        if finding.kind == "refused" and len(after.method.outside) > len(before.method.outside):
             return False  # Its ops may only have left Core ML.
         is_in_the_file = finding.advice in (*REFUSAL_TESTS, *OP_RULES.values(), *APP_EXCLUSIONS.values(), *RISKS)
         return (self.has_same_basis or is_in_the_file) and not after.hides_causes
 
-    def _judge_share_and_cuts(self) -> None:
+    def _was_tried_again(self, failure: Failure) -> bool:
+        """Whether the call that failed in the baseline was made on the later model, and worked."""
+        units = failure.compute_units
+        if failure.is_at_run:
+            return any(timing.compute_units == units and timing.ms for timing in self.after.timings)
+        plans = [graph for graph in self.after.method.graphs if graph.is_placed]
+        return any(failure.stage == "compile" or graph.compute_units == units for graph in plans)
+
+    @property
+    def _reasons_by_measure(self) -> list[str]:
+        """A share from another chip, or from FLOPs of which only one side knows the sizes, is in another measure."""
+        is_known_alike = self.before.diagnosis.is_mostly_unknown == self.after.diagnosis.is_mostly_unknown
+        return self.worse if self.has_same_basis and is_known_alike else self.doubts
+
+    @property
+    def _rise(self) -> float:
+        """Of the share on the ANE, or 0 if one of the two is unknown."""
+        if self.before.share is None or self.after.share is None:
+            return 0
+        return self.after.share - self.before.share
+
+    def _judge_share(self) -> None:
+        """Pruning lowers the share too, but puts no more work off the ANE."""
+        if self._rise < -self.TOLERANCE and self._has_more_work_off_ane():
+            shares = f"from {percent(self.before.share or 0)} to {percent(self.after.share or 0)}"
+            self._reasons_by_measure.append(f"Its share on the ANE fell {shares}.")
+
+    def _has_more_work_off_ane(self) -> bool:
         before = self.before
         after = self.after
-        # A share from another chip, or from FLOPs of which only one side knows the sizes, is in another measure.
-        are_alike = self.has_same_basis and before.diagnosis.is_mostly_unknown == after.diagnosis.is_mostly_unknown
-        reasons = self.worse if are_alike else self.doubts
-        rise = 0.0
-        if before.share is not None and after.share is not None:
-            rise = after.share - before.share
-            if rise < -self.TOLERANCE:
-                reasons.append(f"Its share on the ANE fell from {percent(before.share)} to {percent(after.share)}.")
-        if after.cuts > before.cuts and rise <= self.TOLERANCE:
-            reasons.append(f"The interruptions of the ANE rose from {before.cuts:,} to {after.cuts:,}.")
+        graphs = before.method.graphs + after.method.graphs
+        if before.flops and after.flops and not any(graph.has_unknown_flops for graph in graphs):
+            return after.off_ane.flops > before.off_ane.flops
+        return True  # We can't weigh the two, so the share has to decide.
+
+    def _judge_interruptions(self) -> None:
+        before = self.before.interruptions
+        after = self.after.interruptions
+        if after > before and self._rise <= self.TOLERANCE:
+            self._reasons_by_measure.append(f"The interruptions of the ANE rose from {before:,} to {after:,}.")
 
     def _judge_unknown_work(self) -> None:
         """What is unchecked may hide a fall, unless it looks as it did before."""
@@ -9970,31 +10664,46 @@ class FunctionDiff:
         after = self.after
         gaps = [gap for gap in after.diagnosis.unchecked if gap.at_stake]
         has_more_at_stake = after.least_share < before.least_share - self.TOLERANCE
-        has_changed = after.ops.flops < before.ops.flops or after.inputs != before.inputs
+        has_changed = after.flops < before.flops or after.inputs != before.inputs
         if gaps and (has_more_at_stake or (has_changed and after.diagnosis.is_mostly_unknown)):
             self.doubts.append(f"Work may have left the ANE unseen. {Unchecked.names(gaps)}")
+        is_weighed = before.share is not None and after.share is not None and not after.diagnosis.is_mostly_unknown
+        if not is_weighed and after.heavy_off_count > before.heavy_off_count:
+            counts = f"from {before.heavy_off_count:,} to {after.heavy_off_count:,}"
+            self.doubts.append(f"The heavy ops off the ANE rose {counts}, and we can't weigh them.")
+
+    def _judge_flexible_inputs(self) -> None:
+        """A flexible input alone has moved whole models to the CPU, and only a plan can show that."""
+        if self.kinship == "new" or all(graph.is_placed for graph in self.after.method.graphs):
+            return
+        now = [feature.name for feature in self.after.inputs if feature.is_flexible]
+        earlier = [feature.name for feature in self.before.inputs if feature.is_flexible]
+        gained = without(now, earlier)
+        was_fixed = not set(gained).isdisjoint(names_of(self.before.inputs))
+        if was_fixed or len(now) > len(earlier):
+            self.doubts.append(
+                f"The input {first_few(gained or now)} has become flexible, which can move a whole model to the CPU."
+                " A static check can't see that."
+            )
 
     def lines(self) -> Iterator[str]:
-        if not self.is_namesake:
-            yield f"The baseline has no namesake, so we compare it with {self.before.method.label}."
+        label = self.before.method.label
+        if self.kinship == "renamed":
+            yield f"The baseline has no namesake, so we take it for the successor of {label}."
+        if self.kinship == "new":
+            yield f"It is new, so we hold it against the most alike function, {label}."
+        yield from (f"Worse: {reason}" for reason in self.worse)
+        yield from (f"Perhaps worse: {reason}" for reason in self.doubts)
         if self.obstacle:
             yield f"We can't compare the two. {self.obstacle}"
             return
-        yield from (f"Worse: {reason}" for reason in self.worse)
-        yield from (f"Perhaps worse: {reason}" for reason in self.doubts)
-        titles = {
-            "fixed": "Fixed",
-            "eased": "No longer needs attention",
-            "new": "New",
-            "remaining": "Still there",
-            "out_of_sight": "Out of sight, so perhaps not fixed",
-            "cleared": "Warnings gone",
-            "warned": "New warnings",
-        }
-        yield from (f"{title}: {'; '.join(self.names[key])}." for key, title in titles.items() if self.names[key])
-        earlier = dict(self.before.figures())
-        for name, value in self.after.figures():
-            if earlier.get(name, value) != value:
+        for fate in get_args(Fate):
+            if names := self.fates[fate]:
+                yield f"{fate}: {'; '.join(names)}."
+        earlier = self.before.counts() | self.before.times()
+        times = self.after.times()
+        for name, value in (self.after.counts() | times).items():
+            if name in earlier and (earlier[name] != value or name in times):
                 yield f"{name}: from {earlier[name]} to {value}."
 
 
@@ -10004,29 +10713,16 @@ class Comparison:
     def __init__(self, earlier: Findings, findings: Findings) -> None:
         self.earlier = earlier.report
         self.report = findings.report
-        self.befores = [Standing(one) for one in earlier.diagnoses if one.ops]
-        self.afters = [Standing(one) for one in findings.diagnoses if one.ops or one.has_heavy_ops]
-        # Two single models were paired by the user, whatever their names.
-        self.is_one_pair = len(self.earlier.models) == len(self.report.models) == 1
-        self.namesakes = {self._name(before): before for before in self.befores}
-        self.gone = self.namesakes.keys() - map(self._name, self.afters)
-        self.diffs = list(map(self._diff, self.afters)) if self.befores else []
-
-    def _name(self, standing: Standing) -> tuple[str, str]:
-        return "" if self.is_one_pair else standing.method.model.name, standing.method.name
-
-    def _diff(self, after: Standing) -> FunctionDiff:
-        if namesake := self.namesakes.get(self._name(after)):
-            return FunctionDiff(namesake, after, is_namesake=True)
-
-        def likeness(before: Standing) -> tuple[bool, bool, float]:
-            """One that is gone comes first, so that a renamed function is not held against a worse sibling."""
-            name = self._name(before)
-            shared_types = (before.op_types & after.op_types).total() / (before.op_types | after.op_types).total()
-            less, more = sorted((before.ops.flops + 1, after.ops.flops + 1))
-            return name[0] == self._name(after)[0], name in self.gone, shared_types + less / more
-
-        return FunctionDiff(max(self.befores, key=likeness), after, is_namesake=False)
+        self.is_one_model = len(self.earlier.models) == len(self.report.models) == 1
+        befores = Standing.all_of(earlier, self.report.function)
+        self.afters = Standing.all_of(findings, self.report.function)
+        pairing = Pairing(befores, self.afters, self.is_one_model)
+        self.missing = list(pairing.missing)
+        self.diffs = []
+        for after in self.afters:
+            if after in pairing.pairs:
+                before, kinship = pairing.pairs[after]
+                self.diffs.append(FunctionDiff(before, after, kinship))
 
     def each(self, tell: Callable[[FunctionDiff], Iterable[str]]) -> list[str]:
         """What is told of each pair, under the function's name if there are several."""
@@ -10034,34 +10730,67 @@ class Comparison:
             return list(tell(self.diffs[0]))
         return [f"{diff.after.method.label}: {text}" for diff in self.diffs for text in tell(diff)]
 
+    def absences(self) -> Iterator[str]:
+        """What one of the two sides lacks, so that it could not be compared at all."""
+        if self.missing:
+            labels = first_labels(standing.method.label for standing in self.missing)
+            yield f"This report has no successor to the baseline's {labels}."
+        elif not self.diffs:
+            yield "The baseline has no function with ops to compare."
+        if self.report.skipped:
+            yield f"{first_few(self.report.skipped)} could not be read."
+        if self.earlier.skipped:
+            yield f"In the baseline, {first_few(self.earlier.skipped)} could not be read."
+
     def caveats(self) -> Iterator[str]:
-        if labels := sorted(self.namesakes[name].method.label for name in self.gone):
-            yield f"This report does not have the baseline's {first_labels(labels)}."
-        if diff := first_of(diff for diff in self.diffs if not diff.has_same_basis and diff.after.basis):
-            bases = f"The baseline is {diff.before.basis} and this is {diff.after.basis}"
-            yield f"{bases}, so we compare only what both can show."
-        if self.earlier.version != self.report.version:
-            yield f"Version {self.earlier.version} saved the baseline, and its rules differ. Save the baseline again."
+        for diff in self.diffs:
+            if not diff.has_same_basis and diff.after.basis and diff.before.basis:
+                bases = f"The baseline is {diff.before.basis} and this is {diff.after.basis}"
+                yield f"{bases}, so we compare only what both can show."
+                break
+        earlier = {model.version for model in self.earlier.models}
+        later = {model.version for model in self.report.models}
+        if earlier == later:
+            return
+        if old := sorted(earlier - {__version__}):
+            yield f"Version {listing(old)} saved the baseline, and its rules differ. Save the baseline again."
+        if old := sorted(later - {__version__}):
+            yield f"Version {listing(old)} saved this report, and its rules differ. Give the model itself."
 
-    def changes(self) -> Changes:
-        def names(key: str) -> set[str]:
-            return set(flatten(diff.names[key] for diff in self.diffs))
-
-        # A finding is fixed only once no function has it.
-        fixed = names("fixed") - names("out_of_sight") - {name for after in self.afters for name in after.findings}
-        lines = self.each(FunctionDiff.lines) or ["Nothing that we compare has changed."]
-        if names("fixed"):
+    def changes(self, outputs: BaselineOutputs | None) -> Changes:
+        """With `outputs`, each function's are also held against its baseline's."""
+        output_changes = self._output_changes(outputs) if outputs else {}
+        lines = self.each(lambda diff: [*diff.lines(), *output_changes.get(diff, OutputChange([])).lines])
+        lines += self.absences()
+        errors = [change.error for change in output_changes.values() if change.error is not None]
+        if self._names("Fixed") and not errors:
             lines.append(f"A fix can change the outputs. {HOW_TO_COMPARE}")
-        old, new = ([] if self.is_one_pair else names_of(one.models) for one in (self.earlier, self.report))
+        out_of_sight = self._names("Out of sight, so perhaps not fixed")
+        present = {finding.name for after in self.afters for finding in after.diagnosis.without_bisections}
+        earlier_models = [] if self.is_one_model else names_of(self.earlier.models)
+        later_models = [] if self.is_one_model else names_of(self.report.models)
         return Changes(
-            sorted(fixed),
-            sorted(names("new")),
-            sorted(names("remaining") | names("eased")),
-            sorted(names("out_of_sight")),
-            came=[name for name in new if name not in old],
-            went=[name for name in old if name not in new],
-            lines=[*lines, *self.caveats()],
+            fixed=sorted(self._names("Fixed") - out_of_sight - present),  # Only once no function has it.
+            new=sorted(self._names("New")),
+            remaining=sorted(self._names("Still there") | self._names("No longer needs attention")),
+            out_of_sight=sorted(out_of_sight),
+            came=list(without(later_models, earlier_models)),
+            went=list(without(earlier_models, later_models)),
+            output_error=max(errors, default=None),
+            lines=[*(lines or ["Nothing that we compare has changed."]), *self.caveats()],
         )
+
+    def _names(self, fate: Fate) -> set[str]:
+        return set(flatten(diff.fates[fate] for diff in self.diffs))
+
+    def _output_changes(self, outputs: BaselineOutputs) -> dict[FunctionDiff, OutputChange]:
+        changes = {}
+        for diff in self.diffs:
+            benchmark = diff.after.diagnosis.comparison
+            if benchmark and diff.kinship != "new":
+                units = benchmark.recommended or benchmark.fastest
+                changes[diff] = outputs.compare(diff.before.method, diff.after.method, units)
+        return changes
 
 
 # -- Gates
@@ -10158,19 +10887,25 @@ class ShareGate:
 
 
 def judge_regression(comparison: Comparison | None, findings: Findings) -> GateResult:
+    """It is met only if every function of the baseline has a successor that could be compared, and none is worse."""
     result = partial(GateResult, "--no_regression")
     if comparison is None:
-        return result("can't judge", "The baseline could not be read.", True)
-    obstacles = comparison.each(lambda diff: filter(None, [diff.obstacle]))
-    if obstacles or not comparison.diffs:
-        reasons = obstacles or ["One of them has no Core ML ops."]
-        return result("can't judge", spaced("The two results can't be compared.", *reasons[:3]), True)
+        return result("can't judge", "The baseline could not be read.", is_error=True)
+    absences = list(comparison.absences())
     context = [*comparison.caveats(), Unchecked.names(findings.unchecked), *findings.incomplete_files()]
     if worse := comparison.each(lambda diff: diff.worse):
-        return result("not met", spaced(*worse, *context))
-    if doubts := comparison.each(lambda diff: diff.doubts):
+        return result("not met", spaced(*worse, *absences, *context))
+    obstacles = comparison.each(lambda diff: filter(None, [diff.obstacle]))
+    if len(obstacles) == len(comparison.diffs):
+        return result("can't judge", spaced("Nothing could be compared.", *obstacles[:3], *absences), is_error=True)
+    if obstacles:
+        return result("can't judge", spaced("Not everything could be compared.", *obstacles[:3], *absences))
+    if doubts := absences + comparison.each(lambda diff: diff.doubts):
         return result("can't judge", spaced(*doubts, "If you accept that, save a new baseline.", *context))
-    return result("met", spaced("No function is worse than in the baseline.", *context))
+    sentences = ["No function is worse than in the baseline."]
+    if possible := unique(flatten(diff.newly_possible for diff in comparison.diffs)):
+        sentences.append(f"New possible {agree(len(possible), 'finding', 'findings')}: {'; '.join(possible)}.")
+    return result("met", spaced(*sentences, *context))
 
 
 def judge_gates(findings: Findings, comparison: Comparison | None, options: Options) -> Iterator[GateResult]:
@@ -10397,7 +11132,7 @@ class ModelView:
         for name, ops in groups.items():
             off = ops.where(off_ane.__contains__)
             numbers = sorted({links[op] for op in off.without_normal if op in links})
-            link = join_given(", ", *map(str, numbers), "normal" if off.normal else None)
+            link = join_given(", ", *map(str, numbers), "normal on CPU" if off.normal else None)
             rows.append(self._row(name, ops, off, measure) | {"Finding": link})
         return Table(rows)
 
@@ -11370,6 +12105,7 @@ class Command:
         self.report = self.collector.report
         self.problems = self.collector.problems
         self.earlier: Report | None = None  # That of --baseline.
+        self.baseline_outputs: BaselineOutputs | None = None
         self.was_interrupted = False
 
     def run(self) -> int:
@@ -11378,11 +12114,15 @@ class Command:
             return self._run()
 
     def _run(self) -> int:
-        self._collect()
-        self.report.command = self.report.command or Arguments.quote(self.options)
         findings = None
-        with self.problems.attempt("work out the findings"):
-            findings = self._conclude()
+        try:
+            self._collect()
+            with self.problems.attempt("work out the findings"):  # It may read the outputs in our temp folder.
+                findings = self._conclude()
+        finally:
+            with self._on_stop_signals(signal.SIG_IGN):
+                self.cleanup.close()
+        self.report.command = self.report.command or Arguments.quote(self.options)
         if self.report.models or self.report.trace:
             self._deliver(findings)
         gates = self.report.gates if self.options.has_gates else []  # Saved ones are only shown.
@@ -11399,7 +12139,7 @@ class Command:
         findings = Findings(report)
         comparison = Comparison(Findings(self.earlier), findings) if self.earlier else None
         if options.baseline:
-            report.changes = comparison.changes() if comparison else None
+            report.changes = comparison.changes(self.baseline_outputs) if comparison else None
         report.gates += judge_gates(findings, comparison, options)
         return findings
 
@@ -11421,9 +12161,6 @@ class Command:
         except KeyboardInterrupt:
             self.problems.add("Interrupted, so the report has only what had finished.")
             self.was_interrupted = True
-        finally:
-            with self._on_stop_signals(signal.SIG_IGN):
-                self.cleanup.close()
 
     def _collect_baseline(self, path: str) -> None:
         self.report.baseline = None
@@ -11431,11 +12168,13 @@ class Command:
         with self.problems.attempt("read --baseline"):
             with reading(f"--baseline {path}"):
                 options = self._baseline_options(path)
-            earlier = Collector(options, self.cleanup)
+            earlier = Collector(options, self.cleanup, successors=self.collector.targets)
             earlier.sizer = self.collector.sizer
             earlier.collect()
-            for text in earlier.problems.texts:
+            for text in earlier.problems.errors:  # That Core ML fails on the baseline is a result, and no error.
                 self.problems.add(f"In --baseline: {text}")
+            if self.options.benchmark:
+                self.baseline_outputs = BaselineOutputs(self.collector.targets + earlier.targets)
             if earlier.report.models:
                 self.earlier = earlier.report
                 name = self.options.names[path] = options.names[path]

@@ -34,6 +34,11 @@ NOT_A_MAC = {"PATH": os.devnull}  # Then sw_vers does not answer, even on a Mac.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
+def seeds(usual, in_ci):
+    """The seeds of a property. SEEDS=500 in the environment tries so many."""
+    return range(int(os.environ.get("SEEDS") or (in_ci if IS_CI else usual)))
+
+
 class Result:
     def __init__(self, status, out, err):
         assert "Traceback" not in err, err
@@ -153,16 +158,17 @@ def snapshot(path):
 class Mac:
     """A fake Mac. Nothing that it reports is a result of Core ML's.
 
-    Settings for Core ML: refused (op types, or "*"), prefer (a device), least_ops (a graph with fewer stays on the
-    CPU), weight, placed (constant types that get a device), replay (rows of a plan.tsv), analytics (the file's text,
+    Settings for Core ML: refused (op types, or "*"), those of the placement and rounding (see fake_program.py),
+    weight, placed (constant types that get a device), replay (rows of a plan.tsv), analytics (the file's text,
     in which {model} is the model's name), ane, library, pillow, broken_python, latencies (ms per compute unit),
     load_ms, ramp (the ANE starts slow), clock, outputs (see fake_outputs.py), keeps_default (it plans the first
     function, whatever the default), odd_structure (one that the script does not expect), and faults.
 
     A fault is a dict with `do`: abort, kill, hang, raise, noise, flood, empty, refuse (a plan supports no op on the
-    ANE) or corrupt (the outputs are wrong). `words` is what Core ML says. These narrow it: stage (compile, plan, load,
-    predict), units, private, traced, model (a part of its path), op (an output that the function must have), depth
-    and most_ops (how many ops it must have), and flexible.
+    ANE), or corrupt, nan or inf (what the outputs then hold). `words` is what Core ML says. These narrow it: stage
+    (compile, plan, load, predict), units, private, traced, model (a part of its path), op (an output that the function
+    must have), on (the device that this op must run on), depth and most_ops (how many ops it must have), flexible, and
+    spares (which tries it spares, in turn).
 
     Settings for the commands: macos, sysctl, pmset, password, sudo_refusal, samplers, idle_mw, busy_mw, power_text,
     xcode, templates, instruments, xctrace_status, xctrace_words, xctrace_saves_in, xctrace_ignores_tmpdir.

@@ -164,7 +164,7 @@ def test_a_pattern_that_working_models_have_needs_no_attention(name):
 
 
 @pytest.mark.parametrize(
-    ("position", "words"), [("before", "pass"), ("between", "Split the model"), ("after", "Only the outputs")]
+    ("position", "words"), [("before", "pass"), ("between", "split it in two"), ("after", "Only the outputs")]
 )
 @pytest.mark.parametrize("op", ["cumsum", "one_hot", "range_1d", "crop_resize", "resample", "sin"])
 def test_only_an_op_at_either_end_is_moved_into_the_app(op, position, words, tmp_path):
@@ -188,7 +188,7 @@ def test_the_reported_ops_between_layers_are_not_moved_into_the_app():
     (resample,) = run(case("ct1875_resample.bad"), "--json").notes("Older chips")
     cumsum = run(case("hift_fp32.bad"), "--json").named("causes", "cumsum op")["fix"]
     for advice in (resample, cumsum):
-        assert "Split the model in two at this op" in advice
+        assert "split it in two there" in advice
 
 
 @pytest.mark.parametrize(
@@ -196,7 +196,7 @@ def test_the_reported_ops_between_layers_are_not_moved_into_the_app():
     [
         ("one_argmax", "pass its result in"),
         ("scores_argmax", "Return the scores"),
-        ("scores_argmax_inside", "Split the model"),
+        ("scores_argmax_inside", "split it in two"),
         ("rne1459_full_logits.fixed", "Keep it in the model"),
     ],
 )
@@ -216,7 +216,7 @@ def test_no_figure_is_promised_for_a_large_argmax():
         ("update", "at", "blend with a mask"),
         ("update", "tensor<int32, [1]>([3])", "blend with a mask"),
         ("add", "at", "conv_transpose"),
-        ("max", "at", "Split the model"),
+        ("max", "at", "split it in two"),
     ],
 )
 def test_only_a_scatter_that_overwrites_becomes_a_blend(mode, indices, words, tmp_path):

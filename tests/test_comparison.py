@@ -65,6 +65,13 @@ def folder(path, **models):
         ("step_last", "step_middle", "not met"),
         ("added_before", "added_after", "not met"),
         ("wave_enum.mlpackage", "wave_enum_short_first", "met"),
+        ("chunks_before", "chunks_both_bad", "not met"),
+        ("chunks_before", "chunks_renamed", "met"),
+        ("chunks_before", "chunks_one_missing", "can't judge"),
+        ("layers_24", "layers_8", "met"),
+        ("layers_8", "layers_8_two_wide", "not met"),
+        ("width_fixed", "width_range", "can't judge"),
+        ("width_range", "width_fixed", "met"),
     ],
 )
 def test_the_cases(before, after, outcome, is_saved, tmp_path):
@@ -192,7 +199,10 @@ def test_a_function_without_a_namesake_is_held_against_the_most_alike_and_the_re
     after = folder(tmp_path / "after", kept=case("pools1"), head_v2=case("pool13"))
     result = against(before, after)
     assert detail(result).startswith('head_v2.mlpackage: The finding "wide pool kernel"')
-    assert "head_v2.mlpackage: The baseline has no namesake, so we compare it with head.mlpackage." in lines(result)
+    assert (
+        "head_v2.mlpackage: The baseline has no namesake, so we take it for the successor of head.mlpackage."
+        in lines(result)
+    )
 
 
 def test_a_renamed_model_is_held_against_the_one_that_went_and_not_against_a_worse_twin(tmp_path):
@@ -203,7 +213,7 @@ def test_a_renamed_model_is_held_against_the_one_that_went_and_not_against_a_wor
 
 def test_a_pte_that_lost_every_partition_meets_no_gate_and_says_why():
     result = against(PTE / "conv.pte", PTE / "no_delegate.pte")
-    assert (result.gates, "no Core ML ops" in detail(result)) == (["can't judge"], True)
+    assert (result.gates, "It has left Core ML" in detail(result)) == (["not met"], True)
 
 
 def test_a_cause_is_not_called_fixed_across_a_guessed_rename(tmp_path):
@@ -214,11 +224,11 @@ def test_a_cause_is_not_called_fixed_across_a_guessed_rename(tmp_path):
     assert "Fixed" not in lines(result)
 
 
-def test_a_function_that_was_left_out_is_named_and_not_fixed(tmp_path):
+def test_a_function_that_the_user_left_out_is_neither_missing_nor_fixed(tmp_path):
     run(builders.multifunction(), "--function", "decode", "--save", tmp_path / "decode.json")
     result = against(builders.multifunction(), tmp_path / "decode.json")
     assert changes(result) == ([], [], [])
-    assert "does not have the baseline's multifunction.mlpackage: prefill" in detail(result)
+    assert result.gates == ["met"]
 
 
 def test_each_model_of_a_folder_is_held_against_its_earlier_self(tmp_path):
@@ -276,7 +286,6 @@ def test_what_is_new_but_minor_or_only_possible_is_told_and_fails_nothing():
     result = against(case("scores"), case("scores_argmax"))
     assert (result.gates, changes(result)[1]) == (["met"], ["reduce_argmax op"])
     ranged, fixed = case("ct1909_norm_enumerated.fixed_range"), case("ct1909_norm_enumerated.fixed_static")
-    assert against(fixed, ranged).gates == ["met"]
     assert "New warnings: range shape" in lines(against(fixed, ranged))
     assert "Warnings gone: range shape" in lines(against(ranged, fixed))
 
@@ -372,7 +381,7 @@ def test_a_model_that_gives_way_to_one_that_cannot_be_checked_meets_no_gate(tmp_
     assert against(before, after).gates == ["can't judge"]
 
 
-@pytest.mark.parametrize(("side", "outcome"), [("?", "can't judge"), ("1", "not met")])
+@pytest.mark.parametrize(("side", "outcome"), [("?", "can't judge"), ("1", "met")])  # The second is only smaller.
 def test_sizes_that_have_become_unknown_leave_the_gate_unable_to_judge(side, outcome, tmp_path):
     before = chain(tmp_path / "before.mil", "wide", "conv")
     shrunk = before.read_text().replace(f"{mil_text.WIDE} t2", f"tensor<fp16, [1, 256, {side}, {side}]> t2")

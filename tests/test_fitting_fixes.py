@@ -35,7 +35,7 @@ def test_fp32_with_no_large_constant_may_be_on_purpose_and_names_no_constant(mod
     (fix,) = fixes(run(model, "--json"), "fp32 compute")
     assert fix.startswith("These ops may be fp32 on purpose")
     assert OFFERS_THE_GPU in fix
-    assert "passes fp16's limit" not in fix
+    assert "exceeds fp16's limit" not in fix
 
 
 def scaled_in_fp32(folder, values, is_stored):
@@ -157,7 +157,9 @@ def test_weights_count_as_computed_unless_they_are_only_decompressed(first, seco
 # Inputs and outputs
 
 
-@pytest.mark.parametrize(("is_image", "size", "fix"), [(True, "16.8", "smaller images"), (False, "50.3", "as one")])
+@pytest.mark.parametrize(
+    ("is_image", "size", "fix"), [(True, "16.8", "smaller images"), (False, "50.3", "ct.ImageType")]
+)
 def test_an_image_counts_at_its_own_size_and_gets_no_advice_on_fp16_or_caches(is_image, size, fix, tmp_path):
     """The sample returns its picture as an fp32 array."""
     model = shutil.copytree(case("image_output"), tmp_path / "m.mlpackage")

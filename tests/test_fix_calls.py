@@ -167,7 +167,8 @@ def test_an_fp16_output_needs_no_cast(call, tmp_path):
     torch = pytest.importorskip("torch")  # coremltools ignores `outputs` for a program that is written in MIL.
     traced = torch.jit.trace(torch.nn.Linear(8, 20_000).eval(), torch.ones(1, 8))
     options = {"inputs": [ct.TensorType(shape=(1, 8), dtype=np.float32)], "minimum_deployment_target": ct.target.iOS16}
-    (note,) = check(ct.convert(traced, **options), tmp_path).notes("Older chips")
+    in_fp32 = ct.convert(traced, **options, outputs=[ct.TensorType(dtype=np.float32)])
+    (note,) = check(in_fp32, tmp_path).notes("Older chips")
     assert call in note
     assert check(ct.convert(traced, **options, **keywords(call, np=np)), tmp_path).notes("Older chips") == []
 

@@ -5,17 +5,18 @@ from collections import defaultdict
 from tests.harness import ANE_FAILURE, BENCHMARK, EXAMPLE, Mac, case
 
 KEYS = {
-    "report": "baseline baseline_models command errors findings graphs machine methods models schema skipped trace"
-    " version",
+    "report": "baseline baseline_models command errors findings function graphs machine methods models schema"
+    " skipped trace version",
     "machine": "build chip coremltools device free_bytes has_ane low_power macos memory_bytes on_battery os python"
     " rosetta system throttled virtual",
     "trace": "path template",
     "bisection": "compute_units detail longest_clean ops outcome shortest_failing steps symptom",
-    "models": "format machine name size_bytes",
+    "models": "format machine name size_bytes version",
+    "failures": "compute_units kind message printed stage worked_at_second_try",
     "methods": "model name steps",
     "steps": "graph kind name",
     "graphs": "app_compute_units bisection check_failed compile_failure compile_specs compute_units converter defect"
-    " export_route extracted figures function inputs internal kind label largest_refusals leaders"
+    " export_route extracted failures figures function inputs internal kind label largest_refusals leaders"
     " made_up_inputs method model multifunction no_plan ops opset outputs part patterns plan_ms power"
     " prediction_failed recorded_from risks size_bytes size_inference source strided_large_kernels"
     " switch_ms timed_inputs timed_out timings uncompared_outputs unreadable unsized_ops weights",
@@ -24,7 +25,7 @@ KEYS = {
     " reason reason_source rule shape type",
     "inputs": "dtype enumerated kind name optional ranges shape",
     "timings": "agrees_with_gpu clock compute_units error load_ms loads_ms max_ms median_ms min_ms output_error"
-    " output_reference outputs runs_ms spread_ms",
+    " has_nan largest_output output_reference outputs runs_ms spread_ms",
     "power": "busy_mw compute_units error idle_mw",
     "risks": "detail dtype name op_count place",
     "largest_refusals": "detail dtype name op_count place",
@@ -36,7 +37,7 @@ KEYS = {
     "precision_risks": "detail fix graph name",
     "suspects": "detail fix graph name",
     "comparisons": "fastest label recommendation recommended speedup_over_all timings verdicts",
-    "changes": "came fixed lines new out_of_sight remaining went",
+    "changes": "came fixed lines new out_of_sight output_error remaining went",
     "gates": "detail flag outcome",
 }
 KEYS["costliest"] = KEYS["ops"]

@@ -150,7 +150,52 @@ def test_a_setting_that_crashed_is_in_the_verdict_and_beside_a_gate(tmp_path):
 
 
 def test_a_state_that_drifts_raises_no_alarm(tmp_path):
-    assert by_units(benchmark(tmp_path, {"CPU_AND_NE": {"drift": 1}}, PTE / "stateful.pte")) == SAME
+    assert by_units(benchmark(tmp_path, {"*": {"drift": 1}}, PTE / "stateful.pte")) == SAME
+
+
+@pytest.mark.parametrize("flags", [[], ["--warmup", 0, "--iterations", 1]])
+@pytest.mark.parametrize(("change", "verdict"), [({"drift": 1}, "differ"), ({"drift": "nan"}, "not finite")])
+def test_a_prediction_that_reads_what_an_earlier_one_wrote_is_compared_too(change, verdict, flags, tmp_path):
+    result = benchmark(tmp_path, {"CPU_AND_NE": change}, PTE / "stateful.pte", *flags)
+    assert by_units(result) == SAME | {"cpu_and_ne": verdict}
+
+
+def test_no_setting_is_recommended_whose_largest_output_is_all_zero(tmp_path):
+    result = benchmark(tmp_path, {"*": {"scale": 0}})
+    assert (comparison(result)["fastest"], comparison(result)["recommended"]) == ("cpu_and_ne", None)
+    assert "CPU_AND_NE is the fastest setting, but we can't vouch for it" in result.findings["verdict"]
+    assert "all zero" in result.findings["verdict"]
+
+
+def test_a_setting_that_had_no_other_to_be_compared_with_is_not_recommended(tmp_path):
+    faults = [{"do": "raise", "stage": "load", "units": units} for units in ("ALL", "CPU_AND_NE", "CPU_AND_GPU")]
+    result = Mac(tmp_path, faults=faults).run(builders.masked(), *BENCHMARK, "--json")
+    assert (comparison(result)["fastest"], comparison(result)["recommended"]) == ("cpu_only", None)
+
+
+@builders.model()
+def labels_and_a_score():
+    def body(x):
+        return mb.reduce_argmax(x=x, axis=1, name="labels"), mb.reduce_mean(x=x, axes=[0, 1], keep_dims=True)
+
+    return builders.convert(body, builders.spec(8, 8))
+
+
+@pytest.mark.parametrize(
+    ("flipped", "recommended", "uncompared"),
+    [
+        ([], "cpu_and_ne", []),
+        (["CPU_AND_NE"], "all", ["labels"]),
+        (["CPU_AND_NE", "ALL", "CPU_AND_GPU"], None, ["labels"]),
+    ],
+)
+def test_integers_count_as_compared_only_where_they_equal_the_references(flipped, recommended, uncompared, tmp_path):
+    result = benchmark(tmp_path, {units: {"only": "labels", "first": 0.1} for units in flipped}, labels_and_a_score())
+    assert (comparison(result)["recommended"], result.json["graphs"][0]["uncompared_outputs"]) == (
+        recommended,
+        uncompared,
+    )
+    assert "wrong outputs" not in result.attention
 
 
 @pytest.mark.parametrize("model", [painter, builders.classifier])

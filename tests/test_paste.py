@@ -54,7 +54,7 @@ def test_every_op_type_off_the_ane_is_in_sight_and_linked_to_its_finding():
     links = {row["Op type"]: row["Finding"] for row in table(result, "Op type") if row["Finding"]}
     refused = {op["type"] for op in run(case("llama_default"), "--json").ops if not op["ane_supported"]}
     assert links.keys() == refused
-    assert (links["linear"], links["gather"], links["add"]) == ("2", "normal", "3, normal")
+    assert (links["linear"], links["gather"], links["add"]) == ("2", "normal on CPU", "3, normal on CPU")
     assert "2. **Weights are compressed per block" in result.out
     assert result.out.index("| Op type") < result.out.index("<details>")
 

@@ -108,7 +108,7 @@ def test_a_mask_value_is_blamed_only_if_it_is_too_large_for_fp16(constant, is_bl
         f"{wide} y = mul(x = b, y = fp32({constant.hex()}))",
     )
     assert (
-        "a constant passes fp16's limit" in run_mil(tmp_path, text).named("causes", "fp32 compute")["fix"]
+        "a constant exceeds fp16's limit" in run_mil(tmp_path, text).named("causes", "fp32 compute")["fix"]
     ) == is_blamed
 
 

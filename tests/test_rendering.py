@@ -66,7 +66,7 @@ def test_names_stay_text(name, tmp_path):
 
 def test_markdown_leads_with_the_verdict_and_ends_with_the_command():
     out = run(EXAMPLE, "--markdown", "--static").out
-    assert out.startswith("## CoreML Profile: mixer.pte\n\nVerdict: By our static check, part of this model")
+    assert out.startswith("## CoreML Profile: mixer.pte\n\nVerdict: By our static check, a small part of this model")
     assert re.findall(r"^### (.*)", out, re.MULTILINE) == ["Findings"]
     first_screen = "\n".join(out.splitlines()[:30])
     for fact in ("static check", "cumsum next to mix", "Fix: Put the axis last"):

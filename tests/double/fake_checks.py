@@ -39,6 +39,7 @@ def check_interface(function, block, description, types):
 
     inputs = {feature.name for feature in (*description.input, *description.state)}
     require(inputs == {named.name for named in function.inputs}, "the description has other inputs")
+    require(description.input, "a model needs an input")
     names = [feature.name for feature in description.output]
     require(names and sorted(names) == sorted(block.outputs), "the description has other outputs")
     has_labels = any(op.type == "classify" for op in block.operations)

@@ -5,7 +5,9 @@ placements come from the settings. It shares no code with the script, so that it
 """
 
 import ctypes
+import functools
 import hashlib
+import math
 import os
 import re
 import shutil
@@ -18,10 +20,12 @@ from pathlib import Path
 
 import fake_checks
 import fake_outputs
+import fake_program
 import fake_state
+from fake_program import UNITS, Program
 from fake_state import CONFIG, log
 
-UNITS = {"ALL": "CPU GPU ANE", "CPU_AND_NE": "CPU ANE", "CPU_AND_GPU": "CPU GPU", "CPU_ONLY": "CPU"}
+ACTED_BY_THE_CALLER = ("empty", "refuse", "corrupt", "nan", "inf")
 
 
 def __getattr__(name):
@@ -39,30 +43,41 @@ def faults(stage, path, units=None, function=None):
     """The faults that apply to one call."""
     facts = {"stage": stage, "units": units, "private": "CFFIXED_USER_HOME" in os.environ}
     facts["traced"] = "FAKE_TRACED" in os.environ
-    for fault in CONFIG.get("faults", []):
+    found = []
+    for number, fault in enumerate(CONFIG.get("faults", [])):
         is_this_call = all(fault.get(key, value) == value for key, value in facts.items())
-        if is_this_call and fault.get("model", "") in path and lies_in(fault, Path(path), function):
-            yield fault
+        is_this_call = is_this_call and fault.get("model", "") in path
+        if is_this_call and lies_in(fault, Path(path), units, function) and not is_spared(fault, number):
+            found.append(fault)
+    return found
 
 
-def lies_in(fault, compiled, function):
-    """Whether the function has what a fault needs: a certain op, so many ops, or a flexible input."""
+def lies_in(fault, compiled, units, function):
+    """Whether the function has what a fault needs: an op on a certain device, so many ops, or a flexible input."""
     if fault.keys().isdisjoint({"op", "depth", "most_ops", "flexible"}):
         return True
-    spec = read_spec(compiled / "spec.pb")
-    source = spec.mlProgram.functions[function or spec.description.defaultFunctionName or "main"]
-    ops = [op for op in source.block_specializations[source.opset].operations if not op.type.startswith("const")]
-    has_op = "op" not in fault or any(output.name == fault["op"] for op in ops for output in op.outputs)
-    is_flexible = any(axis.HasField("unknown") for one in source.inputs for axis in one.type.tensorType.dimensions)
-    has_size = fault.get("depth", 0) <= len(ops) <= fault.get("most_ops", len(ops))
-    return has_op and has_size and fault.get("flexible", is_flexible) == is_flexible
+    program = Program(read_spec(compiled / "spec.pb"), function, units)
+    device = program.devices.get(fault.get("op"))
+    has_op = "op" not in fault or (device and fault.get("on", device) == device)
+    has_size = fault.get("depth", 0) <= len(program.ops) <= fault.get("most_ops", len(program.ops))
+    return has_op and has_size and fault.get("flexible", program.is_flexible) == program.is_flexible
 
 
-def misbehave(stage, path, units=None, function=None):
-    """Act out the faults that apply. Give "empty", "refuse" or "corrupt" for one that is the caller's to act out."""
-    for fault in faults(stage, path, units, function):
-        if fault["do"] in ("empty", "refuse", "corrupt"):
-            return fault["do"]
+def is_spared(fault, number):
+    """A fault that comes and goes has a pattern such as [false, true], which says of each try whether it is spared."""
+    if "spares" not in fault:
+        return False
+    with open(fake_state.path(f"tries_{number}"), "a") as tries:
+        count = tries.tell()
+        tries.write(".")
+    return fault["spares"][count % len(fault["spares"])]
+
+
+def misbehave(found, path):
+    """Act out some faults. Give those that are the caller's to act out."""
+    for fault in found:
+        if fault["do"] in ACTED_BY_THE_CALLER:
+            continue
         words = fault.get("words", "").format(path=path, home=Path.home())
         if fault["do"] == "raise":
             raise RuntimeError(f'{{\n    NSLocalizedDescription = "{words}";\n}}')
@@ -80,7 +95,7 @@ def misbehave(stage, path, units=None, function=None):
             log("hang")
             ctypes.PyDLL(None).sleep(120)
         os.kill(os.getpid(), {"abort": signal.SIGABRT, "kill": signal.SIGKILL}[fault["do"]])
-    return None
+    return [fault for fault in found if fault["do"] in ACTED_BY_THE_CALLER]
 
 
 def cache_entry(path, units):
@@ -168,12 +183,11 @@ def coremldata(spec):
 class _MLComputePlanProxy:
     """An op's proxy is its row: the preferred device, the supported ones and the weight."""
 
-    def __init__(self, compiled, units, fault):
-        self.allowed = [name for name in UNITS[units].split() if name != "ANE" or CONFIG.get("ane", True)]
-        self.empty = fault == "empty"
-        self.refuses_all = fault == "refuse" or "*" in CONFIG.get("refused", [])
-        is_small = "least_ops" in CONFIG and not lies_in({"depth": CONFIG["least_ops"]}, compiled, None)
-        self.preferred = "CPU" if is_small else CONFIG.get("prefer", "ANE")
+    def __init__(self, compiled, units, acts):
+        self.units = units
+        self.empty = "empty" in acts
+        self.refuses_all = "refuse" in acts
+        self.devices = {}  # By an op's first output, where the whole function decides them.
         description = read_description(compiled)
         self.default = description.defaultFunctionName or "main"
         if CONFIG.get("keeps_default") and description.functions:
@@ -194,10 +208,9 @@ class _MLComputePlanProxy:
             weight = None if row["weight"] == "-" else float(row["weight"])
             usage = row["preferred"], row["supported"].split(","), weight
             return row["operator"], None if row["preferred"] == "-" else usage
-        refused = kind in CONFIG.get("refused", []) or self.refuses_all
-        supported = [name for name in self.allowed if name != "ANE" or not refused]
-        preferred = self.preferred
-        usage = preferred if preferred in [*supported, "unknown"] else "CPU", supported, CONFIG.get("weight", 0.1)
+        supported = fake_program.supported_devices(kind, self.units, self.refuses_all)
+        preferred = self.devices.get(output) or fake_program.place([kind], self.units, self.refuses_all)[0]
+        usage = preferred, supported, CONFIG.get("weight", 0.1)
         return f"ios18.{kind}", usage if planned and not self.empty else None
 
     def operation(self, kind, outputs, planned, blocks=()):
@@ -230,6 +243,9 @@ class _MLComputePlanProxy:
         body = getattr(spec, kind)
         if kind == "mlProgram":  # Only the default function gets devices.
             blocks = {name: f.block_specializations[f.opset] for name, f in body.functions.items()}
+            ops = list(fake_program.ops_in(blocks[self.default])) if self.default in blocks else []
+            devices = fake_program.place([op.type for op in ops], self.units, self.refuses_all)
+            self.devices = {op.outputs[0].name: name for op, name in zip(ops, devices, strict=True) if op.outputs}
             return self.program({name: self.block(block, name == self.default) for name, block in blocks.items()})
         if kind.startswith("pipeline"):
             stages = [(f"model{n}", self.from_spec(m)) for n, m in enumerate(getattr(body, "pipeline", body).models)]
@@ -313,7 +329,8 @@ class ModelProxy:
         log("load", units=units, function=function, home=os.environ.get("CFFIXED_USER_HOME"))
         if not path.endswith(".mlmodelc"):
             raise RuntimeError("Unable to load model: it is not compiled.")
-        misbehave("load", path, units, function)
+        misbehave(faults("load", path, units, function), path)
+        self.faults = faults("predict", path, units, function)  # One load is one try, for all its predictions.
         specialise(path, units)
         self.busy_since = None
         description = read_description(Path(path))
@@ -323,7 +340,7 @@ class ModelProxy:
         self.description = functions.get(function or description.defaultFunctionName, description)
 
     def predict(self, data, state):
-        is_corrupt = misbehave("predict", self.path, self.units, self.function) == "corrupt"
+        misbehave(self.faults, self.path)
         if bool(self.description.state) != isinstance(state, _State):
             raise RuntimeError("The input feature must be an MLState.")
         wanted = [f for f in self.description.input if f.name in data or not f.type.isOptional]
@@ -341,7 +358,27 @@ class ModelProxy:
         if self.predictions == 1:
             Path(fake_state.path("busy")).write_text(str(os.getpid()))
         time.sleep(0.001)
-        return fake_outputs.make(self.description.output, self.units, self.predictions, is_corrupt)
+        return fake_outputs.make(self.description.output, self.units, self.predictions, self.factors)
+
+    @functools.cached_property
+    def factors(self):
+        """What the faults and rounding multiply each output by. A fault in an op reaches only what depends on it."""
+        factors = {output.name: 1.0 for output in self.description.output}
+        spoiling = [fault for fault in self.faults if fault["do"] in ("corrupt", "nan", "inf")]
+        program = None
+        if "rounding" in CONFIG or any("op" in fault for fault in spoiling):
+            program = Program(read_spec(Path(self.path, "spec.pb")), self.function, self.units)
+        if "rounding" in CONFIG:
+            errors = program.rounding()
+            factors = {name: 1 + errors.get(name, 0) for name in factors}
+        for fault in spoiling:
+            reached = dict.fromkeys(factors, 1)
+            if "op" in fault:
+                start = {fault["op"]: 1}
+                reached = start if fault["do"] == "inf" else program.spread(start, fault["do"] == "nan")
+            for name in filter(reached.get, factors):
+                factors[name] *= {"corrupt": -1, "nan": math.nan, "inf": math.inf}[fault["do"]]
+        return factors
 
     def newState(self):
         return _State()
@@ -359,7 +396,7 @@ class ModelProxy:
     @staticmethod
     def compileModel(path):
         log("compile", path=path)
-        misbehave("compile", path)
+        misbehave(faults("compile", path), path)
         source = Path(path)
         if any(part.is_symlink() or part.name.startswith("._") for part in source.rglob("*")):
             raise RuntimeError("Failed to read model package.")
@@ -387,12 +424,12 @@ class ModelProxy:
             os.abort()
         header = Path(path, "coremldata.bin").read_bytes()
         refuse_if_too_new(struct.unpack_from("<Q", header, 0x24 + struct.unpack_from("<Q", header, 0x1C)[0])[0])
-        fault = misbehave("plan", path, units)
+        acts = [fault["do"] for fault in misbehave(faults("plan", path, units), path)]
         specialise(path, units)
         if home and "analytics" in CONFIG:
             text = CONFIG["analytics"].replace("{model}", Path(path).stem)
             (cache_entry(path, units) / "analytics.mil").write_text(text)
-        return MLComputePlan(_MLComputePlanProxy(Path(path), units, fault))
+        return MLComputePlan(_MLComputePlanProxy(Path(path), units, acts))
 
     @staticmethod
     def get_all_compute_devices():

@@ -18,9 +18,13 @@ BASE = 0.7311  # A value that tests can look for in a report, where it must not 
 INTEGER_CLASS = 0x20000
 
 
-def make(descriptions, units, prediction, is_corrupt):
-    outputs = {described.name: one(described, units, prediction) for described in descriptions}
-    return {name: -value for name, value in outputs.items()} if is_corrupt else outputs
+def make(descriptions, units, prediction, factors):
+    outputs = {}
+    for described in reversed(descriptions):  # An NSDictionary has no order.
+        value = one(described, units, prediction)
+        factor = factors[described.name]
+        outputs[described.name] = value if factor == 1 else (value * factor).astype(value.dtype)
+    return outputs
 
 
 def changes(name, units):
@@ -34,7 +38,8 @@ def values(name, shape, units, prediction):
     array = np.full(shape, BASE, "float32")
     for change in changes(name, units):
         array *= change.get("scale", 1)
-        array += change.get("drift", 0) * (prediction - 1)
+        if prediction > 1:
+            array += float(change.get("drift", 0)) * (prediction - 1)
         array = array[: change.get("rows")]
         if "first" in change:
             array.flat[0] = float(change["first"])
