@@ -722,6 +722,7 @@ class BisectStep:
     last_op: int | None  # The number of the op after which it was cut. None for the copy with fixed shapes.
     result: Literal["symptom", "clean", "can't tell"] = "can't tell"
     detail: str = "It did not finish."  # What Core ML said, or why we can't tell.
+    output_error: float | None = None  # Against CPU_ONLY, in a search for wrong outputs.
 
 
 @dataclass
@@ -731,11 +732,19 @@ class Bisection:
     symptom: SymptomKind
     compute_units: str
     outcome: Literal["found", "flexible shape", "can't tell"] = "can't tell"
+    doubt: Literal["comes and goes", "builds up", "unconfirmed"] | None = None  # Why no step clears an op.
     ops: Sequence[str] = ()  # The outputs of the ops that remain in question.
+    op_numbers: Sequence[int] = ()  # Of the same ops.
     steps: list[BisectStep] = field(default_factory=list)
-    detail: str = ""  # The last of those ops and its tensors, or else the arguments that fix the shapes.
+    detail: str = ""  # Which ops those are, or why we can't tell, or the fixed shapes that worked.
     longest_clean: int = 0  # These two are the numbers of the last ops of two cuts.
     shortest_failing: int | None = None
+    fixed_shapes: dict[str, list[int]] = field(default_factory=dict)  # Those that worked, by the input's name.
+
+    @property
+    def is_of_nan(self) -> bool:
+        """It was a search for the first NaN, which CPU_ONLY has too."""
+        return self.compute_units == "cpu_only"
 
 
 # Where a failure came. The last is for one that was only printed, which we see once the predictions are over.
@@ -775,6 +784,7 @@ class Internal:
     weight_bytes: int | None = None  # Of its Core ML model's weight files.
     inference_fault: str | None = None  # How size inference ended, if it gave no answer.
     has_stored_integers: bool = False  # Only 0.4.0 filled it.
+    can_be_cut: bool = False  # It is one ML program whose protobuf we have, as --bisect needs.
     had_no_symptom: bool = False  # For --bisect to search for.
     large_io: Sequence[str] = ()  # What most of its large inputs and outputs are, which decides their fix.
 
@@ -1397,6 +1407,14 @@ class Migration:
         return failures
 
     @staticmethod
+    def complete_bisection(result: Bisection, graph: Graph, measurement: Measurement) -> None:
+        """In 0.5.0, the ops in question were one run of ops, and the fixed shapes were those of any measurement."""
+        result.op_numbers = list(range(result.longest_clean + 1, result.longest_clean + len(result.ops) + 1))
+        if result.outcome == "flexible shape":
+            for feature in graph.flexible_inputs:
+                result.fixed_shapes[feature.name] = measurement.timed_inputs.get(feature.name, feature.shape)
+
+    @staticmethod
     def note_largest_outputs(measurement: Measurement) -> None:
         """Up to 0.5.0, a timing did not say that. If every output was compared, the largest was too."""
         for timing in measurement.timings:
@@ -1506,6 +1524,8 @@ class Schema1:
         if "failures" not in saved:
             graph.failures = from_json(list[Failure], Migration.failures(saved))
         Migration.note_largest_outputs(measurement)
+        if graph.bisection and "op_numbers" not in saved["bisection"]:
+            Migration.complete_bisection(graph.bisection, graph, measurement)
         method.graphs.append(graph)
         if measurement.timings or measurement.power or measurement.timed_inputs:
             method.measurements.append(measurement)
@@ -1612,8 +1632,12 @@ class Span:
         return self.decode(self.head(self.size))
 
     def copy_to(self, target: Path) -> None:
-        buffer = memoryview(bytearray(CHUNK))
-        with self.path.open("rb") as source, target.open("wb") as copy:
+        with target.open("wb") as copy:
+            self.write_to(copy)
+
+    def write_to(self, copy: IO[bytes]) -> None:
+        buffer = memoryview(bytearray(min(CHUNK, self.size)))
+        with self.path.open("rb") as source:
             source.seek(self.offset)
             for done in range(0, self.size, CHUNK):
                 chunk = buffer[: self.size - done]
@@ -1621,13 +1645,27 @@ class Span:
                 copy.write(chunk)
 
 
-def read_blob(weight_file: Span, offset: int, size: int) -> bytes | None:
-    """The values of one constant in a weight file, or None unless they are there, at the expected size."""
-    sentinel, size_at, values_at = 0xDEADBEEF, 8, 16  # The layout of a constant's header.
-    with suppress(ComputePlanError):
-        if weight_file.number("I", offset) == sentinel and weight_file.number("Q", offset + size_at) == size:
-            return weight_file.part(weight_file.number("Q", offset + values_at), size).head(size)
-    return None
+class Blob:
+    """One constant in a weight file. Its header has a sentinel, and the size and the offset of its values."""
+
+    SENTINEL = 0xDEADBEEF
+    SIZE_AT, OFFSET_AT = 8, 16
+
+    @classmethod
+    def at(cls, weight_file: Span, offset: int) -> Span:
+        """The values of the constant whose header is there."""
+        require(weight_file.number("I", offset) == cls.SENTINEL, DAMAGED)
+        size = weight_file.number("Q", offset + cls.SIZE_AT)
+        return weight_file.part(weight_file.number("Q", offset + cls.OFFSET_AT), size)
+
+    @classmethod
+    def read(cls, weight_file: Span, offset: int, size: int) -> bytes | None:
+        """None unless the values are there, at the expected size."""
+        with suppress(ComputePlanError):
+            values = cls.at(weight_file, offset)
+            if values.size == size:
+                return values.head(size)
+        return None
 
 
 def walk(root: Path, descend: Callable[[Path], bool] = lambda _: True) -> list[Path]:
@@ -4117,7 +4155,9 @@ COMPILE_FAILED = Advice(
     "ANE compile failure",
     "The ANE failed on the whole model",
     "When that happens, Core ML runs the model on the CPU or the GPU instead, or fails to load it.",
-    Fix("Try the fixes of any other findings, or rewrite the op that `--bisect` names.", MAY_CHANGE),
+    Fix(
+        "Try the fixes of any other findings, or else find the op at fault and rewrite it.", MAY_CHANGE, offers_gpu=True
+    ),
 )
 # sidekick: after a failed compile, Core ML can take an older loader, and use the ANE all the same.
 PRINTED_FAILURE = Advice(
@@ -4203,16 +4243,26 @@ SMALLER_SHAPES = Fix(
 
 CORE_ML_FAILED = Advice(
     "Core ML failed",
-    "Core ML failed on this model",
-    "Your app would probably fail in the same way.",
-    Fix("If it works with `--compute_units cpu_only`, rewrite the op that `--bisect` names.", MAY_CHANGE),
+    "Core ML failed {}",
+    "Your app may fail in the same way.",
+    Fix(
+        "It may be a passing fault, or the doing of the cache folder that we give Core ML. Run this again, and time the"
+        " model with `--benchmark`.",
+        ONLY_A_TEST,
+        when=lambda graph, op: all(failure.was_survived for failure in graph.failures),
+    ),
+    Fix(
+        "Load it with compute units under which it works, if `--benchmark` finds any. Or find the op at fault, and"
+        " rewrite it.",
+        MAY_CHANGE,
+    ),
 )
 WRONG_OUTPUTS = Advice(
     "wrong outputs",
     "The outputs may be wrong under {}",
     "Each device rounds and overflows in its own way, and Core ML raises no error for that.",
     Fix(
-        "Look at the op that `--bisect` names, or compare the ops with `MLModelComparator` or `MLModelValidator` from"
+        "Find the op at which they go wrong. coremltools can help, with `MLModelComparator` or `MLModelValidator` from"
         " `coremltools.models.ml_program.experimental.debugging_utils` (coremltools 8.3 or later).",
         ONLY_A_TEST,
     ),
@@ -4223,30 +4273,64 @@ FALLBACK = Advice(
     "A plan is only Core ML's intention. If a load fails on the ANE, the model runs elsewhere with no error.",
     Fix("Look for `ANECCompile() FAILED` in the app's log, and record `--trace` to see what runs.", ONLY_A_TEST),
 )
-BISECTED = Advice(
-    "bisection",
+FAILURES = (COMPILE_FAILED, PRINTED_FAILURE, CORE_ML_FAILED, WRONG_OUTPUTS, FALLBACK)
+
+# -- What --bisect says in place of one of those. The finding keeps its name, and its title is what the search saw.
+
+ATTACH_THE_CUT = "To report the fault, attach the cut that `--extract` keeps. It holds the weights of its ops."
+TRY_OTHER_UNITS = "Load the model with other compute units, if any work."
+SEARCHED = Advice(
+    "",
     "{}",
-    "Core ML was given the model cut short at several ops. The op may be at fault only together with those before it.",
+    "Core ML was given the model cut short at several ops. An op may go wrong only together with those before it.",
     Fix(
-        "Write the ops in question in another way, or cut the model there and run the rest on the GPU. To report the"
-        " fault, attach the cut that `--extract` keeps. It holds the model's weights.",
+        "Write the ops in question in another way, or split the model there and run the rest on the GPU."
+        f" {ATTACH_THE_CUT}",
+        MAY_CHANGE,
+        when=lambda graph, op: graph.bisection and graph.bisection.outcome == "found",
+    ),
+    Fix(
+        f"{TRY_OTHER_UNITS} {ATTACH_THE_CUT}",
+        OTHER_DEVICE,
+        when=lambda graph, op: graph.bisection and graph.bisection.shortest_failing,
+    ),
+    Fix(TRY_OTHER_UNITS, OTHER_DEVICE),
+)
+ERROR_BUILDS_UP = Advice(
+    "",
+    "{}",
+    "Each op rounds in fp16, and the error grows along the model, so no one op is at fault.",
+    Fix(
+        "Compare the outputs with your source model's. If they are too far off, use other compute units, or keep the"
+        " longest chains, such as residual sums and norms, in fp32.",
         MAY_CHANGE,
     ),
 )
-# A report names this cause after the suspect that it proves.
+FIRST_NAN = Advice(
+    "",
+    "{}",
+    f"NaN on the CPU too lies in the model, and not in a device. In fp16, a value over {FP16_MAX:,} becomes infinite,"
+    " and arithmetic on that can give NaN.",
+    Fix(
+        "Check that your source model gives no NaN for these inputs. Then keep the op, and those that make its large"
+        " values, in fp32, or scale those values down.",
+        MAY_CHANGE,
+    ),
+)
+# Never the call that made the copy: where a cache's position comes from a flexible axis, that ruins the cache.
 FLEXIBLE_SHAPE_AT_FAULT = Advice(
-    RANGE_SHAPE.name,
+    "",
     "The flexible shape is at fault: a copy with fixed shapes works",
     "--bisect made that copy, and no op changed its precision in it.",
     Fix(
-        "Use fixed shapes, and pad the input in the app. This writes such a copy of a package, as its function `main`:"
-        ' `ct.utils.materialize_dynamic_shape_mlmodel(ct.models.MLModel("model.mlpackage", skip_model_load=True),'
-        ' destination_path="fixed.mlpackage", {})`.',
+        "Export again with fixed shapes, such as {}, and pad the input in the app. If a length also tells the model"
+        " where to write its cache, pass the position as an input instead.",
         PADDED,
         "Fixed shapes",
+        when=lambda graph, op: graph.states,
     ),
+    Fix("Export again with fixed shapes, such as {}, and pad the input in the app.", PADDED, "Fixed shapes"),
 )
-FAILURES = (BISECTED, COMPILE_FAILED, PRINTED_FAILURE, CORE_ML_FAILED, WRONG_OUTPUTS, FALLBACK)
 
 # -- Suspects: patterns that made a load or a prediction fail for others. Each has counter-examples.
 
@@ -4971,7 +5055,7 @@ def find_overflowing_constants(function: Function, weight_files: Mapping[str, Sp
         name, offset = tensor.blob
         if name not in weight_files or tensor.size > MOST_VALUES_READ:
             return ()
-        data = read_blob(weight_files[name], offset, int(tensor.byte_count))
+        data = Blob.read(weight_files[name], offset, int(tensor.byte_count))
         return memoryview(data or b"").cast("f")
 
     constants = set()
@@ -5784,12 +5868,6 @@ class Compilation:
     function_to_fix: str = ""
     fixed_inputs: Sequence[Feature] = ()
 
-    @property
-    def fixing_arguments(self) -> dict[str, object]:
-        """For coremltools' materialize_dynamic_shape_mlmodel, which fails unless its result has a main function."""
-        shapes = {feature.name: tuple(feature.shape) for feature in self.fixed_inputs}
-        return {"function_name_to_materialization_map": {"main": shapes}, "source_function_name": self.function_to_fix}
-
     @classmethod
     def of(cls, source: Path, function: str | None = None) -> Compilation:
         return cls(str(source), str(source.with_suffix(".mlmodelc")), function)
@@ -6012,7 +6090,7 @@ class ShapeInference:
         file = sizing.weights.get(posixpath.basename(blob.fileName))
         if file is None or self._is_large(like.shape):
             return None
-        data = read_blob(file, blob.offset, like.nbytes)
+        data = Blob.read(file, blob.offset, like.nbytes)
         return None if data is None else self.np.frombuffer(data, like.dtype).reshape(like.shape)
 
     def fill(self, sizing: Sizing) -> None:
@@ -6073,9 +6151,10 @@ class NativeLibrary:
         mend_reductions()
         try:
             source = self.ct.models.MLModel(model.source, skip_model_load=True)
-            # Saving removes the package that is there, and so only our links to its files.
+            shapes = {feature.name: tuple(feature.shape) for feature in model.fixed_inputs}
+            # It fails unless its result has a main function. Saving removes only our links to the package's files.
             self.ct.utils.materialize_dynamic_shape_mlmodel(
-                source, destination_path=model.source, **model.fixing_arguments
+                source, {"main": shapes}, model.source, source_function_name=model.function_to_fix
             )
         except Exception as error:  # It takes no image input, for one.
             raise RuntimeError(f"coremltools could not fix the shapes: {error}") from error
@@ -6811,18 +6890,25 @@ class Workspace:
 
     @contextmanager
     def variant(self, job: Job, name: str, edit: Callable[[Path], bytes]) -> Iterator[Path]:
-        """A further copy, with an edited header. Its other files are hard links, so it takes no time and no space.
+        """A further copy, with an edited header. Its other files are hard links, if the disk has those.
 
         Each has a path of its own, since Core ML's cache goes by that.
         """
         with tempfile.TemporaryDirectory(dir=self.temp) as folder:
             copy = Path(folder, name + job.package.suffix)
-            shutil.copytree(self.copy_for_core_ml(job), copy, copy_function=os.link)
+            shutil.copytree(self.copy_for_core_ml(job), copy, copy_function=self._link_or_copy)
             header = copy / FileName.to_native(job.package.header)
             data = edit(header)
             header.unlink()
             header.write_bytes(data)
             yield copy
+
+    @staticmethod
+    def _link_or_copy(source: str, target: str) -> None:
+        try:
+            os.link(source, target)
+        except OSError:  # As on exFAT, or on a network share.
+            shutil.copyfile(source, target)
 
     def as_default(self, job: Job, name: str, function: str | None) -> AbstractContextManager[Path]:
         """A copy whose default is that function, if the model has several."""
@@ -7025,6 +7111,9 @@ class ModelBuilder:
             multifunction=bool(package.default) and len(package.functions) > 1,
         )
         graph.internal.weight_bytes = package.weight_bytes[function.stage]
+        graph.internal.can_be_cut = (
+            package.suffix == ".mlpackage" and function.kind == ML_PROGRAM and not function.stage
+        )
         if graph.flexible_inputs and not package.spec:
             graph.size_inference = "compiled"
         method.graphs.append(graph)
@@ -7438,7 +7527,7 @@ class Planner:
             if function:
                 copy = stack.enter_context(self.workspace.as_default(job, name, function))
             model = Compilation.of(copy, function)
-            reply, files = self._take(job, Request(self.units, plan=model))
+            reply, files = self.take(job, Request(self.units, plan=model))
             if is_last and job.package.spec and exists(model.compiled):  # Each compiled copy has every function.
                 self.workspace.keep(Path(model.compiled), f"{name}.mlmodelc", job.functions)
         for graph in graphs:
@@ -7461,7 +7550,7 @@ class Planner:
             else:
                 graph.no_plan = "Core ML plans only a model's default function, and did not take this one for it."
 
-    def _take(self, job: Job, request: Request) -> tuple[Reply, list[Path]]:
+    def take(self, job: Job, request: Request) -> tuple[Reply, list[Path]]:
         """Plan in a private home, which yields analytics.mil and leaves nothing behind.
 
         An empty or a failed plan may be that home's doing, so only then do we ask again, in the user's own.
@@ -7471,9 +7560,13 @@ class Planner:
             second, _ = self.dispatcher.plan(job, request, private_home=False)
             if second.is_placed:
                 job.needs_real_home = True
+                if reply.failure and not second.failure:  # It may as well be a fault that comes and goes.
+                    second.failure = replace(reply.failure, worked_at_second_try=True)
                 reply, files = second, []
             elif second.fault == "timeout":
                 self.problems.add(f"The second try at a plan of {job.model.name} failed: {second.error}")
+            elif second.failure:  # That is the failure which the user's app would meet.
+                reply, files = second, []
         if self.machine.has_ane is None:
             self.machine.has_ane = reply.has_ane
         return reply, files
@@ -8207,6 +8300,14 @@ class Tracer:
 
 
 # -- Experiments: --bisect
+#
+# A cut is a function up to some op. The promise is that the op at fault is among those that the search leaves in
+# question, so a step proves only what it tested. Symptom says what to search for, Cutter makes a cut, Trial has Core ML
+# try it, StepJudge says what that proves, and Bisector searches.
+
+
+ONE_DEVICE_FIRST = ("cpu_and_ne", "cpu_and_gpu", "all")  # The compute units to search under, in order.
+CAST_OUTPUT = "_as_cut_output"  # On the name of a tensor that a cut can return only through a cast.
 
 
 class Symptom(NamedTuple):
@@ -8214,24 +8315,61 @@ class Symptom(NamedTuple):
 
     kind: SymptomKind
     units: str  # Under which it shows.
-    needs_run: bool  # A plan does not show it.
-    fault: str | None = None  # For a failure: a cut shows it only by failing in this same way.
+    failure: Failure | None = None  # For a failure: a cut shows it only by failing in this same way.
+    output_error: float | None = None  # For outputs that are wrong, but finite: the whole model's.
 
     @classmethod
     def of(cls, graph: Graph) -> Symptom | None:
-        """The first that a graph shows. A compile that we killed delays the next ones, so a timeout gives none."""
-        failures = {one.compute_units: one for one in reversed(graph.failures) if one.stage != "compile"}
-        if "cpu_only" in failures or any(failure.kind == "timeout" for failure in failures.values()):
+        """The first that a graph shows."""
+        failures = [failure for failure in graph.failures if failure.stage != "compile"]
+        steady = [failure for failure in failures if not failure.worked_at_second_try]
+        if any(failure.kind == "timeout" for failure in failures):  # A compile that we killed delays the next ones.
             return None
-        wrong = [timing.compute_units for timing in graph.timings if timing.has_bad_outputs]
-        suspected = ("cpu_and_ne", "all", "cpu_and_gpu")
-        if units := first_of(filter(failures.get, suspected)):
-            return cls("failure", units, failures[units].is_at_run, failures[units].kind)
-        if graph.ops.is_silently_refused and not StaticCheck.is_too_heavy(graph):
-            return cls("refusal", graph.compute_units or suspected[0], needs_run=False)
-        if wrong and "cpu_only" not in wrong:
-            return cls("wrong outputs", min(wrong, key=suspected.index), needs_run=True)
+        if any(failure.compute_units == "cpu_only" for failure in steady):
+            return None
+        return cls._failure(steady) or cls._refusal(graph) or cls._wrong_outputs(graph) or cls._failure(failures)
+
+    @classmethod
+    def _failure(cls, failures: list[Failure]) -> Symptom | None:
+        for units, failure in product(ONE_DEVICE_FIRST, failures):
+            if failure.compute_units == units:
+                return cls("failure", units, failure)
         return None
+
+    @classmethod
+    def _refusal(cls, graph: Graph) -> Symptom | None:
+        if graph.ops.is_silently_refused and not StaticCheck.is_too_heavy(graph):
+            return cls("refusal", graph.compute_units or "cpu_and_ne")
+        return None
+
+    @classmethod
+    def _wrong_outputs(cls, graph: Graph) -> Symptom | None:
+        wrong = {timing.compute_units: timing for timing in graph.timings if timing.has_bad_outputs}
+        if "cpu_only" in wrong:  # An infinity alone is no symptom, since masks hold them on purpose.
+            return cls("wrong outputs", "cpu_only") if wrong["cpu_only"].has_nan else None
+        for units in ONE_DEVICE_FIRST:
+            if units in wrong:
+                return cls("wrong outputs", units, output_error=wrong[units].output_error)
+        return None
+
+    @property
+    def needs_run(self) -> bool:
+        """A plan does not show it."""
+        return self.failure.is_at_run if self.failure else self.kind == "wrong outputs"
+
+    @property
+    def is_nan_on_cpu(self) -> bool:
+        return self.units == "cpu_only"
+
+    def is_shown_by(self, failure: Failure | None) -> bool:
+        """Whether that is the whole model's failure again: the same signal or message, at the same stage."""
+        return bool(failure and self.failure and self._signature(failure) == self._signature(self.failure))
+
+    @staticmethod
+    def _signature(failure: Failure) -> tuple[str, str, str]:
+        # Paths, addresses and ids differ between two tries.
+        words = re.sub(r"\S*(/|\.mlmodelc|0x[\da-f]{6}|[\dA-F]{8}-)\S*", "", spaced(failure.message, failure.printed))
+        return failure.stage, failure.kind, words
 
 
 class Cutter:
@@ -8239,10 +8377,29 @@ class Cutter:
 
     def __init__(self, header: Path, function: str) -> None:
         self.spec = SpecReader.load(header, function)
+        self._drop_other_functions(function)
         self.function = self.spec.mlProgram.functions[function]
         self.block = self.function.block_specializations[self.function.opset]
-        described = (one for one in self.spec.description.functions if one.name == function)
-        self.description = next(described, self.spec.description)
+        self.description = first_of(self.spec.description.functions) or self.spec.description
+
+    @staticmethod
+    def endings(function: Function) -> dict[Node, int]:
+        """For each op that a cut can end with, how many ops of the outermost block it keeps. A loop is kept whole."""
+        inputs = {feature.name for feature in function.inputs if not feature.is_state}
+        has_input = has_output = False
+        endings = {}
+        kept_count = 0
+        for node, following in zip_longest(function.nodes, function.nodes[1:]):
+            has_input = has_input or not inputs.isdisjoint(names_of(node.operands))
+            if node.depth == 0:
+                outer = node
+                kept_count += 1
+                has_output = has_output or any(tensor.dtype not in ("list", "dictionary") for tensor in node.outputs)
+            is_inside_a_block = following is not None and following.depth > 0
+            # A program should not end on a write to a state (coremltools pull request 2713).
+            if has_input and has_output and not is_inside_a_block and outer.type not in ("write_state", "classify"):
+                endings[node] = kept_count
+        return endings
 
     def cut(self, kept_count: int) -> bytes:
         """Keep that many ops of the outermost block, not counting constants."""
@@ -8252,16 +8409,34 @@ class Cutter:
         wanted = {*self._reads(operations[end:]), *self.block.outputs}
         del operations[end:], self.block.outputs[:], self.description.output[:]
         tensors = [result for _, op in kept for result in op.outputs if result.type.HasField("tensorType")]
-        # After a write to a state, the rest may read nothing else, but a model needs an output.
+        # The rest may read nothing but a state or a list, and a model needs an output.
         for result in [tensor for tensor in tensors if tensor.name in wanted] or tensors[-1:]:
             self._add_output(result)
-        used = set(self._reads(operations))
-        for inputs in (self.function.inputs, self.description.input, self.description.state):
-            for unused in [one for one in inputs if one.name not in used]:
-                inputs.remove(unused)
+        self._drop_what_is_not_read()
         # A classifier's labels go with its last op, which no cut keeps.
         self.description.predictedFeatureName = self.description.predictedProbabilitiesName = ""
         return bytes(self.spec.SerializeToString())
+
+    def _drop_other_functions(self, function: str) -> None:
+        for name in without(self.spec.mlProgram.functions, [function]):
+            del self.spec.mlProgram.functions[name]
+        described = self.spec.description.functions
+        for other in [description for description in described if description.name != function]:
+            described.remove(other)
+
+    def _drop_what_is_not_read(self) -> None:
+        """That is the constants, the inputs and the states of the ops that were cut off."""
+        operations = self.block.operations
+        read: set[str] = set()
+        for index in reversed(range(len(operations))):
+            op = operations[index]
+            if Node.is_constant(op.type) and read.isdisjoint(names_of(op.outputs)):
+                del operations[index]
+            else:
+                read.update(self._reads([op]))
+        for inputs in (self.function.inputs, self.description.input, self.description.state):
+            for unused in [named for named in inputs if named.name not in read]:
+                inputs.remove(unused)
 
     @classmethod
     def _reads(cls, operations: Iterable[Any]) -> Iterator[str]:
@@ -8273,7 +8448,8 @@ class Cutter:
     def _add_output(self, result: Any) -> None:
         """An output is fp32, int32 or, from iOS 16, fp16. One with a flexible axis is described without a shape."""
         dtype, shape = ProgramReader.type_of(result.type)
-        if dtype not in ("fp32", "int32", "fp32" if self.function.opset == "CoreML5" else "fp16"):
+        allows_fp16 = self.function.opset != "CoreML5"
+        if dtype not in ("fp32", "int32") and not (dtype == "fp16" and allows_fp16):
             result = self._add_cast(result)
         self.block.outputs.append(result.name)
         array = {
@@ -8289,102 +8465,339 @@ class Cutter:
         }
         inputs = {"x": {"arguments": [{"name": source.name}]}, "dtype": {"arguments": [{"value": fp32}]}}
         (result,) = self.block.operations.add(type="cast", inputs=inputs, outputs=[source]).outputs
-        result.name += "_as_cut_output"
+        result.name += CAST_OUTPUT
         result.type.tensorType.dataType = "FLOAT32"
         return result
 
 
-@dataclass
+class WeightPacker:
+    """Leaves in our copy of a cut only the weights that it uses, so that it can be attached to an issue.
+
+    A weight file opens with a count and a version. Each constant has a header, and then its values.
+    """
+
+    ALIGNMENT = 64  # Also the size of the file's header, and of a constant's.
+    VERSION = 2
+
+    def __init__(self, copy: Path, package: Package) -> None:
+        self.copy = copy
+        self.package = package
+        self.header = copy / FileName.to_native(package.header)
+
+    def pack(self) -> None:
+        spec = CoremltoolsFiles.proto("Model").Model.FromString(self.header.read_bytes())
+        (function,) = spec.mlProgram.functions.values()
+        references = self._references(function.block_specializations[function.opset])
+        by_file = group_by(references, lambda reference: posixpath.basename(reference.fileName))
+        for path in unique(flatten(function.blobs for function in self.package.functions)):
+            file = self.copy / FileName.to_native(path)
+            if file.name not in by_file:
+                file.unlink(missing_ok=True)
+            elif file.exists():
+                with suppress(ComputePlanError):  # A file whose layout we don't know stays as it is.
+                    self._pack_file(file, by_file[file.name])
+        self.header.write_bytes(spec.SerializeToString())
+        for extra in self.copy.iterdir():  # Such as ExecuTorch's map of the whole model's ops.
+            if extra.is_file() and extra.name != "Manifest.json":
+                extra.unlink()
+
+    @classmethod
+    def _references(cls, block: Any) -> Iterator[Any]:
+        for op in block.operations:
+            bound = [binding.value for argument in op.inputs.values() for binding in argument.arguments]
+            for value in (*op.attributes.values(), *bound):
+                if value.HasField("blobFileValue"):
+                    yield value.blobFileValue
+            for nested in op.blocks:
+                yield from cls._references(nested)
+
+    def _pack_file(self, path: Path, references: list[Any]) -> None:
+        source = Span.of_file(path)
+        blobs = {reference.offset: Blob.at(source, reference.offset) for reference in references}
+        new_offsets = {}
+        packed = path.with_suffix(".packed")
+        with packed.open("wb") as file:
+            file.write(struct.pack("<II", len(blobs), self.VERSION).ljust(self.ALIGNMENT, b"\0"))
+            for offset, blob in blobs.items():
+                file.write(bytes(-file.tell() % self.ALIGNMENT))
+                new_offsets[offset] = file.tell()
+                header = bytearray(source.part(offset, self.ALIGNMENT).head(self.ALIGNMENT))
+                struct.pack_into("<Q", header, Blob.OFFSET_AT, file.tell() + self.ALIGNMENT)
+                file.write(header)
+                blob.write_to(file)
+        packed.replace(path)  # That leaves alone the file to which ours was a hard link.
+        for reference in references:
+            reference.offset = new_offsets[reference.offset]
+
+
 class Trial:
-    """Has Core ML try one copy of a graph, and judges whether that shows the symptom."""
+    """Has Core ML try one copy of a graph. A timeout or a full disk ends the search."""
 
-    meter: Meter
-    target: Target
-    symptom: Symptom
-    model: Compilation
-    stayed_on_cpu: bool = False
-
-    @cached_property
-    def outputs(self) -> dict[str, SavedOutputs]:
-        return {}
+    def __init__(self, meter: Meter, target: Target, model: Compilation) -> None:
+        self.meter = meter
+        self.dispatcher = meter.dispatcher
+        self.target = target
+        self.model = model
+        self.outputs: dict[str, SavedOutputs] = {}  # By compute units.
 
     @cached_property
     def function(self) -> Function:
+        """That of the copy. A copy with fixed shapes is there only once it has been planned."""
         functions = SpecReader.read_package(Files.of(Path(self.model.source))).functions
         return next(function for function in functions if self.model.function in (None, function.name))
 
-    def judge(self, step: BisectStep) -> None:
-        """A copy is guilty only if it works under CPU_ONLY, and clean only if it really left the CPU."""
-        symptom = self.symptom
-        tested = plan = self.ask(symptom.units, is_run=False)
-        if symptom.needs_run and not (plan.failure and plan.failure.stage == "compile"):
-            tested = self.ask(symptom.units, is_run=True)
-        step.detail = (tested.failure and tested.failure.printed) or tested.error or plan.error
-        if tested.failure and tested.failure.stage == "compile":
-            return
-        ops = self._planned_ops(plan)
-        work = ops.heavy or ops
-        shows_symptom: bool | None = ops.is_silently_refused
-        if symptom.kind == "failure":
-            shows_symptom = tested.failure is not None and tested.failure.kind == symptom.fault
-        if shows_symptom or symptom.kind == "wrong outputs":
-            if error := self.ask("cpu_only", symptom.needs_run).error:
-                step.detail = f"It fails under CPU_ONLY too: {error}"
-                return
-            if symptom.kind == "wrong outputs":
-                shows_symptom = self._has_wrong_outputs()
-        if shows_symptom:
-            step.result = "symptom"
-        elif shows_symptom is None or tested.failure or plan.failure:
-            step.detail = step.detail or "Its outputs could not be compared."
-        elif symptom.kind == "refusal" and work.unexplained:  # Or we would find only where their share passes half.
-            step.detail = "Only a part of its work is refused."
-        elif work.where(lambda op: op.device in ("ANE", "GPU")).work_share(work) > 0.5:
-            step.result = "clean"
-        else:
-            self.stayed_on_cpu = plan.is_placed
-            step.detail = "It stayed on the CPU, or got no plan."
+    def plan(self, units: str) -> Reply:
+        """Where only the user's own home gives plans, the search goes on there."""
+        job = self.target.job
+        request = Request(units, plan=self.model)
+        reply, _ = self.dispatcher.plan(job, request, private_home=not job.needs_real_home)
+        is_empty = not (reply.is_placed or reply.fault)
+        if is_empty and not job.needs_real_home:
+            reply, _ = self.dispatcher.plan(job, request, private_home=False)
+            job.needs_real_home = reply.is_placed
+        return self._answered(reply)
 
-    def ask(self, units: str, is_run: bool) -> Reply:
-        """Always in the private home. A timeout or a full disk ends the search."""
-        dispatcher = self.meter.dispatcher
-        job = replace(self.target.job, needs_real_home=False)
-        if is_run:
-            request = replace(self.meter.request([self.target], units), outputs_file=f"{self.model.source}.{units}.npz")
-            (prediction,) = request.predictions
-            prediction.model = self.model
-            prediction.names = {name: name for name in prediction.names if name in names_of(self.function.inputs)}
-            prediction.has_states = any(feature.is_state for feature in self.function.inputs)
-            reply = dispatcher.predict(job, request, None)
-            self.outputs[units] = SavedOutputs(request.outputs_file or "", reply.output_shapes)
-        else:
-            reply, _ = dispatcher.plan(job, Request(units, plan=self.model), private_home=True)
+    def run(self, units: str) -> Reply:
+        outputs_file = f"{self.model.source}.{units}.npz"
+        request = replace(self.meter.request([self.target], units), outputs_file=outputs_file)
+        (prediction,) = request.predictions
+        prediction.model = self.model
+        prediction.names = {name: name for name in prediction.names if name in names_of(self.function.inputs)}
+        prediction.has_states = any(feature.is_state for feature in self.function.inputs)
+        reply = self.dispatcher.predict(self.target.job, request, None)
+        self.outputs[units] = SavedOutputs(outputs_file, reply.output_shapes)
+        return self._answered(reply)
+
+    @staticmethod
+    def _answered(reply: Reply) -> Reply:
         require(reply.is_core_mls_answer, f"--bisect stopped early: {reply.error}")
         return reply
 
-    def _planned_ops(self, plan: Reply) -> Tally:
+    def placed_ops(self, plan: Reply) -> Tally:
         """Each op keeps its FLOPs from the whole model, and any reason that the report gives for refusing it."""
-        known = {op.output: op for op in self.target.graph.ops}
+        if plan.fault:
+            return Tally()
+        known = {op.output: op for op in self.target.graph.ops if op.output}
         ops = Tally()
         for row in Planner.planned_function(self.function, plan).ops:
-            op = known.get(row.output) or Op(row.operator)
+            op = known.get(row.output or "") or Op(row.operator, output=row.output)
             ops.append(replace(op, device=row.device, ane_supported=row.ane_supported, cost=None))
         return ops.placed
 
-    def _has_wrong_outputs(self) -> bool | None:
-        """None if they can't be compared, or if the CPU's are not finite either."""
-        tested, reference = Timing(self.symptom.units), Timing("cpu_only")
-        OutputCheck(self.outputs, [self.function]).judge(Measurement([], [tested, reference]))
-        return tested.has_bad_outputs if tested.outputs and not reference.has_bad_outputs else None
+
+@dataclass
+class Evidence:
+    """What one step saw. It names an op by its first output."""
+
+    step: BisectStep
+    placed: Tally = field(default_factory=Tally)  # The copy's ops, on the devices of its plan.
+    stayed_on_cpu: bool = False
+    compared: Sequence[str] = ()  # In a search for wrong outputs: the tensors that were seen to be right.
+    infinite: Sequence[str] = ()  # In a search for NaN: the tensors that hold an infinity.
+
+    @property
+    def last_op(self) -> int:
+        return self.step.last_op or 0
+
+    @cached_property
+    def devices(self) -> dict[str | None, Device | None]:
+        return {op.output: op.device for op in self.placed if op.output}
+
+
+class StepJudge:
+    """Says what one try of a copy proves: that the fault lies in it, that it works, or nothing."""
+
+    def __init__(self, trial: Trial, symptom: Symptom, device: Device, step: BisectStep) -> None:
+        self.trial = trial
+        self.symptom = symptom
+        self.device = device  # The one under test.
+        self.step = step
+        self.evidence = Evidence(step)
+
+    def judge(self) -> Evidence:
+        if self.symptom.is_nan_on_cpu:
+            self._judge_nan()
+        else:
+            self._judge_on_device()
+        return self.evidence
+
+    def _conclude(self, result: Literal["symptom", "clean", "can't tell"], detail: str = "") -> None:
+        self.step.result = result
+        self.step.detail = detail
+
+    def _judge_nan(self) -> None:
+        """No placement can mislead under CPU_ONLY, so it needs no plan."""
+        reply = self.trial.run("cpu_only")
+        outputs = self.trial.outputs["cpu_only"]
+        if reply.fault or not outputs.shapes:
+            self._conclude("can't tell", reply.error or "It returned no outputs.")
+        elif any(map(outputs.has_nan, outputs.shapes)):
+            self._conclude("symptom", "It returns NaN.")
+        else:
+            self.evidence.compared = self._tensors(outputs.shapes)
+            self.evidence.infinite = self._tensors(name for name in outputs.shapes if outputs.infinities(name).any())
+            self._conclude("clean")
+
+    @staticmethod
+    def _tensors(outputs: Iterable[str]) -> list[str]:
+        """The whole model's names for some outputs of a cut."""
+        return unique(name.removesuffix(SECOND_PREDICTION).removesuffix(CAST_OUTPUT) for name in outputs)
+
+    def _judge_on_device(self) -> None:
+        units = self.symptom.units
+        tested = plan = self.trial.plan(units)
+        did_compile = not (plan.failure and plan.failure.stage == "compile")
+        if self.symptom.needs_run and did_compile:
+            tested = self.trial.run(units)
+        if not plan.failure:  # After one, a plan shows where the ops fell back to.
+            self.evidence.placed = self.trial.placed_ops(plan)
+        failure = tested.failure or plan.failure
+        if failure and self.symptom.is_shown_by(tested.failure):
+            self._blame_unless_the_cpu_fails(failure.printed or failure.message)
+        elif failure:
+            self._conclude(
+                "can't tell", f"It fails in another way, at the {failure.stage}: {failure.printed or failure.message}"
+            )
+        elif self.symptom.kind == "refusal" and self._is_silently_refused():
+            self._blame_unless_the_cpu_fails("The ANE refuses work in it, for no reason that we know.")
+        elif self.symptom.kind == "wrong outputs":
+            self._judge_outputs()
+        else:
+            self._clear_if_on_device()
+
+    def _fails_on_cpu(self) -> bool:
+        control = self.trial.run if self.symptom.needs_run else self.trial.plan
+        error = control("cpu_only").error
+        if error:
+            self._conclude("can't tell", f"It fails under CPU_ONLY too: {error}")
+        return bool(error)
+
+    def _blame_unless_the_cpu_fails(self, detail: str) -> None:
+        if not self._fails_on_cpu():
+            self._conclude("symptom", detail)
+
+    def _is_silently_refused(self) -> bool:
+        """One heavy op is enough, so that the search finds where the refusal begins."""
+        ops = self.evidence.placed
+        if ops.heavy:
+            return bool(ops.heavy.unexplained)
+        return len(ops.unexplained) > 1 and not ops.supported
+
+    def _judge_outputs(self) -> None:
+        if self._fails_on_cpu():
+            return
+        units = self.symptom.units
+        check = OutputCheck(self.trial.outputs, [self.trial.function])
+        if "cpu_only" not in check.references or units not in check.runs:
+            self._conclude("can't tell", "It returns no outputs, or they are not finite under CPU_ONLY too.")
+            return
+        if units in check.not_finite:
+            self._conclude("symptom", "Its outputs hold NaN or infinity.")
+            return
+        errors = check.errors(units, "cpu_only")
+        self.step.output_error = max(errors.values(), default=None)
+        uncompared = self._tensors(without(check.names, errors))
+        self.evidence.compared = without(self._tensors(errors), uncompared)
+        if self.step.output_error is None:
+            self._conclude("can't tell", "Its outputs could not be compared.")
+        elif self.step.output_error > MAX_OUTPUT_ERROR:
+            self._conclude("symptom", "Its outputs differ from CPU_ONLY's.")
+        else:
+            self._clear_if_on_device()
+
+    def _clear_if_on_device(self) -> None:
+        """A copy that works proves something only if most of its heavy work ran on the device under test."""
+        placed = self.evidence.placed
+        work = placed.where(lambda op: not (op.is_refused and op.reason)).main_work
+        if work.on(self.device).work_share(work) > 0.5:
+            self._conclude("clean")
+        elif placed:
+            self.evidence.stayed_on_cpu = True
+            self._conclude("can't tell", f"Most of its work did not run on the {self.device}.")
+        else:
+            self._conclude("can't tell", "It got no plan.")
+
+
+class Clearing:
+    """Says which ops a clean cut clears."""
+
+    def __init__(self, graph: Graph, nodes: dict[Op, Node], symptom: Symptom, device: Device) -> None:
+        self.graph = graph
+        self.nodes = nodes
+        self.symptom = symptom
+        self.device = device
+
+    def of(self, clean: Evidence, failing: Evidence | None) -> set[Op]:
+        ops = Tally(self.graph.ops[: clean.last_op])
+        cleared = set(ops)
+        if not self.symptom.is_nan_on_cpu:
+            # A fault that shows in a plan has itself moved the ops in it.
+            failing_devices = failing.devices if failing and self.symptom.needs_run else {}
+            cleared = self._tested_on_device(ops, clean, failing_devices)
+        if self.symptom.kind == "wrong outputs":
+            cleared &= self._went_into(clean.compared, ops)
+        return cleared
+
+    def _tested_on_device(self, ops: Tally, clean: Evidence, failing_devices: Mapping[str | None, object]) -> set[Op]:
+        """Those that ran on the device under test, or just where the failing cut has them, or can never run there."""
+        on_device = [place for place, op in enumerate(ops) if clean.devices.get(op.output) == self.device]
+        trailing = set(ops[max(on_device, default=0) :])
+        never = self._never_on_device(ops, clean)
+        cleared = set()
+        for op in ops:
+            here = clean.devices.get(op.output)
+            there = failing_devices.get(op.output)
+            if here and here == there:
+                cleared.add(op)
+            elif there and (there == self.device or self.symptom.units == "all"):
+                continue  # It ran elsewhere than in the failing cut.
+            elif here == self.device or (op in never and (op not in trailing or op.rule)):
+                cleared.add(op)
+        return cleared
+
+    def _never_on_device(self, ops: Tally, clean: Evidence) -> set[Op]:
+        """Those that the ANE refuses, that normally run on the CPU, or that are too light to be given a device."""
+        refused = {op.output for op in clean.placed.refused} if self.device == "ANE" else set()
+        never = set()
+        is_in_refused_block = False
+        for op in ops:
+            if op in self.nodes and self.nodes[op].depth == 0:
+                is_in_refused_block = op.output in refused
+            has_no_device = op.output not in clean.devices and not op.is_heavy
+            if is_in_refused_block or op.output in refused or op.edge or has_no_device:
+                never.add(op)
+        return never
+
+    def _went_into(self, tensors: Iterable[str], ops: Tally) -> set[Op]:
+        """The ops that made some tensors, or whose results went into them."""
+        nodes = {self.nodes[op]: op for op in ops if op in self.nodes}
+        bodies = Dataflow(Function(nodes=list(nodes))).bodies
+        needed = set(tensors)
+        found: set[Node] = set()
+        for _ in range(2):  # The second prediction reads from a state what a later op wrote at the first.
+            for node in reversed(nodes):
+                results = node.outputs or [node.arg("input")]  # An op without outputs writes a state.
+                if needed.isdisjoint(names_of(results)):
+                    continue
+                for part in (node, *bodies.get(node, ())):
+                    found.add(part)
+                    if part.type != "shape":  # A shape carries none of its tensor's values.
+                        needed.update(names_of(part.operands))
+        return {nodes[node] for node in found}
 
 
 class Bisector:
-    """Searches one graph for the op at which its symptom begins. The graph has the result so far after each step."""
+    """Searches one graph for the op at which its symptom begins."""
 
-    SPARE_STEPS = 4  # Beyond the log2 of the ops. Each step is a compile for the ANE.
+    SPARE_STEPS = 6  # Beyond the log2 of the ops. Each step is a compile for the ANE.
+    TRIES = 3  # A fault can come and go, so a copy is trusted only once it has worked so many times running.
+    JUMP = 4  # Our choice. An op is at fault only if the error grows this many times faster there than before it.
+    MOST_LISTED = 8
 
     def __init__(self, meter: Meter, target: Target, symptom: Symptom, source: GraphSource) -> None:
+        self.meter = meter
         self.workspace = meter.dispatcher.workspace
+        self.target = target
         self.job = target.job
         self.graph = target.graph
         self.symptom = symptom
@@ -8392,110 +8805,277 @@ class Bisector:
         self.nodes = dict(zip(source.ops, source.function.nodes, strict=True))
         self.function_name = self.job.package.default and self.graph.function  # Only one of several needs its name.
         self.name = self.job.file_name(self.function_name)
-        self.flexible_inputs = [one for one in target.feed.inputs if one.is_flexible]
-        self.trial = partial(Trial, meter, target, symptom)
+        self.device: Device = "ANE"  # The one under test.
         self.result = Bisection(symptom.kind, symptom.units)
+        self.failing: Evidence | None = None  # Of the shortest cut with the symptom.
+        self.clean: list[Evidence] = []  # Of each try of the longest clean cut, since any other was tried.
 
     def run(self) -> None:
-        if self.symptom.kind == "failure" and not self.symptom.needs_run and self._fails_on_cpu():
+        if self._fails_on_cpu_too():
             self.graph.internal.had_no_symptom = True
             return
+        self._choose_device()
         self.graph.bisection = self.result
+        if self.symptom.failure and self.symptom.failure.worked_at_second_try:
+            self.result.doubt = "comes and goes"
         try:
-            if not (self.flexible_inputs and self._works_with_fixed_shapes()):
-                self._halve()
-        finally:
+            if self._is_cured_by_fixed_shapes():
+                return
+            self._halve()
+            self._confirm()
+        except BaseException:  # Ctrl-C, or a step that timed out. The report has the range that was reached.
+            self.result.doubt = self.result.doubt or "unconfirmed"
             self._conclude()
+            raise
+        self._conclude()
 
-    def _fails_on_cpu(self) -> bool:
+    # The whole model
+
+    @contextmanager
+    def _whole(self) -> Iterator[Trial]:
         with self.workspace.as_default(self.job, self.name, self.function_name) as copy:
-            reply = self.trial(Compilation.of(copy, self.function_name)).ask("cpu_only", is_run=False)
-        if reply.failure:
-            self.graph.failures.append(reply.failure)
-        return bool(reply.failure)
+            yield Trial(self.meter, self.target, Compilation.of(copy, self.function_name))
 
-    def _works_with_fixed_shapes(self) -> bool:
-        """coremltools also turns fp32 ops into fp16, and then that could be what cured the copy."""
+    def _fails_on_cpu_too(self) -> bool:
+        """After a benchmark, the report has that answer already."""
+        if self.symptom.kind != "failure" or self.symptom.needs_run:
+            return False
+        with self._whole() as trial:
+            request = Request("cpu_only", plan=trial.model)
+            reply, _ = Planner(self.meter.dispatcher, "cpu_only").take(self.job, request)
+        if reply.failure and reply.fault:
+            self.graph.failures.append(reply.failure)
+        require(reply.is_core_mls_answer, f"--bisect stopped early: {reply.error}")
+        return bool(reply.fault)
+
+    def _choose_device(self) -> None:
+        """Test one device at a time, since a cut that the GPU runs says nothing of the ANE."""
+        if self.symptom.units == "all" and not self.symptom.needs_run:  # A benchmark has tried the others already.
+            self.symptom = first_of(self._on_one_device()) or self.symptom
+        self.result.compute_units = self.symptom.units
+        if self.symptom.units == "cpu_and_gpu":
+            self.device = "GPU"
+        elif self.symptom.units == "all" and self.symptom.kind != "refusal":
+            with self._whole() as trial:
+                work = trial.placed_ops(trial.plan("all")).main_work
+            self.device = "GPU" if work.on("GPU").work_share(work) > 0.5 else "ANE"
+
+    def _on_one_device(self) -> Iterator[Symptom]:
+        for units in without(ONE_DEVICE_FIRST, ["all"]):
+            with self._whole() as trial:
+                plan = trial.plan(units)
+                is_refused = self.symptom.kind == "refusal" and units == "cpu_and_ne"
+                if self.symptom.is_shown_by(plan.failure) or (
+                    is_refused and trial.placed_ops(plan).is_silently_refused
+                ):
+                    yield self.symptom._replace(units=units)
+
+    # A copy with fixed shapes
+
+    @property
+    def _flexible_inputs(self) -> list[Feature]:
+        return [feature for feature in self.target.feed.inputs if feature.is_flexible]
+
+    def _is_cured_by_fixed_shapes(self) -> bool:
+        if not self._flexible_inputs or self.symptom.is_nan_on_cpu or self.result.doubt:
+            return False
+        for number in range(self.TRIES):
+            result = self._try_fixed_shapes()
+            if result == "symptom" and number:
+                self.result.doubt = "comes and goes"
+            if result != "clean":
+                return False
+        self.result.outcome = "flexible shape"
+        self.result.fixed_shapes = {feature.name: feature.shape for feature in self._flexible_inputs}
+        self.result.detail = ", ".join(name + shape_text(shape) for name, shape in self.result.fixed_shapes.items())
+        return True
+
+    def _try_fixed_shapes(self) -> str:
         with self.workspace.variant(self.job, f"{self.name}.fixed", Path.read_bytes) as copy:
             model = Compilation.of(copy, self.function_name and "main")
-            trial = self.trial(replace(model, function_to_fix=self.graph.function, fixed_inputs=self.flexible_inputs))
-            step = self._step(trial, None)
-            if step.result == "clean" and trial.function.fp32_op_count != self.function.fp32_op_count:
-                step.result = "can't tell"
-                step.detail = "Some ops changed their precision."
-        if step.result == "clean":
-            self.result.outcome = "flexible shape"
-            self.result.detail = f"**{trial.model.fixing_arguments}"
-        return step.result == "clean"
+            model = replace(model, function_to_fix=self.graph.function, fixed_inputs=self._flexible_inputs)
+            trial = Trial(self.meter, self.target, model)
+            evidence = self._step(trial, None)
+            if evidence.step.result == "clean" and (other_cure := self._other_cure(trial, evidence)):
+                evidence.step.result = "can't tell"
+                evidence.step.detail = other_cure
+        return evidence.step.result
+
+    def _other_cure(self, trial: Trial, evidence: Evidence) -> str | None:
+        """What else could have cured the copy with fixed shapes."""
+        if trial.function.fp32_op_count != self.function.fp32_op_count:  # coremltools turns fp32 ops into fp16.
+            return "Some ops changed their precision."
+        if any(evidence.devices.get(op.output, self.device) != self.device for op in self.graph.ops.on(self.device)):
+            return f"Some ops left the {self.device}."
+        if self.symptom.kind == "wrong outputs" and without(trial.function.outputs, evidence.compared):
+            return "Not all of its outputs could be compared."
+        if self.JUMP * (evidence.step.output_error or 0) > (self.symptom.output_error or math.inf):
+            return "Its outputs are nearly as far off."
+        return None
+
+    # Cuts
 
     @cached_property
-    def _cuts(self) -> dict[int, int]:
-        """For the number of each op that a cut can end with, how many outer ops it keeps. A loop is kept whole."""
-        numbers = {op: number for number, op in enumerate(self.graph.ops, 1)}
-        last_ops = {}
-        kept_count = 0
-        for op, node in self.nodes.items():
-            kept_count += node.depth == 0
-            if op in numbers and node.type != "classify":
-                last_ops[kept_count] = numbers[op]
-        return {number: count for count, number in last_ops.items()}
+    def _endings(self) -> dict[int, int]:
+        """For the number of each op that a cut can end with, how many ops of the outermost block it keeps."""
+        endings = Cutter.endings(self.function)
+        numbered = enumerate(map(self.nodes.get, self.graph.ops), 1)
+        return {number: endings[node] for number, node in numbered if node in endings}
 
     def _cut(self, last_op: int) -> AbstractContextManager[Path]:
+        kept_count = self._endings[last_op]
         return self.workspace.variant(
-            self.job, f"{self.name}.cut", lambda header: Cutter(header, self.graph.function).cut(self._cuts[last_op])
+            self.job, f"{self.name}.cut", lambda header: Cutter(header, self.graph.function).cut(kept_count)
         )
 
-    def _halve(self) -> None:
-        """Even the cut that keeps every op has to show the symptom before it counts, since it is not the model."""
-        untried = sorted(self._cuts)
-        choices = untried
-        while choices and len(self.result.steps) < int(math.log2(len(self.graph.ops))) + self.SPARE_STEPS:
-            last_op = choices[len(choices) // 2]
-            with self._cut(last_op) as copy:
-                trial = self.trial(Compilation.of(copy, self.function_name))
-                result = self._step(trial, last_op).result
-            shorter = [number for number in untried if number < last_op]
-            longer = [number for number in untried if number > last_op]
-            if result == "symptom":
-                self.result.shortest_failing = last_op
-                choices = untried = shorter
-            elif result == "clean":
-                self.result.longest_clean = last_op
-                choices = untried = longer
-            elif trial.stayed_on_cpu:  # A shorter cut would stay there too.
-                choices = untried = longer
-            else:
-                untried = shorter + longer
-                choices = longer or shorter
+    def _try_cut(self, last_op: int) -> Evidence:
+        """Each try has a new path, so that Core ML's cache can't answer for it."""
+        with self._cut(last_op) as copy:
+            return self._step(Trial(self.meter, self.target, Compilation.of(copy, self.function_name)), last_op)
 
-    def _step(self, trial: Trial, last_op: int | None) -> BisectStep:
+    def _step(self, trial: Trial, last_op: int | None) -> Evidence:
         step = BisectStep(last_op)
         self.result.steps.append(step)
         what = f"a cut after op {last_op:,}" if last_op else "a copy with fixed shapes"
         tell(f"Bisecting {self.graph.label}, step {len(self.result.steps)}: {what}")
-        trial.judge(step)
-        trial.meter.dispatcher.drop_cache()
-        return step
+        evidence = StepJudge(trial, self.symptom, self.device, step).judge()
+        self.meter.dispatcher.drop_cache()
+        return evidence
+
+    def _halve(self) -> None:
+        """Even the cut that keeps every op has to show the symptom before it counts, since it is not the model."""
+        most_steps = int(math.log2(len(self.graph.ops))) + self.SPARE_STEPS - self.TRIES
+        stretches = [sorted(self._endings)]  # The cuts that are worth a try, split at those that could not tell.
+        while any(stretches) and len(self.result.steps) < most_steps:
+            longest = max(reversed(stretches), key=len)
+            place = stretches.index(longest)
+            middle = len(longest) // 2
+            shorter = [*stretches[:place], longest[:middle]]
+            longer = [longest[middle + 1 :], *stretches[place + 1 :]]
+            evidence = self._try_cut(longest[middle])
+            if evidence.step.result == "symptom":
+                self.failing = evidence
+                stretches = shorter
+            elif evidence.step.result == "clean":
+                self.clean = [evidence]
+                stretches = longer
+            elif evidence.stayed_on_cpu:  # A shorter cut would stay there too.
+                stretches = longer
+            else:
+                stretches = shorter + longer
+
+    def _confirm(self) -> None:
+        """Before the longest clean cut clears any op, it has to work three times running."""
+        if self.result.doubt or not self.clean:
+            return
+        if self._error_builds_up():
+            self.result.doubt = "builds up"
+            return
+        deciding = self.clean[0]
+        was_tried_last = deciding.step is self.result.steps[-1]
+        for _ in range(self.TRIES - was_tried_last):
+            evidence = self._try_cut(deciding.last_op)
+            if evidence.step.result == "symptom":
+                self.failing = evidence
+                self.result.doubt = "comes and goes"
+                return
+            if evidence.step.result != "clean":
+                self.result.doubt = "unconfirmed"
+                return
+            self.clean.append(evidence)
+
+    def _error_builds_up(self) -> bool:
+        """Rounding adds up along a model, so some cut always passes the limit first. A fault makes the error jump."""
+        clean = self.clean[0]
+        if self.failing is None or self.failing.step.output_error is None:
+            return False
+        expected = (clean.step.output_error or 0) * self.failing.last_op / clean.last_op
+        return self.failing.step.output_error < self.JUMP * expected
+
+    # The answer
 
     def _conclude(self) -> None:
         result = self.result
-        if result.outcome == "flexible shape":
-            return
-        in_question = self.graph.ops[result.longest_clean : result.shortest_failing]
+        in_question = self._ops_in_question()
+        numbers = {op: number for number, op in enumerate(self.graph.ops, 1)}
         result.ops = [op.output or op.type for op in in_question]
-        if not result.shortest_failing:
-            return
-        if result.longest_clean:
+        result.op_numbers = [numbers[op] for op in in_question]
+        if self.failing:
+            result.shortest_failing = self.failing.last_op
+        if self.clean and result.doubt != "comes and goes":
+            result.longest_clean = self.clean[0].last_op
+        if self.failing and self.clean and not result.doubt:
             result.outcome = "found"
-        op = in_question[-1]
-        Modules(Dataflow(self.function)).locate(self.graph, op)
-        node = self.nodes[op]
-        inputs = first_few((spaced(one.name, one.text) for one in node.operands), 6)
-        result.detail = (
-            f"{self.graph.place(op)}. It takes {inputs or 'only constants'}, and gives {op.tensor or 'no tensor'}."
+            result.detail = spaced(self._describe(in_question), self._infinity_before(in_question))
+        else:
+            result.detail = self._why_it_cannot_tell()
+        if self.failing and self.workspace.extract_folder:
+            with self._cut(self.failing.last_op) as copy:
+                WeightPacker(copy, self.job.package).pack()
+                self.workspace.keep(copy, copy.name, [self.graph])
+
+    def _ops_in_question(self) -> Tally:
+        """Those of the shortest failing cut that no step has cleared."""
+        ops = self.graph.ops
+        if self.failing and self._failing_cut_holds_the_fault(self.failing):
+            ops = Tally(ops[: self.failing.last_op])
+        if self.result.doubt or not self.clean:
+            return ops
+        clearing = Clearing(self.graph, self.nodes, self.symptom, self.device)
+        return ops.without(set.intersection(*(clearing.of(evidence, self.failing) for evidence in self.clean)))
+
+    def _failing_cut_holds_the_fault(self, failing: Evidence) -> bool:
+        """Its outputs may be off by rounding alone, unless the error jumped there, or is much of the whole model's."""
+        error = failing.step.output_error
+        if error is None:
+            return True
+        if self.clean:
+            return not self._error_builds_up()
+        return 2 * error > (self.symptom.output_error or math.inf)
+
+    def _describe(self, ops: Tally) -> str:
+        modules = Modules(Dataflow(self.function))
+        for op in ops:
+            modules.locate(self.graph, op)
+        if len(ops) > self.MOST_LISTED:
+            return f"{len(ops):,} ops, from {self.graph.place(ops[0])}, to {self.graph.place(ops[-1])}."
+        if len(ops) > 1:
+            return f"One of these: {'; '.join(map(self.graph.place, ops))}."
+        (op,) = ops
+        inputs = first_few((spaced(tensor.name, tensor.text) for tensor in self.nodes[op].operands), 6)
+        return f"{self.graph.place(op)}. It takes {inputs or 'only constants'}, and gives {op.tensor or 'no tensor'}."
+
+    def _infinity_before(self, ops: Tally) -> str | None:
+        """NaN often comes from arithmetic on an infinity, and then the overflow is what has to be fixed."""
+        clean = self.clean[0]
+        nearby = {tensor.name for op in ops if op in self.nodes for tensor in self.nodes[op].operands}
+        nearby.add(self.graph.ops[clean.last_op - 1].output or "")
+        if infinite := [name for name in clean.infinite if name in nearby]:
+            return f"Before that, {first_few(infinite)} already {agree(len(infinite), 'holds', 'hold')} an infinity."
+        return None
+
+    def _why_it_cannot_tell(self) -> str:
+        steps = self.result.steps
+        if self.result.doubt == "comes and goes":
+            return "The fault comes and goes: two tries of one copy disagreed, so a cut that works clears no op."
+        if self.result.doubt == "builds up":
+            errors = sorted(
+                (step.last_op, step.output_error or 0)
+                for step in steps
+                if step.last_op and step.output_error is not None
+            )
+            sizes = listing(f"{error:.1%} after op {last_op:,}" for last_op, error in errors)
+            return f"The error builds up, with no jump at one op. It is {sizes}."
+        doubts = (
+            f"One step could not tell: {as_sentence(step.detail)}"
+            for step in reversed(steps)
+            if step.result == "can't tell"
         )
-        with self._cut(result.shortest_failing) as copy:
-            self.workspace.keep(copy, copy.name, [self.graph])
+        if self.result.doubt == "unconfirmed":
+            return spaced("The range is unconfirmed, since no cut worked three times running.", first_of(doubts))
+        if not self.failing:
+            return spaced("No cut shows the symptom.", first_of(doubts))
+        return spaced("No shorter cut was seen to work.", first_of(doubts))
 
 
 class MacWork:
@@ -8537,11 +9117,8 @@ class MacWork:
     def bisect(self, target: Target, source: GraphSource) -> None:
         """It comes after the static check, which explains some refusals."""
         graph = target.graph
-        is_cuttable = (
-            target.job.package.suffix == ".mlpackage" and graph.kind == ML_PROGRAM and not source.function.stage
-        )
         require(
-            is_cuttable,
+            graph.internal.can_be_cut,
             f"--bisect needs one ML program in an .mlpackage or a .pte, and {graph.model.name} is not that.",
         )
         symptom = Symptom.of(graph)
@@ -9029,6 +9606,7 @@ class Finding:
     subject: str = ""  # What stands for {} in the words of its advice.
     kind: CauseKind | None = None
     loss_ms: float | None = None  # By Core ML's estimates: its ops' own time, plus what a better route would save.
+    is_searched: bool = False  # It has the result of --bisect.
     others: Sequence[Finding] = ()  # The same finding in further graphs, once they have been merged.
     # Triage sets these, for the whole function or method.
     importance: Importance = MINOR
@@ -9070,12 +9648,12 @@ class Finding:
         work = max(self.work, LEAST_SHARE) if self.cuts else self.work
         if self.advice is RANGE_SHAPE:  # Every op on a flexible axis is at stake, not just those that compute it.
             work += self.graph.ops.flexible.work_share(self.graph.ops)
-        return self.advice is not BISECTED, not self.overrides_plan, not self.kind, is_consequence, -loss_ms, -work
+        return not self.is_searched, not self.overrides_plan, not self.kind, is_consequence, -loss_ms, -work
 
     @property
     def key(self) -> object:
         """Findings with the same key are reported as one. Each search of --bisect has a result of its own."""
-        return self.kind, self.name, self.remedy.fix, self.advice is BISECTED and self.graph
+        return self.kind, self.name, self.remedy.fix, self.is_searched and self.graph
 
     @property
     def advice(self) -> Advice:
@@ -9105,7 +9683,11 @@ class Finding:
     @property
     def overrides_plan(self) -> bool:
         """After a failure, or under a setting that rules the ANE out, it matters less where each op could run."""
-        return self.advice in FAILURES or (self.kind == "excluded" and self.advice is not HEAVY_WEIGHTS)
+        return (
+            self.is_searched
+            or self.advice in FAILURES
+            or (self.kind == "excluded" and self.advice is not HEAVY_WEIGHTS)
+        )
 
     @cached_property
     def own_ops(self) -> Tally:
@@ -9180,7 +9762,7 @@ class Cause(Finding):
 
     @property
     def overrides_plan(self) -> bool:
-        return super().overrides_plan and not self.is_guess
+        return self.is_searched or (super().overrides_plan and not self.is_guess)
 
     @property
     def is_guess(self) -> bool:
@@ -9431,6 +10013,8 @@ class RiskOnceConverted(Finding):
 class NoteFinder:
     """Finds what is worth knowing of a graph, though it may keep no op off the ANE. Add a note in `notes`."""
 
+    SECOND_TRY = "A second try at the plan worked, and this report shows that plan."
+
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.note = partial(Finding.note, graph)
@@ -9478,7 +10062,9 @@ class NoteFinder:
 
     def _failures(self) -> Iterator[Finding]:
         if printed := self.graph.printed_failure:
-            yield self.note(PRINTED_FAILURE, as_sentence(f"Core ML printed: {printed}"))
+            worked_later = any(failure.printed and failure.worked_at_second_try for failure in self.graph.failures)
+            second_try = self.SECOND_TRY if worked_later else None
+            yield self.note(PRINTED_FAILURE, spaced(as_sentence(f"Core ML printed: {printed}"), second_try))
         others = [failure for failure in self.graph.failures if not failure.printed]
         sentences = []
         for (stage, message), alike in group_by(others, lambda failure: (failure.stage, failure.message)).items():
@@ -9486,8 +10072,12 @@ class NoteFinder:
             if stage != "compile":
                 place += f" under {listing(unique(failure.compute_units.upper() for failure in alike))}"
             sentences.append(as_sentence(join_given(": ", place, shorten(message, 200))))
+            if any(failure.worked_at_second_try for failure in alike):
+                sentences.append(self.SECOND_TRY)
         if sentences:
-            yield self.note(CORE_ML_FAILED, spaced(*sentences))
+            was_survived = all(failure.was_survived for failure in others)
+            outcome = "once, and worked at a second try" if was_survived else "on this model"
+            yield self.note(CORE_ML_FAILED, spaced(*sentences), outcome)
 
     def _chips(self) -> Iterator[Finding]:
         graph = self.graph
@@ -9517,26 +10107,90 @@ class NoteFinder:
             yield self.note(SLOW_LOAD, f"Core ML took {slowest / 1e3:,.0f} s to prepare the model for the ANE.")
 
 
-def bisection_finding(graph: Graph, result: Bisection) -> Finding:
-    """Say what was seen. The fault may need an op's company, so no op is called broken."""
-    if result.outcome == "flexible shape":
-        suspect = RANGE_SHAPE if graph.has_range else ENUMERATED_SHAPES
+class SearchResult:
+    """Puts what --bisect saw into the finding that it explains, so that each failure is one finding."""
+
+    def __init__(self, graph: Graph, result: Bisection) -> None:
+        self.graph = graph
+        self.result = result
+
+    def among(self, findings: list[Finding]) -> tuple[Finding | None, list[Finding]]:
+        """The finding with the result, and those that it replaces."""
+        explained = sorted(filter(self._explains, findings), key=lambda finding: not isinstance(finding, Cause))
+        symptom = first_of(finding.detail for finding in explained if not finding.kind) or ""
+        if self.result.outcome == "flexible shape":
+            finding = self._flexible_shape(symptom)
+            explained += [other for other in findings if other.graph is self.graph and other.name == finding.name]
+        elif explained:
+            finding = self._with_result(explained[0], symptom)
+        else:
+            return None, []
+        return replace(finding, importance=NEEDS_ATTENTION, is_searched=True), explained
+
+    def _explains(self, finding: Finding) -> bool:
+        if self.result.symptom == "wrong outputs":  # That finding is of a whole method, and stands on its first graph.
+            return finding.advice is WRONG_OUTPUTS
+        if finding.graph is not self.graph:
+            return False
+        if self.result.symptom == "refusal":
+            return finding.kind == "refused" and bool(finding.ops.unexplained)
+        searched = first_of(
+            failure for failure in self.graph.failures if failure.compute_units == self.result.compute_units
+        )
+        was_printed = searched.printed if searched else self.graph.printed_failure
+        return finding.advice in ((COMPILE_FAILED, PRINTED_FAILURE) if was_printed else (CORE_ML_FAILED,))
+
+    def _flexible_shape(self, symptom: str) -> Finding:
+        """It takes the name of the suspect that it proves."""
+        suspect = RANGE_SHAPE if self.graph.has_range else ENUMERATED_SHAPES
         advice = Explainer.named(FLEXIBLE_SHAPE_AT_FAULT, suspect.name, FLEXIBLE_SHAPE_AT_FAULT.title)
-        return Cause(graph, Remedy.of(advice, graph), graph.ops, "", result.detail, "excluded", source="experiment")
-    goes_wrong = {"failure": "fails", "refusal": "is refused", "wrong outputs": "gives wrong outputs"}[result.symptom]
-    clean, failing = result.longest_clean, result.shortest_failing
-    if not failing:
-        seen = f"The model {goes_wrong}, but --bisect can't tell at which op"
-    elif not clean:
-        seen = f"A cut after op {failing:,} {goes_wrong} too, but --bisect can't tell where that begins"
-    else:
-        added = f"op {failing:,} ({graph.ops[failing - 1].type}) is"
-        if failing > clean + 1:
-            added = f"ops {clean + 1:,} to {failing:,} are"
-        seen = f"The model works up to op {clean:,}, and {goes_wrong} once {added} added"
-    doubts = (f"One step could not tell: {step.detail}" for step in result.steps if step.result == "can't tell")
-    detail = spaced(result.detail, first_of(doubts) if len(result.ops) > 1 else None)
-    return Finding.note(graph, BISECTED, detail, seen)
+        shapes = first_few((name + shape_text(shape) for name, shape in self.result.fixed_shapes.items()), 8)
+        remedy = Remedy.of(advice, self.graph)
+        return Cause(self.graph, remedy, self.graph.ops, symptom, shapes, "excluded", source="experiment")
+
+    def _with_result(self, finding: Finding, symptom: str) -> Finding:
+        advice = SEARCHED
+        if self.result.doubt == "builds up":
+            advice = ERROR_BUILDS_UP
+        elif self.result.is_of_nan:
+            advice = FIRST_NAN
+        # Our guess of a range does not stand once the search has blamed an op.
+        name = UNEXPLAINED.name if finding.advice is RANGE_SHAPE and self.result.outcome == "found" else finding.name
+        remedy = Remedy.of(Explainer.named(advice, name, advice.title), self.graph)
+        detail = spaced(self.result.detail, symptom and f"The whole model: {as_clause(symptom)}.")
+        return replace(finding, graph=self.graph, remedy=remedy, detail=detail, subject=self._headline())
+
+    def _headline(self) -> str:
+        """Say what was seen. The fault may need an op's company, so no op is called broken."""
+        result = self.result
+        works = "has no NaN" if result.is_of_nan else "works"
+        goes_wrong = {"failure": "fails", "refusal": "is refused", "wrong outputs": "gives wrong outputs"}[
+            result.symptom
+        ]
+        if result.is_of_nan:
+            goes_wrong = "gives NaN"
+        clean = result.longest_clean
+        failing = result.shortest_failing
+        if result.doubt == "comes and goes":
+            return f"The model {goes_wrong} only at some tries, so --bisect can't tell at which op"
+        if result.doubt == "builds up":
+            return "The error in the outputs builds up along the model, and no one op is at fault"
+        if not failing:
+            return f"The model {goes_wrong}, but --bisect can't tell at which op"
+        if not clean:
+            return f"A cut after op {failing:,} {goes_wrong} too, but --bisect can't tell where that begins"
+        seen = f"{works} up to op {clean:,}, and {goes_wrong} once {self._added(clean + 1, failing)} added"
+        if result.doubt == "unconfirmed":
+            return f"Unconfirmed: the model {seen}"
+        first = min(result.op_numbers, default=failing)
+        if first <= clean:
+            return f"The model {goes_wrong} at one of {len(result.ops):,} ops, between op {first:,} and op {failing:,}"
+        return f"The model {seen}"
+
+    def _added(self, first: int, last: int) -> str:
+        if first == last:
+            return f"op {last:,} ({self.graph.ops[last - 1].type}) is"
+        return f"ops {first:,} to {last:,} are"
 
 
 # -- Measurements
@@ -9934,13 +10588,21 @@ class Diagnosis:
         self.triage = Triage(method, "fallback" in self.evidence)
         # A baseline is compared by these alone, since --bisect only explains what they show.
         self.without_bisections = [*self._of_method(), *flatten(map(self._of_graph, method.graphs))]
-        seen = [bisection_finding(graph, graph.bisection) for graph in method.graphs if graph.bisection]
-        self.triage.weigh(self.without_bisections + seen)
-        # What the experiment proved replaces our guesses of the same name.
-        self.findings = seen + [one for one in self.without_bisections if one.name not in names_of(seen)]
+        self.triage.weigh(self.without_bisections)
+        self.findings = self._with_bisections()
         self.attention = Finding.merged(NEEDS_ATTENTION.pick(self.findings))
         if self.comparison:
             self.comparison.has_open_cause = any(one.kind == "refused" for one in self.attention)
+
+    def _with_bisections(self) -> list[Finding]:
+        searched: list[Finding] = []
+        left = self.without_bisections
+        for graph in self.method.graphs:
+            if graph.bisection:
+                finding, explained = SearchResult(graph, graph.bisection).among(self.without_bisections)
+                searched += filter(None, [finding])
+                left = list(without(left, explained))
+        return searched + left
 
     @property
     def has_heavy_ops(self) -> bool:
@@ -10211,9 +10873,11 @@ class Findings:
     def next_steps(self) -> Iterator[str]:
         """What to run next, where this report is not the last word."""
         graphs = [graph for graph in self.report.graphs if graph.ops]
-        unsearched = (graph for graph in graphs if graph.model.format in ("mlpackage", "pte") and not graph.bisection)
-        if any(Symptom.of(graph) for graph in unsearched if not graph.method.is_pipeline):
-            yield "To find the op at fault, run this on a Mac with `--bisect`."
+        unsearched = [graph for graph in graphs if graph.internal.can_be_cut and not graph.bisection]
+        symptom = first_of(filter(None, map(Symptom.of, unsearched)))
+        if symptom and not any(graph.bisection for graph in graphs):
+            flags = "--benchmark --bisect" if symptom.needs_run else "--bisect"
+            yield f"To find the op at fault, run this on a Mac with `{flags}`."
         elif not self.report.errors and not all(graph.no_plan for graph in graphs):  # An error has its own remedy.
             yield from self._further_runs(graphs)
 
@@ -11099,7 +11763,7 @@ class ModelView:
                 yield f"No plan for {where}: {reason}" if len(model.graphs) > 1 else f"No plan: {reason}"
         if all(graph.internal.had_no_symptom for graph in model.graphs) and model.graphs:
             yield (
-                "--bisect had no symptom to search for. It leaves out timeouts and faults that CPU_ONLY has too, and"
+                "--bisect had no symptom to search for. It leaves out timeouts and failures that CPU_ONLY has too, and"
                 " sees a fault at a load or a prediction only with --benchmark."
             )
         for method in model.methods if self.show_ops or not model.graphs else ():
@@ -11215,13 +11879,15 @@ class FindingsView:
         entries = {}
         for finding in findings:
             details = {"Where": spaced(finding.detail, self._in(finding)), "Why": finding.advice.why}
-            if isinstance(finding, Cause) and finding.costliest:
+            if isinstance(finding, Cause) and finding.costliest and not finding.is_searched:
                 details = {"Where": self._where(finding), "Why": self._why(finding), "Cost": self._cost(finding)}
             entries[self.numbers[finding]] = self._headline(finding), details | {"Fix": self._fix(finding)}
         return entries
 
     def _headline(self, finding: Finding) -> str:
         """The title, with the size."""
+        if finding.is_searched:
+            return finding.title
         facts = []
         if isinstance(finding, Cause) and finding.costliest:
             own_count = sum(len(part.own_ops) for part in finding.parts)

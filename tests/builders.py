@@ -14,8 +14,6 @@ from coremltools.converters.mil import Builder as mb
 from coremltools.converters.mil.mil import get_new_symbol, types
 from coremltools.models import datatypes, neural_network, pipeline
 
-from coreml_compute_plan import Cutter
-
 FOLDER = Path(tempfile.mkdtemp())
 atexit.register(shutil.rmtree, FOLDER, ignore_errors=True)
 
@@ -40,13 +38,6 @@ def editing(package):
     edited = ct.proto.Model_pb2.Model.FromString(path.read_bytes())
     yield edited
     path.write_bytes(edited.SerializeToString())
-
-
-def cut(package, function, kept_count, target):
-    """Write what --bisect would make of a package."""
-    (header,) = shutil.copytree(package, target).glob("Data/*/*.mlmodel")
-    header.write_bytes(Cutter(header, function).cut(kept_count))
-    return target
 
 
 def model(suffix=".mlpackage"):
@@ -181,6 +172,18 @@ def deep(op_count):
             else:
                 x = mb.relu(x=x, name=f"op{number}")
         return x
+
+    return convert(body, spec(1, 8), pass_pipeline=ct.PassPipeline.EMPTY)
+
+
+@model()
+def nan_from_a_root():
+    """The root of a negative number is NaN at any precision, for any input over 1. The ops after it pass NaN on."""
+
+    def body(x):
+        x = mb.linear(x=mb.relu(x=x), weight=np.eye(8, dtype=np.float16))
+        x = mb.sqrt(x=mb.sub(x=np.float16(1), y=x), name="root")
+        return mb.add(x=mb.linear(x=x, weight=weight(8, 8)), y=np.float16(1))
 
     return convert(body, spec(1, 8), pass_pipeline=ct.PassPipeline.EMPTY)
 

@@ -53,7 +53,7 @@ def test_a_fault_in_one_op_is_found(model, output, name, tmp_path):
     mac, result = bisect(tmp_path, model(), [fault | {"op": output}], *flags, **settings)
     found = bisection(result)
     assert (found["symptom"], found["outcome"], found["ops"]) == (symptom, "found", [output])
-    assert len(found["steps"]) <= math.log2(len(result.ops)) + 4
+    assert len(found["steps"]) <= math.log2(len(result.ops)) + 6
     assert result.err.count("Bisecting") == len(found["steps"])
     assert all(call["home"] for call in mac.calls("plan") if ".cut." in call["path"])
     assert snapshot(model()) == before
@@ -90,7 +90,7 @@ def test_if_every_cut_is_rejected_or_fails_on_the_cpu_too_it_cannot_tell(stage, 
     _, result = bisect(tmp_path, builders.deep(160), faults)
     found = bisection(result)
     assert (found["outcome"], results(found), len(found["ops"])) == ("can't tell", {"can't tell"}, 160)
-    assert len(found["steps"]) == 11
+    assert len(found["steps"]) <= math.log2(160) + 6
     assert "can't tell at which op" in result.findings["verdict"]
     assert "Bad cut." in result.notes("The model fails")[0]
 
@@ -121,17 +121,17 @@ def linears_and_then_matmuls():
     return builders.convert(body, builders.spec(8, 8))
 
 
-def test_a_cut_with_some_unexplained_refusals_is_not_clean(tmp_path):
-    """Or the search would find only where the refused ops come to half of the work."""
+def test_a_silent_refusal_is_found_where_it_begins_and_not_where_its_share_passes_a_half(tmp_path):
     _, result = bisect(tmp_path, linears_and_then_matmuls(), [], refused=["matmul"])
-    assert "matmul0" in bisection(result)["ops"]
+    assert (bisection(result)["ops"], result.attention) == (["matmul0"], ["unexplained refusal"])
 
 
-def test_a_cut_can_end_with_a_write_to_a_state(tmp_path):
+def test_no_cut_ends_with_a_write_to_a_state(tmp_path):
     types = [op["type"] for op in run(PTE / "stateful.pte", "--json").ops]
     write = types.index("write_state") + 1
     _, result = bisect(tmp_path, PTE / "stateful.pte", [ABORT | {"depth": write}])
-    assert (bisection(result)["shortest_failing"], bisection(result)["ops"]) == (write, ["write_state"])
+    assert bisection(result)["op_numbers"] == [write, write + 1]
+    assert write not in [step["last_op"] for step in bisection(result)["steps"]]
 
 
 def test_a_fault_that_no_cut_has_blames_no_op(tmp_path):
@@ -201,7 +201,7 @@ def test_ctrl_c_prints_the_range_reached_so_far(tmp_path):
     process.send_signal(signal.SIGINT)
     out, _ = process.communicate(timeout=60)
     assert process.returncode == 130
-    assert "works up to op 13, and fails once ops 14 to 19 are added" in " ".join(out.split())
+    assert "Unconfirmed: the model works up to op 13, and fails once ops 14 to 19 are added" in " ".join(out.split())
     mac.assert_clean()
 
 
@@ -212,7 +212,7 @@ def test_extract_keeps_the_shortest_failing_cut_and_says_that_it_holds_weights(t
     assert (len(cut.ops), cut.json["graphs"][0]["defect"]) == (11, None)
     assert [output.split()[0] for output in cut.json["graphs"][0]["outputs"]] == ["op8", "op11"]
     assert "deep_24.cut.mlpackage" in result.prose
-    assert "holds the model's weights" in result.prose
+    assert "holds the weights of its ops" in result.prose
 
 
 @pytest.mark.parametrize(
@@ -245,7 +245,7 @@ def test_a_fixed_copy_that_is_clean_proves_the_suspect(name, tmp_path):
     fault, flags, _ = SYMPTOMS[name]
     before = snapshot(builders.ranged())
     _, result = bisect(tmp_path, builders.ranged(), [fault | {"flexible": True}], *flags)
-    assert (bisection(result)["outcome"], len(bisection(result)["steps"])) == ("flexible shape", 1)
+    assert (bisection(result)["outcome"], len(bisection(result)["steps"])) == ("flexible shape", 3)
     assert (result.named("causes", "range shape")["source"], result.names("suspects")) == ("experiment", [])
     assert "a copy with fixed shapes works" in result.findings["verdict"]
     assert snapshot(builders.ranged()) == before
@@ -322,5 +322,5 @@ def test_where_it_cannot_run_it_says_what_it_needs_and_gives_the_usual_report(ki
 def test_a_report_with_a_symptom_ends_with_the_command(name, tmp_path):
     fault, flags, _ = SYMPTOMS[name]
     result = Mac(tmp_path, faults=[fault], latencies=FAST_ON_THE_ANE).run(builders.deep(24), *flags, "--markdown")
-    assert result.out.endswith("with `--bisect`.\n")
+    assert result.out.endswith("with `--benchmark --bisect`.\n" if flags else "with `--bisect`.\n")
     assert "bisect_model" not in result.out

@@ -3,12 +3,15 @@
 import random
 import shutil
 
+import coremltools as ct
+import numpy as np
 import pytest
 from coremltools.converters.mil.frontend.milproto.load import load
 
+from coreml_compute_plan import Cutter, Files, SpecReader, WeightPacker
 from tests import builders
 from tests.double import fake_checks
-from tests.harness import PTE, case, run
+from tests.harness import PTE, Mac, case, run
 
 PACKAGES = [
     builders.tokens,
@@ -33,9 +36,11 @@ def test_coremltools_loads_and_validates_each_cut(model, tmp_path):
         name = choose.choice(sorted(whole.mlProgram.functions))
     function = whole.mlProgram.functions[name]
     ops = function.block_specializations[function.opset].operations
-    count = sum(not op.type.startswith(("const", "classify")) for op in ops)
-    for kept_count in choose.sample(range(1, count + 1), min(count, 5)):
-        cut = builders.cut(package, name, kept_count, tmp_path / f"{kept_count}.mlpackage")
+    read = SpecReader.read_package(Files.of(package))
+    counts = list(Cutter.endings(next(function for function in read.functions if function.name == name)).values())
+    for kept_count in choose.sample(counts, min(len(counts), 5)):
+        cut = shutil.copytree(package, tmp_path / f"{kept_count}.mlpackage")
+        (cut / read.header).write_bytes(Cutter(cut / read.header, name).cut(kept_count))
         with builders.editing(cut) as spec:
             fake_checks.check_program(spec)
             program = load(spec, spec.specificationVersion, str(cut / "Data/com.apple.CoreML/weights"))
@@ -45,3 +50,24 @@ def test_coremltools_loads_and_validates_each_cut(model, tmp_path):
         assert kept[:kept_count] == [op for op in ops if not op.type.startswith("const")][:kept_count]
         assert {op.type for op in kept[kept_count:]} <= {"cast"}
         assert program.functions[name].outputs
+        assert (list(program.functions), kept[-1].type != "write_state") == ([name], True)
+        WeightPacker(cut, read).pack()
+        with builders.editing(cut) as spec:
+            packed = load(spec, spec.specificationVersion, str(cut / "Data/com.apple.CoreML/weights"))
+        for before, after in zip(constants(program, name), constants(packed, name), strict=True):
+            np.testing.assert_array_equal(before, after)
+
+
+def constants(program, function):
+    ops = program.functions[function].operations
+    return [value.val for op in ops for value in op.get_flattened_inputs() if value.val is not None]
+
+
+def test_the_kept_cut_of_an_early_op_in_a_llama_is_a_small_part_of_it(tmp_path):
+    model = case("llama_default")
+    output = next(op["output"] for op in run(model, "--json").ops if op["type"] == "linear")
+    fault = {"do": "abort", "stage": "plan", "units": "CPU_AND_NE", "op": output}
+    Mac(tmp_path, faults=[fault]).run(model, "--bisect", "--extract", tmp_path / "out")
+    (cut,) = (tmp_path / "out").glob("*.cut.mlpackage")
+    assert Files.of(cut).size < 0.4 * model.stat().st_size  # The table of tokens is a third of so tiny a Llama.
+    assert ct.models.MLModel(str(cut), skip_model_load=True).get_spec().description.output

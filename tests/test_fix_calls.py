@@ -13,7 +13,7 @@ from coremltools.converters.mil.mil import get_new_symbol, types
 
 import coreml_compute_plan as script
 from tests import builders
-from tests.harness import ROOT, Mac, run
+from tests.harness import ROOT, run
 
 # ExecuTorch calls many deprecated functions of PyTorch and Python.
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -148,18 +148,6 @@ def test_bisect_model_writes_two_halves(call, tmp_path, monkeypatch):
     first, second = (sum(op["type"] == "linear" for op in half["ops"]) for half in halves)
     assert first + second == LAYERS
     assert min(first, second) > 0
-
-
-@each_call(r"ct\.utils\.materialize_dynamic_shape_mlmodel\(")
-def test_the_call_that_bisect_gives_writes_a_copy_with_fixed_shapes(call, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    shutil.copytree(builders.ranged(), "model.mlpackage")
-    mac = Mac(tmp_path, faults=[{"do": "refuse", "stage": "plan", "flexible": True}])
-    fix = mac.run("model.mlpackage", "--bisect", "--shape", "x=8,16", "--json").named("causes", "range shape")["fix"]
-    (printed,) = (code for code in in_backticks(fix) if code.startswith(call.partition("{}")[0]))
-    evaluate(printed)
-    (feature,) = run("fixed.mlpackage", "--json").json["graphs"][0]["inputs"]
-    assert (feature["shape"], feature["ranges"]) == ([8, 16], [])
 
 
 @each_call(r"outputs=")

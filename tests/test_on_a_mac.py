@@ -52,6 +52,22 @@ def test_every_graph_gets_a_plan(model):
         assert (graph["source"], {op["device"] for op in graph["ops"]} - {None}) == ("plan", {"CPU"})
 
 
+def test_a_plan_gives_a_report_whether_or_not_it_has_costs():
+    """GitHub's Macs give no costs."""
+    result = run(builders.masked(), "--compute_units", "cpu_only")
+    assert (result.status, result.json["errors"]) == (0, [])
+    assert "Core ML's plan puts 0 of" in result.findings["verdict"]
+
+
+def test_bisect_finds_the_first_nan(tmp_path):
+    """It needs no ANE. On a virtual machine, only the timing under CPU_ONLY runs, and that is all it takes."""
+    np.savez(tmp_path / "inputs.npz", x=np.full((1, 8), 20, "float32"))
+    flags = ["--compute_units", "cpu_only", "--benchmark", "--inputs", tmp_path / "inputs.npz", "--bisect"]
+    found = run(builders.nan_from_a_root(), *flags).json["graphs"][0]["bisection"]
+    assert (found["symptom"], found["compute_units"]) == ("wrong outputs", "cpu_only")
+    assert (found["outcome"], found["ops"]) == ("found", ["root"])
+
+
 def test_every_function_of_a_compiled_model_gets_a_plan(tmp_path):
     run(builders.multifunction(), "--compute_units", "cpu_only", "--extract", tmp_path)
     graphs = run(tmp_path / "multifunction.mlmodelc", "--compute_units", "cpu_only").json["graphs"]
