@@ -86,21 +86,46 @@ __all__ = ["ComputePlanError", "analyze_one", "main"]  # With ExecuTorch's _devi
 if sys.version_info < (3, 10):  # noqa: UP036 (the python3 that ships with macOS is 3.9)
     sys.exit("coreml_compute_plan.py needs Python 3.10 to 3.13. With uv, run `uv run coreml_compute_plan.py`.")
 
-# Contents. Data flows one way, and a section uses only those above it. docs/internals.md is the map.
+# The main job is to say where each op runs. Search for these names, in this order:
 #
-#  1. Errors and words
-#  2. The report's records
-#  3. Saved reports
-#  4. Readers                              One for each kind of input.
-#  5. What we know about the ANE           The limits, the rules and their fixes, as data.
-#  6. The static check                     The test of each rule.
-#  7. Routes, and our forecast of them
-#  8. The worker process                   Every call to Core ML.
-#  9. The Mac                              System commands: the hardware, power and traces.
-# 10. Collecting                           Reads, plans, measures and bisects.
-# 11. Findings                             The causes, how much each matters, the verdict and the gates.
-# 12. Rendering                            Text, Markdown and JSON.
-# 13. The command and the library
+#   Collector.collect      runs the steps below.
+#   Loader.load            reads the file, by its row of FORMATS, into a Graph whose ops have no device yet.
+#   Planner.plan           sends a copy of the model to a worker process, since Core ML can crash or hang.
+#   PlanWalker             reads each op's device from Core ML's MLComputePlan, in that worker.
+#   OpBuilder.apply_plan   writes those devices on the graph's ops.
+#   OpsView.devices        counts them, and prints `ANE: n / m`.
+#
+# Without a Mac, no op gets a device, and StaticCheck says only which ops the ANE can't run. To add a rule, start at
+# REFUSED_OPS or RULES. docs/internals.md explains the words that are used here, and says where each test is.
+#
+# Contents. Data flows one way, and a section uses only those above it.
+#
+#  1. Errors and words                   Numbers, lists and names, as a report writes them.
+#  2. The report's records               Report > ModelResult > MethodResult > Graph > Op.
+#  3. Saved reports                      Those records to JSON and back.
+#  4. Readers                            One for each kind of input.
+#  5. What we know about the ANE         The limits, the rules and their fixes, as data.
+#  6. The static check                   The test of each rule.
+#  7. Routes, and our forecast of them   The cheapest way through the ops.
+#  8. The worker's messages              Core ML runs only in a child process, the worker.
+#  9. Calls into Core ML                 All of them.
+# 10. Inside a worker                    Plans, predictions and size inference.
+# 11. Running a worker                   Timeouts, crashes, and what Core ML printed.
+# 12. The Mac                            System commands: the hardware, power and traces.
+# 13. The workspace                      Problems, copies of models, and the pool of workers.
+# 14. Loading                            From the paths that the user gave to graphs.
+# 15. Planning                           Core ML's plan, or a recorded one, onto those graphs.
+# 16. Checking outputs                   The error of one run against another.
+# 17. Measuring                          --benchmark and --power.
+# 18. Tracing                            --trace.
+# 19. Bisecting                          --bisect.
+# 20. Collecting                         The order of all that work.
+# 21. Findings                           The causes, the warnings, and how much each matters.
+# 22. The verdict                        The answer in a few sentences.
+# 23. Comparing with a baseline          --baseline, and what makes a function worse.
+# 24. Gates                              --min_ane, --min_ane_compute and --no_regression.
+# 25. Rendering                          Text, Markdown and JSON.
+# 26. The command and the library        Flags, the exit status and the public functions.
 
 # ---- 1. Errors and words ---------------------------------------------------------------------------------------------
 
@@ -405,7 +430,7 @@ class Options:
     trace: str | None = None
     trace_command: Sequence[str] = ()
     trace_settings: Sequence[str] = ()  # Each NAME=value that stands before that command.
-    plan: Sequence[str] = ()
+    plan_files: Sequence[str] = ()
     baseline: str | None = None
     min_ane: float | None = None
     min_ane_compute: float | None = None
@@ -419,7 +444,15 @@ class Options:
     @cached_property
     def names(self) -> dict[str, str]:
         """What a report calls each path that the user typed."""
-        others = [*self.plan, self.baseline, self.extract, self.inputs, self.trace, self.save, *self.trace_command[:1]]
+        others = [
+            *self.plan_files,
+            self.baseline,
+            self.extract,
+            self.inputs,
+            self.trace,
+            self.save,
+            *self.trace_command[:1],
+        ]
         return {path: Privacy.path(path) for path in self.models + others if path}
 
     @property
@@ -821,7 +854,13 @@ Figure = Literal[
     "side",
     "tied to",  # The embedding whose weight it shares.
 ]
-Figures = dict[Figure, str]
+Figures = dict[Figure, int | str]  # A mark has "".
+NUMERIC_FIGURES = ("convs", "inner_axis", "length", "matmuls", "pieces")
+
+
+def figure_texts(figures: Figures) -> dict[str, str]:
+    """As a fix quotes them, and as they are saved."""
+    return {name: f"{value:,}" if isinstance(value, int) else value for name, value in figures.items()}
 
 
 @dataclass(eq=False)
@@ -923,7 +962,7 @@ class Graph:
 
     @property
     def timings(self) -> list[Timing]:
-        return flatten(one.timings for one in self.method.measurements if one.graphs[0] is self)
+        return flatten(measurement.timings for measurement in self.method.measurements if measurement.graphs[0] is self)
 
     @property
     def has_range(self) -> bool:
@@ -1043,6 +1082,10 @@ class Measurement:
     def label(self) -> str:
         return self.graphs[0].label
 
+    @property
+    def has_our_times(self) -> bool:
+        return any(timing.ms and not timing.is_xcodes for timing in self.timings)
+
 
 @dataclass
 class Step:
@@ -1125,7 +1168,9 @@ class ModelResult:
     @property
     def why_empty(self) -> str:
         """For a .pte without a Core ML partition."""
-        return CORE_AI if any(step.name == "CoreAIBackend" for step in self.outside) else NO_PARTITION
+        if "CoreAIBackend" in names_of(self.outside):
+            return CORE_AI
+        return NO_PARTITION
 
 
 @dataclass
@@ -1449,7 +1494,7 @@ class Schema1:
 
     @staticmethod
     def _fields(record: Any, *left_out: str) -> dict[str, object]:
-        return {one.name: getattr(record, one.name) for one in fields(record) if one.name not in left_out}
+        return {member.name: getattr(record, member.name) for member in fields(record) if member.name not in left_out}
 
     @classmethod
     def _write_graph(cls, graph: Graph, measurement: Measurement) -> dict[str, object]:
@@ -1458,6 +1503,7 @@ class Schema1:
             "label": graph.label,
             "method": graph.method.name if graph.method.is_pte else None,
             **cls._fields(graph, "method"),
+            "figures": {output: figure_texts(figures) for output, figures in graph.figures.items()},
             **cls._failure_fields(graph),
             **cls._fields(measurement, "graphs"),
         }
@@ -1511,13 +1557,22 @@ class Schema1:
             self.methods[key] = model.add_method(name, is_named, is_pte)
         return self.methods[key]
 
+    @staticmethod
+    def _figure(name: str, text: str) -> int | str:
+        """The reverse of figure_texts."""
+        if name in NUMERIC_FIGURES and re.fullmatch(r"[1-9]\d{0,2}(,\d{3}){0,9}", text):
+            return int(text.replace(",", ""))
+        return text
+
     def _graph(self, saved: Any) -> Graph:
         if saved.get("method") is None:
             is_named = saved["label"] != join_given(": ", saved["model"], saved.get("part"))
             method = self._method(saved["model"], saved["function"], is_named, is_pte=False)
         else:
             method = self._method(saved["model"], saved["method"])
-        graph = from_json(Graph, saved | {"method": method})
+        graph = from_json(Graph, saved | {"method": method, "figures": {}})
+        for output, texts in from_json(dict[str, dict[str, str]], saved.get("figures", {})).items():
+            graph.figures[output] = {cast(Figure, name): self._figure(name, text) for name, text in texts.items()}
         measurement = from_json(Measurement, saved | {"graphs": [graph]})
         require(all(len(axis) == 2 for feature in graph.inputs for axis in feature.ranges), DAMAGED)
         require(all(timing.compute_units in UNITS for timing in measurement.timings), DAMAGED)
@@ -2261,7 +2316,9 @@ class ProgramReader(Scope):
     def count_ops(source: Any) -> int:
         """Count a function's ops without reading them, so that too large a model is refused quickly."""
         block = source.block_specializations.get(source.opset)
-        return sum(not Node.is_constant(op.type) for op in block.operations) if block else 0
+        if block is None:
+            return 0
+        return sum(not Node.is_constant(op.type) for op in block.operations)
 
     def read(self, source: Any) -> Function:
         require(source.opset in source.block_specializations, DAMAGED)
@@ -2370,7 +2427,7 @@ class SpecReader:
         require(package.functions, DAMAGED)
         Description.fill(package, spec.description)
         folder = posixpath.dirname(root)
-        package.defect = files.defect(flatten(one.locate_blobs(folder) for one in package.functions))
+        package.defect = files.defect(flatten(function.locate_blobs(folder) for function in package.functions))
         return package
 
     @classmethod
@@ -2820,8 +2877,8 @@ class PteReader(FlatBuffer):
     """Reads a .pte."""
 
     # The slots of the tables in ExecuTorch's schema/program.fbs.
-    PLANS, INLINE_DATA, SEGMENTS, NAMED_DATA = 1, 3, 4, 7  # Program
-    PLAN_NAME, CHAINS, OPERATORS, DELEGATES = 0, 5, 6, 7  # ExecutionPlan
+    METHODS, INLINE_DATA, SEGMENTS, NAMED_DATA = 1, 3, 4, 7  # Program
+    METHOD_NAME, CHAINS, OPERATORS, DELEGATES = 0, 5, 6, 7  # ExecutionPlan, which is a method
     INSTRUCTIONS = 2  # Chain
     CALL_TYPE, CALL = 0, 1  # Instruction
     CALLEE = 0  # KernelCall and DelegateCall
@@ -2859,9 +2916,9 @@ class PteReader(FlatBuffer):
                 bundle = FlatBuffer(file, program)
                 program = bundle.data(bundle.root, cls.PROGRAM)
             reader = cls(file, program)
-            plans = reader.tables(reader.root, cls.PLANS)
-            require(plans, DAMAGED)
-            return Pte({reader.text(plan, cls.PLAN_NAME): list(reader._calls(plan)) for plan in plans})
+            methods = reader.tables(reader.root, cls.METHODS)
+            require(methods, DAMAGED)
+            return Pte({reader.text(method, cls.METHOD_NAME): list(reader._calls(method)) for method in methods})
 
     def _segment(self, table: int) -> Span:
         size = self.number(table, self.SIZE, "Q")
@@ -2869,13 +2926,13 @@ class PteReader(FlatBuffer):
             return self.whole.part(0, 0)
         return self.whole.part(self.base + self.number(table, self.OFFSET, "Q"), size)
 
-    def _calls(self, plan: int) -> Iterator[Step | Partition]:
+    def _calls(self, method: int) -> Iterator[Step | Partition]:
         kernels = []
-        for table in self.tables(plan, self.OPERATORS):
+        for table in self.tables(method, self.OPERATORS):
             name = join_given(".", self.text(table, self.OPERATOR_NAME), self.text(table, self.OVERLOAD))
             kernels.append(Step("kernel", name))
-        delegates = list(map(self._delegate, self.tables(plan, self.DELEGATES)))
-        for instructions in self.tables(plan, self.CHAINS):
+        delegates = list(map(self._delegate, self.tables(method, self.DELEGATES)))
+        for instructions in self.tables(method, self.CHAINS):
             for instruction in self.tables(instructions, self.INSTRUCTIONS):
                 kind = self.number(instruction, self.CALL_TYPE, "B")
                 if kind in (self.KERNEL_CALL, self.DELEGATE_CALL):
@@ -2956,7 +3013,7 @@ class Traits:
             traits.add_inputs(graph.inputs)
         for op in graph.ops:
             traits.add_tensor(op.output, op.dtype, op.shape)
-        for node in function.nodes if function else ():
+        for node in (function or Function()).nodes:
             traits.add_settings(node)
         return traits
 
@@ -2966,8 +3023,8 @@ class Traits:
             theirs = recorded.values.get(subject, ours)
             if theirs != ours and "?" not in ours:  # Core ML may record a flexible axis at one of its sizes.
                 yield f"{subject} is {theirs} there and {ours} here"
-        for op_type in sorted(self.op_counts | recorded.op_counts) if recorded.op_counts else ():
-            if self.op_counts[op_type] != recorded.op_counts[op_type]:
+        for op_type in sorted(self.op_counts | recorded.op_counts):
+            if recorded.op_counts and self.op_counts[op_type] != recorded.op_counts[op_type]:
                 counts = f"{recorded.op_counts[op_type]} there and {self.op_counts[op_type]} here"
                 yield f"the count of {op_type} ops is {counts}"
         if recorded.storage and self.storage not in recorded.storage:
@@ -3025,7 +3082,7 @@ class XcodeReader:
         traits = Traits()
         with suppress(Exception):
             (model,) = json.loads(raw_metadata)
-            described = next((one for one in model.get("functions", []) if one["name"] == function), model)
+            described = next((entry for entry in model.get("functions", []) if entry["name"] == function), model)
             traits.storage = from_json(str, model.get("storagePrecision", ""))
             traits.add_counts(from_json(dict[str, int], described.get("mlProgramOperationTypeHistogram", {})))
             traits.add_inputs(list(map(cls._feature, described.get("inputSchema", []))))
@@ -3366,9 +3423,9 @@ SLOW_LOAD_MS = 30_000  # Our choice: a wait that an app's users would not sit th
 MAX_OUTPUT_ERROR = 0.2
 HEALTHY_OUTPUT_ERROR = 0.025
 MUCH_WORK = 0.1  # Our choice. A verdict leads with older chips that lose this share, and a forecast must differ by it.
-LEAST_SHARE = 0.01  # Our choice: ops with less of a model's work are minor, unless they cut the main path.
+LEAST_SHARE = 0.01  # Our choice: ops with less of a model's work are minor, unless they interrupt the ANE.
 # Our choice. If the heavy ops on one side of a refused op have less of the work, they can as well stay on the CPU.
-LEAST_SHARE_BEYOND_A_CUT = 0.001
+LEAST_SHARE_BEYOND_AN_INTERRUPTION = 0.001
 
 # -- Kinds of op
 
@@ -4922,7 +4979,7 @@ class Dataflow:
         return self.maker(reader.arg(parameter))
 
     def maker(self, tensor: Tensor) -> Node:
-        """The op that made a tensor's values, looking through a few ops that only cut or relabel them.
+        """The op that made a tensor's values, looking through a few ops that only slice or relabel them.
 
         For an input or a constant, that is an op with no type.
         """
@@ -4972,7 +5029,9 @@ class Modules:
         for tensor in node.args.values():
             # The converter merges equal constants, so several modules may share a bias of zeros under one's name.
             is_merged = self.uses[tensor.name] > 1 and len(tensor.shape) < 2
-            for name in (tensor.name, *tensor.parts) if tensor.const and not is_merged else ():
+            if is_merged or not tensor.const:
+                continue
+            for name in (tensor.name, *tensor.parts):
                 if found := self.WEIGHT_NAME.match(name.removeprefix("p_")):  # torch.export adds that prefix.
                     return found[1]
         return None
@@ -5163,7 +5222,7 @@ class MainPath:
         for op in reversed(sources):
             for source in sources[op]:
                 after[source] = max(after[source], after[op] + work[op])
-        least = LEAST_SHARE_BEYOND_A_CUT * graph.ops.flops
+        least = LEAST_SHARE_BEYOND_AN_INTERRUPTION * graph.ops.flops
         for op in (op for op in sources if op.is_off_ane or op.needs_chip or graph.figures_of(op)):
             if not before[op]:
                 graph.mark(op, "before the layers")
@@ -5225,7 +5284,9 @@ class RefusalTests(OpInContext):
         shape = self.arg("x").shape
         axis = next(iter(self.arg("axis").ints), 0)
         extent = shape[axis] if -len(shape) <= axis < len(shape) else None
-        figures: Figures = {"length": str(extent)} if extent else {}
+        figures: Figures = {}
+        if extent:
+            figures["length"] = str(extent)  # A fix quotes it in code, so it must not get commas.
         if (mode := self.arg("mode").word) in ("add", "update"):
             figures[cast(Figure, mode)] = ""
         origin = self.flow.lineage(tensors).origin
@@ -5268,7 +5329,7 @@ class RefusalTests(OpInContext):
 
     @staticmethod
     def _length_figures(length: int) -> Figures:
-        return {"length": f"{length:,}", "pieces": f"{math.ceil(length / MAX_SIDE_BEFORE_M4):,}"}
+        return {"length": length, "pieces": math.ceil(length / MAX_SIDE_BEFORE_M4)}
 
     def long_axis(self) -> Offence | None:
         tensors = self.longer_than(MAX_AXIS)
@@ -5304,7 +5365,7 @@ class RefusalTests(OpInContext):
     def long_matmul(self) -> Offence | None:
         if self.type != "matmul" or (length := FlopCount.inner_axis(self.node)) < REFUSED_INNER_AXIS:
             return None
-        figures: Figures = {"inner_axis": f"{length:,}", "matmuls": f"{math.ceil(length / MAX_SIDE_BEFORE_M4):,}"}
+        figures: Figures = {"inner_axis": length, "matmuls": math.ceil(length / MAX_SIDE_BEFORE_M4)}
         detail = f"Its inner axis is {length:,} long. The ANE allows {MAX_INNER_AXIS:,}."
         return Offence(detail, self.node.operands, figures=figures)
 
@@ -5325,7 +5386,7 @@ class RefusalTests(OpInContext):
         else:
             return None
         convs = math.prod(math.ceil(size / MAX_KERNEL_WIDTH) for size in kernel)
-        return Offence(detail, [weight], figures={"kernel": "x".join(map(str, kernel)), "convs": str(convs)})
+        return Offence(detail, [weight], figures={"kernel": "x".join(map(str, kernel)), "convs": convs})
 
     def wide_pool(self) -> Offence | None:
         if self.type != "max_pool":
@@ -5602,7 +5663,9 @@ class StaticCheck:
 
     def _note_chip(self, op: Op, context: RefusalTests) -> None:
         long_side = context.long_side()
-        chip = M4.name if long_side else first_of(chip.name for chip in CHIPS if op.type in chip.op_types)
+        chip = first_of(chip.name for chip in CHIPS if op.type in chip.op_types)
+        if long_side:
+            chip = M4.name
         if op.ane_supported and self.graph.model.machine.is_older_than(chip):
             return  # Core ML says that an older chip runs it after all.
         op.needs_chip = chip
@@ -5690,7 +5753,11 @@ class StaticCheck:
                 if not op.edge and rule not in RefusalTests(default, self.flow).offences():
                     found[rule][op] = offence.detail
                     self.graph.mark(op, cast(Figure, rule.name))
-        is_allowed = all(one.largest_shape in one.enumerated for one in self.function.inputs if len(one.enumerated) > 1)
+        is_allowed = all(
+            feature.largest_shape in feature.enumerated
+            for feature in self.function.inputs
+            if len(feature.enumerated) > 1
+        )
         if is_allowed or not found:  # A refusal at a shape that no input can have leaves the real ones unchecked.
             self.graph.largest_refusals = [self._sighting(rule, details) for rule, details in found.items()]
 
@@ -5840,7 +5907,7 @@ class Forecast:
         return (gained.flops_share(self.ops) or 0) >= MUCH_WORK
 
 
-# ---- 8. The worker process -------------------------------------------------------------------------------------------
+# ---- 8. The worker's messages ----------------------------------------------------------------------------------------
 
 # Core ML can abort, hang while it holds the GIL, and print to stdout. So it runs in a child process of this file,
 # which takes a Request from one JSON file and writes a Reply to another. Shape inference runs there too, since it
@@ -5849,8 +5916,6 @@ class Forecast:
 WORKER_FLAG = "--worker"
 Process = subprocess.Popen[bytes]
 SCRIPT_CODE = sys._getframe().f_code  # A worker starts from this, since a script that was piped in has no file.
-
-# -- The messages
 
 # Why a request failed. The first three are Core ML's. "ours" is a bug in this script, or an input that we can't make.
 Fault = Literal["error", "crash", "timeout", "ours", "no library", "no start", "full disk"]
@@ -5911,7 +5976,7 @@ class Request:
     """From the parent: a model to plan, predictions to time, or shapes to infer."""
 
     units: str = ""
-    plan: Compilation | None = None
+    to_plan: Compilation | None = None
     sizings: Sequence[Sizing] = ()
     predictions: Sequence[Prediction] = ()
     warmup: int = 0
@@ -6000,7 +6065,91 @@ class Mailbox:
         return message
 
 
-# -- In the child
+# ---- 9. Calls into Core ML -------------------------------------------------------------------------------------------
+
+# Every call into Core ML is in this section, and runs only in a worker. Check a change against the source of
+# coremltools, and then with `pytest -m mac` on a Mac.
+
+
+def import_coremltools() -> Any:
+    """coremltools also imports each framework that it finds, which can take ten times as long. We need none of them."""
+    logging.disable(logging.WARNING)  # Its import warnings would crowd out what Core ML prints.
+    frameworks = "torch torchvision torchaudio torchao executorch tensorflow transformers sklearn scipy xgboost"
+    for name in frameworks.split():
+        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+    return import_module("coremltools")
+
+
+class CoreML:
+    """coremltools, with its native library."""
+
+    def __init__(self) -> None:
+        self.ct = import_coremltools()
+        if version_numbers(self.ct.__version__) < (8, 2):
+            raise ImportError(f"coremltools {self.ct.__version__} is older than 8.2")
+        import_module("coremltools.libcoremlpython")
+
+    def has_ane(self) -> bool | None:
+        with suppress(Exception):
+            devices = import_module("coremltools.models.compute_device").MLComputeDevice
+            return "ANE" in map(_device_name, devices.get_all_compute_devices())
+        return None
+
+    def compile(self, source: str, compiled: str) -> None:
+        draft = os.path.join(tempfile.mkdtemp(), Path(compiled).name)  # So that it appears whole or not at all.
+        os.rename(self.ct.models.utils.compile_model(source, destination_path=draft), compiled)
+
+    def load_plan(self, compiled: str, units: str) -> Any:
+        plans = import_module("coremltools.models.compute_plan").MLComputePlan
+        return plans.load_from_path(compiled, compute_units=self.ct.ComputeUnit[units.upper()])
+
+    def load_model(self, compiled: str, units: str, function: str | None) -> LoadedModel:
+        compute_units = self.ct.ComputeUnit[units.upper()]
+        return LoadedModel(
+            self.ct.models.CompiledMLModel(compiled, compute_units=compute_units, function_name=function)
+        )
+
+
+@dataclass
+class PlanWalker:
+    """Turns an MLComputePlan into plain records. An op's device is read in `_placed`."""
+
+    plan: Any
+    only: str | None = None  # The one function to walk.
+
+    def functions(self, structure: Any, stage: str = "") -> Iterator[PlannedFunction]:
+        if structure.program is not None:
+            for name, function in structure.program.functions.items():
+                if self.only in (None, name):
+                    yield PlannedFunction(stage, name, list(self._operations(function.block)))
+        elif structure.neuralnetwork is not None:
+            usage_of = self.plan.get_compute_device_usage_for_neuralnetwork_layer
+            layers = structure.neuralnetwork.layers
+            ops = [self._placed(layer.type, layer.output_names, usage_of(layer)) for layer in layers]
+            yield PlannedFunction(stage, "main", ops)
+        elif structure.pipeline is not None:
+            for index, (_, inner) in enumerate(structure.pipeline.sub_models):
+                yield from self.functions(inner, Function.substage(stage, index))
+
+    def _operations(self, block: Any) -> Iterator[PlannedOp]:
+        for operation in block.operations:
+            usage = self.plan.get_compute_device_usage_for_mlprogram_operation(operation)
+            cost = self.plan.get_estimated_cost_for_mlprogram_operation(operation)
+            op = self._placed(operation.operator_name, names_of(operation.outputs), usage)
+            if cost is not None and 0 <= cost.weight < 1e30:
+                op.cost = float(cost.weight)
+            yield op
+            for nested in operation.blocks or ():
+                yield from self._operations(nested)
+
+    @staticmethod
+    def _placed(operator: str, outputs: list[str], usage: Any) -> PlannedOp:
+        op = PlannedOp(operator, first_of(outputs))
+        if usage is not None:
+            preferred = _device_name(usage.preferred_compute_device)
+            op.device = next((device for device in DEVICES if device == preferred), "unknown")
+            op.ane_supported = "ANE" in map(_device_name, usage.supported_compute_devices)
+        return op
 
 
 def _device_name(device: object) -> str:
@@ -6013,13 +6162,34 @@ def _device_name(device: object) -> str:
     return type(device).__name__
 
 
-def import_coremltools() -> Any:
-    """coremltools also imports each framework that it finds, which can take ten times as long. We need none of them."""
-    logging.disable(logging.WARNING)  # Its import warnings would crowd out what Core ML prints.
-    frameworks = "torch torchvision torchaudio torchao executorch tensorflow transformers sklearn scipy xgboost"
-    for name in frameworks.split():
-        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
-    return import_module("coremltools")
+@dataclass
+class LoadedModel:
+    """A CompiledMLModel, and its states if it has any."""
+
+    model: Any
+    state: Any = None
+
+    def make_state(self) -> None:
+        self.state = self.model.make_state()
+
+    def predict(self, inputs: dict[str, object]) -> dict[str, Any]:
+        return dict(self.model.predict(inputs, state=self.state))
+
+    def load_ms(self) -> float | None:
+        return self._core_mls_time("get_load_duration_in_nano_seconds")
+
+    def last_prediction_ms(self) -> float | None:
+        return self._core_mls_time("get_last_predict_duration_in_nano_seconds")
+
+    def _core_mls_time(self, getter: str) -> float | None:
+        with suppress(Exception):  # CompiledMLModel has no public getter.
+            return float(getattr(self.model._proxy, getter)()) / 1e6
+        return None
+
+
+# ---- 10. Inside a worker ---------------------------------------------------------------------------------------------
+
+# Worker.serve answers each request: it has Core ML plan or predict, or has coremltools infer sizes.
 
 
 def mend_reductions() -> None:
@@ -6032,6 +6202,21 @@ def mend_reductions() -> None:
         reductions = import_module("coremltools.converters.mil.mil.ops.defs.iOS15.reduction")
         for reduction in reductions.ReductionAxes.__subclasses__():
             reduction.get_operator = with_plain_bool(reduction.get_operator)
+
+
+def fix_shapes(model: Compilation) -> None:
+    """Replace our copy of a package by one whose main function has fixed shapes."""
+    ct = import_coremltools()
+    mend_reductions()
+    shapes = {feature.name: tuple(feature.shape) for feature in model.fixed_inputs}
+    try:
+        source = ct.models.MLModel(model.source, skip_model_load=True)
+        # It fails unless its result has a main function. Saving removes only our links to the package's files.
+        ct.utils.materialize_dynamic_shape_mlmodel(
+            source, {"main": shapes}, model.source, source_function_name=model.function_to_fix
+        )
+    except Exception as error:  # It takes no image input, for one.
+        raise RuntimeError(f"coremltools could not fix the shapes: {error}") from error
 
 
 class ShapeInference:
@@ -6101,8 +6286,10 @@ class ShapeInference:
             for number in filter(None, sizing.stage.split(".")):
                 pipeline = getattr(spec, spec.WhichOneof("Type"))
                 spec = getattr(pipeline, "pipeline", pipeline).models[int(number) - 1]
-            sizing.default_shapes = self._shapes(spec, sizing.function, {one.name: one.shape for one in sizing.inputs})
-            largest = {one.name: one.largest_shape for one in sizing.inputs}
+            sizing.default_shapes = self._shapes(
+                spec, sizing.function, {feature.name: feature.shape for feature in sizing.inputs}
+            )
+            largest = {feature.name: feature.largest_shape for feature in sizing.inputs}
             sizing.largest_shapes = self._shapes(spec, sizing.function, largest)
         except MemoryError:  # That lies with the machine, and not with the model.
             raise
@@ -6127,93 +6314,6 @@ class ShapeInference:
             yield from op.outputs
             for nested in op.blocks:
                 yield from self._outputs(nested)
-
-
-class NativeLibrary:
-    """coremltools, with its native library."""
-
-    def __init__(self) -> None:
-        self.ct = import_coremltools()
-        if version_numbers(self.ct.__version__) < (8, 2):
-            raise ImportError(f"coremltools {self.ct.__version__} is older than 8.2")
-        import_module("coremltools.libcoremlpython")
-
-    def compile(self, model: Compilation) -> str:
-        if exists(model.compiled):
-            return model.compiled
-        if model.fixed_inputs:
-            self._fix_shapes(model)
-        draft = os.path.join(tempfile.mkdtemp(), Path(model.compiled).name)  # So that it appears whole or not at all.
-        os.rename(self.ct.models.utils.compile_model(model.source, destination_path=draft), model.compiled)
-        return model.compiled
-
-    def _fix_shapes(self, model: Compilation) -> None:
-        mend_reductions()
-        try:
-            source = self.ct.models.MLModel(model.source, skip_model_load=True)
-            shapes = {feature.name: tuple(feature.shape) for feature in model.fixed_inputs}
-            # It fails unless its result has a main function. Saving removes only our links to the package's files.
-            self.ct.utils.materialize_dynamic_shape_mlmodel(
-                source, {"main": shapes}, model.source, source_function_name=model.function_to_fix
-            )
-        except Exception as error:  # It takes no image input, for one.
-            raise RuntimeError(f"coremltools could not fix the shapes: {error}") from error
-
-    def has_ane(self) -> bool | None:
-        with suppress(Exception):
-            devices = import_module("coremltools.models.compute_device").MLComputeDevice
-            return "ANE" in map(_device_name, devices.get_all_compute_devices())
-        return None
-
-    def load_plan(self, path: str, units: str) -> Any:
-        plans = import_module("coremltools.models.compute_plan").MLComputePlan
-        return plans.load_from_path(path, compute_units=self.ct.ComputeUnit[units.upper()])
-
-    def load_model(self, path: str, units: str, function: str | None) -> Any:
-        compute_units = self.ct.ComputeUnit[units.upper()]
-        return self.ct.models.CompiledMLModel(path, compute_units=compute_units, function_name=function)
-
-
-@dataclass
-class PlanWalker:
-    """Turns an MLComputePlan into plain records."""
-
-    plan: Any
-    only: str | None = None  # The one function to walk.
-
-    def functions(self, structure: Any, stage: str = "") -> Iterator[PlannedFunction]:
-        if structure.program is not None:
-            for name, function in structure.program.functions.items():
-                if self.only in (None, name):
-                    yield PlannedFunction(stage, name, list(self._operations(function.block)))
-        elif structure.neuralnetwork is not None:
-            usage_of = self.plan.get_compute_device_usage_for_neuralnetwork_layer
-            layers = structure.neuralnetwork.layers
-            ops = [self._placed(layer.type, layer.output_names, usage_of(layer)) for layer in layers]
-            yield PlannedFunction(stage, "main", ops)
-        elif structure.pipeline is not None:
-            for index, (_, inner) in enumerate(structure.pipeline.sub_models):
-                yield from self.functions(inner, Function.substage(stage, index))
-
-    def _operations(self, block: Any) -> Iterator[PlannedOp]:
-        for operation in block.operations:
-            usage = self.plan.get_compute_device_usage_for_mlprogram_operation(operation)
-            cost = self.plan.get_estimated_cost_for_mlprogram_operation(operation)
-            op = self._placed(operation.operator_name, names_of(operation.outputs), usage)
-            if cost is not None and 0 <= cost.weight < 1e30:
-                op.cost = float(cost.weight)
-            yield op
-            for nested in operation.blocks or ():
-                yield from self._operations(nested)
-
-    @staticmethod
-    def _placed(operator: str, outputs: list[str], usage: Any) -> PlannedOp:
-        op = PlannedOp(operator, first_of(outputs))
-        if usage is not None:
-            preferred = _device_name(usage.preferred_compute_device)
-            op.device = next((device for device in DEVICES if device == preferred), "unknown")
-            op.ane_supported = "ANE" in map(_device_name, usage.supported_compute_devices)
-        return op
 
 
 NO_PILLOW = "An image input or output needs Pillow. Run `pip install pillow`."
@@ -6275,23 +6375,24 @@ class InputMaker:
 class Predictor:
     """A loaded model, its inputs and its clock."""
 
-    def __init__(self, library: NativeLibrary, prediction: Prediction, units: str, inputs: dict[str, object]) -> None:
+    def __init__(self, core_ml: CoreML, prediction: Prediction, units: str, inputs: dict[str, object]) -> None:
         self.inputs = inputs
         self.clock = "wall"
         start = perf_counter()
-        self.model = library.load_model(prediction.model.compiled, units, prediction.model.function)
-        self.load_ms = self._elapsed_ms(start, "get_load_duration_in_nano_seconds")
-        self.state = self.model.make_state() if prediction.has_states else None
+        self.model = core_ml.load_model(prediction.model.compiled, units, prediction.model.function)
+        self.load_ms = self._elapsed_ms(start, self.model.load_ms)
+        if prediction.has_states:
+            self.model.make_state()
         # Only predictions with the same history compare. The second is the first to read what another wrote.
         self.compared_count = 2 if prediction.has_states else 1
         self.first_outputs: list[dict[str, Any]] = []
 
     def predict(self) -> float:
         start = perf_counter()
-        outputs = self.model.predict(self.inputs, state=self.state)
+        outputs = self.model.predict(self.inputs)
         if len(self.first_outputs) < self.compared_count:
             self.first_outputs.append(outputs)
-        return self._elapsed_ms(start, "get_last_predict_duration_in_nano_seconds")
+        return self._elapsed_ms(start, self.model.last_prediction_ms)
 
     def measure(self, request: Request) -> Reply:
         warm_at = monotonic() + request.warmup_seconds
@@ -6324,13 +6425,14 @@ class Predictor:
             value = value.convert("RGB")
         return import_module("numpy").asarray([] if value is None else value)
 
-    def _elapsed_ms(self, start: float, getter: str) -> float:
+    def _elapsed_ms(self, start: float, core_mls_clock: Callable[[], float | None]) -> float:
         """Use Core ML's own clock if we can, since it leaves out the time that Python takes to copy arrays."""
-        ms = (perf_counter() - start) * 1e3
-        self.clock = "wall"
-        with suppress(Exception):  # CompiledMLModel has no public getter.
-            ms = getattr(self.model._proxy, getter)() / 1e6
-            self.clock = "coreml"
+        wall_ms = (perf_counter() - start) * 1e3
+        ms = core_mls_clock()
+        if ms is None:
+            self.clock = "wall"
+            return wall_ms
+        self.clock = "coreml"
         return ms
 
 
@@ -6347,18 +6449,18 @@ class Worker:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's own handler can't run while Core ML holds the GIL.
         tempfile.tempdir = str(self.mailbox.folder)
         self.mailbox.take_over_output()
-        library = None
+        core_ml = None
         try:
             request = self._next_request()
             if request.sizings:
                 self._infer_shapes(request)
-            library = NativeLibrary()
-            while request.plan:
-                self.mailbox.post(self._plan(library, request.plan, request.units))
+            core_ml = CoreML()
+            while request.to_plan:
+                self.mailbox.post(self._plan(core_ml, request.to_plan, request.units))
                 request = self._next_request()
-            self._predict(library, request)
+            self._predict(core_ml, request)
         except Exception as error:
-            self.mailbox.post(self._blame(error) if library else Reply(fault="no library", error=str(error)))
+            self.mailbox.post(self._blame(error) if core_ml else Reply(fault="no library", error=str(error)))
         os._exit(0)  # Core ML can crash while Python frees its objects, so we skip that.
 
     @staticmethod
@@ -6386,12 +6488,20 @@ class Worker:
             self.mailbox.post(Reply(sizings=request.sizings))
             request = self._next_request()
 
-    def _plan(self, library: NativeLibrary, model: Compilation, units: str) -> Reply:
-        reply = Reply(has_ane=library.has_ane())
-        path = library.compile(model)
+    def _compile(self, core_ml: CoreML, model: Compilation) -> None:
+        self.mailbox.stage = "compile"
+        if exists(model.compiled):
+            return
+        if model.fixed_inputs:
+            fix_shapes(model)
+        core_ml.compile(model.source, model.compiled)
+
+    def _plan(self, core_ml: CoreML, model: Compilation, units: str) -> Reply:
+        reply = Reply(has_ane=core_ml.has_ane())
+        self._compile(core_ml, model)
         self.mailbox.stage = "plan"
         start = perf_counter()
-        plan = library.load_plan(path, units)
+        plan = core_ml.load_plan(model.compiled, units)
         reply.load_ms = (perf_counter() - start) * 1e3
         self.kept.append(plan)
         reply.functions = list(PlanWalker(plan, model.function).functions(plan.model_structure))
@@ -6399,16 +6509,15 @@ class Worker:
             reply.functions = list(PlanWalker(plan).functions(plan.model_structure))
         return reply
 
-    def _predict(self, library: NativeLibrary, request: Request) -> None:
+    def _predict(self, core_ml: CoreML, request: Request) -> None:
         for prediction in request.predictions:
             try:
                 inputs = InputMaker(prediction).make()
                 self.kept.append(inputs)
-                self.mailbox.stage = "compile"
-                library.compile(prediction.model)
+                self._compile(core_ml, prediction.model)
                 self.mailbox.stage = "load"
                 # It is kept too, so that nothing native is torn down before the reply.
-                self.predictor = Predictor(library, prediction, request.units, inputs)
+                self.predictor = Predictor(core_ml, prediction, request.units, inputs)
                 self.mailbox.stage = "prediction"
                 reply = self.predictor.measure(request)
             except ImportError:  # The native library imports Pillow itself, to return an image.
@@ -6419,7 +6528,9 @@ class Worker:
             self.predictor.predict()
 
 
-# -- In the parent
+# ---- 11. Running a worker --------------------------------------------------------------------------------------------
+
+# The parent's side: it starts and stops the process, and turns a crash, a hang or a printed failure into a Failure.
 
 
 @contextmanager
@@ -6578,7 +6689,7 @@ class WorkerProcess:
         return "crash", f"Core ML's process ended with status {status} and no answer."
 
 
-# ---- 9. The Mac ------------------------------------------------------------------------------------------------------
+# ---- 12. The Mac -----------------------------------------------------------------------------------------------------
 
 
 @contextmanager
@@ -6761,7 +6872,9 @@ class Xcode:
             raise ComputePlanError(f"xctrace failed (status {status}), so any trace it left may be empty: {words}")
 
 
-# ---- 10. Collecting --------------------------------------------------------------------------------------------------
+# ---- 13. The workspace -----------------------------------------------------------------------------------------------
+
+# What all the work on a model shares: its list of problems, its temp folder, and its workers.
 
 
 @dataclass
@@ -6949,7 +7062,125 @@ class Workspace:
                 graph.extracted.append(name)
 
 
-# -- Read
+@dataclass
+class Dispatcher:
+    """Gives work to workers, and remembers what can't be asked of this Mac."""
+
+    machine: Machine
+    workspace: Workspace
+    timeout: float
+    unreachable: str = ""  # Why no worker can reach Core ML.
+    planners: dict[bool, WorkerProcess] = field(default_factory=dict)  # By whether it has a private home.
+    planned_bytes: int = 0
+    hung: list[Job] = field(default_factory=list)  # Those that timed out with the ANE.
+
+    # A worker is replaced once it has planned this many bytes of models, to free Core ML's memory and its cache.
+    BYTES_PER_WORKER = 100_000_000
+
+    @property
+    def prediction_home(self) -> Path:
+        """The predictions of a model share Core ML's cache there."""
+        return self.workspace.temp / "home"
+
+    @cached_property
+    def user_temps(self) -> set[Path]:
+        return Mac.user_temps()
+
+    def require_reachable(self) -> None:
+        require(not self.unreachable, self.unreachable)
+
+    def require_safe(self, units: str) -> None:
+        if self.machine.virtual and units != "cpu_only":
+            raise ComputePlanError(
+                "This Mac is a virtual machine, where Core ML can hang unless it is kept to the CPU."
+                " Use a real Mac, or `--compute_units cpu_only`. For a gate, use `--static`."
+            )
+
+    def require_loadable(self, job: Job) -> None:
+        """A model that is too new fails like a broken one, so it must not get as far as Core ML."""
+        opsets = {function.opset for function in job.package.functions}
+        for specification, opset, macos in NEWER_FORMATS:
+            is_needed = job.package.specification >= specification or opset in opsets
+            if is_needed and version_numbers(self.machine.macos) < (macos,):
+                raise ComputePlanError(
+                    f"This model needs macOS {macos} or later, and this is {self.machine.macos}. Update macOS, or"
+                    " convert the model for an earlier deployment target."
+                )
+
+    def require_no_timeout(self, job: Job, units: str, is_plan: bool) -> None:
+        """After one ANE timeout, skip this model's ANE timings but plan its other partitions. After two, stop."""
+        hung = [other for other in self.hung if other.model is job.model]
+        is_spared = is_plan and len(hung) == 1 and job not in hung
+        if hung and not is_spared and units not in UNITS_WITHOUT_ANE:
+            raise ComputePlanError("We did not try, since this model has already timed out with the ANE.")
+
+    def plan(self, job: Job, request: Request, private_home: bool) -> tuple[Reply, list[Path]]:
+        """Return the reply, and the analytics.mil files that Core ML wrote meanwhile, moved out of its cache."""
+        worker = self._planner(private_home)
+        reply = self._judged(worker.ask(request, self.timeout), job)
+        written = sorted(worker.mailbox.folder.rglob("analytics.mil"))
+        files = [path.rename(self.workspace.new_folder() / path.name) for path in written]
+        self.planned_bytes += job.package.files.size
+        if reply.fault or reply.failure or self.planned_bytes > self.BYTES_PER_WORKER:
+            self.stop_planners()
+        return reply, files
+
+    def _planner(self, private_home: bool) -> WorkerProcess:
+        self.require_reachable()
+        if any(worker.has_ended for worker in self.planners.values()):
+            self.stop_planners()
+        if private_home not in self.planners:
+            folder = self.workspace.new_folder()
+            self.planners[private_home] = WorkerProcess(
+                folder, folder / "home" if private_home else None, self.user_temps
+            )
+        return self.planners[private_home]
+
+    def stop_planners(self) -> None:
+        for worker in self.planners.values():
+            worker.close()
+        self.planners.clear()
+        self.planned_bytes = 0
+
+    def predictor(self, private_home: bool) -> closing[WorkerProcess]:
+        self.require_reachable()
+        home = self.prediction_home if private_home else None
+        return closing(WorkerProcess(self.workspace.new_folder(), home, self.user_temps))
+
+    def predict(self, job: Job, request: Request, meanwhile: Callable[[], None] | None) -> Reply:
+        """`meanwhile` is called while a sustained request goes on predicting."""
+        with self.predictor(not job.needs_real_home) as worker:
+            reply = worker.ask(request, self.timeout)
+            if meanwhile and not reply.fault:
+                meanwhile()
+                if worker.has_ended:
+                    reply = worker.read_reply(self.timeout)
+        if reply.fault:  # A cache entry that is half written aborts every later load.
+            self.drop_cache()
+        return self._judged(reply, job)
+
+    def drop_cache(self) -> None:
+        shutil.rmtree(self.prediction_home, ignore_errors=True)
+
+    def _judged(self, reply: Reply, job: Job) -> Reply:
+        """Learn from a failure what not to ask again."""
+        if reply.fault == "no library":
+            # From Python 3.14 on, only a pre-release has the native library.
+            flags = "--pre -U" if version_numbers(self.machine.python) >= (3, 14) else "-U --only-binary coremltools"
+            self.unreachable = (
+                f"coremltools can't reach Core ML: it is too old, or lacks its native library ({reply.error})."
+                f" Run this script with `uv run`, or run `pip install {flags} coremltools`."
+            )
+            self.require_reachable()
+        if reply.failure and reply.failure.kind == "timeout" and reply.failure.may_be_the_anes:
+            self.hung.append(job)
+            reply.error += (
+                " ANECompilerService may still be at work on it and can fill the disk, so check Activity Monitor."
+            )
+        return reply
+
+
+# ---- 14. Loading -----------------------------------------------------------------------------------------------------
 
 
 class OpBuilder:
@@ -7348,125 +7579,7 @@ class Sizer:
         self.worker = None
 
 
-# -- Plan
-
-
-@dataclass
-class Dispatcher:
-    """Gives work to workers, and remembers what can't be asked of this Mac."""
-
-    machine: Machine
-    workspace: Workspace
-    timeout: float
-    unreachable: str = ""  # Why no worker can reach Core ML.
-    planners: dict[bool, WorkerProcess] = field(default_factory=dict)  # By whether it has a private home.
-    planned_bytes: int = 0
-    hung: list[Job] = field(default_factory=list)  # Those that timed out with the ANE.
-
-    # A worker is replaced once it has planned this many bytes of models, to free Core ML's memory and its cache.
-    BYTES_PER_WORKER = 100_000_000
-
-    @property
-    def prediction_home(self) -> Path:
-        """The predictions of a model share Core ML's cache there."""
-        return self.workspace.temp / "home"
-
-    @cached_property
-    def user_temps(self) -> set[Path]:
-        return Mac.user_temps()
-
-    def require_reachable(self) -> None:
-        require(not self.unreachable, self.unreachable)
-
-    def require_safe(self, units: str) -> None:
-        if self.machine.virtual and units != "cpu_only":
-            raise ComputePlanError(
-                "This Mac is a virtual machine, where Core ML can hang unless it is kept to the CPU."
-                " Use a real Mac, or `--compute_units cpu_only`. For a gate, use `--static`."
-            )
-
-    def require_loadable(self, job: Job) -> None:
-        """A model that is too new fails like a broken one, so it must not get as far as Core ML."""
-        opsets = {function.opset for function in job.package.functions}
-        for specification, opset, macos in NEWER_FORMATS:
-            is_needed = job.package.specification >= specification or opset in opsets
-            if is_needed and version_numbers(self.machine.macos) < (macos,):
-                raise ComputePlanError(
-                    f"This model needs macOS {macos} or later, and this is {self.machine.macos}. Update macOS, or"
-                    " convert the model for an earlier deployment target."
-                )
-
-    def require_no_timeout(self, job: Job, units: str, is_plan: bool) -> None:
-        """After one ANE timeout, skip this model's ANE timings but plan its other partitions. After two, stop."""
-        hung = [other for other in self.hung if other.model is job.model]
-        is_spared = is_plan and len(hung) == 1 and job not in hung
-        if hung and not is_spared and units not in UNITS_WITHOUT_ANE:
-            raise ComputePlanError("We did not try, since this model has already timed out with the ANE.")
-
-    def plan(self, job: Job, request: Request, private_home: bool) -> tuple[Reply, list[Path]]:
-        """Return the reply, and the analytics.mil files that Core ML wrote meanwhile, moved out of its cache."""
-        worker = self._planner(private_home)
-        reply = self._judged(worker.ask(request, self.timeout), job)
-        written = sorted(worker.mailbox.folder.rglob("analytics.mil"))
-        files = [path.rename(self.workspace.new_folder() / path.name) for path in written]
-        self.planned_bytes += job.package.files.size
-        if reply.fault or reply.failure or self.planned_bytes > self.BYTES_PER_WORKER:
-            self.stop_planners()
-        return reply, files
-
-    def _planner(self, private_home: bool) -> WorkerProcess:
-        self.require_reachable()
-        if any(worker.has_ended for worker in self.planners.values()):
-            self.stop_planners()
-        if private_home not in self.planners:
-            folder = self.workspace.new_folder()
-            self.planners[private_home] = WorkerProcess(
-                folder, folder / "home" if private_home else None, self.user_temps
-            )
-        return self.planners[private_home]
-
-    def stop_planners(self) -> None:
-        for worker in self.planners.values():
-            worker.close()
-        self.planners.clear()
-        self.planned_bytes = 0
-
-    def predictor(self, private_home: bool) -> closing[WorkerProcess]:
-        self.require_reachable()
-        home = self.prediction_home if private_home else None
-        return closing(WorkerProcess(self.workspace.new_folder(), home, self.user_temps))
-
-    def predict(self, job: Job, request: Request, meanwhile: Callable[[], None] | None) -> Reply:
-        """`meanwhile` is called while a sustained request goes on predicting."""
-        with self.predictor(not job.needs_real_home) as worker:
-            reply = worker.ask(request, self.timeout)
-            if meanwhile and not reply.fault:
-                meanwhile()
-                if worker.has_ended:
-                    reply = worker.read_reply(self.timeout)
-        if reply.fault:  # A cache entry that is half written aborts every later load.
-            self.drop_cache()
-        return self._judged(reply, job)
-
-    def drop_cache(self) -> None:
-        shutil.rmtree(self.prediction_home, ignore_errors=True)
-
-    def _judged(self, reply: Reply, job: Job) -> Reply:
-        """Learn from a failure what not to ask again."""
-        if reply.fault == "no library":
-            # From Python 3.14 on, only a pre-release has the native library.
-            flags = "--pre -U" if version_numbers(self.machine.python) >= (3, 14) else "-U --only-binary coremltools"
-            self.unreachable = (
-                f"coremltools can't reach Core ML: it is too old, or lacks its native library ({reply.error})."
-                f" Run this script with `uv run`, or run `pip install {flags} coremltools`."
-            )
-            self.require_reachable()
-        if reply.failure and reply.failure.kind == "timeout" and reply.failure.may_be_the_anes:
-            self.hung.append(job)
-            reply.error += (
-                " ANECompilerService may still be at work on it and can fill the disk, so check Activity Monitor."
-            )
-        return reply
+# ---- 15. Planning ----------------------------------------------------------------------------------------------------
 
 
 class Planner:
@@ -7527,7 +7640,7 @@ class Planner:
             if function:
                 copy = stack.enter_context(self.workspace.as_default(job, name, function))
             model = Compilation.of(copy, function)
-            reply, files = self.take(job, Request(self.units, plan=model))
+            reply, files = self.take(job, Request(self.units, to_plan=model))
             if is_last and job.package.spec and exists(model.compiled):  # Each compiled copy has every function.
                 self.workspace.keep(Path(model.compiled), f"{name}.mlmodelc", job.functions)
         for graph in graphs:
@@ -7595,7 +7708,7 @@ class Planner:
         def shared(recording: Function) -> int:
             return sum(tensor in tensors for node in recording.nodes for tensor in node.outputs)
 
-        best = max(recordings, key=lambda one: (shared(one), one.name == function.name), default=None)
+        best = max(recordings, key=lambda recording: (shared(recording), recording.name == function.name), default=None)
         if best is None or (function.stage and not shared(best)):
             return None
         return best
@@ -7624,35 +7737,37 @@ class PlanJoiner:
         self.problems = problems
         self.matches: dict[Graph, list[Graph]] = defaultdict(list)  # The plans that fit each graph.
 
-    def offer(self, name: str, plans: dict[Graph, Traits]) -> None:
+    def offer(self, name: str, recordings: dict[Graph, Traits]) -> None:
         """Match the plans of one --plan. It may also hold plans of other models or functions, but one must fit."""
-        require(plans, f"--plan needs Xcode's performance report or an analytics.mil, and {name} has no plan.")
+        require(recordings, f"--plan needs Xcode's performance report or an analytics.mil, and {name} has no plan.")
         is_used = False
-        for recorded_model in group_by(plans, lambda plan: plan.model).values():
+        for recorded_model in group_by(recordings, lambda recording: recording.model).values():
             pairs = product(recorded_model, self.jobs)
             namesakes = [pair for pair in pairs if self._likeness(*pair) >= self.LEAST_LIKENESS]
-            differences = {(plan, graph): self._difference(graph, plans[plan]) for plan, graph in namesakes}
+            differences = {
+                (recording, graph): self._difference(graph, recordings[recording]) for recording, graph in namesakes
+            }
             if namesakes and all(differences.values()):
-                plan, graph = namesakes[0]
+                recording, graph = namesakes[0]
                 raise ComputePlanError(
-                    f"The plan in {name}{self._origin(plan)} is of another export than {graph.label}:"
-                    f" {differences[plan, graph]}. Record the plan again from this export."
+                    f"The plan in {name}{self._origin(recording)} is of another export than {graph.label}:"
+                    f" {differences[recording, graph]}. Record the plan again from this export."
                 )
             fitting = [pair for pair in namesakes if not differences[pair]]
-            for plan in unique(plan for plan, _ in fitting):
-                self.matches[self._best(plan, [graph for one, graph in fitting if one is plan])].append(plan)
+            for recording, its_pairs in group_by(fitting, lambda pair: pair[0]).items():
+                self.matches[self._best(recording, [graph for _, graph in its_pairs])].append(recording)
                 is_used = True
-        origin = self._origin(next(iter(plans)))
+        origin = self._origin(next(iter(recordings)))
         require(is_used, f"The plan in {name}{origin} is of another model, or another export: its ops are not these.")
 
     @staticmethod
-    def _origin(plan: Graph) -> str:
-        return f", which was recorded from {plan.recorded_from}," if plan.recorded_from else ""
+    def _origin(recording: Graph) -> str:
+        return f", which was recorded from {recording.recorded_from}," if recording.recorded_from else ""
 
     @staticmethod
-    def _likeness(plan: Graph, graph: Graph) -> float:
+    def _likeness(recording: Graph, graph: Graph) -> float:
         ours = {(op.type, op.output) for op in graph.ops}
-        theirs = {(op.type, op.output) for op in plan.ops if not Node.is_constant(op.type)}
+        theirs = {(op.type, op.output) for op in recording.ops if not Node.is_constant(op.type)}
         return len(ours & theirs) / max(len(ours), len(theirs), 1)
 
     def _difference(self, graph: Graph, recorded: Traits) -> str | None:
@@ -7661,12 +7776,12 @@ class PlanJoiner:
         traits.add_counts(Counter(node.type for node in function.nodes) + function.constexpr_counts)
         return first_of(traits.differences(recorded))
 
-    def _best(self, plan: Graph, graphs: list[Graph]) -> Graph:
+    def _best(self, recording: Graph, graphs: list[Graph]) -> Graph:
         """Twins are told apart by the name of the recorded file, and then by that of the function."""
 
         def rank(graph: Graph) -> tuple[float, bool, bool]:
-            is_its_file = plan.model.name.split(".")[0] == self.jobs[graph].name
-            return self._likeness(plan, graph), is_its_file, plan.function == graph.function
+            is_its_file = recording.model.name.split(".")[0] == self.jobs[graph].name
+            return self._likeness(recording, graph), is_its_file, recording.function == graph.function
 
         ranked = group_by(graphs, rank)
         best = ranked[max(ranked)]
@@ -7677,35 +7792,39 @@ class PlanJoiner:
 
     def join(self) -> None:
         for model, graphs in group_by(self.matches, lambda graph: graph.model).items():
-            plans = flatten(self.matches[graph] for graph in graphs)
-            machines = {(plan.model.machine.name, plan.model.machine.os) for plan in plans}
-            if len(plans) > len(graphs):
+            recordings = flatten(self.matches[graph] for graph in graphs)
+            machines = {(recording.model.machine.name, recording.model.machine.os) for recording in recordings}
+            if len(recordings) > len(graphs):
                 label = next(graph.label for graph in graphs if len(self.matches[graph]) > 1)
                 self.problems.add(f"More than one plan fits {label}, so none was used. Give one plan for each graph.")
             elif len(machines) > 1:
                 self.problems.add(f"The plans for {model.name} are from different devices. Give those of one device.")
             else:
-                for graph, plan in zip(graphs, plans, strict=True):
-                    self._give(plan, graph)
+                for graph, recording in zip(graphs, recordings, strict=True):
+                    self._give(recording, graph)
 
     @staticmethod
-    def _give(plan: Graph, graph: Graph) -> None:
-        rows = [PlannedOp(op.operator or op.type, op.output, op.device, op.ane_supported, op.cost) for op in plan.ops]
-        planned = {(op.type, op.output) for op in plan.ops}
+    def _give(recording: Graph, graph: Graph) -> None:
+        rows = [
+            PlannedOp(op.operator or op.type, op.output, op.device, op.ane_supported, op.cost) for op in recording.ops
+        ]
+        planned = {(op.type, op.output) for op in recording.ops}
         for index, op in enumerate(graph.ops):
             if (op.type, op.output) not in planned:  # It keeps its place in the report, with no device.
                 rows.insert(index, PlannedOp(op.type, op.output))
-        OpBuilder.apply_plan(graph, rows, plan.ops, ane_allowed=True)
+        OpBuilder.apply_plan(graph, rows, recording.ops, ane_allowed=True)
         graph.source = "recorded"
-        graph.compute_units = plan.compute_units
-        graph.failures = [failure for failure in plan.failures if failure.printed]
-        graph.switch_ms = plan.switch_ms
-        graph.recorded_from = plan.recorded_from
-        graph.model.machine = plan.model.machine
-        graph.method.measurements += [Measurement([graph], measured.timings) for measured in plan.method.measurements]
+        graph.compute_units = recording.compute_units
+        graph.failures = [failure for failure in recording.failures if failure.printed]
+        graph.switch_ms = recording.switch_ms
+        graph.recorded_from = recording.recorded_from
+        graph.model.machine = recording.model.machine
+        graph.method.measurements += [
+            Measurement([graph], measured.timings) for measured in recording.method.measurements
+        ]
 
 
-# -- Outputs
+# ---- 16. Checking outputs --------------------------------------------------------------------------------------------
 
 
 @dataclass
@@ -7913,7 +8032,7 @@ class OutputCheck:
         return "all zero" if all(map(self.runs[units].is_all_zero, largest)) else "compared"
 
 
-# -- Time, sample and trace
+# ---- 17. Measuring ---------------------------------------------------------------------------------------------------
 
 
 @dataclass(eq=False)
@@ -8244,6 +8363,9 @@ class BaselineOutputs:
         return run.has_nan(name) or bool(signs[signs != reference.infinities(old_name)].any())
 
 
+# ---- 18. Tracing -----------------------------------------------------------------------------------------------------
+
+
 class Tracer:
     """Records an Instruments trace, of our predictions or of the user's command."""
 
@@ -8299,8 +8421,8 @@ class Tracer:
         return set(flatten(temp.glob("*.ktrace") for temp in self.meter.dispatcher.user_temps))
 
 
-# -- Experiments: --bisect
-#
+# ---- 19. Bisecting ---------------------------------------------------------------------------------------------------
+
 # A cut is a function up to some op. The promise is that the op at fault is among those that the search leaves in
 # question, so a step proves only what it tested. Symptom says what to search for, Cutter makes a cut, Trial has Core ML
 # try it, StepJudge says what that proves, and Bisector searches.
@@ -8549,7 +8671,7 @@ class Trial:
     def plan(self, units: str) -> Reply:
         """Where only the user's own home gives plans, the search goes on there."""
         job = self.target.job
-        request = Request(units, plan=self.model)
+        request = Request(units, to_plan=self.model)
         reply, _ = self.dispatcher.plan(job, request, private_home=not job.needs_real_home)
         is_empty = not (reply.is_placed or reply.fault)
         if is_empty and not job.needs_real_home:
@@ -8841,7 +8963,7 @@ class Bisector:
         if self.symptom.kind != "failure" or self.symptom.needs_run:
             return False
         with self._whole() as trial:
-            request = Request("cpu_only", plan=trial.model)
+            request = Request("cpu_only", to_plan=trial.model)
             reply, _ = Planner(self.meter.dispatcher, "cpu_only").take(self.job, request)
         if reply.failure and reply.fault:
             self.graph.failures.append(reply.failure)
@@ -9078,6 +9200,9 @@ class Bisector:
         return spaced("No shorter cut was seen to work.", first_of(doubts))
 
 
+# ---- 20. Collecting --------------------------------------------------------------------------------------------------
+
+
 class MacWork:
     """The work that takes a Mac. It goes one Core ML model at a time, so that only one's copies are on the disk."""
 
@@ -9222,7 +9347,7 @@ class Collector:
                 self.sizer.infer(jobs)
         if options.measurements:  # Nothing else of ours runs during a measurement.
             self.sizer.stop()
-        if options.plan and self.report.models:
+        if options.plan_files and self.report.models:
             with self.problems.attempt("use --plan"):
                 self._join_plans(machine)
         elif machine.macos and not options.static:
@@ -9245,7 +9370,7 @@ class Collector:
 
     def _join_plans(self, machine: Machine) -> None:
         joiner = PlanJoiner(self.jobs, self.problems)
-        for path in self.options.plan:
+        for path in self.options.plan_files:
             loader = Loader(machine, self.workspace)
             loader.load([path])
             plans = {}
@@ -9288,7 +9413,9 @@ class Collector:
             )
 
 
-# ---- 11. Findings ----------------------------------------------------------------------------------------------------
+# ---- 21. Findings ----------------------------------------------------------------------------------------------------
+
+# Diagnosis gathers the findings of one function, and Triage decides how much each matters.
 
 # -- What the answer does not cover
 
@@ -9437,21 +9564,21 @@ class Coverage:
             yield Unchecked("the largest shape", graph.label, detail, at_stake, hides)
 
     def _outputs(self) -> Iterator[Unchecked]:
-        timed = [one for one in self.method.measurements if any(t.ms and not t.is_xcodes for t in one.timings)]
+        timed = [measurement for measurement in self.method.measurements if measurement.has_our_times]
         if not timed:
             return
         label = timed[0].label
-        if skipped := flatten(one.uncompared_outputs for one in timed):
+        if skipped := flatten(measurement.uncompared_outputs for measurement in timed):
             detail = (
                 f"We could not compare {first_few(unique(skipped))}. Integers and random values count only where they"
                 " agree, since a near tie can flip them, and infinities are left out."
             )
             yield Unchecked("some outputs", label, detail, hides=[WRONG_OUTPUTS])
-        elif any(timing.ms and not timing.outputs for one in timed for timing in one.timings):
+        elif any(timing.ms and not timing.outputs for measurement in timed for timing in measurement.timings):
             yield Unchecked(
                 "the outputs", label, "They could not be compared between the compute units.", hides=[WRONG_OUTPUTS]
             )
-        if made_up := unique(flatten(one.made_up_inputs for one in timed)):
+        if made_up := unique(flatten(measurement.made_up_inputs for measurement in timed)):
             detail = f"We made up the inputs ({first_few(made_up)}). Give real ones with `--inputs`."
             yield Unchecked("the outputs on real data", label, detail)
 
@@ -9578,10 +9705,11 @@ class Remedy(NamedTuple):
             return ""
         text = fix.pte_text if self.is_pte and fix.pte_text else fix.text
         worked = []
-        for values in figures:
+        for values in map(figure_texts, figures):
             with suppress(KeyError):  # This op lacks a figure, so the general words have to do.
-                worked.append(string.Template(fix.worked).substitute(**values))
-        text = string.Template(text).safe_substitute(**figures[0]) if figures else text
+                worked.append(string.Template(fix.worked).substitute(values))
+        if figures:
+            text = string.Template(text).safe_substitute(figure_texts(figures[0]))
         sentences = [text, *unique(worked), fix.outputs]
         if fix.code:
             sample = "Sample code, in PyTorch" if self.is_from_tensorflow else "Sample code"
@@ -9589,6 +9717,17 @@ class Remedy(NamedTuple):
         if fix.offers_gpu:
             sentences.append(OR_THE_GPU)
         return spaced(*sentences)
+
+
+class Precedence(NamedTuple):
+    """The order of findings that are equally important. It is sorted upwards, so the earlier field decides first."""
+
+    is_unsearched: bool
+    leaves_the_plan_standing: bool  # A failure or a setting comes before any op.
+    is_warning: bool
+    is_consequence: bool
+    minus_loss_ms: float  # The costliest comes first, by Core ML's estimates or else by its share of the work.
+    minus_work: float
 
 
 CauseKind = Literal["excluded", "refused", "not chosen", "normal"]
@@ -9604,14 +9743,13 @@ class Finding:
     ops: Tally  # Those that it concerns, if its importance goes by them.
     detail: str = ""  # What was seen, and where. A cause shows that by its ops instead.
     subject: str = ""  # What stands for {} in the words of its advice.
-    kind: CauseKind | None = None
     loss_ms: float | None = None  # By Core ML's estimates: its ops' own time, plus what a better route would save.
     is_searched: bool = False  # It has the result of --bisect.
     others: Sequence[Finding] = ()  # The same finding in further graphs, once they have been merged.
     # Triage sets these, for the whole function or method.
     importance: Importance = MINOR
     work: float = 0.0  # The share that its ops hold, with the bodies of its loops. Shown only if that is known.
-    cuts: int = 0  # How often it interrupts the ANE on the main path.
+    interruptions: int = 0  # How often it interrupts the ANE on the main path.
 
     @classmethod
     def note(cls, graph: Graph, advice: Advice, detail: str, subject: str = "", ops: Sequence[Op] = ()) -> Finding:
@@ -9624,8 +9762,8 @@ class Finding:
         groups = group_by(sorted(findings, key=Finding.rank), lambda finding: finding.key)
         return sorted((replace(first, others=others) for first, *others in groups.values()), key=Finding.rank)
 
-    def rank(self) -> tuple[float, ...]:
-        return -self.importance, self._place_among_possible(), *self.order()
+    def rank(self) -> tuple[int, int, Precedence]:
+        return -self.importance, self._place_among_possible(), self.precedence()
 
     def _place_among_possible(self) -> int:
         """Of possible findings, what can cost the most comes first. The verdict names that one."""
@@ -9641,19 +9779,31 @@ class Finding:
         )
         return tests.index(True)
 
-    def order(self) -> tuple[float, ...]:
-        """The costliest comes first. But a consequence comes after its causes, and a warning after any cause."""
-        loss_ms = sum(part.loss_ms or 0 for part in self.parts)
-        is_consequence = self.advice in (NEIGHBOUR, EDGE)
-        work = max(self.work, LEAST_SHARE) if self.cuts else self.work
+    def precedence(self) -> Precedence:
+        work = self.work
+        if self.interruptions:  # However light its ops are.
+            work = max(work, LEAST_SHARE)
         if self.advice is RANGE_SHAPE:  # Every op on a flexible axis is at stake, not just those that compute it.
             work += self.graph.ops.flexible.work_share(self.graph.ops)
-        return not self.is_searched, not self.overrides_plan, not self.kind, is_consequence, -loss_ms, -work
+        return Precedence(
+            is_unsearched=not self.is_searched,
+            leaves_the_plan_standing=not self.overrides_plan,
+            is_warning=not isinstance(self, Cause),
+            is_consequence=self.advice in (NEIGHBOUR, EDGE),
+            minus_loss_ms=-sum(part.loss_ms or 0 for part in self.parts),
+            minus_work=-work,
+        )
 
     @property
     def key(self) -> object:
-        """Findings with the same key are reported as one. Each search of --bisect has a result of its own."""
-        return self.kind, self.name, self.remedy.fix, self.is_searched and self.graph
+        """Findings with the same key are reported as one."""
+        searched_graph = self.graph if self.is_searched else None  # Each search has a result of its own.
+        return self.name, self.remedy.fix, searched_graph
+
+    @property
+    def is_refusal(self) -> bool:
+        """It is a cause whose ops the ANE can't run."""
+        return False
 
     @property
     def advice(self) -> Advice:
@@ -9683,11 +9833,7 @@ class Finding:
     @property
     def overrides_plan(self) -> bool:
         """After a failure, or under a setting that rules the ANE out, it matters less where each op could run."""
-        return (
-            self.is_searched
-            or self.advice in FAILURES
-            or (self.kind == "excluded" and self.advice is not HEAVY_WEIGHTS)
-        )
+        return self.is_searched or self.advice in FAILURES
 
     @cached_property
     def own_ops(self) -> Tally:
@@ -9714,6 +9860,7 @@ class Finding:
 class Cause(Finding):
     """Why some ops are off the ANE."""
 
+    kind: CauseKind = "refused"
     source: CauseSource = "static"
     origin: Origin | None = None
     route_ms: tuple[float, float] | None = None  # As Core ML chose it, and if these ops could run on the ANE.
@@ -9735,24 +9882,32 @@ class Cause(Finding):
         """What Core ML said of its ops, the commonest message first."""
         if self.advice is COMPILE_FAILED and self.graph.printed_failure:
             return [self.graph.printed_failure]
-        messages = Counter(op.core_ml_message for op in self.ops if self.kind == "refused")
+        messages = Counter(op.core_ml_message for op in self.ops if self.is_refusal)
         return [message for message, _ in messages.most_common() if message]
 
     @property
     def depends_on(self) -> list[str]:
-        ops = self.ops.where(lambda op: op.origin == self.origin and self.kind == "refused")
+        ops = self.ops.where(lambda op: op.origin == self.origin and self.is_refusal)
         return sorted({name for op in ops for name in op.depends_on or ()})
 
     @property
     def fix(self) -> str:
-        """It is worked out for its costliest ops, unless it has to hold for them all."""
-        figures = list(map(self.graph.figures_of, self.costliest))
-        every = (part.graph.figures_of(op) for part in self.parts for op in part.ops)
-        if self.advice is LONG_AXIS:  # A length is text, such as "480,000", so it is padded to sort as a number.
-            figures = [max(every, key=lambda one: one.get("length", "").zfill(30), default={})]
-        elif self.advice is FP32:
-            figures = [{"overflowing": first_few(unique(filter(None, (one.get("overflowing") for one in every))))}]
-        return self.remedy.text(figures).replace("{}", self.subject)
+        return self.remedy.text(self._quoted_figures()).replace("{}", self.subject)
+
+    def _quoted_figures(self) -> list[Figures]:
+        """Its fix is worked out for its costliest ops, unless it has to hold for them all."""
+        of_every_op = (part.graph.figures_of(op) for part in self.parts for op in part.ops)
+        if self.advice is LONG_AXIS:
+            return [max(of_every_op, key=self._length, default={})]
+        if self.advice is FP32:
+            names = unique(str(figures["overflowing"]) for figures in of_every_op if "overflowing" in figures)
+            return [{"overflowing": first_few(names)}]
+        return [self.graph.figures_of(op) for op in self.costliest]
+
+    @staticmethod
+    def _length(figures: Figures) -> int:
+        length = figures.get("length")
+        return length if isinstance(length, int) else 0
 
     @property
     def risks(self) -> list[Finding]:
@@ -9762,7 +9917,18 @@ class Cause(Finding):
 
     @property
     def overrides_plan(self) -> bool:
-        return self.is_searched or (super().overrides_plan and not self.is_guess)
+        if self.is_searched:
+            return True
+        is_setting = self.kind == "excluded" and self.advice is not HEAVY_WEIGHTS
+        return is_setting or (self.advice in FAILURES and not self.is_guess)
+
+    @property
+    def key(self) -> object:
+        return self.kind, super().key
+
+    @property
+    def is_refusal(self) -> bool:
+        return self.kind == "refused"
 
     @property
     def is_guess(self) -> bool:
@@ -9895,7 +10061,7 @@ class Explainer:
     def _is_best_left(self) -> bool:
         """Unrolling only adds ops to a model that is too small for the ANE. Any other refusal keeps its fix."""
         refused = self.ops.without_normal.refused
-        if not all(one.type in RECURRENT_OPS and "main path" not in self.graph.figures_of(one) for one in refused):
+        if not all(op.type in RECURRENT_OPS and "main path" not in self.graph.figures_of(op) for op in refused):
             return False
         return self.is_too_small(self.ops) and not self.ops.on("ANE")
 
@@ -9963,8 +10129,10 @@ class CauseFinder:
         return cause
 
     def _refusals(self, refused: Tally) -> Iterator[Cause]:
-        groups = sorted(refused.split(self.explainer.of_refused).items(), key=lambda one: (-one[1].cost, -one[1].flops))
-        for number, ((remedy, origin), ops) in enumerate(groups):
+        groups = refused.split(self.explainer.of_refused)
+        costliest_first = sorted(groups, key=lambda key: (-groups[key].cost, -groups[key].flops))
+        for number, (remedy, origin) in enumerate(costliest_first):
+            ops = groups[remedy, origin]
             cause = replace(self._cause("refused", remedy.advice, ops, self.guess), remedy=remedy, origin=origin)
             if cause.messages:
                 cause.source = "coreml"
@@ -9985,7 +10153,7 @@ class CauseFinder:
     def _at_largest_shape(self, refusal: Sighting) -> Cause:
         """A plan is of the default shape, so this is always the word of our static check."""
         graph = self.graph
-        shapes = first_few(f"{one.name}{shape_text(one.largest_shape)}" for one in graph.flexible_inputs)
+        shapes = first_few(f"{feature.name}{shape_text(feature.largest_shape)}" for feature in graph.flexible_inputs)
         detail = f"At the largest shape, {shapes}: {refusal.detail}"
         remedy = Remedy(RULES_BY_NAME.get(refusal.name, UNEXPLAINED), SMALLER_SHAPES)
         return Cause(graph, remedy, graph.refused_at_largest(refusal), detail, kind="refused")
@@ -10051,7 +10219,7 @@ class NoteFinder:
         yield from self._failures()
         if graph.is_placed and graph.flexible_inputs and not suspects:
             yield self.note(DEFAULT_SHAPE, f"The plan is for the default shape, {graph.default_shapes}.")
-        if graph.states and not graph.is_planned and not any(one.advice in STATE_SUSPECTS for one in suspects):
+        if graph.states and not graph.is_planned and not any(suspect.advice in STATE_SUSPECTS for suspect in suspects):
             yield self.note(STATEFUL, f"The model keeps state in {first_few(names_of(graph.states))}.")
         size = max(graph.size_bytes or 0, graph.weight_bytes)
         if size > MAX_PHONE_BYTES:
@@ -10088,18 +10256,18 @@ class NoteFinder:
             if ops := by_chip.get(chip.name):
                 ranked = sorted(ops, key=lambda op: (op.edge, "main path" not in graph.figures_of(op), -op.flops))
                 place = f"It concerns {plural(len(ops), 'op')}. See {graph.place(ranked[0])}."
-                detail = spaced(place, graph.figures_of(ranked[0]).get("side"))
+                detail = spaced(place, figure_texts(graph.figures_of(ranked[0])).get("side"))
                 yield self.note(chip.advice, detail, self._what_needs(chip, ranked), ranked)
 
     def _what_needs(self, chip: Chip, ops: list[Op]) -> str:
         if chip is not M4:
             return listing(unique(op.type for op in ops), "or")
-        length = self.graph.figures_of(ops[0]).get("length")
+        length = figure_texts(self.graph.figures_of(ops[0])).get("length")
         return f"an axis of {length}" if length else "a tensor"
 
     def _slow_load(self) -> Iterator[Finding]:
         graph = self.graph
-        loads_ms = [one.load_ms for one in graph.timings if graph.model.machine.allows_ane(one.compute_units)]
+        loads_ms = [timing.load_ms for timing in graph.timings if graph.model.machine.allows_ane(timing.compute_units)]
         slowest = max(filter(None, [graph.plan_ms, *loads_ms]), default=0)
         if graph.timed_out:
             yield self.note(SLOW_LOAD, "Core ML was still preparing the model for the ANE when we stopped it.")
@@ -10117,7 +10285,7 @@ class SearchResult:
     def among(self, findings: list[Finding]) -> tuple[Finding | None, list[Finding]]:
         """The finding with the result, and those that it replaces."""
         explained = sorted(filter(self._explains, findings), key=lambda finding: not isinstance(finding, Cause))
-        symptom = first_of(finding.detail for finding in explained if not finding.kind) or ""
+        symptom = first_of(finding.detail for finding in explained if not isinstance(finding, Cause)) or ""
         if self.result.outcome == "flexible shape":
             finding = self._flexible_shape(symptom)
             explained += [other for other in findings if other.graph is self.graph and other.name == finding.name]
@@ -10133,7 +10301,7 @@ class SearchResult:
         if finding.graph is not self.graph:
             return False
         if self.result.symptom == "refusal":
-            return finding.kind == "refused" and bool(finding.ops.unexplained)
+            return finding.is_refusal and bool(finding.ops.unexplained)
         searched = first_of(
             failure for failure in self.graph.failures if failure.compute_units == self.result.compute_units
         )
@@ -10146,7 +10314,7 @@ class SearchResult:
         advice = Explainer.named(FLEXIBLE_SHAPE_AT_FAULT, suspect.name, FLEXIBLE_SHAPE_AT_FAULT.title)
         shapes = first_few((name + shape_text(shape) for name, shape in self.result.fixed_shapes.items()), 8)
         remedy = Remedy.of(advice, self.graph)
-        return Cause(self.graph, remedy, self.graph.ops, symptom, shapes, "excluded", source="experiment")
+        return Cause(self.graph, remedy, self.graph.ops, symptom, shapes, kind="excluded", source="experiment")
 
     def _with_result(self, finding: Finding, symptom: str) -> Finding:
         advice = SEARCHED
@@ -10252,7 +10420,7 @@ class PowerJudge:
         return Observation(doubt if timed else f"{doubt} Check with --benchmark.", "doubt")
 
 
-class TimingComparison:
+class Benchmark:
     """The timings of one thing that an app calls, judged."""
 
     SWIFT_UNITS: ClassVar = {
@@ -10267,18 +10435,20 @@ class TimingComparison:
         self.parts = parts
         self.is_sum = len(parts) > 1
         self.has_open_cause = False  # Some refused ops need attention. Diagnosis sets it, once that is known.
-        self.timings = [self._summed(units) for units in UNITS] if self.is_sum else parts[0].timings
+        self.timings = parts[0].timings
+        if self.is_sum:
+            self.timings = [self._summed(units) for units in UNITS]
         self.ran = {timing.compute_units: timing for timing in self.timings if timing.ms}
         self.fastest = min(self.ran, key=lambda units: self.ran[units].ms, default=None)
         self.planned = Tally.of(flatten(part.graphs for part in parts)).placed
         # The GPU and the ANE agree against the CPU. Both compute in fp16, so either side may be the wrong one.
         self.is_disputed = "cpu_and_ne" in self.ran and self.ran["cpu_and_ne"].agrees_with_gpu
         self.observations = list(self._observations(self.fastest)) if self.fastest else []
-        telling = (one.evidence for one in self.observations if one.evidence != "nothing")
+        telling = (observation.evidence for observation in self.observations if observation.evidence != "nothing")
         self.evidence: AneEvidence = next(telling, "nothing")
 
     @classmethod
-    def of(cls, method: MethodResult) -> TimingComparison | None:
+    def of(cls, method: MethodResult) -> Benchmark | None:
         parts = method.measurements
         if method.is_pte:  # A partition counts as often as it is called.
             measured = {measurement.graphs[0]: measurement for measurement in parts}
@@ -10288,17 +10458,12 @@ class TimingComparison:
 
     def _summed(self, units: str) -> Timing:
         timings = [timing for part in self.parts for timing in part.timings if timing.compute_units == units]
-        # The sum has the outputs of its worst part.
-        severity = ["same", None, "differ", "not finite"]
-        worst = max(
-            timings, key=lambda one: (severity.index(one.outputs), one.output_error or 0), default=Timing(units)
-        )
         errors = [timing.error for timing in timings if timing.error]
         if errors or len(timings) < len(self.parts):
             return Timing(units, error=spaced("Not every partition was timed.", *errors[:1]))
         unverified = (timing.largest_output for timing in timings if timing.largest_output != "compared")
         return replace(
-            worst,
+            max(timings, key=self._badness_of_outputs),  # The sum has the outputs of its worst part.
             largest_output=next(unverified, "compared"),
             median_ms=sum(timing.ms for timing in timings),
             min_ms=sum(timing.min_ms or 0 for timing in timings),
@@ -10307,6 +10472,11 @@ class TimingComparison:
             spread_ms=sum(timing.spread for timing in timings),
             runs_ms=[],
         )
+
+    @staticmethod
+    def _badness_of_outputs(timing: Timing) -> tuple[int, float]:
+        best_first = ["same", None, "differ", "not finite"]
+        return best_first.index(timing.outputs), timing.output_error or 0
 
     def gain(self, quick_units: str, slow_units: str) -> float:
         """How many times faster the first is, or 0 unless the gap exceeds both runs' spread, and 5%."""
@@ -10493,11 +10663,11 @@ class Triage:
         has_wrong_outputs = any(finding.advice is WRONG_OUTPUTS for finding in findings)
         for alike in group_by(findings, lambda finding: finding.key).values():
             work = sum(map(self._work, alike))
-            cuts = self.cuts(alike)
+            interruptions = self.interruptions(alike)
             is_light = self._is_light(alike, work)
             for finding in alike:
                 finding.work = work
-                finding.cuts = cuts
+                finding.interruptions = interruptions
                 if isinstance(finding, Cause):
                     finding.importance = self._of_cause(finding, is_light)
                 else:
@@ -10505,7 +10675,7 @@ class Triage:
         # Where much of the work follows refused ops off the ANE, the costliest of those is what has to be fixed.
         for follower in NEEDS_ATTENTION.pick(findings):
             if follower.advice is NEIGHBOUR:
-                refusals = [one for one in findings if one.kind == "refused" and one.graph is follower.graph]
+                refusals = [finding for finding in findings if finding.is_refusal and finding.graph is follower.graph]
                 min(refusals, key=Finding.rank).importance = NEEDS_ATTENTION
 
     def _work(self, finding: Finding) -> float:
@@ -10521,7 +10691,7 @@ class Triage:
             return work == 0
         return work < LEAST_SHARE
 
-    def cuts(self, findings: list[Finding]) -> int:
+    def interruptions(self, findings: list[Finding]) -> int:
         """How often some findings make the activations leave the ANE and come back, between two heavy ops."""
         count = 0
         if any(finding.advice is OUTSIDE for finding in findings):
@@ -10540,7 +10710,7 @@ class Triage:
         is_heavy_loop = cause.ops.loops and cause.held_ops.heavy  # However few of its runs we could count.
         if cause.kind == "excluded" or not is_light or cause.route_share >= LEAST_SHARE or is_heavy_loop:
             return NEEDS_ATTENTION
-        if not cause.cuts:
+        if not cause.interruptions:
             return MINOR
         # Detectors that pick their boxes with topk, and models that compute their own shapes, have both run well.
         if cause.origin in ("topk", FROM_SHAPE) and not cause.graph.is_placed:
@@ -10555,9 +10725,10 @@ class Triage:
     def _of_note(self, note: Finding, is_light: bool, has_wrong_outputs: bool) -> Importance:
         advice = note.advice
         if note.ops:  # It is about older chips, or lies behind another cause, so it does no harm here and now.
-            return POSSIBLE if note.cuts or not is_light else MINOR
+            return POSSIBLE if note.interruptions or not is_light else MINOR
         if advice is OUTSIDE:
-            return NEEDS_ATTENTION if note.cuts or any(step.is_heavy for step in self.method.outside) else MINOR
+            has_heavy_step = any(step.is_heavy for step in self.method.outside)
+            return NEEDS_ATTENTION if note.interruptions or has_heavy_step else MINOR
         if advice is LARGE_MODEL and StaticCheck.is_too_heavy(note.graph):  # A cause says so already.
             return MINOR
         if advice in POSSIBLE_RISKS:
@@ -10577,8 +10748,8 @@ class Diagnosis:
         self.at_stake = flatten(gap.at_stake for gap in self.unchecked)
         has_no_result = any(gap.leaves_no_result for gap in self.unchecked)
         self.is_mostly_unknown = has_no_result or Tally(self.at_stake).work_share(self.ops) > 0.5
-        self.comparison = TimingComparison.of(method)
-        timed = self.comparison.evidence if self.comparison else None
+        self.benchmark = Benchmark.of(method)
+        timed = self.benchmark.evidence if self.benchmark else None
         self.power = {
             measurement: PowerJudge.observe(measurement.power, Tally.of(measurement.graphs).placed, timed)
             for measurement in method.measurements
@@ -10591,8 +10762,8 @@ class Diagnosis:
         self.triage.weigh(self.without_bisections)
         self.findings = self._with_bisections()
         self.attention = Finding.merged(NEEDS_ATTENTION.pick(self.findings))
-        if self.comparison:
-            self.comparison.has_open_cause = any(one.kind == "refused" for one in self.attention)
+        if self.benchmark:
+            self.benchmark.has_open_cause = any(finding.is_refusal for finding in self.attention)
 
     def _with_bisections(self) -> list[Finding]:
         searched: list[Finding] = []
@@ -10616,11 +10787,16 @@ class Diagnosis:
         if outside := method.outside:
             detail = f"{method.label} runs {counted_listing(names_of(outside))}."
             yield note(OUTSIDE, detail, plural(len(outside), "step"))
-        if self.comparison and (warning := self.comparison.output_warning):
-            units = (timing.compute_units.upper() for timing in self.comparison.timings if timing.has_bad_outputs)
+        if self.benchmark and (warning := self.benchmark.output_warning):
+            units = (timing.compute_units.upper() for timing in self.benchmark.timings if timing.has_bad_outputs)
             yield note(WRONG_OUTPUTS, warning, listing(units))
         if "fallback" in self.evidence:
             yield note(FALLBACK, "The plan says ANE, but CPU_AND_NE runs like CPU_ONLY.")
+
+    def _suspects_to_look_for(self, graph: Graph) -> Sequence[Advice]:
+        if graph.ops.on("ANE") and not self.triage.shows_symptom(graph):  # It does compile for the ANE.
+            return ()
+        return ALL_SUSPECTS if graph.has_failed_with_ane else SUSPECTS
 
     def _of_graph(self, graph: Graph) -> Iterator[Finding]:
         if graph.ops:
@@ -10628,14 +10804,13 @@ class Diagnosis:
             yield from causes.find()
             yield from causes.hidden()
         notes = NoteFinder(graph)
-        is_cleared = graph.ops.on("ANE") and not self.triage.shows_symptom(graph)  # It does compile for the ANE.
-        suspects = [] if is_cleared else list(notes.patterns(ALL_SUSPECTS if graph.has_failed_with_ane else SUSPECTS))
+        suspects = list(notes.patterns(self._suspects_to_look_for(graph)))
         yield from chain(notes.risks(), suspects, notes.notes(suspects))
-        if self.comparison and self.comparison.is_ane_no_faster_than_gpu:
+        if self.benchmark and self.benchmark.is_ane_no_faster_than_gpu:
             yield from notes.patterns([ATTENTION_LAYOUT])
 
 
-# -- The answer
+# ---- 22. The verdict -------------------------------------------------------------------------------------------------
 
 
 class Verdict:
@@ -10650,12 +10825,12 @@ class Verdict:
 
     def __init__(self, diagnoses: list[Diagnosis]) -> None:
         self.all = diagnoses
-        self.models = unique(one.method.model for one in diagnoses)
-        self.troubled = sorted((one for one in diagnoses if one.attention), key=self._worst_first)
+        self.models = unique(diagnosis.method.model for diagnosis in diagnoses)
+        self.troubled = sorted((diagnosis for diagnosis in diagnoses if diagnosis.attention), key=self._worst_first)
         self.told = self.troubled[:1] or diagnoses
-        self.attention = flatten(one.attention for one in self.told)
+        self.attention = flatten(diagnosis.attention for diagnosis in self.told)
         self.possible = POSSIBLE.pick(list_findings(self.told))
-        self.graphs = flatten(one.method.graphs for one in self.told)
+        self.graphs = flatten(diagnosis.method.graphs for diagnosis in self.told)
         self.placed = [graph for graph in self.graphs if graph.is_placed]
 
     @staticmethod
@@ -10711,7 +10886,7 @@ class Verdict:
 
     def _static_result(self) -> str | None:
         able = Tally(flatten(map(AneShare.able, self.graphs)))
-        if any(finding.kind and not finding.overrides_plan for finding in self.attention):
+        if any(isinstance(finding, Cause) and not finding.overrides_plan for finding in self.attention):
             return f"By our static check, {self._what_is_refused(able)}."
         if any(graph.has_failed for graph in self.graphs):  # Core ML's word overrules ours.
             return None
@@ -10773,7 +10948,7 @@ class Verdict:
             return self._older_chips(finding, opening)
         brief = finding.brief
         if isinstance(finding, Cause) and not brief:
-            return f"{opening} {as_clause(finding.title)}, which interrupts the ANE {times(finding.cuts)}."
+            return f"{opening} {as_clause(finding.title)}, which interrupts the ANE {times(finding.interruptions)}."
         if not brief or len(brief) > self.LONGEST_BRIEF:
             brief = shorten(finding.title, self.LONGEST_TITLE)
         return f"{opening} {as_clause(brief)}."
@@ -10796,7 +10971,7 @@ class Verdict:
     def _rest(self) -> str | None:
         """That there is more to attend to, or else why this is no all-clear."""
         if len(self.models) > 1 and self.troubled:
-            count = len({one.method.model for one in self.troubled})
+            count = len({diagnosis.method.model for diagnosis in self.troubled})
             return f"In all, {count} of {len(self.models)} models {agree(count, 'needs', 'need')} attention."
         if len(self.troubled) > 1:
             return f"In all, {len(self.troubled):,} functions need attention."
@@ -10809,25 +10984,28 @@ class Verdict:
         if gaps and not self.troubled:
             return f"Not checked: {first_few(unique(names_of(gaps)), 2, '; ')}."
         unnamed = self.possible if self.troubled else self.possible[1:]
-        is_only_a_warning = not any(finding.kind or finding.overrides_plan for finding in self.attention)
+        is_only_a_warning = not any(isinstance(finding, Cause) or finding.overrides_plan for finding in self.attention)
         if unnamed and is_only_a_warning:
             return self._possible(unnamed[0], "Also,")
         return None
 
     def _measured(self) -> Iterator[str]:
-        for one in self.told:
-            if one.comparison:
-                yield one.comparison.result if len(self.told) == 1 else f"{one.method.label}: {one.comparison.result}"
-            elif "doubt" in one.evidence:
+        for diagnosis in self.told:
+            if diagnosis.benchmark and len(self.told) == 1:
+                yield diagnosis.benchmark.result
+            elif diagnosis.benchmark:
+                yield f"{diagnosis.method.label}: {diagnosis.benchmark.result}"
+            elif "doubt" in diagnosis.evidence:
                 yield "The power reading hints at a fallback, but does not prove it."
 
 
 def list_findings(diagnoses: list[Diagnosis]) -> list[Finding]:
     """The findings that a reader is told of, those that matter most first. A note that repeats a cause is left out."""
     told: list[Finding] = []
-    for finding in Finding.merged(flatten(one.findings for one in diagnoses)):
-        is_repeat = not finding.kind and any(one.kind and one.name == finding.name for one in told)
-        if finding.kind != "normal" and not is_repeat:
+    for finding in Finding.merged(flatten(diagnosis.findings for diagnosis in diagnoses)):
+        cause_names = [earlier.name for earlier in told if isinstance(earlier, Cause)]
+        is_repeat = not isinstance(finding, Cause) and finding.name in cause_names
+        if finding.advice is not EDGE and not is_repeat:
             told.append(finding)
     return told + flatten(finding.risks for finding in told if isinstance(finding, Cause))
 
@@ -10839,11 +11017,11 @@ class Findings:
         self.report = report
         self.by_model = {model: self._diagnose(model) for model in report.models}
         self.diagnoses = flatten(self.by_model.values())
-        self.all = Finding.merged(flatten(one.findings for one in self.diagnoses))
+        self.all = Finding.merged(flatten(diagnosis.findings for diagnosis in self.diagnoses))
         self.listed = list_findings(self.diagnoses)
         self.attention = NEEDS_ATTENTION.pick(self.listed)
-        self.comparisons = [one.comparison for one in self.diagnoses if one.comparison]
-        self.power = dict(flatten(one.power.items() for one in self.diagnoses))
+        self.benchmarks = [diagnosis.benchmark for diagnosis in self.diagnoses if diagnosis.benchmark]
+        self.power = dict(flatten(diagnosis.power.items() for diagnosis in self.diagnoses))
         self.skipped = [Unchecked(name, name, "It could not be read.") for name in report.skipped]
         self.unchecked = flatten(map(self.unchecked_in, report.models)) + self.skipped
         self.warnings = unique(measurement_warnings(report))
@@ -10857,7 +11035,7 @@ class Findings:
         return [Diagnosis(method, has_recording) for method in methods]
 
     def unchecked_in(self, model: ModelResult) -> list[Unchecked]:
-        return list(Unchecked.merged(flatten(one.unchecked for one in self.by_model[model]), model))
+        return list(Unchecked.merged(flatten(diagnosis.unchecked for diagnosis in self.by_model[model]), model))
 
     def verdict(self, models: list[ModelResult]) -> str:
         if diagnoses := flatten(self.by_model[model] for model in models):
@@ -10892,14 +11070,16 @@ class Findings:
             yield "The plan says too little. Add `--benchmark` to measure the model instead."
         elif self.attention:
             yield "After a fix, add `--baseline` with this model, to see what changed."
-        elif self.comparisons:
+        elif self.benchmarks:
             yield "If your app is still slow, record it with `--trace`."
         else:
             how = "add" if plans else "run this on a Mac, on the model itself, with"
             yield f"If the model is slow or its outputs are wrong, {how} `--benchmark`."
 
 
-# -- Comparing with a baseline
+# ---- 23. Comparing with a baseline -----------------------------------------------------------------------------------
+
+# Standing is one function as it is compared, Pairing finds its counterpart, and FunctionDiff decides what is worse.
 
 
 class Severity(IntEnum):
@@ -10995,7 +11175,7 @@ class Standing:
         # Core ML can pass over only the ops that nothing else keeps off the ANE, and we can't foresee a silent refusal.
         if finding.advice in NOT_CHOSEN or (finding.advice is UNEXPLAINED and not self.on_ane):
             return any(cause.importance is NEEDS_ATTENTION for cause in self.causes)
-        if self.hides_causes and finding.kind == "refused":
+        if self.hides_causes and finding.is_refusal:
             return True
         hidden = (other for other in self.diagnosis.without_bisections if isinstance(other, HiddenCause))
         return name in (self.SAME_FINDING.get(other.name, other.name) for other in hidden if other.importance > MINOR)
@@ -11042,8 +11222,8 @@ class Standing:
     @cached_property
     def interruptions(self) -> int:
         findings = (finding for finding in self.diagnosis.without_bisections if finding.importance > MINOR)
-        return self.diagnosis.triage.cuts(
-            [finding for finding in findings if finding.kind == "refused" or finding.advice is OUTSIDE]
+        return self.diagnosis.triage.interruptions(
+            [finding for finding in findings if finding.is_refusal or finding.advice is OUTSIDE]
         )
 
     # What "Changes" quotes. A name includes all that has to be equal for two values to compare.
@@ -11058,12 +11238,13 @@ class Standing:
         return counts
 
     def times(self) -> dict[str, str]:
-        comparison = self.diagnosis.comparison
+        benchmark = self.diagnosis.benchmark
         timed_inputs = flatten(measurement.timed_inputs.values() for measurement in self.method.measurements[:1])
         shapes = "".join(map(shape_text, timed_inputs))
         chip = self.method.model.machine.name
         times = {}
-        for timing in comparison.timings if comparison else self.timings:
+        timings = benchmark.timings if benchmark else self.timings  # A benchmark sums up a method's partitions.
+        for timing in timings:
             if timing.ms and chip:
                 name = spaced("Time of", timing.compute_units.upper(), shapes, f"on {chip}")
                 times[name] = f"{three_digits(timing.ms)} ms"
@@ -11116,8 +11297,12 @@ class Pairing:
             self._pair(befores[0], afters[0], "namesake" if is_one_model else "renamed")
         self._pair_equals(lambda standing: standing.fingerprint, "renamed")
         self._pair_the_most_alike()
+        if befores:
+            self._hold_new_against_the_most_alike(befores)
+
+    def _hold_new_against_the_most_alike(self, befores: list[Standing]) -> None:
         by_flops = sorted(befores, key=lambda standing: standing.flops)
-        for after in self.unpaired if befores else ():
+        for after in self.unpaired:
             self.pairs[after] = max(self._neighbours(after, by_flops), key=after.likeness), "new"
 
     def _pair(self, before: Standing, after: Standing, kinship: Kinship) -> None:
@@ -11276,7 +11461,7 @@ class FunctionDiff:
             return "works" in after.diagnosis.evidence
         if finding.advice in (CORE_ML_FAILED, PRINTED_FAILURE):
             return all(map(self._was_tried_again, finding.graph.failures))
-        if finding.kind == "refused" and len(after.method.outside) > len(before.method.outside):
+        if finding.is_refusal and len(after.method.outside) > len(before.method.outside):
             return False  # Its ops may only have left Core ML.
         is_in_the_file = finding.advice in (*REFUSAL_TESTS, *OP_RULES.values(), *APP_EXCLUSIONS.values(), *RISKS)
         return (self.has_same_basis or is_in_the_file) and not after.hides_causes
@@ -11450,14 +11635,14 @@ class Comparison:
     def _output_changes(self, outputs: BaselineOutputs) -> dict[FunctionDiff, OutputChange]:
         changes = {}
         for diff in self.diffs:
-            benchmark = diff.after.diagnosis.comparison
+            benchmark = diff.after.diagnosis.benchmark
             if benchmark and diff.kinship != "new":
                 units = benchmark.recommended or benchmark.fastest
                 changes[diff] = outputs.compare(diff.before.method, diff.after.method, units)
         return changes
 
 
-# -- Gates
+# ---- 24. Gates -------------------------------------------------------------------------------------------------------
 
 
 @dataclass
@@ -11472,21 +11657,21 @@ class ShareGate:
     def judge(self, model: ModelResult, findings: Findings) -> GateResult:
         flag = f"{self.flag} {self.minimum:g}"
         functions = findings.by_model[model]
-        judged = [one for one in functions if one.has_heavy_ops] or functions
+        judged = [diagnosis for diagnosis in functions if diagnosis.has_heavy_ops] or functions
         results = list(filter(None, map(self._of_function, judged)))
         if (obstacle := self._obstacle(model, functions)) or not results:
             return GateResult(flag, "can't judge", f"{model.name}: {obstacle or 'It has no work to count.'}", True)
         texts = group_by(results, lambda result: result[0])
         outcome = min(texts, key=get_args(Outcome).index)
         sentences = [first_few((text for _, text in texts[outcome]), separator=" ")]
-        judged_methods = {one.method for one in judged}
+        judged_methods = {diagnosis.method for diagnosis in judged}
         if passed_over := [method.name for method in model.methods if method not in judged_methods]:
             sentences.append(f"We passed over {first_few(passed_over, 8)}, with no heavy op.")
         sentences += [Unchecked.names(findings.unchecked_in(model) + findings.skipped), *findings.incomplete_files()]
         return GateResult(flag, outcome, spaced(*sentences))
 
     def _obstacle(self, model: ModelResult, functions: list[Diagnosis]) -> str | None:
-        if gap := first_of(gap for one in functions for gap in one.unchecked if gap.leaves_no_result):
+        if gap := first_of(gap for diagnosis in functions for gap in diagnosis.unchecked if gap.leaves_no_result):
             return gap.text
         if not self.allows_static and any(graph.ops and not graph.is_planned for graph in model.graphs):
             return "There is no plan from Core ML for all of it. To gate on the static check, add --static."
@@ -11495,31 +11680,51 @@ class ShareGate:
         return None
 
     def _of_function(self, diagnosis: Diagnosis) -> tuple[Outcome, str] | None:
+        """None for a function with no work to count."""
         method = diagnosis.method
         counts = AneShare(method)
         share = self.measure(counts)
         if share is None and method.has_unknown_work:
-            if not counts.of_heavy_ops() and self.minimum:
-                return "not met", f"In {method.label}, no heavy op runs on the ANE."
-            if self.minimum and (diagnosis.at_stake or method.ops.without_normal.without(counts.on_ane)):
-                gaps = (gap.text for gap in diagnosis.unchecked if gap.name == "tensor sizes")
-                return "can't judge", spaced(f"In {method.label}, the size of the work is unknown.", *gaps)
-            share = 1.0 if self.minimum else 0.0
+            return self._of_unknown_work(diagnosis, counts)
+        if share is None and method.outside:
+            return "not met", f"{method.label} runs outside Core ML."
         if share is None:
-            return ("not met", f"{method.label} runs outside Core ML.") if method.outside else None
+            return None
         text = self._text(counts, share)
         if self._falls_short(share):
             return "not met", text
-        if any(graph.has_failed_with_ane for graph in method.graphs):
-            return "not met", f"Core ML failed on {method.label} with the ANE allowed, so its share can't be relied on."
-        if "fallback" in diagnosis.evidence:
-            return "not met", f"A measurement showed that {method.label} fell back from the ANE."
+        if fault := self._fault(diagnosis):
+            return "not met", fault
         if self._falls_short(self.measure(AneShare(method, diagnosis.at_stake)) or 0):
             gaps = (gap.text for gap in diagnosis.unchecked if gap.at_stake)
             return "can't judge", spaced(f"In {method.label}, what is unknown could change the outcome.", *gaps)
         if any(feature.is_unbounded for graph in method.graphs for feature in graph.inputs):
             text += " That is at its default shape, since a range has no upper bound."
         return "met", text
+
+    def _of_unknown_work(self, diagnosis: Diagnosis, counts: AneShare) -> tuple[Outcome, str]:
+        """Without the sizes, the share is known only if it is none or all."""
+        label = diagnosis.method.label
+        if self.minimum and not counts.of_heavy_ops():
+            return "not met", f"In {label}, no heavy op runs on the ANE."
+        if fault := self._fault(diagnosis):
+            return "not met", fault
+        if not self.minimum:
+            return "met", f"In {label}, the size of the work is unknown, but any share will do."
+        if not diagnosis.at_stake and counts.on_ane.issuperset(diagnosis.ops.without_normal):
+            return "met", f"In {label}, by Core ML's plan, all of the work will run on the ANE."
+        gaps = (gap.text for gap in diagnosis.unchecked if gap.name == "tensor sizes")
+        return "can't judge", spaced(f"In {label}, the size of the work is unknown.", *gaps)
+
+    @staticmethod
+    def _fault(diagnosis: Diagnosis) -> str | None:
+        """What a run showed that outweighs any share."""
+        label = diagnosis.method.label
+        if any(graph.has_failed_with_ane for graph in diagnosis.method.graphs):
+            return f"Core ML failed on {label} with the ANE allowed, so its share can't be relied on."
+        if "fallback" in diagnosis.evidence:
+            return f"A measurement showed that {label} fell back from the ANE."
+        return None
 
     def _falls_short(self, share: float) -> bool:
         return 100 * share < self.minimum - 1e-9
@@ -11582,7 +11787,7 @@ def judge_gates(findings: Findings, comparison: Comparison | None, options: Opti
         yield judge_regression(comparison, findings)
 
 
-# ---- 12. Rendering ---------------------------------------------------------------------------------------------------
+# ---- 25. Rendering ---------------------------------------------------------------------------------------------------
 
 # What the default report shows, so that it fits on a screen.
 TOP_OP_TYPES = 8  # Those with an op off the ANE are all shown too, unless one cause holds nearly every op.
@@ -11694,11 +11899,11 @@ class StaticView:
     def blocks(self) -> Iterator[Block]:
         rows = []
         forecasts: Lines = []
-        for one in self.diagnoses:
-            graphs = [graph for graph in one.method.graphs if graph.ops.judged and not graph.is_planned]
-            name = one.method.name if len(self.diagnoses) > 1 else None
+        for diagnosis in self.diagnoses:
+            graphs = [graph for graph in diagnosis.method.graphs if graph.ops.judged and not graph.is_planned]
+            name = diagnosis.method.name if len(self.diagnoses) > 1 else None
             if graphs:
-                rows += [{"Function": name, **row} for row in self._rows(graphs, one.at_stake)]
+                rows += [{"Function": name, **row} for row in self._rows(graphs, diagnosis.at_stake)]
                 forecasts += self._forecast(graphs, name)
         yield Table(rows)
         yield forecasts
@@ -11757,57 +11962,76 @@ class ModelView:
     def details(self) -> Iterator[str]:
         model = self.model
         yield from (gap.text for gap in self.findings.unchecked_in(model))
-        for reason, graphs in group_by(model.graphs, lambda graph: graph.no_plan).items():
-            where = first_labels(graph.short_label for graph in graphs)
-            if reason:
-                yield f"No plan for {where}: {reason}" if len(model.graphs) > 1 else f"No plan: {reason}"
-        if all(graph.internal.had_no_symptom for graph in model.graphs) and model.graphs:
+        yield from self._missing_plans()
+        if model.graphs and all(graph.internal.had_no_symptom for graph in model.graphs):
             yield (
                 "--bisect had no symptom to search for. It leaves out timeouts and failures that CPU_ONLY has too, and"
                 " sees a fault at a load or a prediction only with --benchmark."
             )
-        for method in model.methods if self.show_ops or not model.graphs else ():
-            if method.outside or len(method.steps) > 1:  # A method that is a single partition reads like a package.
-                steps = ((step.graph and step.graph.part) or step.name for step in method.steps)
-                yield f"The steps of {method.name} are: {first_few(steps, 100, ' > ')}"
+        if self.show_ops or not model.graphs:
+            yield from self._steps()
         if names := unique(flatten(graph.extracted for graph in model.graphs)):
             yield f"--extract kept {first_few(names, 6)}."
 
+    def _missing_plans(self) -> Iterator[str]:
+        unplanned = [graph for graph in self.model.graphs if graph.no_plan]
+        for reason, graphs in group_by(unplanned, lambda graph: graph.no_plan).items():
+            if len(self.model.graphs) > 1:
+                yield f"No plan for {first_labels(graph.short_label for graph in graphs)}: {reason}"
+            else:
+                yield f"No plan: {reason}"
+
+    def _steps(self) -> Iterator[str]:
+        for method in self.model.methods:
+            if method.outside or len(method.steps) > 1:  # A method that is a single partition reads like a package.
+                steps = ((step.graph and step.graph.part) or step.name for step in method.steps)
+                yield f"The steps of {method.name} are: {first_few(steps, 100, ' > ')}"
+
     def _type_table(self) -> Table:
-        """The op types by their share of the work. The light ones are summed up, unless an op of theirs stands out."""
         every = Tally.of(self.placed).placed or Tally.of(self.model.graphs)
         measure = WorkMeasure(self.placed or self.model.graphs, every)
         able = flatten(map(AneShare.able, self.model.graphs))
-        off_ane = set(every.without(able).where(lambda op: op.device or op.ane_supported is not None))
+        off_ane = every.without(able).where(lambda op: op.device or op.ane_supported is not None)
         links = self._links()
-        standing_out = off_ane
-        if off_ane and len(off_ane) >= NEARLY_EVERY_OP * len(every):  # A row for each type would say nothing more.
-            ((main_cause, _),) = Counter(links.get(op) for op in every if op in off_ane).most_common(1)
-            standing_out = {op for op in off_ane if links.get(op) != main_cause}
+        is_off = set(off_ane).__contains__
+        rows = []
+        for name, ops in self._type_groups(every, measure, self._standing_out(every, off_ane, links)).items():
+            off = ops.where(is_off)
+            numbers = sorted({links[op] for op in off.without_normal if op in links})
+            link = join_given(", ", *map(str, numbers), "normal on CPU" if off.normal else None)
+            rows.append(self._row(name, ops, off, measure) | {"Finding": link})
+        return Table(rows)
+
+    @staticmethod
+    def _standing_out(every: Tally, off_ane: Tally, links: dict[Op, int]) -> set[Op]:
+        """The ops that earn their type a row: those off the ANE, unless one cause holds nearly every op."""
+        if not off_ane or len(off_ane) < NEARLY_EVERY_OP * len(every):
+            return set(off_ane)
+        ((main_cause, _),) = Counter(map(links.get, off_ane)).most_common(1)
+        return {op for op in off_ane if links.get(op) != main_cause}
+
+    def _type_groups(self, every: Tally, measure: WorkMeasure, standing_out: set[Op]) -> dict[str, Tally]:
+        """The op types by their share of the work. The light ones are summed up in a last group."""
         by_type = every.split(lambda op: op.type)
         ranked = sorted(by_type, key=lambda name: (-measure.share(by_type[name]), -len(by_type[name])))
         groups = {}
         for place, name in enumerate(ranked):
             if self.show_ops or place < TOP_OP_TYPES or not standing_out.isdisjoint(by_type[name]):
                 groups[name] = by_type[name]
-        if others := [name for name in ranked if name not in groups]:
+        if others := without(ranked, groups):
             groups[f"({plural(len(others), 'other')})"] = Tally(flatten(by_type[name] for name in others))
-        rows = []
-        for name, ops in groups.items():
-            off = ops.where(off_ane.__contains__)
-            numbers = sorted({links[op] for op in off.without_normal if op in links})
-            link = join_given(", ", *map(str, numbers), "normal on CPU" if off.normal else None)
-            rows.append(self._row(name, ops, off, measure) | {"Finding": link})
-        return Table(rows)
+        return groups
 
     def _links(self) -> dict[Op, int]:
         """The number of the cause that keeps each op off the ANE. One about the whole model comes second."""
-        links: dict[Op, int] = {}
-        numbered = list(enumerate(self.findings.listed, 1))
-        for number, finding in sorted(reversed(numbered), key=lambda one: one[1].kind != "excluded"):
-            for part in finding.parts if finding.kind else ():
-                links |= dict.fromkeys(part.held_ops, number)
-        return links
+        own: dict[Op, int] = {}
+        of_whole_model: dict[Op, int] = {}
+        for number, finding in enumerate(self.findings.listed, 1):
+            if isinstance(finding, Cause):
+                links = of_whole_model if finding.kind == "excluded" else own
+                for op in flatten(part.held_ops for part in finding.parts):
+                    links.setdefault(op, number)
+        return of_whole_model | own
 
     def _row(self, name: str, ops: Tally, off_ane: Tally, measure: WorkMeasure) -> dict[str, str]:
         counts = {"Count": ops, "Can't run on ANE": off_ane} if ops.judged else {"Count": ops}
@@ -11850,7 +12074,7 @@ class FindingsView:
         """A line for each possible finding, with the start of its fix, and one that names each minor finding."""
         lines = {}
         for finding in POSSIBLE.pick(self.findings.listed):
-            brief = "" if finding.kind else finding.brief
+            brief = "" if isinstance(finding, Cause) else finding.brief
             place = self._in(finding) if len(self.report.models) > 1 else ""
             lines[finding] = spaced(
                 "Possible:", brief or f"{self._headline(finding)}.", first_sentence(finding.fix), place
@@ -11898,8 +12122,8 @@ class FindingsView:
             facts += self._share(finding)
         elif finding.advice in CHIPS_BY_ADVICE:
             facts += [plural(len(finding.ops), "op"), *self._share(finding)]
-        if finding.cuts and (finding.kind == "refused" or finding.advice in (OUTSIDE, *CHIPS_BY_ADVICE)):
-            facts.append(f"interrupts the ANE {times(finding.cuts)}")
+        if finding.interruptions and (finding.is_refusal or finding.advice in (OUTSIDE, *CHIPS_BY_ADVICE)):
+            facts.append(f"interrupts the ANE {times(finding.interruptions)}")
         return f"{finding.title} ({'; '.join(facts)})" if facts else finding.title
 
     def _share(self, finding: Finding) -> Iterator[str]:
@@ -11955,7 +12179,8 @@ class FindingsView:
         if cause.origin == FROM_SHAPE:
             flexible = cause.graph.flexible_inputs
             culprits = [feature for feature in flexible if feature.name in cause.depends_on] or flexible
-            return f"The model takes {first_few([one.signature for one in culprits])}." if culprits else None
+            signatures = first_few(feature.signature for feature in culprits)
+            return f"The model takes {signatures}." if signatures else None
         if cause.origin == FROM_INPUT and inputs:
             return f"It comes from the {agree(len(cause.depends_on), 'input', 'inputs')} {inputs}."
         if cause.origin == FROM_FLOATS:
@@ -11988,10 +12213,10 @@ class MeasurementsView:
     def __init__(self, findings: Findings) -> None:
         self.findings = findings
         self.report = findings.report
-        self.summed = flatten(unique(one.parts) for one in findings.comparisons if one.is_sum)
+        self.summed = flatten(unique(benchmark.parts) for benchmark in findings.benchmarks if benchmark.is_sum)
 
     def sections(self) -> Iterator[Section]:
-        title = "Compute Unit Comparison" if self.findings.comparisons else "Xcode's times"
+        title = "Compute Unit Comparison" if self.findings.benchmarks else "Xcode's times"
         whole = [measurement for measurement in self.report.measurements if measurement not in self.summed]
         yield Section(title, [*self.timings(whole), *self._sums(), list(self._remarks())])
         yield Section("Power Check", list(self._power()))
@@ -12024,11 +12249,11 @@ class MeasurementsView:
                 yield self._timing_table(measurement.timings)
 
     def _sums(self) -> Iterator[Block]:
-        for comparison in self.findings.comparisons:
-            if comparison.is_sum:
-                yield [f"{comparison.method.label}, as the sum of its Core ML partitions:"]
-                yield self._timing_table(comparison.timings)
-        if any(comparison.method.outside for comparison in self.findings.comparisons):
+        for benchmark in self.findings.benchmarks:
+            if benchmark.is_sum:
+                yield [f"{benchmark.method.label}, as the sum of its Core ML partitions:"]
+                yield self._timing_table(benchmark.timings)
+        if any(benchmark.method.outside for benchmark in self.findings.benchmarks):
             yield ["The steps outside Core ML are not timed, so the app will take longer."]
 
     def _caption(self, measurement: Measurement) -> str:
@@ -12068,19 +12293,19 @@ class MeasurementsView:
         return Table(rows)
 
     def _remarks(self) -> Iterator[str]:
-        for comparison in self.findings.comparisons:
-            if not comparison.fastest:
+        for benchmark in self.findings.benchmarks:
+            if not benchmark.fastest:
                 continue
-            line = f"Fastest Config: {comparison.fastest.upper()}"
-            if comparison.speedup_over_all and comparison.fastest != "all":
-                line += f" ({comparison.speedup_over_all:.2f}x faster than ALL)"
-            if len(self.findings.comparisons) > 1:
-                line += f" for {comparison.method.label}"
-            if comparison.ran[comparison.fastest].has_bad_outputs:
+            line = f"Fastest Config: {benchmark.fastest.upper()}"
+            if benchmark.speedup_over_all and benchmark.fastest != "all":
+                line += f" ({benchmark.speedup_over_all:.2f}x faster than ALL)"
+            if len(self.findings.benchmarks) > 1:
+                line += f" for {benchmark.method.label}"
+            if benchmark.ran[benchmark.fastest].has_bad_outputs:
                 line += ", but its outputs may be wrong"
             yield line
-            yield from (observation.text for observation in comparison.observations)
-            yield from filter(None, [comparison.recommendation])
+            yield from (observation.text for observation in benchmark.observations)
+            yield from filter(None, [benchmark.recommendation])
 
 
 class AboutView:
@@ -12429,18 +12654,22 @@ class JsonWriter:
     @classmethod
     def _findings(cls, findings: Findings) -> dict[str, object]:
         report = findings.report
-        notes = [one for one in findings.listed if not one.kind and one.advice not in (*RISKS, *ALL_SUSPECTS)]
-        causes = [one for one in findings.all if isinstance(one, Cause)]
+        notes = [
+            finding
+            for finding in findings.listed
+            if not isinstance(finding, Cause) and finding.advice not in (*RISKS, *ALL_SUSPECTS)
+        ]
+        causes = [finding for finding in findings.all if isinstance(finding, Cause)]
         forecasts = {graph.label: Forecast.of(graph) for graph in report.graphs}
         return {
             "verdict": findings.verdict(report.models),
             "needs_attention": unique(names_of(findings.attention)),
-            "causes": list(map(cls._cause, sorted(causes, key=Finding.order))),
+            "causes": list(map(cls._cause, sorted(causes, key=Finding.precedence))),
             "unchecked": [{"name": gap.name, "graph": gap.label, "detail": gap.detail} for gap in findings.unchecked],
             "precision_risks": cls._warnings(findings, RISKS),
             "suspects": cls._warnings(findings, ALL_SUSPECTS),
             "notes": [cls._note_text(note, report) for note in notes] + findings.incomplete_files(),
-            "comparisons": list(map(cls._comparison, findings.comparisons)),
+            "comparisons": list(map(cls._benchmark, findings.benchmarks)),
             "power": {measurement.label: observation.text for measurement, observation in findings.power.items()},
             "warnings": findings.warnings,
             "close_calls": [label for label, forecast in forecasts.items() if forecast and forecast.is_close_call],
@@ -12452,12 +12681,16 @@ class JsonWriter:
     @classmethod
     def _recommendation(cls, findings: Findings) -> Iterator[str]:
         """What to do, in order: the measured setting, the first fixes, and what to run next."""
-        settings = unique(spaced(one.output_warning, one.recommendation) for one in findings.comparisons)
+        settings = unique(
+            spaced(benchmark.output_warning, benchmark.recommendation) for benchmark in findings.benchmarks
+        )
         yield from filter(None, settings)
-        fixable = [one for one in findings.listed if one.importance > MINOR]
+        fixable = [finding for finding in findings.listed if finding.importance > MINOR]
         if any(settings):  # A measured setting replaces the advice on compute units.
             fixable = [
-                one for one in fixable if one.advice not in (*APP_EXCLUSIONS.values(), *PLAN_EXCLUSIONS.values())
+                finding
+                for finding in fixable
+                if finding.advice not in (*APP_EXCLUSIONS.values(), *PLAN_EXCLUSIONS.values())
             ]
         for finding in fixable[:2]:
             where = f" in {finding.graph.label}" if len(findings.report.models) > 1 else ""
@@ -12497,26 +12730,28 @@ class JsonWriter:
             "route_ms": cause.route_ms,
             "loss_ms": cause.loss_ms and sum(part.loss_ms or 0 for part in cause.parts),
             "weight": None if method.has_unknown_work else cause.work * (method.ops.flops or 1),
-            "negligible": cause.kind == "refused" and cause.importance is MINOR,
+            "negligible": cause.is_refusal and cause.importance is MINOR,
             "forecast_moved": cause.forecast_moved,
         }
 
     @staticmethod
     def _warnings(findings: Findings, kinds: Sequence[Advice]) -> list[object]:
         notes = (note for note in findings.all if note.advice in kinds and not note.ops)
-        return [{"name": one.name, "graph": one.graph.label, "detail": one.detail, "fix": one.fix} for one in notes]
+        return [
+            {"name": note.name, "graph": note.graph.label, "detail": note.detail, "fix": note.fix} for note in notes
+        ]
 
     @staticmethod
-    def _comparison(comparison: TimingComparison) -> dict[str, object]:
-        verdicts = [comparison.output_warning, *(observation.text for observation in comparison.observations)]
+    def _benchmark(benchmark: Benchmark) -> dict[str, object]:
+        verdicts = [benchmark.output_warning, *(observation.text for observation in benchmark.observations)]
         return {
-            "label": comparison.method.label,
-            "timings": comparison.timings,
-            "fastest": comparison.fastest,
-            "speedup_over_all": comparison.speedup_over_all,
+            "label": benchmark.method.label,
+            "timings": benchmark.timings,
+            "fastest": benchmark.fastest,
+            "speedup_over_all": benchmark.speedup_over_all,
             "verdicts": list(filter(None, verdicts)),
-            "recommended": comparison.recommended,
-            "recommendation": comparison.recommendation,
+            "recommended": benchmark.recommended,
+            "recommendation": benchmark.recommendation,
         }
 
 
@@ -12533,7 +12768,7 @@ def render(report: Report, findings: Findings | None, options: Options) -> str:
     return MarkdownWriter.write(report.title, sections)
 
 
-# ---- 13. The command and the library ---------------------------------------------------------------------------------
+# ---- 26. The command and the library ---------------------------------------------------------------------------------
 
 
 class Arguments:
@@ -12559,15 +12794,15 @@ class Arguments:
 
     @staticmethod
     def _complaints(options: Options) -> Iterator[str]:
-        about_models = {"benchmark", "power", "bisect", "plan", "baseline", "min_ane", "min_ane_compute"}
+        about_models = {"benchmark", "power", "bisect", "plan_files", "baseline", "min_ane", "min_ane_compute"}
         needs_model = options.given & about_models or not options.trace_command
         if needs_model and not options.models:
             yield "give a MODEL, such as a .pte, .mlpackage or .mlmodelc"
-        if "" in (*options.models, options.save, options.extract, options.trace, *options.plan, options.baseline):
+        if "" in (*options.models, options.save, options.extract, options.trace, *options.plan_files, options.baseline):
             yield "a path is empty"
         if options.static and options.measurements:
             yield "--static runs no Core ML, so it can't go with --benchmark, --power, --trace or --bisect"
-        if options.plan and (options.measurements or options.given & {"static", "compute_units"}):
+        if options.plan_files and (options.measurements or options.given & {"static", "compute_units"}):
             yield "--plan can't go with --static, --compute_units, --benchmark, --power, --trace or --bisect"
         if options.no_regression and not options.baseline:
             yield "--no_regression needs --baseline"
@@ -12600,6 +12835,7 @@ class Arguments:
         add("--static", action="store_true", help="only check the file, without running Core ML")
         add(
             "--plan",
+            dest="plan_files",
             action="append",
             metavar="FILE",
             help="use the plan in Xcode's report or an analytics.mil (repeatable)",
@@ -12696,8 +12932,8 @@ class Arguments:
                 words += [f"--{flag}", str(value).removesuffix(".0")]
         for name, shape in options.shape:
             words += ["--shape", f"{name}={shape_text(shape)[1:-1]}"]
-        for plan in options.plan:
-            words += ["--plan", names[plan]]
+        for plan_file in options.plan_files:
+            words += ["--plan", names[plan_file]]
         paths = {"--baseline": options.baseline, "--inputs": options.inputs, "--trace": options.trace}
         for flag, path in (*paths.items(), ("--", first_of(options.trace_command))):
             if path:
@@ -12852,7 +13088,9 @@ class Command:
         shared = ["compute_units", "function", "timeout"]
         if ours.benchmark and Format.of(Path(path)) is not SAVED_REPORT:
             shared += ["benchmark", "warmup", "iterations", "shape", "inputs"]
-        return Options([path], static=ours.static or bool(ours.plan), **{name: getattr(ours, name) for name in shared})
+        return Options(
+            [path], static=ours.static or bool(ours.plan_files), **{name: getattr(ours, name) for name in shared}
+        )
 
     @staticmethod
     @contextmanager

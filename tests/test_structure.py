@@ -1,8 +1,10 @@
 """The script is one file, so only these tests keep its sections in order."""
 
 import ast
+import operator
 import re
 
+import coreml_compute_plan
 from tests.harness import SCRIPT
 
 SOURCE = SCRIPT.read_text(encoding="utf-8")
@@ -50,3 +52,17 @@ def test_all_advice_is_in_the_section_of_data():
 def test_the_table_of_contents_lists_every_section():
     contents = re.findall(r"^# +(\d+\. .+?)(?:  .*)?$", SOURCE, re.MULTILINE)
     assert contents == list(HEADINGS.values())
+
+
+def test_the_names_that_lead_along_the_main_job_exist():
+    names = re.findall(r"^#   ([A-Z][\w.]+)  ", SOURCE, re.MULTILINE)
+    assert len(names) == 6
+    for name in names:
+        assert callable(operator.attrgetter(name)(coreml_compute_plan))
+
+
+def test_every_call_into_core_ml_is_in_one_section():
+    calls = {"compile_model", "load_from_path", "CompiledMLModel", "get_all_compute_devices", "_proxy"}
+    attributes = (node for statement in STATEMENTS for node in ast.walk(statement) if isinstance(node, ast.Attribute))
+    homes = {node.attr: HEADINGS[section(node)] for node in attributes if node.attr in calls}
+    assert homes == dict.fromkeys(calls, "9. Calls into Core ML")
