@@ -80,7 +80,7 @@ from typing import (
     get_type_hints,
 )
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 __all__ = ["ComputePlanError", "analyze_one", "main"]  # With ExecuTorch's _device_name and _COMPUTE_UNIT_CHOICES.
 
 if sys.version_info < (3, 10):  # noqa: UP036 (the python3 that ships with macOS is 3.9)
@@ -4080,7 +4080,7 @@ CACHE_WRITE = Advice(
         pte_text=f"For an LLM, export with ExecuTorch's {STATIC_EXPORTER}, which is made for the ANE and has a runner"
         f" of its own. To keep your exporter, {SELECT_NEW_ROW} Or make the cache a state, with"
         " `CoreMLPartitioner(take_over_mutable_buffer=True)`, if your runtime was built with states. export_llama has"
-        ' no flag for either: see "Export a Llama" in this tool\'s docs/guide.md.',
+        ' no flag for either: see "Export a Llama" in this tool\'s docs/causes.md.',
     ),
 )
 CACHE_WRITE_RULES = (INT32.name, *(f"{op} op" for op in WRITE_OPS))
@@ -4398,7 +4398,7 @@ UNFUSE_ATTENTION = Fix(
     "Fused attention with a mask",
     pte_text="Write it with `matmul` and `softmax`, and fill any mask with a finite value such as -1e4. For an LLM,"
     f' ExecuTorch\'s {STATIC_EXPORTER} does that. export_llama has no safe flag for it: see "Export a Llama" in'
-    " this tool's docs/guide.md.",
+    " this tool's docs/causes.md.",
 )
 STATE_WIDTH_STEP = 32
 AS_INPUT_AND_OUTPUT = "pass it as an input and an output, in place of `register_buffer`."
