@@ -6,7 +6,7 @@ import pytest
 
 from tests import samples
 from tests.harness import ROOT, run
-from tests.test_json_keys import KEYS
+from tests.output.test_json_keys import KEYS
 
 PAGES = {path.name: path.read_text(encoding="utf-8") for path in samples.PAGES}
 SAMPLES = {found[2]: found[3] for found in samples.SAMPLE.finditer("".join(PAGES.values()))}

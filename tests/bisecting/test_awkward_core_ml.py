@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from tests import builders, generated
+from tests.bisecting.test_search import ABORT, bisect, bisection
 from tests.harness import BENCHMARK, FAST_ON_THE_ANE, Mac, case, released, run
-from tests.test_bisect import ABORT, bisect, bisection
 
 CORRUPT = {"do": "corrupt", "stage": "predict", "on": "ANE"}
 

@@ -1,4 +1,4 @@
-"""ExecuTorch's own LLM exports: the cache write, the exporters' flags, and the guide's walk-through."""
+"""ExecuTorch's own LLM exports: the cache write, the exporters' flags, and the docs' walk-through."""
 
 import importlib.util
 import os
@@ -65,9 +65,9 @@ def test_the_advice_for_copies_does_not_pass_whole_caches_in_and_out():
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("executorch"), reason="needs ExecuTorch")
-def test_the_guides_walk_through_ends_with_nothing_to_attend_to(tmp_path):
-    guide = (ROOT / "docs" / "guide.md").read_text(encoding="utf-8")
-    section = guide.split("\n## Export a Llama\n")[1].split("\n## ")[0]
+def test_the_walk_through_ends_with_nothing_to_attend_to(tmp_path):
+    page = (ROOT / "docs" / "causes.md").read_text(encoding="utf-8")
+    section = page.split("\n## Export a Llama\n")[1].split("\n## ")[0]
     for name, code in re.findall(r"```python\n# (\S+\.py)\n(.*?)```", section, re.DOTALL):
         (tmp_path / name).write_text(code)
     (tmp_path / "coreml_compute_plan.py").symlink_to(ROOT / "coreml_compute_plan.py")

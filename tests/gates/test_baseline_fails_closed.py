@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from tests import builders, generated, mil_text
+from tests.gates.test_baseline import against, detail, lines
 from tests.harness import ANE_FAILURE, BENCHMARK, CASES, FAST_ON_THE_ANE, PTE, Mac, case, released, run
-from tests.test_comparison import against, detail, lines
 
 GOOD = ["conv", "relu", "conv"]
 BAD = ["conv", "acos", "conv"]

@@ -1,4 +1,4 @@
-"""The guide's calls for people who have only the file. Each runs as printed, and clears its finding."""
+"""The docs' calls for people who have only the file. Each runs as printed, and clears its finding."""
 
 import importlib
 import re
@@ -10,9 +10,9 @@ import pytest
 from tests import builders
 from tests.harness import ROOT, run
 
-GUIDE = (ROOT / "docs" / "guide.md").read_text(encoding="utf-8")
+PAGE = (ROOT / "docs" / "causes.md").read_text(encoding="utf-8")
 CALLS = {}
-exec(re.search(r"## If you have only the file\n.*?```python\n(.*?)```", GUIDE, re.DOTALL)[1], CALLS)
+exec(re.search(r"## If you have only the file\n.*?```python\n(.*?)```", PAGE, re.DOTALL)[1], CALLS)
 
 
 def after(call, model, tmp_path, *arguments):
