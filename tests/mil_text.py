@@ -15,6 +15,13 @@ def program(*statements, inputs=f"{TENSOR} x", attributes="", result="y"):
     return f"program(1.3)\n{{\n    func main<ios18>({inputs}){attributes} {{\n{body}        }} -> ({result});\n}}\n"
 
 
+def calls(dtype, *texts):
+    """A program of one op for each call. Their results are a, b, c and so on."""
+    tensor = f"tensor<{dtype}, [1, 16, 16]>"
+    lines = [f"{tensor} {name} = {call}" for name, call in zip("abcdef", texts, strict=False)]
+    return program(*lines, inputs=f"{tensor} x, {tensor} z", result="abcdef"[len(texts) - 1])
+
+
 def functions(statements):
     """A program with a function of one statement for each name."""
     texts = (program(statement).replace("main", name) for name, statement in statements.items())

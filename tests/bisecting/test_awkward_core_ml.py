@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests import builders, generated
-from tests.bisecting.test_search import ABORT, bisect, bisection
+from tests.bisecting.helpers import ABORT, bisect, bisection
 from tests.harness import BENCHMARK, FAST_ON_THE_ANE, Mac, case, released, run
 
 CORRUPT = {"do": "corrupt", "stage": "predict", "on": "ANE"}

@@ -11,10 +11,9 @@ from coremltools.converters.mil import Builder as mb
 from coremltools.converters.mil.mil import get_new_symbol
 
 from tests import builders, mil_text
+from tests.bisecting.helpers import ABORT, ON_THE_ANE, bisect, bisection
 from tests.harness import BENCHMARK, FAST_ON_THE_ANE, PTE, Mac, case, run, snapshot
 
-ON_THE_ANE = {"units": "CPU_AND_NE"}
-ABORT = {"do": "abort", "stage": "plan"} | ON_THE_ANE
 # Each has a fault, the flags that show it, and the symptom that the report calls it.
 SYMPTOMS = {
     "abort at the plan": (ABORT, [], "failure"),
@@ -24,16 +23,6 @@ SYMPTOMS = {
     "silent refusal": ({"do": "refuse", "stage": "plan"}, [], "refusal"),
     "wrong outputs": ({"do": "corrupt", "stage": "predict"} | ON_THE_ANE, BENCHMARK, "wrong outputs"),
 }
-
-
-def bisect(tmp_path, model, faults, *flags, **settings):
-    mac = Mac(tmp_path, faults=faults, latencies=FAST_ON_THE_ANE, **settings)
-    return mac, mac.run(model, "--bisect", *flags, "--json")
-
-
-def bisection(result):
-    (found,) = (graph["bisection"] for graph in result.json["graphs"] if graph["bisection"])
-    return found
 
 
 def results(found):

@@ -8,26 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests import builders, mil_text, xcode
+from tests.gates.helpers import against, detail, lines
 from tests.harness import ANE_FAILURE, BENCHMARK, CASES, EXAMPLE, FAST_ON_THE_ANE, PTE, Mac, case, released, run
 from tests.mil_text import chain
-
-
-def against(baseline, model):
-    return run(model, "--static", "--baseline", baseline, "--no_regression", "--json")
-
-
-def detail(result):
-    (gate,) = result.findings["gates"]
-    return gate["detail"]
 
 
 def changes(result):
     found = result.findings["changes"]
     return found["fixed"], found["new"], found["remaining"]
-
-
-def lines(result):
-    return " ".join(result.findings["changes"]["lines"])
 
 
 def folder(path, **models):
@@ -397,7 +385,7 @@ def test_new_shapes_for_a_model_whose_sizes_are_unknown_leave_the_gate_unable_to
     assert against(tmp_path / "before.json", model).gates == ["can't judge"]
 
 
-# Saved reports
+# A baseline that an earlier release saved
 
 
 @pytest.mark.parametrize(
@@ -420,25 +408,3 @@ def test_an_older_releases_baseline_is_judged_like_any_other(report, model, outc
 @pytest.mark.parametrize("name", ["from_the_double", "0.2.0_from_the_double", "0.4.0_folder_with_gates"])
 def test_a_report_of_each_release_serves_as_its_own_baseline(name):
     assert against(released(name), released(name)).gates == ["met"]
-
-
-@pytest.mark.parametrize("name", ["0.2.0_folder_with_baseline", "0.3.0_folder_with_gates", "0.4.0_largest_with_gates"])
-def test_a_released_report_shows_its_changes_and_gates_as_they_were_saved(name):
-    saved = json.loads(released(name).read_text())["findings"]
-    result = run(released(name), "--json")
-    assert (result.status, result.findings["gates"]) == (0, saved.get("gates", []))
-    assert result.findings["changes"].items() >= saved["changes"].items()
-    assert " ".join(saved["changes"]["lines"][0].split()) in run(released(name)).prose
-
-
-def test_a_saved_report_keeps_its_changes_and_gates_until_they_no_longer_apply(tmp_path):
-    saved = tmp_path / "saved.json"
-    flags = ["--static", "--min_ane", 100, "--baseline", case("pool5"), "--no_regression"]
-    first = run(case("pool13"), *flags, "--save", saved, "--markdown")
-    again = run(saved, "--markdown")
-    assert (first.status, again.status, again.err, again.out) == (3, 0, "", first.out)
-    assert run(saved, "--json").out == saved.read_text()
-    assert run(saved, "--static", "--min_ane", 1, "--json").gates == ["met"]
-    assert run(saved, "--baseline", case("pool13"), "--json").gates == []
-    together = run(saved, builders.narrow(), "--json")
-    assert (together.gates, together.findings["changes"], together.json["baseline"]) == ([], None, None)

@@ -1,4 +1,4 @@
-"""The three formats: what fits where, and that names from a model stay text."""
+"""Text and Markdown: what fits where, and that names from a model stay text."""
 
 import html
 import json
@@ -120,36 +120,6 @@ def test_however_many_causes_there_are_no_fix_is_withheld(form, tmp_path):
     assert run(tmp_path / "m.mil", *form).visible.count(" Fix: ") == len(attention) >= 9
 
 
-def test_a_report_with_only_the_contracts_fields_opens(tmp_path):
-    op = {"type": "conv", "operator": "ios18.conv", "output": "y", "device": "ANE", "ane_supported": True}
-    timing = {"compute_units": "all", "median_ms": 2, "min_ms": 1, "max_ms": 3, "error": None}
-    graph = {"model": "m", "label": "m", "function": "main", "source": "plan", "timings": [timing], "added_later": 1}
-    report = {"schema": 1, "graphs": [graph | {"ops": [op | {"cost": None, "reason": None}]}], "methods": []}
-    (tmp_path / "r.json").write_text(json.dumps(report))
-    out = run(tmp_path / "r.json").out
-    assert "\n=== m ===\n  ANE:     1 / 1 (100.0%)\n" in out
-    assert "Fastest Config: ALL" in out
-
-
-@pytest.mark.parametrize("path", sorted((ROOT / "tests" / "reports").glob("*.json")), ids=lambda path: path.stem)
-def test_a_released_report_keeps_every_field(path):
-    """tests/reports holds reports as released. Never regenerate one: add another."""
-
-    def as_much_as(old, new):
-        """The new report without the fields that the old one lacks."""
-        if isinstance(old, dict):
-            return {key: as_much_as(value, new[key]) for key, value in old.items()}
-        if isinstance(old, list):
-            return [as_much_as(*pair) for pair in zip(old, new, strict=True)]
-        return new
-
-    old = json.loads(path.read_text())
-    del old["findings"]
-    assert as_much_as(old, run(path, "--json").json) == old
-    for flags in ([], ["--markdown"], ["--show_ops"]):
-        assert run(path, *flags).status == 0
-
-
 def test_twelve_partitions_fit_on_a_screen_with_one_table(tmp_path):
     model = PTE / "twelve_partitions.pte"
     mac = Mac(tmp_path, refused=["cast"])
@@ -192,3 +162,13 @@ def test_a_fix_that_two_causes_share_is_given_once(tmp_path):
     out = Mac(tmp_path, refused=["shape"], prefer="CPU").run(CASES / "reports/ct2825_masked_mean.bad.mlpackage").out
     assert len(re.findall(r"\d\. An input's shape is a range", out)) == 2
     assert (out.count("Use fixed shapes"), out.count("The same as for")) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("size", "text"), [(5, "5 bytes"), (1_000, "1.00 kB"), (999_900, "1.00 MB"), (12e9, "12.0 GB")]
+)
+def test_sizes_read_as_people_write_them(size, text, tmp_path):
+    report = run(builders.masked(), "--json").json
+    report["models"][0]["size_bytes"] = size
+    (tmp_path / "saved.json").write_text(json.dumps(report))
+    assert f"Model: {text};" in run(tmp_path / "saved.json").out

@@ -1,6 +1,7 @@
 """Taking a plan, through the double: what can go wrong, and the ways back."""
 
 import shutil
+from unittest import mock
 
 import pytest
 
@@ -213,3 +214,24 @@ def test_a_failure_that_core_ml_printed_leads_the_verdict_whatever_the_plan_says
     result = mac.run(builders.masked(), "--json")
     assert {op["device"] for op in result.ops} == {"ANE"}
     assert result.findings["verdict"].startswith("Core ML printed a failure of the Neural Engine")
+
+
+def test_on_python_3_14_the_remedy_is_one_that_works_there(tmp_path):
+    with mock.patch("platform.python_version", lambda: "3.14.0"):
+        err = Mac(tmp_path, library=False).run(EXAMPLE).err
+    assert "`uv run`" in err
+    assert "pip install --pre -U coremltools" in err
+
+
+@pytest.mark.parametrize("units", ["cpu_and_ne", "cpu_and_gpu"])
+def test_a_virtual_mac_is_sent_to_the_cpu_or_the_static_gate(units, tmp_path):
+    mac = Mac(tmp_path, sysctl={"kern.hv_vmm_present": "1"})
+    err = mac.run(EXAMPLE, "--compute_units", units).err
+    assert "`--compute_units cpu_only`. For a gate, use `--static`" in err
+    assert mac.calls("plan") == []
+
+
+def test_an_empty_plan_under_all_is_sent_to_cpu_and_ne(tmp_path):
+    mac = Mac(tmp_path, faults=[{"do": "empty", "stage": "plan", "units": "ALL"}])
+    findings = mac.run(builders.masked(), "--compute_units", "all", "--json").json["findings"]
+    assert "--compute_units cpu_and_ne" in findings["recommendation"][-1]

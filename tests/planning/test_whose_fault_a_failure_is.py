@@ -79,3 +79,16 @@ def test_a_printed_failure_is_of_the_whole_model_only_if_no_op_is_on_the_ane(ref
 def test_a_failed_compile_that_we_only_infer_is_called_likely(tmp_path):
     verdict = Mac(tmp_path, refused="*").run(builders.classifier(), "--json").findings["verdict"]
     assert "Likely cause: the ANE failed on the whole model" in verdict
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"broken_python": True}, "did not start (status 1). The last thing it printed was: Fatal Python error"),
+        ({"faults": [{"do": "raise", "stage": "compile", "words": "No space left on device"}]}, "The disk is full"),
+    ],
+)
+def test_what_is_not_core_mls_fault_is_not_blamed_on_it(settings, words, tmp_path):
+    report = Mac(tmp_path, **settings).run(builders.masked(), "--json").json
+    assert words in report["graphs"][0]["no_plan"]
+    assert "compiler" not in json.dumps(report["findings"])

@@ -1,6 +1,5 @@
-"""The life of workers and their files, through the double: reuse, temp space, and telling whose fault a failure is."""
+"""The life of workers and their files, through the double: reuse, temp space, hangs and interruptions."""
 
-import json
 import os
 import resource
 import shutil
@@ -63,19 +62,6 @@ def test_temp_space_is_twice_the_model(functions, zipped, tmp_path):
     assert peak / (2 * 2048 * 2048) == pytest.approx(2, abs=0.15)
 
 
-@pytest.mark.parametrize(
-    ("settings", "words"),
-    [
-        ({"broken_python": True}, "did not start (status 1). The last thing it printed was: Fatal Python error"),
-        ({"faults": [{"do": "raise", "stage": "compile", "words": "No space left on device"}]}, "The disk is full"),
-    ],
-)
-def test_what_is_not_core_mls_fault_is_not_blamed_on_it(settings, words, tmp_path):
-    report = Mac(tmp_path, **settings).run(builders.masked(), "--json").json
-    assert words in report["graphs"][0]["no_plan"]
-    assert "compiler" not in json.dumps(report["findings"])
-
-
 def test_a_hung_worker_ends_when_its_parent_is_killed(tmp_path):
     mac = Mac(tmp_path, faults=[{"do": "hang", "stage": "plan"}])
     process = mac.start(builders.masked())
@@ -120,32 +106,6 @@ def test_piped_into_python_it_still_gets_a_plan(tmp_path):
     assert (done.returncode, done.stderr) == (0, b"")
     assert b"ANE:     4 / 5" in done.stdout
     mac.assert_clean()
-
-
-def test_on_python_3_14_the_remedy_is_one_that_works_there(tmp_path):
-    with mock.patch("platform.python_version", lambda: "3.14.0"):
-        err = Mac(tmp_path, library=False).run(EXAMPLE).err
-    assert "`uv run`" in err
-    assert "pip install --pre -U coremltools" in err
-
-
-@pytest.mark.parametrize("units", ["cpu_and_ne", "cpu_and_gpu"])
-def test_a_virtual_mac_is_sent_to_the_cpu_or_the_static_gate(units, tmp_path):
-    mac = Mac(tmp_path, sysctl={"kern.hv_vmm_present": "1"})
-    err = mac.run(EXAMPLE, "--compute_units", units).err
-    assert "`--compute_units cpu_only`. For a gate, use `--static`" in err
-    assert mac.calls("plan") == []
-
-
-def test_an_empty_plan_under_all_is_sent_to_cpu_and_ne(tmp_path):
-    mac = Mac(tmp_path, faults=[{"do": "empty", "stage": "plan", "units": "ALL"}])
-    findings = mac.run(builders.masked(), "--compute_units", "all", "--json").json["findings"]
-    assert "--compute_units cpu_and_ne" in findings["recommendation"][-1]
-
-
-def test_uv_run_brings_pillow():
-    (dependencies,) = (line for line in SCRIPT.read_text("utf-8").splitlines() if line.startswith("# dependencies"))
-    assert "pillow" in json.loads(dependencies.partition("=")[2])
 
 
 def test_a_second_hang_ends_a_ptes_plans(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 
 from tests import samples
 from tests.harness import ROOT, run
-from tests.output.test_json_keys import KEYS
+from tests.output.json_keys import KEYS
 
 PAGES = {path.name: path.read_text(encoding="utf-8") for path in samples.PAGES}
 SAMPLES = {found[2]: found[3] for found in samples.SAMPLE.finditer("".join(PAGES.values()))}
@@ -21,11 +21,6 @@ def test_a_sample_is_the_whole_output_but_the_machine_line(arguments):
     if not (ROOT / arguments.split()[0]).exists():
         pytest.skip("needs the recordings in ../shared")
     assert samples.sample(arguments) == SAMPLES[arguments]
-
-
-@pytest.mark.parametrize("name", samples.REPORTS)
-def test_the_wording_of_a_whole_report(name, tmp_path):
-    assert samples.report(name, tmp_path) == (samples.WORDING / f"{name}.md").read_text(encoding="utf-8")
 
 
 def test_the_reference_has_every_flag_and_field():

@@ -1,6 +1,7 @@
 """The script is one file, so only these tests keep its sections in order."""
 
 import ast
+import json
 import operator
 import re
 
@@ -66,3 +67,8 @@ def test_every_call_into_core_ml_is_in_one_section():
     attributes = (node for statement in STATEMENTS for node in ast.walk(statement) if isinstance(node, ast.Attribute))
     homes = {node.attr: HEADINGS[section(node)] for node in attributes if node.attr in calls}
     assert homes == dict.fromkeys(calls, "9. Calls into Core ML")
+
+
+def test_uv_run_brings_pillow():
+    (dependencies,) = (line for line in SCRIPT.read_text("utf-8").splitlines() if line.startswith("# dependencies"))
+    assert "pillow" in json.loads(dependencies.partition("=")[2])

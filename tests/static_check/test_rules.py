@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests import builders, mil_text
-from tests.harness import Mac, case, run, run_mil
+from tests.harness import case, run, run_mil
 
 
 def check(tmp_path, *statements, inputs="tensor<fp16, [1, 8, 64, 64]> x"):
@@ -109,19 +109,6 @@ def test_a_flattened_tensor_that_is_returned_is_no_norm(tmp_path):
     statements = (f"{flat} a = reshape(x = x)", f"{flat} y = relu(x = a)", "fp16 z = reduce_mean(x = y)")
     result = run_mil(tmp_path, mil_text.program(*statements, inputs="tensor<fp16, [8, 10000]> x", result="y, z"))
     assert "original axes" not in result.named("causes", "oversized axis")["fix"]
-
-
-def test_enumerated_shapes_are_a_suspect_without_being_asked_for():
-    assert run(case("bge_enumerated.bad"), "--json").names("suspects") == ["enumerated shapes"]
-    assert run(case("bge_enumerated.fixed"), "--json").names("suspects") == []
-
-
-@pytest.mark.parametrize("twin", ["bad", "fixed"])
-def test_the_number_of_states_is_a_suspect_only_after_a_failure(twin, tmp_path):
-    model = case(f"qwen_deep_stateful.{twin}")
-    assert run(model, "--json", "--show_ops").names("suspects") == []
-    mac = Mac(tmp_path, faults=[{"do": "noise", "stage": "plan", "words": "ANECCompile() FAILED"}])
-    assert "fewer layers" in mac.run(model, "--json").named("suspects", "many states")["fix"]
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,11 @@
-"""Causes, their prices and their order, and the notes."""
+"""Which cause a refusal gets, its price, and the order of the causes."""
 
-import json
 import re
 
 import pytest
 
 from tests import builders, mil_text
-from tests.harness import CASES, PTE, Mac, run, run_mil
+from tests.harness import Mac, run, run_mil
 from tests.mil_text import TENSOR, analysed, recording
 
 
@@ -40,14 +39,6 @@ def test_a_public_complaint_gets_its_cause_and_fix(model, settings, cause, fix, 
 
 def test_per_channel_weights_are_not_blamed():
     assert run(builders.int4("per_channel"), "--json").names("causes") == []
-
-
-def test_a_pte_gets_executorchs_fixes():
-    assert "generate_compile_specs(compute_precision=ct.precision.FLOAT16)" in run(PTE / "conv_fp32_gpu.pte").out
-    out = run(PTE / "range_shape.pte", "--show_ops").prose
-    assert "x fp32[2,16] (range [2..64,16])" in out
-    assert "generate_enumerated_shapes_compile_spec" in out
-    assert run(PTE / "enumerated_shapes.pte", "--json").names("suspects") == ["enumerated shapes"]
 
 
 def test_a_cheap_op_that_splits_the_route_outranks_a_dearer_one_at_its_end(tmp_path):
@@ -97,38 +88,6 @@ def test_normal_ops_are_no_cause_but_the_headlines_share_is_the_tables(tmp_path)
     assert result.names("causes") == []
     assert re.findall(r"\d+ of \d+ ops?|[\d.]+%", result.findings["verdict"]) == ["1 of 2 ops", "10.0%"]
     assert "which is normal" in result.findings["verdict"]
-
-
-@pytest.mark.parametrize(
-    ("chip", "size", "settings", "cause"),
-    [
-        ("Apple M2 Pro", 1_200_000_000, {"refused": ["*"]}, "weights too large"),
-        ("Apple M3", 1_200_000_000, {"prefer": "CPU"}, "weights too large"),
-        ("Apple M3", 1_200_000_000, {}, None),
-        ("Apple M3", 1_050_000_000, {"refused": ["*"]}, "ANE compile failure"),
-        ("Apple M4", 1_200_000_000, {"refused": ["*"]}, "ANE compile failure"),
-    ],
-)
-def test_a_large_model_gets_a_note_and_on_an_older_mac_a_cause(chip, size, settings, cause, tmp_path):
-    mac = Mac(tmp_path, sysctl={"machdep.cpu.brand_string": chip}, **settings)
-    small = mac.run(CASES / "reports/ct1909_norm_enumerated.fixed_static.mlpackage", "--json")
-    assert small.notes("Large model") == []
-    report = small.json
-    report["graphs"][0]["size_bytes"] = size
-    (tmp_path / "large.json").write_text(json.dumps(report))
-    large = run(tmp_path / "large.json", "--json")
-    assert large.names("causes") == [cause] * bool(cause)
-    assert "M1, M2 or M3 Mac" in large.notes("Large model")[0]
-
-
-@pytest.mark.parametrize(
-    ("size", "text"), [(5, "5 bytes"), (1_000, "1.00 kB"), (999_900, "1.00 MB"), (12e9, "12.0 GB")]
-)
-def test_sizes_read_as_people_write_them(size, text, tmp_path):
-    report = run(builders.masked(), "--json").json
-    report["models"][0]["size_bytes"] = size
-    (tmp_path / "saved.json").write_text(json.dumps(report))
-    assert f"Model: {text};" in run(tmp_path / "saved.json").out
 
 
 def test_a_classifiers_labelling_is_not_blamed_on_fp32():

@@ -119,3 +119,7 @@ def test_nothing_is_cleared_while_the_sizes_of_heavy_ops_are_unknown():
 @pytest.mark.parametrize(("flexible", "fixed"), [("pool_enum", "pool_fixed"), ("gru_range", "gru_fixed")])
 def test_the_same_ops_matter_as_much_with_a_flexible_shape(flexible, fixed):
     assert run(case(flexible), "--json").attention == run(case(fixed), "--json").attention != []
+
+
+def test_a_refused_op_type_is_counted_apart_from_the_ops_that_go_with_it():
+    assert "reduce_argmax (1 op and 5 supporting ops" in run(case("one_argmax"), "--show_ops").prose

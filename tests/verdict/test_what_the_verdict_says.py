@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from tests import builders, mil_text
-from tests.harness import CASES, Mac, case, run, run_mil
+from tests.harness import BENCHMARK, CASES, FAST_ON_THE_ANE, PTE, Mac, case, run, run_mil
 
 UNSIZED = "tensor<fp16, [1, 256, ?, ?]>"
 CONV = "conv(weight = tensor<fp16, [256, 256, 3, 3]>([1]), x = {})"
@@ -136,3 +136,43 @@ def test_what_several_models_share_is_printed_once(tmp_path):
     prose = run(tmp_path).prose
     for words in ("whether this model can run", "ops may be too large", "converted with"):
         assert prose.count(words) == 1
+
+
+ALL_CLEAR = "all of this model can run"
+
+
+def test_what_may_be_the_authors_choice_is_called_that():
+    for model in (case("katago_accumulate.fixed"), case("s3od_patch_embedding.fixed"), PTE / "llm_int4_cpu_only.pte"):
+        assert "on purpose" in run(model).prose
+    assert "on purpose" not in run(builders.fp32()).prose
+
+
+def test_what_is_unchecked_stays_visible_and_is_no_all_clear():
+    result = run(case("mobius_fused_waveform.bad"), "--markdown")
+    assert "Not checked: large kernels with a stride" in result.visible
+    assert ALL_CLEAR not in run(builders.network()).prose
+
+
+@pytest.mark.parametrize("form", [[], ["--markdown"]])
+def test_a_report_with_nothing_to_fix_ends_with_the_next_command(form, tmp_path):
+    model = case("einsum_attention")
+    mac = Mac(tmp_path, latencies=FAST_ON_THE_ANE)
+    static = run(model, *form)
+    assert ALL_CLEAR in static.prose
+    assert static.prose.endswith("to get Core ML's plan.")
+    assert mac.run(model, *form).prose.endswith("add `--benchmark`.")
+    assert mac.run(model, *BENCHMARK, *form).prose.endswith("`--trace`.")
+
+
+def test_a_close_call_is_not_called_too_little_work(tmp_path):
+    small = "tensor<fp16, [1, 64, 16, 16]>"
+    statement = f"{small} y = conv(weight = tensor<fp16, [64, 64, 5, 5]>([1]), x = x)"
+    result = run_mil(tmp_path, mil_text.program(statement, inputs=f"{small} x"))
+    assert (result.ops[0]["forecast"], result.findings["close_calls"]) == ("CPU", ["model.mil"])
+    assert "too little work" not in run(tmp_path / "model.mil").out
+
+
+def test_the_model_that_is_worst_off_leads_a_summary():
+    verdict = run(case("einsum_attention"), case("scores_argmax"), case("pools1"), "--json").findings["verdict"]
+    assert "part of pools1.mlpackage can't run" in verdict
+    assert verdict.endswith("In all, 1 of 3 models needs attention.")
