@@ -6,7 +6,8 @@ KEYS = {
     "machine": "build chip coremltools device free_bytes has_ane low_power macos memory_bytes on_battery os python"
     " rosetta system throttled virtual",
     "trace": "path template",
-    "bisection": "compute_units detail longest_clean ops outcome shortest_failing steps symptom",
+    "bisection": "compute_units detail doubt fixed_shapes longest_clean op_numbers ops outcome shortest_failing"
+    " steps symptom",
     "models": "format machine name size_bytes version",
     "failures": "compute_units kind message printed stage worked_at_second_try",
     "methods": "model name steps",
@@ -37,4 +38,4 @@ KEYS = {
     "gates": "detail flag outcome",
 }
 KEYS["costliest"] = KEYS["ops"]
-KEYS["bisection steps"] = "detail last_op result"
+KEYS["bisection steps"] = "detail last_op output_error result"

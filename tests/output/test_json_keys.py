@@ -12,6 +12,7 @@ NOT_PROMISED = {
     "idle_mw",
     "busy_mw",
     "timed_inputs",
+    "fixed_shapes",
     "forecast_cost",
     "further_origins",
     "patterns",
