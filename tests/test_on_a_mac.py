@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from coreml_compute_plan import Cutter
 from tests import builders, harness
 
 PROBE = harness.run(harness.EXAMPLE, "--static", "--json", env={"PATH": os.environ["PATH"]})
@@ -76,7 +77,9 @@ def test_every_function_of_a_compiled_model_gets_a_plan(tmp_path):
 
 @pytest.mark.parametrize(("model", "kept_count"), [(builders.masked, 3), (builders.tokens, 2), (builders.ranged, 1)])
 def test_a_cut_compiles_and_runs_on_the_cpu(model, kept_count, tmp_path):
-    cut = builders.cut(model(), "main", kept_count, tmp_path / "cut.mlpackage")
+    cut = shutil.copytree(model(), tmp_path / "cut.mlpackage")
+    (header,) = cut.glob("Data/*/*.mlmodel")
+    header.write_bytes(Cutter(header, "main").cut(kept_count))
     graph = run(cut, "--compute_units", "cpu_only", "--benchmark").json["graphs"][0]
     assert (graph["source"], graph["timings"][-1]["error"]) == ("plan", None)
 
