@@ -95,10 +95,10 @@ def test_the_mask_of_transformers_is_named_before_it_becomes_infinite(tmp_path):
 @pytest.mark.parametrize("name", ["katago_accumulate.fixed", "photo_fp32_resize.bad"])
 def test_fp32_between_casts_may_be_deliberate(name):
     fix = run(case(name), "--json").named("causes", "fp32 compute")["fix"]
-    assert "on purpose" in fix
+    assert fix.startswith("These ops may be fp32 on purpose")
     assert "compare the outputs" in fix
     assert "FLOAT16" not in fix
-    assert "-1e9" not in fix
+    assert "exceeds fp16's limit" not in fix
 
 
 @pytest.mark.parametrize(("constant", "is_blamed"), [(-1e9, True), (-1e4, False)])

@@ -52,9 +52,10 @@ def test_only_a_few_scores_at_the_end_are_returned(name, words):
 
 
 def test_no_figure_is_promised_for_a_large_argmax():
-    prose = run(case("rne1459_full_logits.fixed"), "--show_ops").prose
-    assert "Gain:" not in prose
-    assert "would save" not in prose
+    model = case("rne1459_full_logits.fixed")
+    (cause,) = refusals(run(model, "--json"))
+    assert (cause["negligible"], cause["route_ms"], cause["loss_ms"]) == (True, None, None)
+    assert re.findall(r"^ {5}(\w+): ", run(model, "--show_ops").out, re.MULTILINE) == ["Where", "Why", "Fix"]
 
 
 @pytest.mark.parametrize(

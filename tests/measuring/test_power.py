@@ -49,7 +49,7 @@ def test_power_keeps_what_core_ml_printed_at_load(tmp_path):
         .out
     )
     assert "ANECCompile() FAILED" in out
-    assert "If the model is still slow" not in out
+    assert out.rstrip().endswith("with `--benchmark --bisect`.")
 
 
 # Beside the times

@@ -42,7 +42,7 @@ def test_a_check_that_did_not_finish_is_no_all_clear():
     with typo(*PLACES["a rule"]):
         result = run(builders.masked(), "--static", "--min_ane", 1, "--baseline", builders.masked(), "--json")
     assert (result.status, result.gates, result.names("unchecked")) == (1, ["can't judge"], ["our rules"])
-    assert "known limit" not in result.findings["verdict"]
+    assert result.findings["verdict"].startswith("Our static check can't tell")
 
 
 def test_a_bug_in_the_forecast_leaves_the_refusals():

@@ -167,7 +167,8 @@ def test_a_constant_counts_only_if_core_ml_gives_it_a_device(tmp_path):
     mac = Mac(tmp_path, placed=["constexpr_blockwise_shift_scale"], prefer="unknown")
     result = mac.run(builders.int4("per_channel"))
     assert "\n  unknown:     2 / 2 (100.0%)\n" in result.out
-    assert "Not counted" not in result.out
+    without_a_device = Mac(tmp_path / "other", prefer="unknown").run(builders.int4("per_channel"))
+    assert "\n  unknown:     1 / 1 (100.0%)\n" in without_a_device.out
 
 
 def test_what_core_ml_printed_survives_its_crash(tmp_path):

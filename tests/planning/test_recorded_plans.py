@@ -55,10 +55,12 @@ def test_plan_brings_the_modules_and_fixes_and_runs_no_core_ml(tmp_path):
     plan = xcode.rows([op for op in run(model, "--json").ops if op["output"]])
     plan[-1] |= {"preferred": "CPU", "supported": "CPU"}
     mac = Mac(tmp_path)
-    report = mac.run(model, "--plan", xcode.write(tmp_path, plan), "--json").json
+    recording = xcode.write(tmp_path, plan)
+    report = mac.run(model, "--plan", recording, "--json").json
     (cause,) = report["findings"]["causes"]
     assert (cause["name"], cause["source"], cause["costliest"][0]["type"]) == ("oversized axis", "likely", "linear")
-    assert "shares the tied weight of emb" in run(case("llm"), "--plan", bundle).prose
+    joined = run(model, "--plan", recording)
+    assert (joined.status, "shares the tied weight of emb" in joined.prose) == (0, True)
     assert report["models"][0]["machine"]["device"] == "iPhone 15 Pro"
     assert report["graphs"][0]["timings"][0]["median_ms"] == 2
     assert mac.calls() == []

@@ -91,4 +91,4 @@ def test_a_failed_compile_that_we_only_infer_is_called_likely(tmp_path):
 def test_what_is_not_core_mls_fault_is_not_blamed_on_it(settings, words, tmp_path):
     report = Mac(tmp_path, **settings).run(builders.masked(), "--json").json
     assert words in report["graphs"][0]["no_plan"]
-    assert "compiler" not in json.dumps(report["findings"])
+    assert (report["graphs"][0]["failures"], report["findings"]["needs_attention"]) == ([], ["band_part op"])

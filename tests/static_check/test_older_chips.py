@@ -62,7 +62,7 @@ def test_on_older_chips_a_linear_is_limited_in_its_input_alone():
 def test_a_matmul_whose_input_is_too_long_for_older_chips_has_its_input_split():
     (note,) = run(case("arcface_normalize.bad"), "--json").notes("Older chips")
     assert "Split this layer's input" in note
-    assert "embedding" not in note
+    assert "An input of 25,088 makes 2 pieces" in note
 
 
 def test_an_output_that_is_too_long_only_in_its_last_cast_is_to_be_fp16():

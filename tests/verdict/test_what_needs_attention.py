@@ -182,7 +182,7 @@ def test_a_failed_run_needs_attention_though_no_rule_explains_it(settings, name,
 
 
 def test_a_limit_of_older_chips_is_minor_where_it_would_not_matter(tmp_path):
-    assert "possible problem" not in chain(tmp_path, "sin", "conv", "conv").findings["verdict"]
+    assert chain(tmp_path, "sin", "conv", "conv").findings["verdict"].endswith("on an M4's Neural Engine (ANE).")
     assert "on an M1 or M2, some ops fall back" in chain(tmp_path, "conv", "sin", "conv").findings["verdict"]
 
 
