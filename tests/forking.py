@@ -1,6 +1,8 @@
 """Start the script's workers by forking a process that has coremltools loaded. Their aborts and kills stay real."""
 
 import atexit
+import contextlib
+import errno
 import functools
 import multiprocessing
 import multiprocessing.forkserver
@@ -9,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 from pathlib import Path
 from unittest import mock
 
@@ -44,7 +47,13 @@ def server():
 def work(*arguments):
     import fake_worker
 
+    threading.Thread(target=end_with_the_test_run, daemon=True).start()
     fake_worker.work(*arguments)
+
+
+def end_with_the_test_run():
+    multiprocessing.parent_process().join()
+    os._exit(1)
 
 
 class Worker:
@@ -76,6 +85,17 @@ class Worker:
         return self.poll()
 
 
+class Watcher(contextlib.nullcontext):
+    """In place of the shell that kills a worker if the script is killed. A forked worker sees to that itself."""
+
+    def kill(self):
+        pass
+
+
 def popen(command, **options):
+    if command[0] == "/bin/sh" and "kill -9" in command[-1]:
+        return Watcher()
+    if os.environ["PATH"] == os.devnull and os.sep not in command[0]:  # As Popen would, but without a fork.
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), command[0])
     start = Worker if "--worker" in command and "xcrun" not in command else POPEN
     return start(command, **options)

@@ -1,15 +1,22 @@
 """Run the command as a user does: off a Mac, or on a fake one."""
 
+import atexit
 import contextlib
+import functools
 import io
 import json
+import marshal
 import os
+import py_compile
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
+import types
 from pathlib import Path
 from unittest import mock
 
@@ -32,11 +39,20 @@ ANE_FAILURE = {"do": "noise", "stage": "plan", "words": "MILCompilerForANE error
 IS_CI = bool(os.environ.get("CI"))  # There, the slowest tests run too, and seeded ones try all their examples.
 NOT_A_MAC = {"PATH": os.devnull}  # Then sw_vers does not answer, even on a Mac.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+PROBE = coreml_compute_plan.Mac.probe
+PROBED = {}  # What a fake Mac's probes printed, by the probe's text and its arguments.
+WORKER_CODE = marshal.dumps(coreml_compute_plan.SCRIPT_CODE)  # The script would make this again for each worker.
+MARSHALLED = types.SimpleNamespace(dumps=lambda code: WORKER_CODE)
 
 
 def seeds(usual, in_ci):
     """The seeds of a property. SEEDS=500 in the environment tries so many."""
     return range(int(os.environ.get("SEEDS") or (in_ci if IS_CI else usual)))
+
+
+def sampled(values, step, start=0):
+    """Parameters that are much alike: all of them in CI, and elsewhere one in every `step`."""
+    return list(values) if IS_CI else list(values)[start::step]
 
 
 class Result:
@@ -105,8 +121,16 @@ def refusals(result):
     return [cause for cause in result.json["findings"]["causes"] if cause["kind"] == "refused"]
 
 
-def command(*arguments):
-    return [sys.executable, str(SCRIPT), *map(str, arguments)]
+@functools.cache
+def compiled_script():
+    """Compiling the script takes most of a short run's time, so the processes share one compile."""
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder)
+    return py_compile.compile(str(SCRIPT), os.path.join(folder, "coreml_compute_plan.pyc"), doraise=True)
+
+
+def command(*arguments, script=None):
+    return [sys.executable, str(script or compiled_script()), *map(str, arguments)]
 
 
 def run(*arguments, env=None, cwd="."):
@@ -117,6 +141,7 @@ def run(*arguments, env=None, cwd="."):
         stack.enter_context(mock.patch.dict(os.environ, NOT_A_MAC | (env or {})))
         stack.enter_context(mock.patch("tempfile.tempdir", None))
         stack.enter_context(mock.patch("subprocess.Popen", forking.popen))
+        stack.enter_context(mock.patch.object(coreml_compute_plan, "marshal", MARSHALLED))
         stack.enter_context(mock.patch("sys.stdin", io.StringIO()))
         out = stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
         err = stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
@@ -133,11 +158,12 @@ def run_mil(folder, text):
     return run(folder / "model.mil", "--json")
 
 
-def run_process(*arguments, env=None, **extra):
+def run_process(*arguments, env=None, script=None, **extra):
     """Run the command as a process of its own, for what belongs to one: limits, locales, streams and imports."""
     env = os.environ | NOT_A_MAC | (env or {})
     extra.setdefault("stdin", subprocess.DEVNULL)
-    done = subprocess.run(command(*arguments), env=env, capture_output=True, encoding="utf-8", timeout=300, **extra)
+    words = command(*arguments, script=script)
+    done = subprocess.run(words, env=env, capture_output=True, encoding="utf-8", timeout=300, **extra)
     return Result(done.returncode, done.stdout, done.stderr)
 
 
@@ -164,11 +190,11 @@ class Mac:
     load_ms, ramp (the ANE starts slow), clock, outputs (see fake_outputs.py), keeps_default (it plans the first
     function, whatever the default), odd_structure (one that the script does not expect), and faults.
 
-    A fault is a dict with `do`: abort, kill, hang, raise, noise, flood, empty, refuse (a plan supports no op on the
-    ANE), or corrupt, nan or inf (what the outputs then hold). `words` is what Core ML says. These narrow it: stage
-    (compile, plan, load, predict), units, private, traced, model (a part of its path), op (an output that the function
-    must have), on (the device that this op must run on), depth and most_ops (how many ops it must have), flexible, and
-    spares (which tries it spares, in turn).
+    A fault is a dict with `do`: abort, kill, hang, raise, exhaust (the memory), noise, flood, empty, refuse (a plan
+    supports no op on the ANE), or corrupt, nan or inf (what the outputs then hold). `words` is what Core ML says. These
+    narrow it: stage (compile, plan, load, predict, or open, where a forked worker opens a file), units, private,
+    traced, model (a part of its path), op (an output that the function must have), on (the device that this op must run
+    on), depth and most_ops (how many ops it must have), flexible, and spares (which tries it spares, in turn).
 
     Settings for the commands: macos, sysctl, pmset, password, sudo_refusal, samplers, idle_mw, busy_mw, power_text,
     xcode, templates, instruments, xctrace_status, xctrace_words, xctrace_saves_in, xctrace_ignores_tmpdir.
@@ -181,6 +207,8 @@ class Mac:
         self.user_temp = self.folder / "user_temp"  # macOS's own for this user, which TMPDIR does not move.
         self.user_temp.mkdir()
         self.home = self.folder / "home"
+        self.can_hang = any(fault["do"] == "hang" for fault in settings.get("faults", []))
+        self.skipped_seconds = 0
         (self.folder / "config.json").write_text(json.dumps(settings))
         (self.folder / "calls.jsonl").touch()
         for name in COMMANDS:
@@ -207,9 +235,26 @@ class Mac:
         self.install(name, f'case "$*" in {cases}*) echo unknown >&2; exit 1;; esac')
 
     def run(self, *arguments, env=None, runner=run, **extra):
-        result = runner(*arguments, env=self.env | (env or {}), **extra)
+        with (
+            mock.patch.object(coreml_compute_plan.Mac, "probe", self.probe),
+            mock.patch.object(coreml_compute_plan, "monotonic", self.clock if self.can_hang else time.monotonic),
+        ):
+            result = runner(*arguments, env=self.env | (env or {}), **extra)
         self.assert_clean()
         return result
+
+    def probe(self, name, *arguments):
+        """A command from install_probe prints what its text says, so each text is run once."""
+        key = (self.folder / name).read_text(), arguments
+        if name in COMMANDS or key not in PROBED:
+            PROBED[key] = PROBE(name, *arguments)
+        return PROBED[key]
+
+    def clock(self):
+        """The command's time, which flies while a worker hangs. So only a hang times out, and at once."""
+        if any(alive(call["pid"]) for call in self.calls("hang")):
+            self.skipped_seconds += 3600
+        return time.monotonic() + self.skipped_seconds
 
     def start(self, *arguments, ignoring=(), **extra):
         def set_signals():  # Left alone, they are the test run's own, and a background job ignores Ctrl-C.
@@ -221,7 +266,7 @@ class Mac:
         return subprocess.Popen(command(*arguments), env=env, text=True, preexec_fn=set_signals, **streams | extra)
 
     def calls(self, name=None):
-        calls = map(json.loads, (self.folder / "calls.jsonl").read_text().splitlines())
+        calls = map(json.loads, (self.folder / "calls.jsonl").read_text().split("\n")[:-1])  # Whole lines only.
         return [call for call in calls if name in (None, call["call"])]
 
     def wait_for(self, name):

@@ -1,7 +1,6 @@
 """Stand-ins for the macOS commands that do more than print. The first argument names the one to be."""
 
 import os
-import subprocess
 import sys
 import time
 
@@ -42,7 +41,8 @@ def sudo(arguments):
                 fail(1, "sudo: a password is required")
     command = [word for place, word in enumerate(arguments) if place > 1 or word not in ("-n", "-v")]
     if command:
-        os.execvpe(command[0], command, os.environ | {"FAKE_ROOT": "1"})
+        os.environ["FAKE_ROOT"] = "1"
+        main(*command)
 
 
 def predicting():
@@ -74,6 +74,8 @@ def xcode_select(arguments):
 
 
 def xcrun(arguments):
+    import subprocess  # The other commands start faster without it.
+
     if "CommandLineTools" in CONFIG.get("xcode", ""):
         fail(72, f'xcrun: error: unable to find utility "{arguments[0]}"')
     templates = CONFIG.get("templates", ["Core ML", "Time Profiler"])
@@ -104,6 +106,10 @@ def xcrun(arguments):
         fail(CONFIG.get("xctrace_status", 0), CONFIG.get("xctrace_words", "Output file saved"))
 
 
+def main(name, *arguments):
+    log(name, arguments=arguments)
+    globals()[name.replace("-", "_")](list(arguments))
+
+
 if __name__ == "__main__":
-    log(sys.argv[1], arguments=sys.argv[2:])
-    globals()[sys.argv[1].replace("-", "_")](sys.argv[2:])
+    main(*sys.argv[1:])

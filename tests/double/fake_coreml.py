@@ -81,6 +81,8 @@ def misbehave(found, path):
         words = fault.get("words", "").format(path=path, home=Path.home())
         if fault["do"] == "raise":
             raise RuntimeError(f'{{\n    NSLocalizedDescription = "{words}";\n}}')
+        if fault["do"] == "exhaust":
+            raise MemoryError
         if fault["do"] == "noise":  # Into C's buffer, with no newline, as Core ML does.
             ctypes.CDLL(None).printf(words.replace("%", "%%").encode())
             continue
@@ -357,7 +359,8 @@ class ModelProxy:
         self.busy_since = self.busy_since or time.monotonic()
         if self.predictions == 1:
             Path(fake_state.path("busy")).write_text(str(os.getpid()))
-        time.sleep(0.001)
+        if self.predictions > 50:  # It runs for a time, not for a count, and need not take a core for that.
+            time.sleep(0.005)
         return fake_outputs.make(self.description.output, self.units, self.predictions, self.factors)
 
     @functools.cached_property

@@ -67,7 +67,7 @@ def test_a_unit_that_aborts_is_killed_or_hangs_is_only_a_row(tmp_path):
         {"do": "kill", "stage": "predict", "units": "CPU_AND_GPU"},
         {"do": "hang", "stage": "predict", "units": "CPU_AND_NE"},
     ]
-    result = Mac(tmp_path, faults=faults).run(builders.masked(), *BENCHMARK, "--timeout", 3, "--json")
+    result = Mac(tmp_path, faults=faults).run(builders.masked(), *BENCHMARK, "--json")
     *failed, whole = result.json["graphs"][0]["timings"]
     for timing, words in zip(failed, ("SIGABRT", "killed", "timed out"), strict=True):
         assert timing["median_ms"] is None
@@ -125,7 +125,7 @@ def test_the_predictions_of_a_model_share_one_cache_which_goes_when_it_is_done(t
 
 def test_after_a_plan_times_out_the_ane_is_left_alone(tmp_path):
     mac = Mac(tmp_path, faults=[{"do": "hang", "stage": "plan"}])
-    result = mac.run(builders.masked(), *BENCHMARK, "--power", "--trace", tmp_path / "t.trace", "--timeout", 2)
+    result = mac.run(builders.masked(), *BENCHMARK, "--power", "--trace", tmp_path / "t.trace")
     assert [call["units"] for call in mac.calls("load")] == ["CPU_AND_GPU", "CPU_ONLY"]
     assert "ANECompilerService may still be at work" in result.prose
     assert "Slow first load" in result.out

@@ -18,7 +18,7 @@ RELU = f"{mil_text.TENSOR} y = relu(x = x)"
 def test_a_dead_worker_costs_one_graph_its_plan(fault, words, tries, tmp_path):
     faults = [{"do": fault, "stage": "plan", "model": "partition_1", "words": "famous last words"}]
     mac = Mac(tmp_path, faults=faults)
-    result = mac.run(EXAMPLE, "--json", "--timeout", "3")
+    result = mac.run(EXAMPLE, "--json")
     first, second = result.json["graphs"]
     assert (result.status, first["source"], second["source"]) == (1, "static", "plan")
     assert words in first["no_plan"]

@@ -36,7 +36,7 @@ def test_a_compiled_model_is_too_new_by_its_header_or_its_opset(specification, o
     [
         ({"do": "raise", "stage": "compile", "words": "ANECCompile() FAILED"}, []),
         ({"do": "abort", "stage": "compile"}, BENCHMARK),
-        ({"do": "hang", "stage": "compile"}, ["--timeout", 2]),
+        ({"do": "hang", "stage": "compile"}, []),
         ({"do": "abort", "stage": "plan"}, ["--compute_units", "cpu_only"]),
         ({"do": "abort", "stage": "load", "units": "CPU_ONLY"}, BENCHMARK),
         (

@@ -37,7 +37,7 @@ def test_small_graphs_share_a_worker_and_each_has_its_own_analytics_and_messages
 @pytest.mark.parametrize(("fault", "expected"), [("abort", [0] * 5 + [1] + [2] * 7), ("hang", [0] * 5 + [1] * 7)])
 def test_a_crash_or_a_hang_costs_one_graph_and_the_worker(fault, expected, tmp_path):
     mac = Mac(tmp_path, faults=[{"do": fault, "stage": "plan", "model": "partition_5"}])
-    graphs = mac.run(TWELVE, "--json", "--timeout", 2).json["graphs"]
+    graphs = mac.run(TWELVE, "--json").json["graphs"]
     assert [graph["part"] for graph in graphs if graph["source"] != "plan"] == ["partition 5"]
     assert workers(mac) == expected
 
@@ -110,13 +110,13 @@ def test_piped_into_python_it_still_gets_a_plan(tmp_path):
 
 def test_a_second_hang_ends_a_ptes_plans(tmp_path):
     mac = Mac(tmp_path, faults=[{"do": "hang", "stage": "plan"}])
-    graphs = mac.run(TWELVE, "--json", "--timeout", 2).json["graphs"]
+    graphs = mac.run(TWELVE, "--json").json["graphs"]
     assert len(mac.calls("plan")) == 2
     assert graphs[-1]["no_plan"].startswith("We did not try")
 
 
 def test_a_timeout_of_the_second_try_is_told(tmp_path):
     mac = Mac(tmp_path, faults=[{"do": "empty", "private": True}, {"do": "hang", "stage": "plan", "private": False}])
-    result = mac.run(builders.masked(), "--timeout", 2)
+    result = mac.run(builders.masked())
     assert "(no dispatched operations found)" in result.out
     assert "second try at a plan of masked.mlpackage failed: Core ML timed out" in result.err

@@ -177,9 +177,10 @@ def test_a_model_past_the_op_limit_is_refused_before_it_is_read(tmp_path):
     spec = Model_pb2.Model(specificationVersion=9)
     function = spec.mlProgram.functions["main"]
     function.opset = "CoreML8"
-    operations = function.block_specializations["CoreML8"].operations
-    operations.add(type="const")
-    operations.extend([MIL_pb2.Operation(type="relu")] * 1_000_001)
+    block = function.block_specializations["CoreML8"]
+    block.operations.add(type="const")
+    relu = MIL_pb2.Block(operations=[{"type": "relu"}]).SerializeToString()
+    block.MergeFromString(relu * 1_000_001)
     (tmp_path / "m.mlmodel").write_bytes(spec.SerializeToString())
     (tmp_path / "m.mil").write_text(mil_text.program("= =", *["fp16 y = relu(x = x)"] * 1_000_001))
     for name in ("m.mlmodel", "m.mil"):

@@ -208,23 +208,11 @@ def test_sizes_are_inferred_without_what_windows_lacks(monkeypatch):
     assert run(case("oversized_enum"), "--json").names("causes") == ["oversized axis"]
 
 
-SABOTAGE = """import os, sys, time
-
-def sabotage(event, arguments):
-    if event == "open" and "--worker" in sys.orig_argv and "oversized_enum" in str(arguments[0]):
-        {}
-
-sys.addaudithook(sabotage)
-"""
-
-
-@pytest.mark.parametrize(
-    ("fault", "words"), [("os.abort()", "died"), ("raise MemoryError", "died"), ("time.sleep(99)", "ran out of time")]
-)
+@pytest.mark.parametrize(("fault", "words"), [("abort", "died"), ("exhaust", "died"), ("hang", "ran out of time")])
 def test_a_worker_that_dies_or_hangs_costs_one_model_and_meets_no_gate(fault, words, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(SABOTAGE.format(fault))
-    flags = ["--static", "--min_ane", 1, "--min_ane_compute", 1, "--timeout", 8, "--json"]
-    result = run_process(case("oversized_enum"), case("export_enum"), *flags, env={"PYTHONPATH": str(tmp_path)})
+    mac = Mac(tmp_path, faults=[{"do": fault, "stage": "open", "model": "oversized_enum"}])
+    flags = ["--static", "--min_ane", 1, "--min_ane_compute", 1, "--json"]
+    result = mac.run(case("oversized_enum"), case("export_enum"), *flags)
     assert (result.status, result.gates) == (1, ["can't judge"] * 2 + ["met"] * 2)
     assert words in result.named("unchecked", "tensor sizes")["detail"]
 
