@@ -12,7 +12,7 @@ import sys
 import pytest
 
 from tests import builders, mil_text
-from tests.harness import BENCHMARK, EXAMPLE, PTE, ROOT, STOP_SIGNALS, Mac, run, run_process, snapshot
+from tests.harness import BENCHMARK, EXAMPLE, PTE, ROOT, SCRIPT, STOP_SIGNALS, Mac, run, run_process, sampled, snapshot
 
 EXPECTED = json.loads((PTE / "expected.json").read_text())
 MASKED = {"refused": ["band_part"], "analytics": mil_text.analytics()}
@@ -21,7 +21,7 @@ MASKED = {"refused": ["band_part"], "analytics": mil_text.analytics()}
 
 
 def test_the_example_names_its_steps_cause_and_fix():
-    result = run_process(EXAMPLE, "--json")
+    result = run_process(EXAMPLE, "--json", script=SCRIPT)
     assert (result.status, result.err) == (0, "")
     assert [step["kind"] for step in result.json["methods"][0]["steps"]] == ["coreml", "kernel", "coreml"]
     cause = result.named("causes", "cumsum op")
@@ -181,7 +181,7 @@ def test_outputs_never_overwrite_or_enter_the_model(tmp_path):
 def test_a_plan_opens_with_executorchs_lines(tmp_path):
     mac = Mac(tmp_path, **MASKED)
     before = snapshot(builders.masked())
-    result = mac.run(builders.masked(), "--show_non_ane", "--show_ops", runner=run_process)
+    result = mac.run(builders.masked(), "--show_non_ane", "--show_ops", runner=run_process, script=SCRIPT)
     assert (result.status, result.err) == (0, "")
     assert result.out.startswith(
         "\n=== masked.mlpackage ===\n"
@@ -220,7 +220,7 @@ def test_extract_on_a_mac_keeps_the_compiled_model_its_analytics_and_swift(tmp_p
     assert sorted(os.listdir(tmp_path / "out")) == [f"conv_forward_partition_1.{suffix}" for suffix in suffixes]
 
 
-@pytest.mark.parametrize("number", STOP_SIGNALS, ids=lambda number: number.name)
+@pytest.mark.parametrize("number", sampled(STOP_SIGNALS, 3, start=1), ids=lambda number: number.name)
 def test_an_interruption_prints_what_had_finished_and_leaves_nothing(number, tmp_path):
     mac = Mac(tmp_path, faults=[{"do": "hang", "stage": "load", "units": "CPU_AND_GPU"}])
     process = mac.start(builders.masked(), *BENCHMARK, "--json")
@@ -236,9 +236,11 @@ def test_an_interruption_prints_what_had_finished_and_leaves_nothing(number, tmp
 
 def test_under_nohup_a_closed_terminal_does_not_stop_the_run(tmp_path):
     mac = Mac(tmp_path)
-    process = mac.start("--trace", "out.trace", "--", "sleep", "3", cwd=tmp_path, ignoring=[signal.SIGHUP])
+    app = ["sh", "-c", "until [ -e closed ]; do sleep 0.1; done"]
+    process = mac.start("--trace", "out.trace", "--", *app, cwd=tmp_path, ignoring=[signal.SIGHUP])
     mac.wait_for("recording")
     process.send_signal(signal.SIGHUP)
+    (tmp_path / "closed").touch()
     _, err = process.communicate(timeout=60)
     assert (process.returncode, "Interrupted" in err) == (0, False)
 

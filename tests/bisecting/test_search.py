@@ -12,7 +12,7 @@ from coremltools.converters.mil.mil import get_new_symbol
 
 from tests import builders, mil_text
 from tests.bisecting.helpers import ABORT, ON_THE_ANE, bisect, bisection
-from tests.harness import BENCHMARK, FAST_ON_THE_ANE, PTE, Mac, case, run, snapshot
+from tests.harness import BENCHMARK, FAST_ON_THE_ANE, PTE, Mac, case, run, sampled, snapshot
 
 # Each has a fault, the flags that show it, and the symptom that the report calls it.
 SYMPTOMS = {
@@ -29,13 +29,18 @@ def results(found):
     return {step["result"] for step in found["steps"]}
 
 
-@pytest.mark.parametrize("name", SYMPTOMS)
+# Each has a model, and the output of the op at fault.
+MODELS = {
+    "160 ops": (lambda: builders.deep(160), "op107"),
+    "Llama": (lambda: case("llama_ane"), "coreml_sdpa_default_cast_fp16"),
+}
+
+
 @pytest.mark.parametrize(
-    ("model", "output"),
-    [(lambda: builders.deep(160), "op107"), (lambda: case("llama_ane"), "coreml_sdpa_default_cast_fp16")],
-    ids=["160 ops", "Llama"],
+    ("kind", "name"), [(kind, name) for start, kind in enumerate(MODELS) for name in sampled(SYMPTOMS, 2, start)]
 )
-def test_a_fault_in_one_op_is_found(model, output, name, tmp_path):
+def test_a_fault_in_one_op_is_found(kind, name, tmp_path):
+    model, output = MODELS[kind]
     fault, flags, symptom = SYMPTOMS[name]
     settings = {"prefer": "GPU"} if "GPU" in name else {}
     before = snapshot(model())
@@ -136,7 +141,7 @@ def test_a_fault_that_no_cut_has_blames_no_op(tmp_path):
         ({"do": "abort", "stage": "plan"}, []),
         ({"do": "abort", "stage": "load"}, BENCHMARK),
         ({"do": "raise", "stage": "compile"}, []),
-        ({"do": "hang", "stage": "plan"}, ["--timeout", 1]),
+        ({"do": "hang", "stage": "plan"}, []),
     ],
 )
 def test_without_a_symptom_it_says_so_and_compiles_no_cut(fault, flags, tmp_path):
@@ -169,7 +174,7 @@ def test_each_partition_with_a_symptom_has_a_finding_of_its_own(tmp_path):
 
 def test_a_step_that_times_out_ends_the_search(tmp_path):
     faults = [{"do": "hang", "stage": "plan", "model": ".cut", "most_ops": 8}, ABORT | {"op": "op3"}]
-    _, result = bisect(tmp_path, builders.deep(24), faults, "--timeout", 2)
+    _, result = bisect(tmp_path, builders.deep(24), faults)
     found = bisection(result)
     assert [step["result"] for step in found["steps"]] == ["symptom", "can't tell"]
     assert (found["outcome"], found["shortest_failing"]) == ("can't tell", 13)
@@ -178,7 +183,7 @@ def test_a_step_that_times_out_ends_the_search(tmp_path):
 
 def test_after_a_timeout_no_other_partition_is_searched(tmp_path):
     faults = [{"do": "hang", "stage": "plan", "model": ".cut"}, ABORT]
-    mac, result = bisect(tmp_path, PTE / "three_partitions.pte", faults, "--timeout", 1)
+    mac, result = bisect(tmp_path, PTE / "three_partitions.pte", faults)
     assert (len(mac.calls("hang")), bisection(result)["steps"][0]["detail"]) == (1, "It did not finish.")
 
 

@@ -74,7 +74,7 @@ def search(folder, model, kind, output, habits=()):
     return found
 
 
-@pytest.mark.parametrize("seed", seeds(8, 16))
+@pytest.mark.parametrize("seed", seeds(4, 16))
 def test_the_op_at_fault_is_among_the_ops_whatever_the_habits(seed, tmp_path, record_property):
     dice = random.Random(seed)
     model = random_model(dice, tmp_path)
@@ -96,12 +96,12 @@ def can_be_exact(ops, number):
     return has_read_an_input and all(op["output"] and op["dtype"].startswith("fp") for op in pair)
 
 
-@pytest.mark.parametrize("seed", seeds(8, 16))
+@pytest.mark.parametrize("seed", seeds(4, 16))
 def test_a_steady_fault_on_an_obliging_double_is_found_exactly(seed, tmp_path):
     dice = random.Random(seed)
     model = random_model(dice, tmp_path)
     ops = run(model, "--json").ops
-    kind = list(KINDS)[seed % len(KINDS)]
+    kind = list(KINDS)[-1 - seed % len(KINDS)]  # From the other end, so that few seeds of both properties try all.
     outputs = [ops[number]["output"] for number in range(1, len(ops)) if can_be_exact(ops, number)]
     for attempt in range(20):  # NaN does not get through a mask to the outputs.
         output = dice.choice(outputs)

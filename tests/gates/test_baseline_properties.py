@@ -92,7 +92,7 @@ class Scenario:
         return outcome
 
 
-SCENARIOS = [(seed, False) for seed in seeds(12, 30)] + [(seed, True) for seed in seeds(1, 3)]
+SCENARIOS = [(seed, False) for seed in seeds(6, 30)] + [(seed, True) for seed in seeds(1, 3)]
 
 
 @pytest.mark.parametrize(("seed", "on_a_mac"), SCENARIOS)

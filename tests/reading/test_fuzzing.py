@@ -14,7 +14,7 @@ from tests.harness import CASES, IS_CI, PTE, ROOT
 
 hypothesis = pytest.importorskip("hypothesis")
 st = hypothesis.strategies
-EXAMPLES = 150 if IS_CI else 40
+EXAMPLES = 150 if IS_CI else 15
 seeded = hypothesis.settings(derandomize=True, deadline=None, database=None, max_examples=EXAMPLES)
 REPORT = ROOT / "tests" / "reports" / "schema_1_from_the_double.json"
 

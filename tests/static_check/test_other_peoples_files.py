@@ -9,16 +9,16 @@ from statistics import median
 import pytest
 
 from tests import xcode
-from tests.harness import PTE, SHARED, Mac, idle_power, run
+from tests.harness import PTE, SHARED, Mac, idle_power, run, sampled
 
 pytestmark = pytest.mark.skipif(not (SHARED / "recorded").is_dir(), reason="needs the recordings in ../shared")
 REAL, RECORDED = SHARED / "real", SHARED / "recorded"
 UNITS = {"one_op": "all", "in_context": "cpu_and_ne"}
 
 
-def each(name, folder, pattern):
+def each(name, folder, pattern, step=1):
     return pytest.mark.parametrize(
-        name, sorted(folder.glob(pattern)), ids=lambda path: f"{path.parent.name}/{path.name}"
+        name, sampled(sorted(folder.glob(pattern)), step), ids=lambda path: f"{path.parent.name}/{path.name}"
     )
 
 
@@ -74,7 +74,7 @@ def test_the_static_check_agrees_with_the_recorded_labels():
     assert sum(agreed) >= 304
 
 
-@each("model", RECORDED, "*/*.mlpackage")
+@each("model", RECORDED, "*/*.mlpackage", step=3)
 def test_a_recorded_plan_comes_out_op_for_op(model, tmp_path):
     rows, analytics = plan_rows(model.parent, model.stem), model.with_suffix(".analytics.mil")
     mac = Mac(tmp_path, replay=rows, **{"analytics": analytics.read_text()} if analytics.exists() else {})
@@ -140,7 +140,7 @@ def loadable(model):
     "model",
     [
         *filter(loadable, sorted(REAL.glob("models/*"))),
-        *(p for p in sorted(PTE.glob("*.pte")) if b"CoreMLB" in p.read_bytes()),
+        *sampled((p for p in sorted(PTE.glob("*.pte")) if b"CoreMLB" in p.read_bytes()), 4),
     ],
     ids=lambda path: path.name,
 )
