@@ -7,6 +7,7 @@ import functools
 import multiprocessing
 import multiprocessing.forkserver
 import os
+import py_compile
 import shutil
 import subprocess
 import sys
@@ -29,12 +30,23 @@ def idle_mac():
 
 
 @functools.cache
+def compiled_script():
+    """Compiling the script takes most of a short run's time, and leaves a heap that slows each fork. So do it once."""
+    folder = Path(tempfile.mkdtemp(dir="/tmp"))
+    atexit.register(shutil.rmtree, folder)
+    py_compile.compile(ROOT / "coreml_compute_plan.py", folder / "coreml_compute_plan.pyc", doraise=True)
+    return folder / "coreml_compute_plan.pyc"
+
+
+@functools.cache
 def server():
     """Started on first use, over the double."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["fake_worker", __name__, "pytest"])
-    folders = [str(ROOT / "tests" / "double"), str(ROOT)]
+    for_main = [] if "PYTEST_XDIST_WORKER" in os.environ else ["pytest"]  # Each fork runs our __main__ again.
+    context.set_forkserver_preload([*for_main, __name__, "fake_worker"])
+    folders = [str(compiled_script().parent), str(ROOT / "tests" / "double"), str(ROOT)]
     settings = {"PYTHONPATH": os.pathsep.join(folders), "PYTHONUNBUFFERED": "1"}
+    settings["PYTHONSAFEPATH"] = "1"  # Or the source in the working folder would win over the compiled script.
     with (
         mock.patch.dict(os.environ, settings | idle_mac()),
         mock.patch("sys.path", folders + sys.path),  # Newer Pythons give the server this in place of PYTHONPATH.

@@ -1,20 +1,15 @@
 """Run the command as a user does: off a Mac, or on a fake one."""
 
-import atexit
 import contextlib
-import functools
 import io
 import json
 import marshal
 import os
-import py_compile
 import re
 import shlex
-import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 import types
 from pathlib import Path
@@ -121,16 +116,8 @@ def refusals(result):
     return [cause for cause in result.json["findings"]["causes"] if cause["kind"] == "refused"]
 
 
-@functools.cache
-def compiled_script():
-    """Compiling the script takes most of a short run's time, so the processes share one compile."""
-    folder = tempfile.mkdtemp()
-    atexit.register(shutil.rmtree, folder)
-    return py_compile.compile(str(SCRIPT), os.path.join(folder, "coreml_compute_plan.pyc"), doraise=True)
-
-
 def command(*arguments, script=None):
-    return [sys.executable, str(script or compiled_script()), *map(str, arguments)]
+    return [sys.executable, str(script or forking.compiled_script()), *map(str, arguments)]
 
 
 def run(*arguments, env=None, cwd="."):

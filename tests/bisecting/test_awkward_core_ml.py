@@ -8,7 +8,7 @@ import pytest
 
 from tests import builders, generated
 from tests.bisecting.helpers import ABORT, bisect, bisection
-from tests.harness import BENCHMARK, FAST_ON_THE_ANE, Mac, case, released, run
+from tests.harness import BENCHMARK, FAST_ON_THE_ANE, Mac, case, released, run, sampled
 
 CORRUPT = {"do": "corrupt", "stage": "predict", "on": "ANE"}
 
@@ -92,7 +92,7 @@ def test_where_plans_work_only_in_the_users_own_home_the_search_goes_on_there(ho
 @pytest.mark.parametrize(
     "spares", [[False, False, True], [False, False, True, True], [False, False, True, True, False]]
 )
-@pytest.mark.parametrize("op", ["op3", "op11"])
+@pytest.mark.parametrize("op", sampled(["op3", "op11"], 2, start=1))
 def test_a_fault_that_comes_and_goes_is_reported_as_that(op, spares, tmp_path):
     _, result = bisect(tmp_path, builders.deep(24), [ABORT | {"op": op, "spares": spares}])
     found = bisection(result)

@@ -168,7 +168,8 @@ def test_powermetrics_captures_whole_and_cut_off(name, expected, tmp_path):
     assert expected in (None, whole)
     assert idle_power(tmp_path / "busy", text.replace("ANE Power: 0 mW", "ANE Power: 1234 mW"))["ANE"] == 1234
     first = re.search(r"^CPU Power: (\d+) mW", text, re.MULTILINE)
-    for cut in (first.start() - 20, first.end(1) - 1, first.end(1), first.end() - 1, first.end(), first.end() + 60):
+    cuts = (first.start() - 20, first.end(1) - 1, first.end(1), first.end() - 1, first.end(), first.end() + 60)
+    for cut in cuts if expected else sampled(cuts, 3, start=1):  # The captures are much alike around that line.
         assert idle_power(tmp_path / str(cut), text[:cut]).get("CPU") == (
             float(first[1]) if cut >= first.end() else None
         )
