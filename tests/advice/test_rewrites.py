@@ -437,7 +437,7 @@ def test_fp16_compute(check):
     assert refusals(check(new)) == set()
     assert weight_bytes(new) / weight_bytes(old) == pytest.approx(0.5, abs=0.01)
     assert weight_errors(new).max() < snippet.figure("under {}%")
-    assert snippet.figure("over {}") == torch.finfo(torch.float16).max
+    assert snippet.figure("value over {}") == torch.finfo(torch.float16).max
 
 
 def test_per_channel_weights(check):

@@ -1,8 +1,7 @@
-"""Models with the structure of public reports, and real architectures: each report names the real cause.
+"""Models with the structure of public reports, and real architectures: each report names the real cause."""
 
-tests/cases/make_reports.py builds those under reports/. Those under exports/ have no weight files. The expected
-answers are model-labelled from the reports that docs/evidence.md cites; none of these models was run on a Mac.
-"""
+# tests/cases/make_reports.py builds those under reports/. Those under exports/ have no weight files. The expected
+# answers are model-labelled from the reports that docs/evidence.md cites; none of these models was run on a Mac.
 
 import json
 
