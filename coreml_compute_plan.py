@@ -8864,16 +8864,18 @@ class Clearing:
         """Those that ran on the device under test, or just where the failing cut has them, or can never run there."""
         on_device = [place for place, op in enumerate(ops) if clean.devices.get(op.output) == self.device]
         trailing = set(ops[max(on_device, default=0) :])
-        never = self._never_on_device(ops, clean)
+        # A cut's last ops can leave the device only because they are last, unless a rule of ours refuses them.
+        never = {op for op in self._never_on_device(ops, clean) if op not in trailing or op.rule}
         cleared = set()
         for op in ops:
             here = clean.devices.get(op.output)
             there = failing_devices.get(op.output)
-            if here and here == there:
-                cleared.add(op)
-            elif there and (there == self.device or self.symptom.units == "all"):
-                continue  # It ran elsewhere than in the failing cut.
-            elif here == self.device or (op in never and (op not in trailing or op.rule)):
+            is_placed_by_failing_cut = there and (there == self.device or self.symptom.units == "all")
+            if is_placed_by_failing_cut:
+                is_cleared = here == there
+            else:
+                is_cleared = here == self.device or op in never or (here is not None and here == there)
+            if is_cleared:
                 cleared.add(op)
         return cleared
 
