@@ -95,8 +95,9 @@ if sys.version_info < (3, 10):  # noqa: UP036 (the python3 that ships with macOS
 #   OpBuilder.apply_plan   writes those devices on the graph's ops.
 #   OpsView.devices        counts them, and prints `ANE: n / m`.
 #
-# Without a Mac, no op gets a device, and StaticCheck says only which ops the ANE can't run. To add a rule, start at
-# REFUSED_OPS or RULES. docs/internals.md explains the words that are used here, and says where each test is.
+# A recorded plan brings its devices with it: see XcodeReader and, for an analytics.mil, OpBuilder.ops_of. Without any
+# plan, no op gets a device, and StaticCheck says only which ops the ANE can't run. To add a rule, start at REFUSED_OPS
+# or RULES. docs/internals.md explains the words that are used here, and says where each test is.
 #
 # Contents. Data flows one way, and a section uses only those above it.
 #
@@ -884,7 +885,7 @@ class Graph:
     # What the file says of it.
     kind: str = ML_PROGRAM
     opset: str | None = None
-    size_bytes: int | None = None
+    size_bytes: int | None = None  # Of the Core ML model that it is in, such as one partition of a .pte.
     converter: Sequence[str] = ()
     inputs: Sequence[Feature] = ()
     app_compute_units: str | None = None  # What a .pte's own compile spec allows.
@@ -1144,7 +1145,7 @@ class ModelResult:
 
     name: str
     format: str = "unknown"
-    size_bytes: int | None = None
+    size_bytes: int | None = None  # Of the file or the package on the disk, or what Xcode's report gives.
     machine: Machine = field(default_factory=Machine)
     version: str = __version__  # Of the release that read the model, and whose rules its ops were judged by.
     methods: list[MethodResult] = field(default_factory=list)
@@ -3541,7 +3542,7 @@ SHORT_AXIS = f"{MAX_SIDE_BEFORE_M4:,} (which also suits chips before the M4)"
 STORE_AS_BUFFER = Fix(
     "Compute it once, and store it in the model as a constant. In PyTorch, use `register_buffer`.",
     SAME,
-    "int32 arithmetic on no input",
+    code="int32 arithmetic on no input",
     origins=[FROM_CONSTANTS],
 )
 ONE_LAYER = "The sample code covers one layer in one direction, so apply it to each layer and each direction in turn."
@@ -3586,7 +3587,7 @@ INDEX_FIXES = (
     Fix(
         "Compute in the app what these ops make from an integer input, such as a mask, and pass it in as fp16.",
         ROUNDED,
-        "int32 arithmetic on an input",
+        code="int32 arithmetic on an input",
         origins=[FROM_INPUT],
     ),
     Fix(
@@ -3604,7 +3605,7 @@ INDEX_FIXES = (
     Fix(
         "Store what is constant in the model. Build masks and tables in the app, and pass them in as fp16.",
         ROUNDED,
-        "int32 arithmetic on an input",
+        code="int32 arithmetic on an input",
     ),
 )
 # bisect_model's own check of the outputs fails on a plain coremltools 9.0.
@@ -3645,34 +3646,38 @@ SHRINK_THE_MODEL = (
 SHRINK_OR_USE_THE_GPU = [replace(fix, offers_gpu=True) for fix in SHRINK_THE_MODEL]
 PADDED = "The outputs stay the same only if the model masks the padding, so compare them on a short input."
 ONE_SHAPE_EACH = Fix(
-    "Use fixed shapes. Make one model or function for each size, and pad the input in the app.", PADDED, "Fixed shapes"
+    "Use fixed shapes. Make one model or function for each size, and pad the input in the app.",
+    PADDED,
+    code="Fixed shapes",
 )
 FIXED_SHAPES = (
     Fix(
         "Use fixed shapes. If a length also tells the model where to write its cache, pass the position as an"
         " input instead, and attend over the whole cache with a mask of its full length.",
         PADDED,
-        "Fixed shapes",
+        code="Fixed shapes",
         when=lambda graph, op: graph.states,
     ),
     Fix(
         f"{ONE_SHAPE_EACH.text} Enumerated shapes would not help, since the ops that compute the shape would stay.",
         PADDED,
-        "Fixed shapes",
+        code="Fixed shapes",
         when=lambda graph, op: any(op.type == "shape" for op in graph.ops),
     ),
     Fix(
         f"{ONE_SHAPE_EACH.text} If you can't, try `ct.EnumeratedShapes` (iOS 18 for several inputs), or load with the"
         " `reshapeFrequency` hint `Infrequent`.",
         PADDED,
-        "Fixed shapes",
+        code="Fixed shapes",
         pte_text="Use fixed shapes. Make one method for each size, and pad the input in the app. If you can't, try"
         " `CoreMLBackend.generate_enumerated_shapes_compile_spec` with `CoreMLPartitioner(lower_full_graph=True)`."
         " For fixed shapes, export_llama takes `--disable_dynamic_shape`.",
     ),
 )
 BLEND = Fix(
-    "If it writes one row, blend with a mask that the app builds: `x * (1 - mask) + update * mask`.", SAME, "scatter"
+    "If it writes one row, blend with a mask that the app builds: `x * (1 - mask) + update * mask`.",
+    SAME,
+    code="scatter",
 )
 SCATTER_FIXES = [
     replace(BLEND, mark="update", origins=[None, FROM_INPUT]),
@@ -3680,7 +3685,7 @@ SCATTER_FIXES = [
         "This scatter adds. If it overlaps and adds frames, as an inverse STFT does, write it as a `conv_transpose`"
         " whose stride is the hop. Otherwise multiply by a matrix of zeros and ones that sums the same values.",
         ROUNDED,
-        "Overlap-add",
+        code="Overlap-add",
         mark="add",
     ),
 ]
@@ -3689,7 +3694,7 @@ SPLIT_HEAD = Fix(
     f"Return this layer's result as separate outputs of at most {SHORT_AXIS}. Join them in the app, and compute there"
     " any op that follows, such as a softmax.",
     SAME,
-    "A vocabulary head",
+    code="A vocabulary head",
     worked="Its $length values make $pieces outputs.",
     origins=LAYERS,
     mark="after the layers",
@@ -3715,7 +3720,7 @@ RANKING_FIXES = [
     Fix(
         "Return the scores from the model, and rank them in the app.",
         SAME,
-        "argmax and argsort",
+        code="argmax and argsort",
         mark="after the layers",
         when=lambda graph, op: op.flops <= MAX_RETURNED_SCORES,
     ),
@@ -3726,58 +3731,65 @@ RANKING_FIXES = [
     ),
 ]
 PASS_IN = "Compute it in the app, and pass it in as an fp16 input."
-# All were measured but scatter_nd, which is inferred from the other scatters. Where no fix suits, MOVE_OUT follows.
+# Each op type with its fixes. Where none suits, MOVE_OUT follows. A row with no comment was measured, so give any other
+# its own evidence.
 REFUSED_OPS = {
-    "asin": [Fix(f"Write it as {ASIN}.", ROUNDED, "acos and asin")],
-    "acos": [Fix(f"Write it as `pi / 2` minus {ASIN}.", ROUNDED, "acos and asin")],
-    "atanh": [Fix("Write it as `0.5 * log((1 + x) / (1 - x))`. In fp16, an x of 0.0001 then gives 0.", LOSSY, "atanh")],
-    "cosh": [Fix(f"Write it as {COSH}. In fp16, that overflows once x passes 11.", MAY_CHANGE, "cosh and sinh")],
-    "sinh": [Fix(f"Write it as `tanh(x)` times {COSH}. That overflows once x passes 11.", MAY_CHANGE, "cosh and sinh")],
-    "tan": [Fix("Write it as `sin(x) / cos(x)`. An M1 or M2 can't run those on the ANE either.", ROUNDED, "tan")],
-    "mod": [Fix("Write it as `x - y * floor(x / y)`. In fp16, that is exact only up to 2,000.", MAY_CHANGE, "mod")],
+    "asin": [Fix(f"Write it as {ASIN}.", ROUNDED, code="acos and asin")],
+    "acos": [Fix(f"Write it as `pi / 2` minus {ASIN}.", ROUNDED, code="acos and asin")],
+    "atanh": [
+        Fix("Write it as `0.5 * log((1 + x) / (1 - x))`. In fp16, an x of 0.0001 then gives 0.", LOSSY, code="atanh")
+    ],
+    "cosh": [Fix(f"Write it as {COSH}. In fp16, that overflows once x passes 11.", MAY_CHANGE, code="cosh and sinh")],
+    "sinh": [
+        Fix(f"Write it as `tanh(x)` times {COSH}. That overflows once x passes 11.", MAY_CHANGE, code="cosh and sinh")
+    ],
+    "tan": [Fix("Write it as `sin(x) / cos(x)`. An M1 or M2 can't run those on the ANE either.", ROUNDED, code="tan")],
+    "mod": [
+        Fix("Write it as `x - y * floor(x / y)`. In fp16, that is exact only up to 2,000.", MAY_CHANGE, code="mod")
+    ],
     "cumsum": [
         Fix(
             "Put the axis last, and multiply by a constant triangular matrix instead.",
             ROUNDED,
-            "cumsum",
+            code="cumsum",
             worked="For a forward, inclusive sum of $length, that is `x @ torch.ones($length, $length).triu()`.",
             when=lambda graph, op: op.dtype == "fp16" and 0 < (op.extent or 0) <= 1024,  # The matrix then takes 2 MB.
         ),
         Fix(
             "Take the running sum in the app, and pass in the mask or the table rows that it is for.",
             ROUNDED,
-            "int32 arithmetic on an input",
+            code="int32 arithmetic on an input",
             origins=[FROM_INPUT],
         ),
     ],
-    "band_part": [Fix("Select with a constant triangular mask: `torch.where(mask, x, 0.0)`.", SAME, "band_part")],
+    "band_part": [Fix("Select with a constant triangular mask: `torch.where(mask, x, 0.0)`.", SAME, code="band_part")],
     "reduce_prod": [
         Fix(
             "If the axis is short, use `math.prod(x.unbind(-1))`. If not, split the model there.",
             ROUNDED,
-            "reduce_prod",
+            code="reduce_prod",
         )
     ],
     "reduce_argmax": RANKING_FIXES,
     "argsort": RANKING_FIXES,
-    **{op: [LEAVE_STEPS_ON_CPU, UNROLL_IN_KERAS, Fix(UNROLL_CELL, ROUNDED, op)] for op in RECURRENT_OPS},
+    **{op: [LEAVE_STEPS_ON_CPU, UNROLL_IN_KERAS, Fix(UNROLL_CELL, ROUNDED, code=op)] for op in RECURRENT_OPS},
     "scatter": SCATTER_FIXES,
     "scatter_along_axis": SCATTER_FIXES,
-    "scatter_nd": SCATTER_FIXES,
+    "scatter_nd": SCATTER_FIXES,  # Inferred from the other scatters.
     "crop_resize": [Fix("Crop and resize in the app, and pass the crops in.", MAY_CHANGE, mark="before the layers")],
     "non_zero": [
         Fix(
             "Keep a fixed shape with `torch.where(keep, x, 0.0)`.",
             "The outputs stay the same only if what follows ignores rows of zeros, as a sum does.",
-            "non_zero",
+            code="non_zero",
         )
     ],
-    "one_hot": [Fix(PASS_IN, SAME, "one_hot", mark="before the layers")],
+    "one_hot": [Fix(PASS_IN, SAME, code="one_hot", mark="before the layers")],
     "range_1d": [
         Fix(f"{PASS_IN} That holds whole numbers exactly only up to 2,048.", MAY_CHANGE, mark="before the layers")
     ],
     "random_normal": [Fix(PASS_IN, "The outputs stay as random as they were.")],
-    "sliding_windows": [Fix("Stack one strided slice for each element of the window.", SAME, "sliding_windows")],
+    "sliding_windows": [Fix("Stack one strided slice for each element of the window.", SAME, code="sliding_windows")],
 }
 OP_RULES = {
     op: Advice(f"{op} op", f"The ANE can't run {op}", f"The ANE has no {op} op.", STORE_AS_BUFFER, *fixes, *MOVE_OUT)
@@ -3832,7 +3844,7 @@ RULES = (
             "Convert again with `compute_precision=ct.precision.FLOAT16` in `ct.convert`. Any value over"
             f" {FP16_MAX:,} then overflows.",
             LOSSY,
-            "fp32 compute",
+            code="fp32 compute",
             pte_text=f"Export again with `{COMPILE_SPECS}(compute_precision=ct.precision.FLOAT16)`, which is"
             f" `--dtype fp16` in export_static_llm_coreml. Any value over {FP16_MAX:,} then overflows.",
             offers_gpu=True,
@@ -3858,7 +3870,7 @@ RULES = (
             f' `ct.optimize.coreml.OpPalettizerConfig(nbits=4, granularity="per_grouped_channel")`, which needs'
             f" scikit-learn. {PER_CHANNEL}",
             LOSSY,
-            "Per-block weights",
+            code="Per-block weights",
             pte_text="Quantise per channel: give torchao `granularity=PerAxis(0)` in place of `PerGroup`."
             f" {PER_CHANNEL_FLAGS} {PER_CHANNEL}",
             offers_gpu=True,
@@ -3886,21 +3898,21 @@ RULES = (
             "The tensor is flattened only to be reduced, as in a norm. Reduce over its original axes instead, or use a"
             " built-in norm such as `F.layer_norm`.",
             ROUNDED,
-            "A flattening norm",
+            code="A flattening norm",
             mark="flattened",
         ),
         Fix(
             "Move the front end, which shortens the input, into the app or a model of its own. Or feed the input in"
             f" overlapping chunks of at most {SHORT_AXIS}.",
             "Moving the front end keeps the outputs the same. Chunks change them if the model has attention or norms.",
-            "A long input, with the front end apart",
+            code="A long input, with the front end apart",
             origins=[FROM_INPUT],
         ),
         SPLIT_HEAD,
         Fix(
             "Return the pieces as separate outputs, and join them only in the app.",
             SAME,
-            "A vocabulary head",
+            code="A vocabulary head",
             origins=["concat"],
             mark="after the layers",
             when=SPLIT_HEAD.when,
@@ -3914,7 +3926,7 @@ RULES = (
         Fix(
             f"Feed the model shorter, overlapping chunks, so that this axis stays within {SHORT_AXIS}.",
             CHUNKED,
-            "A long input, in chunks",
+            code="A long input, in chunks",
             worked="For an axis of $length, that takes at least $pieces chunks.",
             offers_gpu=True,
         ),
@@ -3929,7 +3941,7 @@ RULES = (
             f"Split the inner axis into pieces of at most {SHORT_AXIS}, and add their products. On those older"
             " chips, the split itself leaves the ANE.",
             ROUNDED,
-            "A long matmul",
+            code="A long matmul",
             worked="An axis of $inner_axis makes $matmuls matmuls.",
         ),
     ),
@@ -3950,7 +3962,7 @@ RULES = (
             f"Split the kernel into pieces at most {MAX_KERNEL_WIDTH} long, run each over a shifted slice of the input,"
             " and add the results.",
             ROUNDED,
-            "A large conv kernel",
+            code="A large conv kernel",
             worked="A kernel of $kernel makes $convs convs.",
         ),
         message="large kernel",
@@ -3963,7 +3975,7 @@ RULES = (
         Fix(
             "Replace it with smaller max pools in a row. The sample code covers odd kernels that pad by half.",
             SAME,
-            "A wide max_pool",
+            code="A wide max_pool",
             worked="The $kernel pool becomes $pools.",
         ),
         message="Pool kernel",
@@ -4062,8 +4074,8 @@ LOOP = Advice(
     "A loop counts its runs in int32, so the ANE runs neither the loop nor its body.",
     LEAVE_STEPS_ON_CPU,
     UNROLL_IN_KERAS,
-    Fix(f"The loop looks like a GRU. {UNROLL_CELL}", ROUNDED, "gru", mark="gru cell"),
-    Fix(f"The loop looks like an LSTM. {UNROLL_CELL}", ROUNDED, "lstm", mark="lstm cell"),
+    Fix(f"The loop looks like a GRU. {UNROLL_CELL}", ROUNDED, code="gru", mark="gru cell"),
+    Fix(f"The loop looks like an LSTM. {UNROLL_CELL}", ROUNDED, code="lstm", mark="lstm cell"),
     Fix("Unroll the loop: repeat its body in the source model, once for each of a fixed number of steps.", ROUNDED),
 )
 # Tried on export_llama with ExecuTorch 1.4.1. A report names this cause after the rule that refuses the write.
@@ -4076,7 +4088,7 @@ CACHE_WRITE = Advice(
         f"Build a mask from the position, and {SELECT_NEW_ROW} Or make the cache a state (iOS 18), and write it with a"
         " slice, so that it is no longer passed in and out.",
         SAME,
-        "A cache write",
+        code="A cache write",
         pte_text=f"For an LLM, export with ExecuTorch's {STATIC_EXPORTER}, which is made for the ANE and has a runner"
         f" of its own. To keep your exporter, {SELECT_NEW_ROW} Or make the cache a state, with"
         " `CoreMLPartitioner(take_over_mutable_buffer=True)`, if your runtime was built with states. export_llama has"
@@ -4115,7 +4127,7 @@ CHIPS = (
                 f"Split this layer's input and weight into pieces of at most {MAX_SIDE_BEFORE_M4:,}, and add the"
                 " results. Compute the pieces apart from the start, since those chips can't split so long a tensor.",
                 ROUNDED,
-                "A long matmul",
+                code="A long matmul",
                 worked="An input of $length makes $pieces pieces.",
                 mark="long input",
             ),
@@ -4133,7 +4145,7 @@ CHIPS = (
             Fix(
                 "For those chips, feed the model shorter, overlapping chunks, or run it on the GPU.",
                 CHUNKED,
-                "A long input, in chunks",
+                code="A long input, in chunks",
             ),
         ),
     ),
@@ -4292,7 +4304,7 @@ NOT_CHOSEN = (NEIGHBOUR, TOO_SMALL, PREFERS_GPU, PREFERS_CPU)
 SMALLER_SHAPES = Fix(
     "Allow only smaller shapes, and feed a larger input in overlapping chunks.",
     CHUNKED,
-    "A long input, in chunks",
+    code="A long input, in chunks",
     offers_gpu=True,
 )
 
@@ -4341,7 +4353,7 @@ SEARCHED = Advice(
     "{}",
     "Core ML was given the model cut short at several ops. An op may go wrong only together with those before it.",
     Fix(
-        "Write the ops in question in another way, or split the model there and run the rest on the GPU."
+        "Write the ops in question in another way, or split the model there and run the rest on a device that works."
         f" {ATTACH_THE_CUT}",
         MAY_CHANGE,
         when=lambda graph, op: graph.bisection and graph.bisection.outcome == "found",
@@ -4356,7 +4368,8 @@ SEARCHED = Advice(
 ERROR_BUILDS_UP = Advice(
     "",
     "{}",
-    "Each op rounds in fp16, and the error grows along the model, so no one op is at fault.",
+    "Each op rounds in fp16, so some cut always passes our limit first. That may be all, unless the whole model's error"
+    " is far beyond those of the cuts, which points to a later op.",
     Fix(
         "Compare the outputs with your source model's. If they are too far off, use other compute units, or keep the"
         " longest chains, such as residual sums and norms, in fp32.",
@@ -4383,10 +4396,10 @@ FLEXIBLE_SHAPE_AT_FAULT = Advice(
         "Export again with fixed shapes, such as {}, and pad the input in the app. If a length also tells the model"
         " where to write its cache, pass the position as an input instead.",
         PADDED,
-        "Fixed shapes",
+        code="Fixed shapes",
         when=lambda graph, op: graph.states,
     ),
-    Fix("Export again with fixed shapes, such as {}, and pad the input in the app.", PADDED, "Fixed shapes"),
+    Fix("Export again with fixed shapes, such as {}, and pad the input in the app.", PADDED, code="Fixed shapes"),
 )
 
 # -- Suspects: patterns that made a load or a prediction fail for others. Each has counter-examples.
@@ -4395,7 +4408,7 @@ UNFUSE_ATTENTION = Fix(
     "Write it with `matmul` and `softmax`, and fill any mask with a finite value such as -1e4. In transformers, load"
     ' with `attn_implementation="eager"`, and make its fill finite too: it uses the lowest float, which can give NaN.',
     "With a finite fill, the outputs should stay the same, but compare them on an input with padding.",
-    "Fused attention with a mask",
+    code="Fused attention with a mask",
     pte_text="Write it with `matmul` and `softmax`, and fill any mask with a finite value such as -1e4. For an LLM,"
     f' ExecuTorch\'s {STATIC_EXPORTER} does that. export_llama has no safe flag for it: see "Export a Llama" in'
     " this tool's docs/causes.md.",
@@ -4411,7 +4424,7 @@ SUSPECTS = (
         Fix(
             "Pad its last axis to a multiple of 32. Slice it when you read it.",
             SAME,
-            "A state's width",
+            code="A state's width",
             pte_text=f"Pad its last axis to a multiple of 32. Slice it when you read it. Or {AS_INPUT_AND_OUTPUT}",
         ),
         brief="{}, and such widths have failed on the ANE.",
@@ -4425,7 +4438,7 @@ SUSPECTS = (
             "Write the new row with a mask: `cache[:] = cache * (1 - mask) + row * mask`.",
             "The rows then form a ring. The outputs stay the same for attention, but not where their order matters, as"
             f" for a conv. There, {AS_INPUT_AND_OUTPUT}",
-            "A state written by concat",
+            code="A state written by concat",
         ),
         brief="A state is written by `concat`, which has kept some models from loading on the ANE.",
     ),
@@ -4465,7 +4478,7 @@ SUSPECTS = (
         Fix(
             "If it fails to load, try the GPU, or retrain with two layers of shorter strides, such as 4 and 4 for 16.",
             RETRAIN,
-            "A conv_transpose stride",
+            code="A conv_transpose stride",
         ),
         brief="A transposed conv has a stride over 8, which has kept another model from loading.",
     ),
@@ -4511,7 +4524,7 @@ RISKS = (
             f" `F.layer_norm`. If they are tiny, or pass {FP16_MAX:,} as in T5, that can give NaN. Then"
             f" {KEEP_NORMS_IN_FP32}",
             CHECK_AGAIN,
-            "A sum of squares",
+            code="A sum of squares",
         ),
         brief="A sum of squares ({}), as in a norm, can give wrong outputs in fp16 if its values are large or tiny.",
     ),
@@ -4523,7 +4536,7 @@ RISKS = (
         Fix(
             "Fill the masked scores with -1e4 instead.",
             "The outputs stay the same, unless an attention score is in the thousands or a whole row is masked.",
-            "A wholly masked row",
+            code="A wholly masked row",
         ),
         brief="A softmax ({}) gives NaN if the mask hides a whole row, since it fills the scores with -inf.",
     ),
@@ -4538,7 +4551,7 @@ RISKS = (
         Fix(
             "Multiply by -1e4 instead, or build the mask in the app and pass it in.",
             "The outputs stay the same, unless an attention score is in the thousands.",
-            "An infinite mask",
+            code="An infinite mask",
         ),
     ),
     # coremltools issue 2687 on an M4, and ANEForge issue 113 on an M5.
@@ -4549,7 +4562,7 @@ RISKS = (
         Fix(
             "Write it as `F.relu(x) + torch.log(1 + torch.exp(-x.abs()))`.",
             "The outputs stay the same, except that in fp16 a result under 0.0005 becomes 0.",
-            "softplus",
+            code="softplus",
         ),
     ),
     LOG_SUM_EXP := Advice(
@@ -4560,7 +4573,7 @@ RISKS = (
             f"Subtract the maximum first, and add it back afterwards. Over more than {FP16_MAX:,} values, also work in"
             " shorter pieces, and take the logsumexp of their results.",
             ROUNDED,
-            "logsumexp",
+            code="logsumexp",
         ),
     ),
     # sidekick's decision D25, on an M1 Max. An M4 ignored a constant causal mask too (llm-inference-macOS).
@@ -6574,7 +6587,9 @@ class WorkerLog:
     @staticmethod
     def find_ane_failure(text: str) -> str | None:
         if found := re.search(ANE_FAILURE, text):
-            return shorten(Privacy.message(found[0]), 300)
+            opening, rest = found[1], found[0].removeprefix(found[1])
+            once = opening + rest.partition(opening)[0]  # It may be printed at each prediction, with no line break.
+            return shorten(Privacy.message(once), 300)
         return None
 
 
@@ -7926,9 +7941,11 @@ class OutputError:
             return None
         del expected
         error = self._of_values(name, reference_name, size)
-        if self.kinds.is_unsteady(name) and (error is None or error > HEALTHY_OUTPUT_ERROR):
-            return None
-        return error
+        if error is None or not self.kinds.is_unsteady(name):
+            return error
+        infinities = self.run.infinities(name, size), self.reference.infinities(reference_name, size)
+        agrees = error <= HEALTHY_OUTPUT_ERROR and self.np.array_equal(*infinities)
+        return error if agrees else None
 
     def _of_values(self, name: str, reference_name: str, size: int) -> float | None:
         """Over all values, or without the large ones that agree, such as a column of -1e4, if that error is larger."""
@@ -8353,7 +8370,8 @@ class BaselineOutputs:
         if zeroed := [name for name in names if run.is_all_zero(name) and not reference.is_all_zero(names[name])]:
             lines.append(f"Under {units.upper()}, {first_few(zeroed)} became all zero.")
         if unlike := [name for name in names if errors[name] is None]:
-            lines.append(f"No error can be given for {first_few(unlike)}: integers or random values that differ.")
+            why = "they are integers or random values that differ, or only infinities"
+            lines.append(f"No error can be given for {first_few(unlike)}: {why}.")
         return OutputChange(lines, error)
 
     @staticmethod
@@ -10218,7 +10236,7 @@ class NoteFinder:
 
     def notes(self, suspects: list[Finding]) -> Iterator[Finding]:
         graph = self.graph
-        yield from self._failures()
+        yield from self.failures(graph.failures)
         if graph.is_placed and graph.flexible_inputs and not suspects:
             yield self.note(DEFAULT_SHAPE, f"The plan is for the default shape, {graph.default_shapes}.")
         if graph.states and not graph.is_planned and not any(suspect.advice in STATE_SUSPECTS for suspect in suspects):
@@ -10230,12 +10248,11 @@ class NoteFinder:
         yield from self._chips()
         yield from self._slow_load()
 
-    def _failures(self) -> Iterator[Finding]:
-        if printed := self.graph.printed_failure:
-            worked_later = any(failure.printed and failure.worked_at_second_try for failure in self.graph.failures)
-            second_try = self.SECOND_TRY if worked_later else None
-            yield self.note(PRINTED_FAILURE, spaced(as_sentence(f"Core ML printed: {printed}"), second_try))
-        others = [failure for failure in self.graph.failures if not failure.printed]
+    def failures(self, failures: Sequence[Failure]) -> Iterator[Finding]:
+        if printed := first_of(failure for failure in failures if failure.printed):
+            second_try = self.SECOND_TRY if printed.worked_at_second_try else None
+            yield self.note(PRINTED_FAILURE, spaced(as_sentence(f"Core ML printed: {printed.printed}"), second_try))
+        others = [failure for failure in failures if not failure.printed]
         sentences = []
         for (stage, message), alike in group_by(others, lambda failure: (failure.stage, failure.message)).items():
             place = f"At the {stage}"
@@ -10284,31 +10301,42 @@ class SearchResult:
         self.graph = graph
         self.result = result
 
-    def among(self, findings: list[Finding]) -> tuple[Finding | None, list[Finding]]:
-        """The finding with the result, and those that it replaces."""
-        explained = sorted(filter(self._explains, findings), key=lambda finding: not isinstance(finding, Cause))
-        symptom = first_of(finding.detail for finding in explained if not isinstance(finding, Cause)) or ""
+    def among(self, findings: list[Finding]) -> tuple[list[Finding], list[Finding]]:
+        """The findings that tell of the result, and those that they replace."""
+        replaced = list(filter(self._has_the_symptom, findings))
+        if not replaced:
+            return [], []
+        explained = replaced
+        unsearched: list[Finding] = []
+        if self.result.symptom == "failure":
+            explained, unsearched = self._split_failures(replaced)
+        symptom = spaced(*(finding.detail for finding in explained if not isinstance(finding, Cause)))
         if self.result.outcome == "flexible shape":
             finding = self._flexible_shape(symptom)
-            explained += [other for other in findings if other.graph is self.graph and other.name == finding.name]
-        elif explained:
-            finding = self._with_result(explained[0], symptom)
+            replaced += [other for other in findings if other.graph is self.graph and other.name == finding.name]
         else:
-            return None, []
-        return replace(finding, importance=NEEDS_ATTENTION, is_searched=True), explained
+            finding = self._with_result(explained[0], symptom)
+        finding.is_searched = True
+        return [replace(told, importance=NEEDS_ATTENTION) for told in (finding, *unsearched)], replaced
 
-    def _explains(self, finding: Finding) -> bool:
+    def _has_the_symptom(self, finding: Finding) -> bool:
         if self.result.symptom == "wrong outputs":  # That finding is of a whole method, and stands on its first graph.
             return finding.advice is WRONG_OUTPUTS
         if finding.graph is not self.graph:
             return False
         if self.result.symptom == "refusal":
             return finding.is_refusal and bool(finding.ops.unexplained)
-        searched = first_of(
-            failure for failure in self.graph.failures if failure.compute_units == self.result.compute_units
-        )
-        was_printed = searched.printed if searched else self.graph.printed_failure
-        return finding.advice in ((COMPILE_FAILED, PRINTED_FAILURE) if was_printed else (CORE_ML_FAILED,))
+        return finding.advice in (COMPILE_FAILED, PRINTED_FAILURE, CORE_ML_FAILED)
+
+    def _split_failures(self, findings: list[Finding]) -> tuple[list[Finding], list[Finding]]:
+        """The findings of what was searched for, and of any other failure, such as one on another device."""
+        failures = self.graph.failures
+        on_its_device = [failure for failure in failures if failure.compute_units == self.result.compute_units]
+        ways = {(failure.stage, failure.message, failure.printed) for failure in on_its_device or failures}
+        searched = [failure for failure in failures if (failure.stage, failure.message, failure.printed) in ways]
+        causes = [finding for finding in findings if isinstance(finding, Cause)]
+        notes = NoteFinder(self.graph)
+        return [*causes, *notes.failures(searched)], list(notes.failures(without(failures, searched)))
 
     def _flexible_shape(self, symptom: str) -> Finding:
         """It takes the name of the suspect that it proves."""
@@ -10344,9 +10372,11 @@ class SearchResult:
         if result.doubt == "comes and goes":
             return f"The model {goes_wrong} only at some tries, so --bisect can't tell at which op"
         if result.doubt == "builds up":
-            return "The error in the outputs builds up along the model, and no one op is at fault"
+            return "The error in the outputs builds up along the model, so --bisect can't tell at which op"
         if not failing:
             return f"The model {goes_wrong}, but --bisect can't tell at which op"
+        if failing == 1:
+            return f"Even a cut after op 1 {goes_wrong}, so the fault lies in that op, or in every cut"
         if not clean:
             return f"A cut after op {failing:,} {goes_wrong} too, but --bisect can't tell where that begins"
         seen = f"{works} up to op {clean:,}, and {goes_wrong} once {self._added(clean + 1, failing)} added"
@@ -10462,7 +10492,16 @@ class Benchmark:
         timings = [timing for part in self.parts for timing in part.timings if timing.compute_units == units]
         errors = [timing.error for timing in timings if timing.error]
         if errors or len(timings) < len(self.parts):
-            return Timing(units, error=spaced("Not every partition was timed.", *errors[:1]))
+            # The partitions that did run may still have shown wrong outputs.
+            wrong = [timing for timing in timings if timing.has_bad_outputs]
+            worst = max(wrong, key=self._badness_of_outputs, default=Timing(units))
+            return Timing(
+                units,
+                error=spaced("Not every partition was timed.", *errors[:1]),
+                outputs=worst.outputs,
+                output_error=worst.output_error,
+                output_reference=worst.output_reference,
+            )
         unverified = (timing.largest_output for timing in timings if timing.largest_output != "compared")
         return replace(
             max(timings, key=self._badness_of_outputs),  # The sum has the outputs of its worst part.
@@ -10772,9 +10811,9 @@ class Diagnosis:
         left = self.without_bisections
         for graph in self.method.graphs:
             if graph.bisection:
-                finding, explained = SearchResult(graph, graph.bisection).among(self.without_bisections)
-                searched += filter(None, [finding])
-                left = list(without(left, explained))
+                told, replaced = SearchResult(graph, graph.bisection).among(self.without_bisections)
+                searched += told
+                left = list(without(left, replaced))
         return searched + left
 
     @property
@@ -11183,6 +11222,11 @@ class Standing:
         return name in (self.SAME_FINDING.get(other.name, other.name) for other in hidden if other.importance > MINOR)
 
     @property
+    def faulty_graph_count(self) -> int:
+        graphs = self.method.graphs
+        return sum(graph.has_failed or any(timing.has_bad_outputs for timing in graph.timings) for graph in graphs)
+
+    @property
     def obstacle(self) -> str | None:
         """Why it can't be compared with anything."""
         if gap := first_of(gap for gap in self.diagnosis.unchecked if gap.leaves_no_result):
@@ -11265,7 +11309,8 @@ class Standing:
         findings = frozenset((name, finding.importance) for name, finding in self.findings.items())
         inputs = tuple(feature.signature.removeprefix(feature.name) for feature in self.inputs)
         steps = tuple(names_of(self.method.steps))
-        return ops, findings, inputs, steps, self.interruptions, frozenset(self.severities.items())
+        faults = frozenset(self.severities.items()), self.faulty_graph_count
+        return ops, findings, inputs, steps, self.interruptions, faults
 
     def shared_types(self, other: Standing) -> float:
         """The share of their ops that two functions have in common, by type."""
@@ -11351,7 +11396,8 @@ class FunctionDiff:
     """How one function differs from the one in the baseline that it is held against.
 
     This is where "worse" is decided: each `_judge` method adds its reasons to `worse`, which fail --no_regression, or
-    to `doubts`, which keep it from judging.
+    to `doubts`, which keep it from judging. Whatever they read has to be in `Standing.fingerprint` too, or two renamed
+    functions could be paired crosswise. docs/reference.md lists the reasons, under "Gates".
     """
 
     TOLERANCE = 0.01 + 1e-9  # One point of the share on the ANE.
@@ -11375,6 +11421,8 @@ class FunctionDiff:
             self._judge_unknown_work()
             self._judge_flexible_inputs()
         self._judge_faults()
+        self._judge_faulty_partitions()
+        self._judge_lost_timings()
 
     def _judge_backend(self) -> None:
         if self.before.method.graphs and not self.after.method.graphs and self.kinship != "new":
@@ -11408,8 +11456,14 @@ class FunctionDiff:
         return None
 
     def _was_hidden_by_a_worse_fault(self, finding: Finding) -> bool:
-        """A model that crashed showed neither its outputs nor a lesser failure."""
-        return finding.advice in (WRONG_OUTPUTS, PRINTED_FAILURE, CORE_ML_FAILED) and not self._deepened_faults()
+        """Under compute units with which the baseline failed outright, it showed no outputs and no lesser failure."""
+        if finding.advice is WRONG_OUTPUTS:
+            faulty = [timing.compute_units for timing in self.after.timings if timing.has_bad_outputs]
+        elif finding.advice in (PRINTED_FAILURE, CORE_ML_FAILED):
+            faulty = [failure.compute_units for graph in self.after.method.graphs for failure in graph.failures]
+        else:
+            return False
+        return all(self.before.severities.get(units) is Severity.FAILURE for units in faulty)
 
     def _deepened_faults(self) -> dict[str, Severity]:
         deepened = {}
@@ -11429,6 +11483,24 @@ class FunctionDiff:
             is_sure = not had_fault or any(units in self.before.severities for units in all_units)
             reasons = self.worse if is_sure else self.doubts
             reasons.append(f"{severity.text} under {listing(sorted(map(str.upper, all_units)))}.")
+
+    def _judge_faulty_partitions(self) -> None:
+        """A fault can also spread within a method. If the partitions are others now, it may only have been split."""
+        before = self.before.faulty_graph_count
+        after = self.after.faulty_graph_count
+        if 0 < before < after:
+            has_same_partitions = len(self.before.method.graphs) == len(self.after.method.graphs)
+            reasons = self.worse if has_same_partitions else self.doubts
+            reasons.append(f"The partitions that fail or give wrong outputs rose from {before:,} to {after:,}.")
+
+    def _judge_lost_timings(self) -> None:
+        """A run can also be lost through no failure of Core ML's, as when memory runs out."""
+        ran_before = {timing.compute_units for timing in self.before.timings if timing.ms}
+        lost = {timing.compute_units for timing in self.after.timings if timing.error} & ran_before
+        if unexplained := sorted(
+            units.upper() for units in lost if self.after.severities.get(units) is not Severity.FAILURE
+        ):
+            self.doubts.append(f"It could not be run under {listing(unexplained)}, though the baseline could.")
 
     def _judge_gone_findings(self) -> None:
         """Across a guessed rename, a finding may be gone only because this is another function."""

@@ -191,6 +191,31 @@ def test_no_search_is_suggested_for_a_model_that_it_would_refuse(model, tmp_path
     assert ("Core ML failed" in result.out, "--bisect" in result.out) == (True, False)
 
 
+def test_a_failure_on_another_device_stays_a_finding_of_its_own(tmp_path):
+    faults = [
+        {"do": "noise", "stage": "plan", "op": "op9", "on": "ANE", "words": "ANECCompile() FAILED"},
+        {"do": "raise", "stage": "load", "op": "op9", "on": "ANE", "words": "No ANE."},
+        {"do": "abort", "stage": "load", "units": "CPU_AND_GPU", "op": "op3"},
+    ]
+    _, result = bisect(tmp_path, builders.deep(24), faults, *BENCHMARK)
+    searched, other = result.notes()
+    assert ("once op 9" in searched, "No ANE." in searched, "GPU" in searched) == (True, True, False)
+    assert ("under CPU_AND_GPU" in other, "No ANE." in other) == (True, False)
+
+
+def test_one_partitions_failure_does_not_hide_anothers_wrong_outputs(tmp_path):
+    model = generated.pte(tmp_path / "m.pte", {"forward": [["conv", "relu:first"], ["conv", "relu:second"]]})
+    faults = [{"do": "raise", "stage": "load", "op": "first", "on": "ANE"}, CORRUPT | {"op": "second"}]
+    _, result = bisect(tmp_path, model, faults, *BENCHMARK)
+    assert sorted(result.attention) == ["Core ML failed", "wrong outputs"]
+
+
+def test_rounding_before_a_faulty_op_does_not_clear_it(tmp_path):
+    _, result = bisect(tmp_path, builders.deep(160), [CORRUPT | {"op": "op150"}], *BENCHMARK, rounding=0.004)
+    assert "op150" in bisection(result)["ops"]
+    assert "can't tell at which op" in result.findings["verdict"]
+
+
 def test_where_it_cannot_tell_it_names_no_op(tmp_path):
     _, result = bisect(tmp_path, builders.deep(24), [ABORT | {"op": "op3"}], least_ops=20)
     assert bisection(result)["outcome"] == "can't tell"
@@ -230,3 +255,9 @@ def test_a_temp_folder_without_hard_links_works(tmp_path):
     with mock.patch.object(os, "link", side_effect=PermissionError):
         _, result = bisect(tmp_path, builders.deep(24), [ABORT | {"op": "op11"}])
     assert bisection(result)["ops"] == ["op11"]
+
+
+def test_a_failure_that_is_printed_at_each_prediction_is_the_same_however_often(tmp_path):
+    fault = {"do": "noise", "stage": "predict", "op": "op11", "on": "ANE", "words": "ANECCompile() FAILED"}
+    _, result = bisect(tmp_path, builders.deep(24), [fault], *BENCHMARK)
+    assert (bisection(result)["ops"], result.json["graphs"][0]["compile_failure"]) == (["op11"], "ANECCompile() FAILED")

@@ -94,6 +94,28 @@ def test_a_crash_is_worse_than_a_printed_failure(tmp_path):
     assert (against(before, after).gates, against(after, before).gates) == (["not met"], ["met"])
 
 
+def test_outputs_that_differ_excuse_no_new_failure_but_a_crash_hid_them(tmp_path):
+    wrong = {"outputs": {"CPU_AND_NE": {"scale": 1.25}}}
+    before = measured(tmp_path, "before", builders.narrow(), **wrong)
+    after = measured(tmp_path, "after", builders.narrow(), faults=[ANE_FAILURE], **wrong)
+    crash = {"do": "abort", "stage": "load", "units": "CPU_AND_NE"}
+    crashed = measured(tmp_path, "crashed", builders.narrow(), faults=[crash])
+    assert (against(before, after).gates, against(crashed, before).gates) == (["not met"], ["met"])
+
+
+def test_a_fault_that_spreads_to_another_partition_is_worse(tmp_path):
+    model = generated.pte(tmp_path / "m.pte", {"forward": [["conv", "relu:first"], ["conv", "relu:second"]]})
+    faults = [{"do": "corrupt", "stage": "predict", "units": "CPU_AND_NE", "op": op} for op in ("first", "second")]
+    before = measured(tmp_path, "before", model, faults=faults[:1])
+    after = measured(tmp_path, "after", model, faults=faults)
+    assert (against(before, after).gates, against(after, before).gates) == (["not met"], ["met"])
+
+
+def test_a_model_that_could_not_be_run_as_the_baseline_was_is_not_met(tmp_path):
+    before = measured(tmp_path, "before", builders.image())
+    assert against(before, measured(tmp_path, "after", builders.image(), pillow=False)).gates == ["can't judge"]
+
+
 def test_nan_is_worse_than_outputs_that_differ(tmp_path):
     before = measured(tmp_path, "before", builders.narrow(), outputs={"CPU_AND_NE": {"scale": 1.25}})
     after = measured(tmp_path, "after", builders.narrow(), outputs={"CPU_AND_NE": {"first": "nan"}})

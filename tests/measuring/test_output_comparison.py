@@ -160,6 +160,11 @@ def test_a_prediction_that_reads_what_an_earlier_one_wrote_is_compared_too(chang
     assert by_units(result) == SAME | {"cpu_and_ne": verdict}
 
 
+def test_a_random_output_does_not_agree_where_one_setting_has_an_infinity(tmp_path):
+    outputs = {"*": {"constant": [1, 0]}, "CPU_AND_NE": {"only": "result", "constant": [1, float("inf")]}}
+    assert comparison(benchmark(tmp_path, outputs, returning("random")))["recommended"] == "all"
+
+
 def test_no_setting_is_recommended_whose_largest_output_is_all_zero(tmp_path):
     result = benchmark(tmp_path, {"*": {"scale": 0}})
     assert (comparison(result)["fastest"], comparison(result)["recommended"]) == ("cpu_and_ne", None)
