@@ -7842,12 +7842,22 @@ class PlanJoiner:
 # ---- 16. Checking outputs --------------------------------------------------------------------------------------------
 
 
+class OutputSummary(NamedTuple):
+    """What one pass over an output shows."""
+
+    is_numeric: bool  # It holds floats, or an image's pixels.
+    is_all_zero: bool
+    has_nan: bool = False
+    infinity_count: int = 0
+
+
 @dataclass
 class SavedOutputs:
     """What one run returned. It stays in a file, since an output can be large. No value of it reaches the report."""
 
     path: str
     shapes: dict[str, list[int]]  # By the output's name, in the file's order.
+    summaries: dict[str, OutputSummary] = field(default_factory=dict)
 
     def size(self, name: str) -> int:
         return math.prod(self.shapes.get(name, [0]))
@@ -7859,21 +7869,32 @@ class SavedOutputs:
             array = archive[f"arr_{list(self.shapes).index(name)}"].ravel()
         return np.pad(array, (0, size - array.size)) if size > array.size else array
 
+    def summary(self, name: str) -> OutputSummary:
+        if name not in self.summaries:
+            self.summaries[name] = self._summarise(self.load(name))
+        return self.summaries[name]
+
+    @staticmethod
+    def _summarise(array: Any) -> OutputSummary:
+        np = import_module("numpy")
+        is_all_zero = array.dtype.kind in "biuf" and not array.any()
+        if array.dtype.kind != "f":
+            return OutputSummary(array.dtype == np.uint8, is_all_zero)
+        return OutputSummary(True, is_all_zero, bool(np.isnan(array).any()), np.count_nonzero(np.isinf(array)))
+
     def has_nan(self, name: str) -> bool:
-        array = self.load(name)
-        return array.dtype.kind == "f" and bool(import_module("numpy").isnan(array).any())
+        return self.summary(name).has_nan
+
+    def is_all_zero(self, name: str) -> bool:
+        return self.summary(name).is_all_zero
 
     def infinities(self, name: str, size: int = 0) -> Any:
         """The sign of each infinity, and 0 for every other value."""
         np = import_module("numpy")
+        if not self.summary(name).infinity_count:
+            return np.zeros(max(size, self.size(name)), "int8")
         array = self.load(name, size)
-        if array.dtype.kind != "f":
-            return np.zeros(array.size, "int8")
         return np.isposinf(array).astype("int8") - np.isneginf(array)
-
-    def is_all_zero(self, name: str) -> bool:
-        array = self.load(name)
-        return array.dtype.kind in "biuf" and not array.any()
 
 
 class OutputKinds:
@@ -7932,14 +7953,12 @@ class OutputError:
     def of(self, name: str, reference_name: str) -> float | None:
         """None if the two can't be compared."""
         size = max(self.run.size(name), self.reference.size(reference_name))
-        expected = self.reference.load(reference_name)
-        is_numeric = expected.dtype.kind == "f" or expected.dtype == self.np.uint8  # The second is an image.
-        if not is_numeric or self.kinds.holds_integers(name):
-            is_equal = size and self.np.array_equal(expected, self.run.load(name))
+        expected = self.reference.summary(reference_name)
+        if not expected.is_numeric or self.kinds.holds_integers(name):
+            is_equal = size and self.np.array_equal(self.reference.load(reference_name), self.run.load(name))
             return 0.0 if is_equal else None
-        if self.np.isinf(expected).all() and expected.size == size:  # Or it is empty.
+        if expected.infinity_count == size:  # It holds only infinities, or nothing.
             return None
-        del expected
         error = self._of_values(name, reference_name, size)
         if error is None or not self.kinds.is_unsteady(name):
             return error
