@@ -1417,7 +1417,10 @@ class Migration:
         planned_with = graph.get("compute_units") or "all"
         errors = {timing["compute_units"]: timing.get("error") for timing in graph.get("timings", [])}
         failures: list[dict[str, object]] = []
-        for units, saved in internal.get("failures", cls._failures_up_to_0_4(graph, errors)).items():
+        by_units = internal.get("failures")
+        if by_units is None or cls._has_a_stand_in(graph, by_units):
+            by_units = cls._failures_up_to_0_4(graph, errors)
+        for units, saved in by_units.items():
             is_plan = saved["stage"] == "plan"
             message = graph.get("no_plan") if is_plan else errors.get(units)
             failure = {
@@ -1437,6 +1440,12 @@ class Migration:
         elif graph.get("prediction_failed") and not has_failed_at_run:  # Only the first under each units was kept.
             failures.append({"stage": "load or prediction", "compute_units": planned_with, "kind": "error"})
         return failures
+
+    @staticmethod
+    def _has_a_stand_in(graph: Any, by_units: Any) -> bool:
+        """When 0.5.0 saved a still older report again, it wrote any failure as one that was only printed."""
+        claims_printed = any(not failure.get("fault") for failure in by_units.values())
+        return claims_printed and not graph.get("compile_failure")
 
     @staticmethod
     def _failures_up_to_0_4(graph: Any, errors: dict[str, str | None]) -> dict[str, dict[str, str | None]]:
@@ -8618,11 +8627,14 @@ class Cutter:
         self.description.output.add(name=result.name, type={"multiArrayType": array})
 
     def _add_cast(self, source: Any) -> Any:
-        fp32 = {
-            "type": {"tensorType": {"dataType": "STRING"}},
-            "immediateValue": {"tensor": {"strings": {"values": ["fp32"]}}},
-        }
-        inputs = {"x": {"arguments": [{"name": source.name}]}, "dtype": {"arguments": [{"value": fp32}]}}
+        """Its dtype is a constant of its own, as coremltools writes it. coremltools 8 can't load one inline."""
+        string_type = {"tensorType": {"dataType": "STRING"}}
+        fp32 = {"type": string_type, "immediateValue": {"tensor": {"strings": {"values": ["fp32"]}}}}
+        dtype = f"{source.name}{CAST_OUTPUT}_dtype"
+        self.block.operations.add(
+            type="const", attributes={"val": fp32}, outputs=[{"name": dtype, "type": string_type}]
+        )
+        inputs = {"x": {"arguments": [{"name": source.name}]}, "dtype": {"arguments": [{"name": dtype}]}}
         (result,) = self.block.operations.add(type="cast", inputs=inputs, outputs=[source]).outputs
         result.name += CAST_OUTPUT
         result.type.tensorType.dataType = "FLOAT32"

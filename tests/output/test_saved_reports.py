@@ -58,3 +58,11 @@ def test_a_saved_report_keeps_its_changes_and_gates_until_they_no_longer_apply(t
     assert run(saved, "--baseline", case("pool13"), "--json").gates == []
     together = run(saved, builders.narrow(), "--json")
     assert (together.gates, together.findings["changes"], together.json["baseline"]) == ([], None, None)
+
+
+def test_a_crash_is_still_one_where_0_5_0_saved_an_older_report_again(tmp_path):
+    report = json.loads(released("0.5.0_failed_plan_with_gates").read_text())
+    report["graphs"][0]["internal"]["failures"]["cpu_and_ne"]["fault"] = None
+    (tmp_path / "again.json").write_text(json.dumps(report))
+    (note,) = run(tmp_path / "again.json", "--json").notes("Core ML failed on this model")
+    assert "SIGABRT" in note
