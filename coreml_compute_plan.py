@@ -806,6 +806,10 @@ class Failure:
         return self.stage != "compile" and self.compute_units not in UNITS_WITHOUT_ANE
 
     @property
+    def is_ane_timeout(self) -> bool:
+        return self.kind == "timeout" and self.may_be_the_anes
+
+    @property
     def was_survived(self) -> bool:
         return self.kind == "printed" or self.worked_at_second_try
 
@@ -959,7 +963,7 @@ class Graph:
     @property
     def timed_out(self) -> bool:
         """At a plan or a load that allowed the ANE."""
-        return any(failure.kind == "timeout" and failure.may_be_the_anes for failure in self.failures)
+        return any(failure.is_ane_timeout for failure in self.failures)
 
     @property
     def timings(self) -> list[Timing]:
@@ -1125,6 +1129,10 @@ class MethodResult:
     @property
     def ops(self) -> Tally:
         return Tally.of(self.graphs)
+
+    @property
+    def timings(self) -> list[Timing]:
+        return flatten(measurement.timings for measurement in self.measurements)
 
     @property
     def has_unknown_work(self) -> bool:
@@ -1413,33 +1421,37 @@ class Migration:
     @classmethod
     def failures(cls, graph: Any) -> list[dict[str, object]]:
         """Up to 0.5.0, a failure was spread over several fields of its graph."""
-        internal = graph.get("internal", {})
-        planned_with = graph.get("compute_units") or "all"
         errors = {timing["compute_units"]: timing.get("error") for timing in graph.get("timings", [])}
-        failures: list[dict[str, object]] = []
-        by_units = internal.get("failures")
+        by_units = graph.get("internal", {}).get("failures")
         if by_units is None or cls._has_a_stand_in(graph, by_units):
             by_units = cls._failures_up_to_0_4(graph, errors)
-        for units, saved in by_units.items():
-            is_plan = saved["stage"] == "plan"
-            message = graph.get("no_plan") if is_plan else errors.get(units)
-            failure = {
-                "stage": "plan" if is_plan else "load or prediction",
-                "compute_units": units,
-                "kind": saved.get("fault") or "printed",
-                "message": message if message and saved.get("fault") else "",
-            }
-            failures.append(failure)
-        for failure in failures:
-            if failure["compute_units"] not in UNITS_WITHOUT_ANE:
-                failure["printed"] = graph.get("compile_failure")
-                break
-        has_failed_at_run = any(failure["stage"] != "plan" and failure["kind"] != "printed" for failure in failures)
-        if internal.get("plan_failed") and not failures:
-            failures.append({"stage": "compile", "compute_units": planned_with, "kind": "error"})
-        elif graph.get("prediction_failed") and not has_failed_at_run:  # Only the first under each units was kept.
-            failures.append({"stage": "load or prediction", "compute_units": planned_with, "kind": "error"})
+        failures = [cls._failure(graph, units, saved, errors.get(units)) for units, saved in by_units.items()]
+        if with_ane := first_of(failure for failure in failures if failure["compute_units"] not in UNITS_WITHOUT_ANE):
+            with_ane["printed"] = graph.get("compile_failure")
+        if stage := cls._stage_of_unlisted_failure(graph, failures):
+            failures.append({"stage": stage, "compute_units": graph.get("compute_units") or "all", "kind": "error"})
         return failures
+
+    @staticmethod
+    def _failure(graph: Any, units: str, saved: Any, timing_error: str | None) -> dict[str, object]:
+        is_plan = saved["stage"] == "plan"
+        message = graph.get("no_plan") if is_plan else timing_error
+        return {
+            "stage": "plan" if is_plan else "load or prediction",
+            "compute_units": units,
+            "kind": saved.get("fault") or "printed",
+            "message": message if message and saved.get("fault") else "",
+        }
+
+    @staticmethod
+    def _stage_of_unlisted_failure(graph: Any, listed: list[dict[str, object]]) -> Stage | None:
+        """0.5.0 listed no failed compile, and only the first failure under each choice of compute units."""
+        if graph.get("internal", {}).get("plan_failed") and not listed:
+            return "compile"
+        has_failed_at_run = any(failure["stage"] != "plan" and failure["kind"] != "printed" for failure in listed)
+        if graph.get("prediction_failed") and not has_failed_at_run:
+            return "load or prediction"
+        return None
 
     @staticmethod
     def _has_a_stand_in(graph: Any, by_units: Any) -> bool:
@@ -7196,7 +7208,7 @@ class Dispatcher:
                 f" Run this script with `uv run`, or run `pip install {flags} coremltools`."
             )
             self.require_reachable()
-        if reply.failure and reply.failure.kind == "timeout" and reply.failure.may_be_the_anes:
+        if reply.failure and reply.failure.is_ane_timeout:
             self.hung.append(job)
             reply.error += (
                 " ANECompilerService may still be at work on it and can fill the disk, so check Activity Monitor."
@@ -7916,26 +7928,25 @@ class OutputKinds:
         kinds = {node.type for function in functions for node in function.nodes}
         kinds.update(function.kind for function in functions)
         self.has_unsteady_op = any(map(self.UNSTEADY_OP.search, kinds))
-        self.flow = None  # Unless we can follow the tensors.
-        if len(functions) == 1 and functions[0].kind == ML_PROGRAM and kinds.isdisjoint({"while_loop", "cond"}):
-            self.flow = Dataflow(functions[0])
-        self.makers = Dataflow(functions[-1])
+        is_one_program = len(functions) == 1 and functions[0].kind == ML_PROGRAM
+        self.can_follow_tensors = is_one_program and kinds.isdisjoint({"while_loop", "cond"})
+        self.flow = Dataflow(functions[-1])  # A pipeline's outputs come from its last stage.
 
     def holds_integers(self, name: str) -> bool:
         """Integers or booleans, even if they were cast to floats. A near tie can flip them."""
-        dtype = self.makers.maker(Tensor(name.removesuffix(SECOND_PREDICTION))).result.dtype
+        dtype = self.flow.maker(Tensor(name.removesuffix(SECOND_PREDICTION))).result.dtype
         return dtype == "bool" or "int" in dtype
 
     def is_unsteady(self, name: str) -> bool:
         """It depends on random numbers, or on a choice that a near tie can flip."""
-        if self.flow is None:
+        if not self.can_follow_tensors:
             return self.has_unsteady_op
         return name.removesuffix(SECOND_PREDICTION) in self._unsteady_tensors
 
     @cached_property
     def _unsteady_tensors(self) -> set[str]:
         unsteady: set[str] = set()
-        for node in self.makers.function.nodes:
+        for node in self.flow.function.nodes:
             is_fed = any(tensor.name in unsteady for tensor in node.operands)
             for tensor in node.outputs:
                 is_top_values = node.type == "topk" and tensor.is_float  # A tie changes only the indices.
@@ -8071,7 +8082,8 @@ class OutputCheck:
             timing.agrees_with_gpu = max(against_gpu, default=math.inf) <= MAX_OUTPUT_ERROR
 
     def _largest_output(self, units: str, compared: Container[str]) -> Literal["compared", "not compared", "all zero"]:
-        largest = [name for name, size in self.sizes.items() if size == max(self.sizes.values())]
+        largest_size = max(self.sizes.values())
+        largest = [name for name, size in self.sizes.items() if size == largest_size]
         if without(largest, compared):
             return "not compared"
         return "all zero" if all(map(self.runs[units].is_all_zero, largest)) else "compared"
@@ -8726,7 +8738,7 @@ class Trial:
         if is_empty and not job.needs_real_home:
             reply, _ = self.dispatcher.plan(job, request, private_home=False)
             job.needs_real_home = reply.is_placed
-        return self._answered(reply)
+        return self.answered(reply)
 
     def run(self, units: str) -> Reply:
         outputs_file = f"{self.model.source}.{units}.npz"
@@ -8737,10 +8749,10 @@ class Trial:
         prediction.has_states = any(feature.is_state for feature in self.function.inputs)
         reply = self.dispatcher.predict(self.target.job, request, None)
         self.outputs[units] = SavedOutputs(outputs_file, reply.output_shapes)
-        return self._answered(reply)
+        return self.answered(reply)
 
     @staticmethod
-    def _answered(reply: Reply) -> Reply:
+    def answered(reply: Reply) -> Reply:
         require(reply.is_core_mls_answer, f"--bisect stopped early: {reply.error}")
         return reply
 
@@ -8806,7 +8818,8 @@ class StepJudge:
             self._conclude("symptom", "It returns NaN.")
         else:
             self.evidence.compared = self._tensors(outputs.shapes)
-            self.evidence.infinite = self._tensors(name for name in outputs.shapes if outputs.infinities(name).any())
+            infinite = (name for name in outputs.shapes if outputs.summary(name).infinity_count)
+            self.evidence.infinite = self._tensors(infinite)
             self._conclude("clean")
 
     @staticmethod
@@ -9018,8 +9031,7 @@ class Bisector:
             reply, _ = Planner(self.meter.dispatcher, "cpu_only").take(self.job, request)
         if reply.failure and reply.fault:
             self.graph.failures.append(reply.failure)
-        require(reply.is_core_mls_answer, f"--bisect stopped early: {reply.error}")
-        return bool(reply.fault)
+        return bool(Trial.answered(reply).fault)
 
     def _choose_device(self) -> None:
         """Test one device at a time, since a cut that the GPU runs says nothing of the ANE."""
@@ -9643,7 +9655,7 @@ class AneShare:
     def __init__(self, method: MethodResult, taken_off: Iterable[Op] = ()) -> None:
         """`taken_off` has further ops to count as off the ANE, as for the worst that something unchecked could do."""
         self.method = method
-        able = flatten(self.able(graph) for graph in method.graphs if not graph.app_excludes_ane)
+        able = self.able_in(graph for graph in method.graphs if not graph.app_excludes_ane)
         self.on_ane = set(able).difference(taken_off)
 
     @staticmethod
@@ -9653,6 +9665,10 @@ class AneShare:
             return graph.ops.on("ANE")
         at_largest = flatten(map(graph.refused_at_largest, graph.largest_refusals or ()))
         return graph.ops.supported.without(graph.marked("in a refused loop") + at_largest)
+
+    @classmethod
+    def able_in(cls, graphs: Iterable[Graph]) -> Tally:
+        return Tally(flatten(map(cls.able, graphs)))
 
     @staticmethod
     def lost_on(chip: str, graphs: Sequence[Graph]) -> Tally:
@@ -10523,16 +10539,7 @@ class Benchmark:
         timings = [timing for part in self.parts for timing in part.timings if timing.compute_units == units]
         errors = [timing.error for timing in timings if timing.error]
         if errors or len(timings) < len(self.parts):
-            # The partitions that did run may still have shown wrong outputs.
-            wrong = [timing for timing in timings if timing.has_bad_outputs]
-            worst = max(wrong, key=self._badness_of_outputs, default=Timing(units))
-            return Timing(
-                units,
-                error=spaced("Not every partition was timed.", *errors[:1]),
-                outputs=worst.outputs,
-                output_error=worst.output_error,
-                output_reference=worst.output_reference,
-            )
+            return self._incomplete_sum(units, timings, first_of(errors))
         unverified = (timing.largest_output for timing in timings if timing.largest_output != "compared")
         return replace(
             max(timings, key=self._badness_of_outputs),  # The sum has the outputs of its worst part.
@@ -10543,6 +10550,18 @@ class Benchmark:
             load_ms=sum(timing.load_ms or 0 for timing in timings),
             spread_ms=sum(timing.spread for timing in timings),
             runs_ms=[],
+        )
+
+    def _incomplete_sum(self, units: str, timings: list[Timing], error: str | None) -> Timing:
+        """It has no time, but the partitions that did run may still have shown wrong outputs."""
+        wrong = [timing for timing in timings if timing.has_bad_outputs]
+        worst = max(wrong, key=self._badness_of_outputs, default=Timing(units))
+        return Timing(
+            units,
+            error=spaced("Not every partition was timed.", error),
+            outputs=worst.outputs,
+            output_error=worst.output_error,
+            output_reference=worst.output_reference,
         )
 
     @staticmethod
@@ -10957,7 +10976,7 @@ class Verdict:
         return f"{text}."
 
     def _static_result(self) -> str | None:
-        able = Tally(flatten(map(AneShare.able, self.graphs)))
+        able = AneShare.able_in(self.graphs)
         if any(isinstance(finding, Cause) and not finding.overrides_plan for finding in self.attention):
             return f"By our static check, {self._what_is_refused(able)}."
         if any(graph.has_failed for graph in self.graphs):  # Core ML's word overrules ours.
@@ -11173,7 +11192,7 @@ class Severity(IntEnum):
             for failure in graph.failures:
                 seen[failure.compute_units].append(cls.SURVIVED_FAILURE if failure.was_survived else cls.FAILURE)
         of_outputs = {"differ": cls.OUTPUTS_DIFFER, "not finite": cls.NOT_FINITE}
-        for timing in flatten(measurement.timings for measurement in method.measurements):
+        for timing in method.timings:
             if timing.ms:
                 seen[timing.compute_units].append(of_outputs.get(timing.outputs or "", cls.NO_FAULT))
         return {units: max(severities) for units, severities in seen.items()}
@@ -11202,7 +11221,7 @@ class Standing:
         self.flops = self.ops.flops
         self.basis = " and ".join(sorted({graph.basis for graph in self.method.graphs}))
         self.inputs = flatten(graph.inputs for graph in self.method.graphs)
-        self.timings = flatten(measurement.timings for measurement in self.method.measurements)
+        self.timings = self.method.timings
         self.severities = Severity.by_units(self.method)
 
     @classmethod
@@ -12018,7 +12037,7 @@ class StaticView:
         """One row for the M4, and one more for each older chip that differs from the next."""
         every = Tally.of(graphs)
         measure = WorkMeasure(graphs, every)
-        able = {M4.name: Tally(flatten(map(AneShare.able, graphs)))}
+        able = {M4.name: AneShare.able_in(graphs)}
         for chip in reversed(M4.older):
             able[chip] = able[M4.name].without(AneShare.lost_on(chip, graphs))
         for chips in group_by(able, lambda chip: len(able[chip])).values():
@@ -12034,7 +12053,7 @@ class StaticView:
         """It is told only where Core ML would leave much work on the CPU that the ANE can run."""
         forecasts = list(filter(None, map(Forecast.of, graphs)))
         every = Tally.of(graphs)
-        passed_over = Tally(flatten(map(AneShare.able, graphs))).forecast_on("CPU")
+        passed_over = AneShare.able_in(graphs).forecast_on("CPU")
         if len(forecasts) < len(graphs) or (passed_over.flops_share(every) or 0) < MUCH_WORK:
             return
         on_ane = every.forecast_on("ANE")
@@ -12095,7 +12114,7 @@ class ModelView:
     def _type_table(self) -> Table:
         every = Tally.of(self.placed).placed or Tally.of(self.model.graphs)
         measure = WorkMeasure(self.placed or self.model.graphs, every)
-        able = flatten(map(AneShare.able, self.model.graphs))
+        able = AneShare.able_in(self.model.graphs)
         off_ane = every.without(able).where(lambda op: op.device or op.ane_supported is not None)
         links = self._links()
         is_off = set(off_ane).__contains__
@@ -12506,7 +12525,8 @@ class Page:
         self.is_text = options.format == "text"
         self.is_long = options.show_ops or not self.is_text  # Text can't fold details away, so it leaves them out.
         self.models = [ModelView(model, findings, options.show_ops) for model in self.report.models]
-        self.shared_details = common_items(list(view.details()) for view in self.models)
+        self.details = {view: list(view.details()) for view in self.models}
+        self.shared_details = common_items(self.details.values())
 
     def sections(self) -> Iterator[Section]:
         report = self.report
@@ -12562,7 +12582,7 @@ class Page:
             yield Section(title, blocks, folded=True)
 
     def _own_blocks(self, view: ModelView) -> list[Block]:
-        lines = [self.findings.verdict([view.model]), *without(view.details(), self.shared_details)]
+        lines = [self.findings.verdict([view.model]), *without(self.details[view], self.shared_details)]
         if view.attention or self.options.show_ops:
             return [lines, *view.tables()]
         return [lines]
